@@ -1,0 +1,1 @@
+"""Runs language models on your own machine."""

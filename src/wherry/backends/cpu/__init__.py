@@ -1,0 +1,1 @@
+"""The CPU back end: kernels staged in Python and compiled by LLVM at run time."""

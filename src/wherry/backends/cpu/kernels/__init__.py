@@ -1,0 +1,1 @@
+"""Each kernel, written once over the kernel language and the instruction sets."""

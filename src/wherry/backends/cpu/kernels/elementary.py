@@ -1,0 +1,54 @@
+"""Elementary functions on vectors. They call no library, so every system gives the same bits."""
+
+import math
+
+from wherry.backends.cpu.isa import Isa
+from wherry.backends.cpu.lang import F32, F64, I32, I64, Value
+
+# Adding this leaves the nearest integer in a float's lowest bits.
+_ROUNDER_32, _ROUNDER_64 = 1.5 * 2**23, 1.5 * 2**52
+# ln 2 in two parts. The first is short, so that its multiples are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Below this, results would soon become subnormal, which some processors compute very slowly.
+_EXP_FLOOR, _EXP_CEILING = -60.0, 80.0
+
+
+def nearest_integer(x: Value) -> Value:
+    """For magnitudes below 2 ** 22."""
+    return (x + _ROUNDER_32).view(I32) - x.like(_ROUNDER_32).view(I32)
+
+
+def exp(isa: Isa, x: Value) -> Value:
+    """Exactly 1 at 0, exactly 0 below -60, and constant above 80."""
+    bounded = x.min(_EXP_CEILING).max(_EXP_FLOOR)
+    rounded = isa.fma(bounded, x.like(1 / math.log(2)), x.like(_ROUNDER_32))
+    twos = rounded - _ROUNDER_32
+    rest = isa.fma(twos, x.like(-_LN2_LOW), isa.fma(twos, x.like(-_LN2_HIGH), bounded))
+    power = ((rounded.view(I32) << 23) + (127 << 23)).view(F32)
+    result = _polynomial(isa, rest, [1 / math.factorial(n) for n in range(7)]) * power
+    return (x < _EXP_FLOOR).pick(x.like(0), result)
+
+
+def cos_and_sin(isa: Isa, angle: Value) -> tuple[Value, Value]:
+    """Worked out in double precision, since a rotary angle grows as large as the position."""
+    wide = angle.to(F64)
+    rounded = wide * (1 / math.pi) + _ROUNDER_64
+    rest = wide - (rounded - _ROUNDER_64) * math.pi
+    sign = (rounded.view(I64) & 1).equals(1).pick(wide.like(-1), 1)
+    cos, sin = (
+        _polynomial(isa, rest * rest, [(-1) ** n / math.factorial(2 * n + odd) for n in range(8)])
+        for odd in (0, 1)
+    )
+    return (cos * sign).to(F32), (sin * rest * sign).to(F32)
+
+
+def sqrt(x: Value) -> Value:
+    return x.function.call(f"llvm.sqrt.{x.type.suffix}", x.type, x)
+
+
+def _polynomial(isa: Isa, x: Value, coefficients: list[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = isa.fma(total, x, x.like(coefficient))
+    return total

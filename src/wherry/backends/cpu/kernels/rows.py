@@ -1,0 +1,115 @@
+"""Kernels that work on one row at a time. In each, an item is a row."""
+
+from wherry.backends.cpu.isa import Isa
+from wherry.backends.cpu.kernels.elementary import cos_and_sin, exp, sqrt
+from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value
+from wherry.units import round_up
+
+# The widest panel. A product writes whole panels, so rows are padded to a multiple of it.
+PADDING = 32
+
+
+def row_stride(width: int) -> int:
+    """In bytes. The extra cache line keeps neighbouring rows out of each other's cache sets."""
+    return 4 * round_up(width, PADDING) + 64
+
+
+def copy_row(isa: Isa, k: Kernel, target: Pointer, source: Pointer, width: int) -> None:
+    for at, lanes in k.strips(width, isa.lanes):
+        target.store(source.load(F32[lanes], at * 4), at * 4)
+
+
+def pick(isa: Isa, width: int) -> Kernel:
+    k = Kernel("pick")
+    out, x, rows = k.pointers("out", "x", "rows")
+    for item in k.items():
+        source = x + rows.load(I32, item * 4).to(I64) * row_stride(width)
+        copy_row(isa, k, out + item * row_stride(width), source, width)
+    return k
+
+
+def add(isa: Isa, width: int) -> Kernel:
+    k = Kernel("add")
+    out, left, right = k.pointers("out", "left", "right")
+    for row in k.items():
+        for at, lanes in k.strips(width, isa.lanes):
+            place = row * row_stride(width) + at * 4
+            out.store(left.load(F32[lanes], place) + right.load(F32[lanes], place), place)
+    return k
+
+
+def activation(isa: Isa, width: int, kind: str) -> Kernel:
+    k = Kernel(kind)
+    out, x, times = k.pointers("out", "x", "times")
+    for row in k.items():
+        for at, lanes in k.strips(width, isa.lanes):
+            place = row * row_stride(width) + at * 4
+            value = x.load(F32[lanes], place)
+            out.store(value / (exp(isa, -value) + 1) * times.load(F32[lanes], place), place)
+    return k
+
+
+def norm(isa: Isa, width: int, span: int) -> Kernel:
+    """Each `span` values of a row are normalized by themselves."""
+    k = Kernel("norm")
+    out, x, gain = k.pointers("out", "x", "gain")
+    epsilon = k.real("epsilon")
+    for row in k.items():
+        for start in k.loop(0, width, span):
+            place = row * row_stride(width) + start * 4
+            source, target = x + place, out + place
+            factor = epsilon.like(1) / sqrt(_sum_of_squares(isa, k, source, span) / span + epsilon)
+            for at, lanes in k.strips(span, isa.lanes):
+                scaled = source.load(F32[lanes], at * 4) * factor
+                target.store(scaled * gain.load(F32[lanes], at * 4), at * 4)
+    return k
+
+
+def _sum_of_squares(isa: Isa, k: Kernel, source: Pointer, count: int) -> Value:
+    wide = 4 * isa.lanes
+    totals = {lanes: k.zero(F32[lanes]) for lanes in (wide, count % wide) if lanes}
+    for at, lanes in k.strips(count, wide):
+        value = source.load(F32[lanes], at * 4)
+        totals[lanes].value = isa.fma(value, value, totals[lanes].value)
+    first, *rest = (total.value.sum() for total in totals.values())
+    return sum(rest, first)
+
+
+def angles(isa: Isa, pairs: int) -> Kernel:
+    """For each token, a row with the cosines of its pairs and then their sines."""
+    k = Kernel("angles")
+    out, positions, frequencies = k.pointers("out", "positions", "frequencies")
+    gain = k.real("gain")
+    for token in k.items():
+        position, row = positions.load(I32, token * 4).to(F32), out + token * row_stride(2 * pairs)
+        for at, lanes in k.strips(pairs, isa.lanes):
+            cos, sin = cos_and_sin(isa, frequencies.load(F32[lanes], at * 4) * position)
+            row.store(cos * gain, at * 4)
+            row.store(sin * gain, (at + pairs) * 4)
+    return k
+
+
+def rope(isa: Isa, width: int, head_size: int, pairs: int, neighbours: bool) -> Kernel:
+    k = Kernel("rope")
+    out, x, table = k.pointers("out", "x", "angles")
+    for token in k.items():
+        turns = table + token * row_stride(2 * pairs)
+        for start in k.loop(0, width, head_size):
+            place = token * row_stride(width) + start * 4
+            source, target = x + place, out + place
+            for at, lanes in k.strips(pairs, isa.lanes):
+                cos, sin = (turns.load(F32[lanes], (at + half) * 4) for half in (0, pairs))
+                if neighbours:
+                    both = source.load(F32[2 * lanes], at * 8)
+                    a, b = (both.shuffle(range(odd, 2 * lanes, 2)) for odd in (0, 1))
+                else:
+                    a, b = (source.load(F32[lanes], (at + half) * 4) for half in (0, pairs))
+                a, b = a * cos - b * sin, a * sin + b * cos
+                if neighbours:
+                    woven = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+                    target.store(a.shuffle(woven, b), at * 8)
+                else:
+                    target.store(a, at * 4)
+                    target.store(b, (at + pairs) * 4)
+            copy_row(isa, k, target + pairs * 8, source + pairs * 8, head_size - 2 * pairs)
+    return k

@@ -1,0 +1,65 @@
+"""All that the CPU back end needs from the operating system."""
+
+import ctypes
+import mmap
+import sys
+from contextlib import suppress
+
+import numpy as np
+
+from wherry.errors import NoRoomError
+from wherry.units import format_size, round_up
+
+_HUGE_PAGE = 2 << 20
+
+
+class Memory:
+    """Zeroed bytes that cost nothing until they are touched."""
+
+    def __init__(self, size: int) -> None:
+        is_large = size >= _HUGE_PAGE
+        # Some systems hand out huge pages only within aligned, whole ones.
+        mapped = round_up(size, _HUGE_PAGE) + _HUGE_PAGE if is_large else max(size, 1)
+        try:
+            if sys.platform == "win32":
+                self._mapping = mmap.mmap(-1, mapped)
+            else:
+                self._mapping = mmap.mmap(-1, mapped, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise NoRoomError(
+                f"the system refused {format_size(size)} of memory ({error.strerror}); "
+                "use a smaller model, or set WHERRY_MEMORY lower"
+            ) from None
+        whole = np.frombuffer(self._mapping, np.uint8)
+        self._start = -whole.ctypes.data % _HUGE_PAGE if is_large else 0
+        self.bytes = whole[self._start : self._start + size]
+        self.address: int = self.bytes.ctypes.data
+        if is_large:
+            self._advise("MADV_HUGEPAGE", self._start, size)
+
+    def discard(self, start: int, size: int) -> None:
+        """Give a range back to the system. What it holds afterwards is undefined."""
+        first = round_up(self._start + start, mmap.PAGESIZE)
+        end = (self._start + start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        if end > first:
+            self._advise("MADV_DONTNEED", first, end - first)
+
+    def _advise(self, advice: str, start: int, size: int) -> None:
+        if hasattr(mmap, advice):
+            with suppress(OSError):  # Advice that a system does not take changes no result.
+                self._mapping.madvise(getattr(mmap, advice), start, size)
+
+
+def waiting_calls() -> tuple[int, int, int]:
+    """The C function that yields the core, the one that naps, and the argument for a short nap."""
+    if sys.platform == "win32":
+        system = ctypes.windll.kernel32
+        give_way, nap, length = system.SwitchToThread, system.Sleep, 1
+    else:
+        system = ctypes.CDLL(None)
+        give_way, nap, length = system.sched_yield, system.usleep, 30
+    return _address(give_way), _address(nap), length
+
+
+def _address(function: "ctypes._NamedFuncPointer") -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

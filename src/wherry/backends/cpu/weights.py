@@ -1,0 +1,78 @@
+"""Brings a graph's weights into the layouts that the kernels read."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from wherry.backends.cpu.isa import Isa
+from wherry.backends.cpu.jit import compiled
+from wherry.backends.cpu.kernels.repack import repack
+from wherry.backends.cpu.kernels.rows import row_stride
+from wherry.backends.cpu.panels import Panel, panel_for
+from wherry.backends.cpu.system import Memory
+from wherry.backends.cpu.tape import Call, Count, Tape, Work
+from wherry.backends.cpu.team import Team
+from wherry.step import Floats
+from wherry.units import ceil_div, round_up
+from wherry.weights.tensor import Weight
+
+# No more than this much of the file is in memory beside its repacked copy.
+_SLICE_BYTES = 16 << 20
+
+
+class Matrix(NamedTuple):
+    layout: Panel
+    panels: int
+    blocks: int
+    memory: Memory
+    offset: int
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.blocks * self.layout.block_bytes
+
+    @property
+    def address(self) -> int:
+        return self.memory.address + self.offset
+
+
+def load_matrices(weights: Iterable[Weight], isa: Isa, team: Team) -> dict[Weight, Matrix]:
+    """They lie end to end in the order of their use, so that a step reads one long stream."""
+    shapes: dict[Weight, tuple[Panel, int, int]] = {}
+    offsets, size = [], 0
+    for weight in dict.fromkeys(weights):
+        layout = panel_for(weight.format, isa)
+        panels = ceil_div(weight.rows, layout.rows)
+        blocks = ceil_div(weight.columns, layout.activations.columns)
+        shapes[weight] = layout, panels, blocks
+        offsets.append(size)
+        size = round_up(size + panels * blocks * layout.block_bytes, 64)
+    memory = Memory(size)
+    matrices = {w: Matrix(*shapes[w], memory, at) for w, at in zip(shapes, offsets, strict=True)}
+    for weight, matrix in matrices.items():
+        _repack(weight, matrix, isa, team)
+    return matrices
+
+
+def _repack(weight: Weight, matrix: Matrix, isa: Isa, team: Team) -> None:
+    code, rows = compiled(repack, isa, matrix.layout), matrix.layout.rows
+    at_once = max(1, _SLICE_BYTES // matrix.panel_bytes)
+    for start in range(0, matrix.panels, at_once):
+        count = min(at_once, matrix.panels - start)
+        arguments = {
+            "out": matrix.address,
+            "source": weight.raw().ctypes.data,
+            "start": start,
+            "rows": weight.rows,
+            "columns": weight.columns,
+            "panel_bytes": matrix.panel_bytes,
+        }
+        team.play(Tape([Call(code, Work(Count(count)), matrix.memory, arguments)]))
+        weight.release(range(start * rows, min((start + count) * rows, weight.rows)))
+
+
+def padded_vector(values: Floats) -> Memory:
+    memory = Memory(row_stride(len(values)))
+    memory.bytes.view(np.float32)[: len(values)] = values
+    return memory

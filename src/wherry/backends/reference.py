@@ -1,0 +1,121 @@
+"""The graph in plain NumPy: the oracle that the other back ends are tested against."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wherry.graph import ops
+from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
+from wherry.step import PAGE_TOKENS, Chunk, CopyPage, Floats, SlidingWindow, Step
+from wherry.weights.tensor import Weight, decode
+
+_Page = dict[KeyValueCache, NDArray[np.float16]]
+
+
+class ReferenceBackend:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._weights: dict[Weight, Floats] = {}
+        self._pages: dict[tuple[int, int], _Page] = {}
+        self._output = np.empty((0, graph.output.width), np.float32)
+
+    def submit(self, step: Step) -> None:
+        for edit in step.edits:
+            if isinstance(edit, CopyPage):
+                source = self._pages[edit.group, edit.source]
+                self._pages[edit.group, edit.target] = {k: v.copy() for k, v in source.items()}
+            else:
+                self._pages.pop((edit.group, edit.page), None)
+        self._output = np.concatenate([self._run(chunk) for chunk in step.chunks])
+
+    def collect(self) -> Floats:
+        return self._output
+
+    def close(self) -> None:
+        self._weights.clear()
+
+    def _run(self, chunk: Chunk) -> Floats:
+        values: dict[Tensor, Floats] = {}
+        for op in self._graph.ops:
+            values[op.out] = self._evaluate(op, values, chunk).astype(np.float32)
+        return values[self._graph.output]
+
+    def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> NDArray[np.floating]:
+        match op:
+            case ops.Embed():
+                if chunk.embeddings is not None:
+                    return chunk.embeddings
+                return decode(op.table.raw()[list(chunk.tokens)], op.table.format)
+            case ops.Norm():
+                x = values[op.x].reshape(-1, op.gain.columns)
+                x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon)
+                return (x * self._floats(op.gain)).reshape(-1, op.out.width)
+            case ops.Linear():
+                y = values[op.x] @ self._floats(op.weight).T
+                y = y + self._floats(op.bias) if op.bias else y
+                return y + values[op.residual] if op.residual else y
+            case ops.Rope():
+                return _rotate(op, values[op.x], chunk)
+            case ops.Attention():
+                return self._attend(op, values, chunk)
+            case ops.Activation():
+                x = values[op.x]
+                return x * (1 + np.tanh(x / 2)) / 2 * values[op.times]
+            case ops.Add():
+                return values[op.left] + values[op.right]
+            case ops.PickOutputs():
+                return values[op.x][len(chunk.tokens) - chunk.outputs :]
+
+    def _floats(self, weight: Weight) -> Floats:
+        if weight not in self._weights:
+            self._weights[weight] = weight.floats()
+        return self._weights[weight]
+
+    def _slots(
+        self, cache: KeyValueCache, chunk: Chunk, indexes: range
+    ) -> Iterator[NDArray[np.float16]]:
+        """For each index, a view of that token's key and value."""
+        group = self._graph.cache_places[cache].group
+        table = chunk.tables[group]
+        for index in indexes:
+            number, slot = divmod(index, PAGE_TOKENS)
+            page = self._pages.setdefault((group, table.pages[number - table.first]), {})
+            if cache not in page:
+                page[cache] = np.zeros((PAGE_TOKENS, 2, cache.heads, cache.head_size), np.float16)
+            yield page[cache][slot]
+
+    def _attend(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
+        cache, count = op.cache, len(chunk.tokens)
+        new = range(chunk.start, chunk.start + count)
+        fresh = np.stack([values[op.keys], values[op.values]], 1).clip(-65504, 65504)
+        for slot, pair in zip(self._slots(cache, chunk, new), fresh, strict=True):
+            slot[:] = pair.reshape(slot.shape)
+
+        window = cache.retention.tokens if isinstance(cache.retention, SlidingWindow) else new.stop
+        seen = range(max(0, new.start - window + 1), new.stop)
+        stored = np.stack(list(self._slots(cache, chunk, seen))).astype(np.float32)
+        keys, past = stored[:, 0].transpose(1, 2, 0), stored[:, 1].transpose(1, 0, 2)
+        queries = values[op.queries].reshape(count, cache.heads, -1, cache.head_size)
+        scores = queries.transpose(1, 2, 0, 3) @ keys[:, None] * op.scale
+        age = np.subtract.outer(np.array(new), np.array(seen))
+        scores = np.where((age >= 0) & (age < window), scores, -np.inf)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed: Floats = weights / weights.sum(-1, keepdims=True) @ past[:, None]
+        return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
+
+
+def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
+    rotation, pairs = op.rotation, len(op.rotation.frequencies)
+    positions = chunk.positions or range(chunk.start, chunk.start + len(x))
+    angles = np.outer(np.array(positions, np.float32), np.array(rotation.frequencies, np.float32))
+    cos, sin = (rotation.gain * turn(angles)[:, None] for turn in (np.cos, np.sin))
+    if rotation.neighbours:
+        first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
+    else:
+        first, second = slice(0, pairs), slice(pairs, 2 * pairs)
+    heads = x.reshape(len(x), -1, op.head_size)
+    turned = heads.copy()
+    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
+    return turned.reshape(x.shape)

@@ -1,0 +1,1 @@
+"""Schedules, caches and samples tokens. It knows no text and no device."""

@@ -1,0 +1,33 @@
+"""Failures that a user can act on. Each message names the cause and the remedy."""
+
+
+class WherryError(Exception):
+    """Something that wherry could not do, explained in the message."""
+
+    status = 500
+
+
+class RequestError(WherryError):
+    """The request itself is wrong."""
+
+    status = 400
+
+
+class ModelFileError(WherryError):
+    """A model's file is damaged, or of a kind that wherry does not run."""
+
+    status = 400
+
+
+class NotFoundError(WherryError):
+    status = 404
+
+
+class BusyError(WherryError):
+    status = 503
+
+
+class NoRoomError(WherryError):
+    """Memory or disk is too small for the job."""
+
+    status = 507

@@ -1,0 +1,32 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def scratch_file(folder: Path) -> Iterator[Path]:
+    """A fresh path in `folder`. Whatever is still there afterwards is removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f".wherry-{os.getpid()}-{secrets.token_hex(6)}"
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def publish(scratch: Path, target: Path) -> None:
+    """Move a finished file into place, once its bytes are on the disk."""
+    with scratch.open("rb+") as file:
+        os.fsync(file.fileno())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch.replace(target)
+
+
+def write_atomically(target: Path, data: bytes, scratch_folder: Path | None = None) -> None:
+    with scratch_file(scratch_folder or target.parent) as scratch:
+        scratch.write_bytes(data)
+        publish(scratch, target)

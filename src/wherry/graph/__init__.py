@@ -1,0 +1,1 @@
+"""A model as a static list of coarse ops, and what can be worked out from that list."""

@@ -1,0 +1,1 @@
+"""Which models are loaded, in which processes, and for how long."""

@@ -1,0 +1,1 @@
+"""One loaded model, and the process around it."""

@@ -1,0 +1,122 @@
+"""Settings from the environment. Each is WHERRY_X, falling back to OLLAMA_X."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+from wherry.errors import RequestError, WherryError
+from wherry.units import parse_keep_alive, parse_size
+
+T = TypeVar("T")
+
+
+class Address(NamedTuple):
+    scheme: str = "http"
+    host: str = "127.0.0.1"
+    port: int = 11434
+    path: str = ""
+
+    @property
+    def url(self) -> str:
+        """Where a client finds the server."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
+
+
+def _read(name: str, parse: Callable[[str], T], default: T) -> T:
+    for variable in (f"WHERRY_{name}", f"OLLAMA_{name}"):
+        if text := os.environ.get(variable, "").strip().strip("\"'").strip():
+            try:
+                return parse(text)
+            except (ValueError, RequestError) as error:
+                raise WherryError(f"{variable} is set wrongly: {error}") from None
+    return default
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _flag(text: str) -> bool:
+    return text.lower() not in ("0", "f", "false", "no", "off")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def _address(text: str) -> Address:
+    scheme, _, rest = text.rpartition("://")
+    if re.fullmatch(r"[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", rest):
+        rest = f"[{rest}]"
+    parts = urlsplit(f"//{rest}")
+    port = parts.port or {"http": 80, "https": 443}.get(scheme, Address().port)
+    return Address(scheme or "http", parts.hostname or "0.0.0.0", port, parts.path.rstrip("/"))
+
+
+def address() -> Address:
+    return _read("HOST", _address, Address())
+
+
+def models_folder() -> Path | None:
+    """The store that the user chose, if any."""
+    return _read("MODELS", _path, None)
+
+
+def home_folder() -> Path:
+    return Path.home() / ".wherry"
+
+
+def cache_folder() -> Path:
+    """Holds only what can be made again."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return _read("CACHE", _path, base / "wherry")
+
+
+def origins() -> list[str]:
+    return _read("ORIGINS", lambda text: [origin.strip() for origin in text.split(",")], [])
+
+
+def keep_alive() -> float:
+    return _read("KEEP_ALIVE", parse_keep_alive, 300.0)
+
+
+def load_timeout() -> float:
+    return _read("LOAD_TIMEOUT", parse_keep_alive, 300.0) or float("inf")
+
+
+def context_length() -> int | None:
+    return _read("CONTEXT_LENGTH", _count, 0) or None
+
+
+def max_parallel() -> int:
+    return _read("NUM_PARALLEL", _count, 0) or 64
+
+
+def max_loaded_models() -> int | None:
+    return _read("MAX_LOADED_MODELS", _count, 0) or None
+
+
+def max_queue() -> int:
+    return _read("MAX_QUEUE", _count, 0) or 512
+
+
+def memory_limit() -> int | None:
+    return _read("MEMORY", parse_size, 0) or None
+
+
+def threads() -> int | None:
+    return _read("THREADS", _count, 0) or None
+
+
+def cpu_isa() -> str | None:
+    return _read("CPU_ISA", str.lower, None)
+
+
+def debug() -> bool:
+    return _read("DEBUG", _flag, False)

@@ -1,0 +1,110 @@
+"""What the engine asks of a back end: one step over a flat batch of tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+PAGE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class FullHistory:
+    """Keys and values of every token are kept."""
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """A token sees the last `tokens` tokens, itself included. Older pages are let go."""
+
+    tokens: int
+
+    def first_page(self, index: int) -> int:
+        """The earliest page that the token at `index` reads."""
+        return max(0, index - self.tokens + 1) // PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """One page sums up the whole past. It is changed in place, and counts as zero at token 0."""
+
+
+Retention = FullHistory | SlidingWindow | RecurrentState
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Caches that are kept by the same rule. One page holds a slice of each of them."""
+
+    retention: Retention
+    page_bytes: int
+
+
+class PageTable(NamedTuple):
+    """A sequence's pages in one group. `first` counts the pages that have left the window."""
+
+    first: int
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A run of one sequence's tokens, which go into its cache from index `start` on."""
+
+    tokens: Sequence[int]
+    start: int
+    tables: Sequence[PageTable]
+    # How many of the last tokens need a row of output.
+    outputs: int = 0
+    # Rotary positions, where they differ from the cache indexes.
+    positions: Sequence[int] | None = None
+    # Rows to use in place of the tokens' own embeddings.
+    embeddings: Floats | None = None
+
+
+class CopyPage(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
+class DiscardPage(NamedTuple):
+    """The page's memory can go back to the system."""
+
+    group: int
+    page: int
+
+
+PageEdit = CopyPage | DiscardPage
+
+
+@dataclass(frozen=True)
+class Step:
+    chunks: Sequence[Chunk]
+    # Applied in order, before any token is computed.
+    edits: Sequence[PageEdit] = ()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that a back end's buffers are made for."""
+
+    step_tokens: int
+    step_outputs: int
+    sequences: int
+    context: int
+    cache_bytes: int
+
+
+class Backend(Protocol):
+    def submit(self, step: Step) -> None:
+        """Start a step."""
+
+    def collect(self) -> Floats:
+        """Its output rows, in the order of the chunks. They are valid until the next step."""
+
+    def close(self) -> None: ...

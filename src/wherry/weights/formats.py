@@ -1,0 +1,161 @@
+"""The number formats of GGUF tensors, each described once.
+
+A quantized row is a run of blocks. Weight `i` of a block, which lies in group `g`, stands for
+
+    scale * group_scales[g] * codes[i] + offset - offset_scale * group_offsets[g]
+
+where a format may lack any of the parts but `scale` and `codes`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+class Bits(NamedTuple):
+    """`width` bits of one byte of a block, from bit `shift` up."""
+
+    byte: int
+    shift: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """`count` small integers in a block. Each is its unsigned code less `zero`."""
+
+    count: int
+    # Where a code's bits lie, the lowest first.
+    locate: Callable[[int], tuple[Bits, ...]]
+    zero: int = 0
+    # Stored in two's complement: flipping the top bit gives the unsigned code.
+    signed: bool = False
+
+    @property
+    def bits(self) -> int:
+        return sum(piece.width for piece in self.locate(0))
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format known by name and size alone. Only its subclasses can be computed with."""
+
+    name: str
+    type_id: int
+    block: int
+    block_bytes: int
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block * self.block_bytes
+
+
+@dataclass(frozen=True)
+class FloatFormat(Format):
+    dtype: Literal["float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class BlockFormat(Format):
+    codes: Field
+    # These three are the byte offsets of 16-bit floats.
+    scale: int = 0
+    offset: int | None = None
+    offset_scale: int | None = None
+    group_scales: Field | None = None
+    group_offsets: Field | None = None
+
+    @property
+    def group(self) -> int:
+        return self.block // self.group_scales.count if self.group_scales else self.block
+
+
+def _slices(start: int, width: int, run: int) -> Callable[[int], Bits]:
+    """`run` codes fill the low bits of `run` bytes, the next ones the bits above, and so on."""
+    per_byte = 8 // width
+
+    def locate(index: int) -> Bits:
+        layer, place = divmod(index, run)
+        return Bits(start + layer // per_byte * run + place, layer % per_byte * width, width)
+
+    return locate
+
+
+def _field(count: int, *pieces: Callable[[int], Bits], zero: int = 0) -> Field:
+    return Field(count, lambda index: tuple(piece(index) for piece in pieces), zero)
+
+
+def _signed_bytes(count: int, start: int) -> Field:
+    return Field(count, lambda index: (Bits(start + index, 0, 8),), zero=128, signed=True)
+
+
+def _six_bit_groups(start: int, shift: int) -> Field:
+    """Q4_K's and Q5_K's: four values lie whole, and four borrow those bytes' top two bits."""
+
+    def locate(index: int) -> tuple[Bits, ...]:
+        if index < 4:
+            return (Bits(start + index, 0, 6),)
+        return (Bits(8 + index, shift, 4), Bits(start + index - 4, 6, 2))
+
+    return Field(8, locate)
+
+
+F32 = FloatFormat("F32", 0, 1, 4, "float32")
+F16 = FloatFormat("F16", 1, 1, 2, "float16")
+BF16 = FloatFormat("BF16", 30, 1, 2, "bfloat16")
+Q4_0 = BlockFormat("Q4_0", 2, 32, 18, _field(32, _slices(2, 4, 16), zero=8))
+Q4_1 = BlockFormat("Q4_1", 3, 32, 20, _field(32, _slices(4, 4, 16)), offset=2)
+Q5_0 = BlockFormat("Q5_0", 6, 32, 22, _field(32, _slices(6, 4, 16), _slices(2, 1, 1), zero=16))
+Q5_1 = BlockFormat("Q5_1", 7, 32, 24, _field(32, _slices(8, 4, 16), _slices(4, 1, 1)), offset=2)
+Q8_0 = BlockFormat("Q8_0", 8, 32, 34, _signed_bytes(32, 2))
+Q2_K = BlockFormat(
+    *("Q2_K", 10, 256, 84),
+    codes=_field(256, _slices(16, 2, 32)),
+    scale=80,
+    offset_scale=82,
+    group_scales=_field(16, lambda index: Bits(index, 0, 4)),
+    group_offsets=_field(16, lambda index: Bits(index, 4, 4)),
+)
+Q3_K = BlockFormat(
+    *("Q3_K", 11, 256, 110),
+    codes=_field(256, _slices(32, 2, 32), _slices(0, 1, 32), zero=4),
+    scale=108,
+    group_scales=_field(16, _slices(96, 4, 8), _slices(104, 2, 4), zero=32),
+)
+Q4_K = BlockFormat(
+    *("Q4_K", 12, 256, 144),
+    codes=_field(256, _slices(16, 4, 32)),
+    offset_scale=2,
+    group_scales=_six_bit_groups(4, 0),
+    group_offsets=_six_bit_groups(8, 4),
+)
+Q5_K = BlockFormat(
+    *("Q5_K", 13, 256, 176),
+    codes=_field(256, _slices(48, 4, 32), _slices(16, 1, 32)),
+    offset_scale=2,
+    group_scales=_six_bit_groups(4, 0),
+    group_offsets=_six_bit_groups(8, 4),
+)
+Q6_K = BlockFormat(
+    *("Q6_K", 14, 256, 210),
+    codes=_field(256, _slices(0, 4, 64), _slices(128, 2, 32), zero=32),
+    scale=208,
+    group_scales=_signed_bytes(16, 192),
+)
+
+RUNNABLE: tuple[FloatFormat | BlockFormat, ...] = (
+    *(F32, F16, BF16),
+    *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
+    *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
+)
+_BY_ID = {format.type_id: format for format in RUNNABLE}
+
+
+def format_with_id(type_id: int) -> Format | None:
+    if type_id in _BY_ID:
+        return _BY_ID[type_id]
+    import gguf  # Slow to import, and only needed to name a format that cannot be run.
+
+    for known, (block, size) in gguf.GGML_QUANT_SIZES.items():
+        if known == type_id:
+            return Format(known.name, type_id, block, size)
+    return None

@@ -1,0 +1,159 @@
+"""Reads a GGUF file's header, believing no length until it is checked against the file's size."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from wherry.errors import ModelFileError
+from wherry.units import format_size, round_up
+from wherry.weights.formats import Format, format_with_id
+from wherry.weights.metadata import Metadata
+from wherry.weights.tensor import Weight
+
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 17
+MAX_ARRAY_ITEMS = 1 << 24
+MAX_HEADER_BYTES = 1 << 29
+_MAX_DIMENSIONS = 4
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    metadata: Metadata
+    # Each key's GGUF type id, and for an array its items' too.
+    value_types: dict[str, tuple[int, ...]]
+    weights: dict[str, Weight]
+
+    @property
+    def architecture(self) -> str:
+        return self.metadata.text("general.architecture")
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(weight.rows * weight.columns for weight in self.weights.values())
+
+
+def open_gguf(path: Path, label: str | None = None) -> GgufFile:
+    """Map a file. Errors call it `label`, since a stored blob's path means nothing to a user."""
+    label = label or str(path)
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ModelFileError(
+                    f"{label} is not a GGUF file; give a .gguf file or a folder of safetensors"
+                )
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise ModelFileError(f"{label} cannot be read: {error.strerror}") from None
+    return _Header(data, label).read()
+
+
+class _Header:
+    def __init__(self, data: mmap.mmap, label: str) -> None:
+        self._data = data
+        self._at = 4
+        self._values: dict[str, object] = {}
+        self._metadata = Metadata(self._values, label)
+
+    def read(self) -> GgufFile:
+        if (version := self._integer("I")) not in (2, 3):
+            kind = "big-endian GGUF" if version > 0xFFFF else f"GGUF version {version}"
+            raise ModelFileError(
+                f"{self._metadata.source} is {kind}, and wherry reads little-endian versions "
+                "2 and 3; convert the model again"
+            )
+        tensor_count = self._count("tensors", MAX_TENSORS)
+        types = {}
+        for _ in range(self._count("keys", MAX_KEYS)):
+            key = self._string()
+            self._values[key], types[key] = self._value(self._integer("I"))
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        start = round_up(self._at, self._metadata.size("general.alignment", 32))
+        weights = {
+            name: Weight(name, format, shape, self._data, start + offset)
+            for name, format, shape, offset in entries
+        }
+        if len(weights) < len(entries):
+            raise self._metadata.damaged("two tensors have the same name")
+        self._require(max((weight.offset + weight.size for weight in weights.values()), default=0))
+        return GgufFile(self._metadata, types, weights)
+
+    def _tensor_entry(self) -> tuple[str, Format, tuple[int, ...], int]:
+        name, rank = self._string(), self._integer("I")
+        if rank > _MAX_DIMENSIONS:
+            raise self._metadata.damaged(f"tensor {name} claims {rank} dimensions")
+        shape = tuple(reversed([self._integer("Q") for _ in range(rank)])) or (1,)
+        type_id = self._integer("I")
+        if (format := format_with_id(type_id)) is None:
+            raise ModelFileError(
+                f"{self._metadata.source} stores {name} in the unknown format number {type_id}; "
+                "use another quantization, such as Q4_K_M or Q8_0"
+            )
+        if 0 in shape or shape[-1] % format.block:
+            raise self._metadata.damaged(f"tensor {name} has the impossible shape {list(shape)}")
+        return name, format, shape, self._integer("Q")
+
+    def _value(self, type_id: int) -> tuple[object, tuple[int, ...]]:
+        if type_id != _ARRAY:
+            return self._items(type_id, 1)[0], (type_id,)
+        item_type = self._integer("I")
+        count = self._count("items in an array", MAX_ARRAY_ITEMS)
+        return self._items(item_type, count), (type_id, item_type)
+
+    def _items(self, type_id: int, count: int) -> list[str] | list[object]:
+        if type_id == _STRING:
+            return self._strings(count)
+        if type_id not in _SCALARS:
+            raise self._metadata.damaged(f"a key has the unknown type {type_id}")
+        dtype = np.dtype("<" + _SCALARS[type_id])
+        return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
+
+    def _strings(self, count: int) -> list[str]:
+        # A vocabulary has hundreds of thousands, so this loop calls no method of ours.
+        data, at, unpack = self._data, self._at, _LENGTH.unpack_from
+        limit = min(len(data), MAX_HEADER_BYTES)
+        strings = []
+        for _ in range(count):
+            start = at + 8
+            at = start + unpack(data, at)[0] if start <= limit else start
+            if at > limit:
+                break
+            strings.append(data[start:at].decode(errors="replace"))
+        self._advance(at)
+        return strings
+
+    def _string(self) -> str:
+        return self._strings(1)[0]
+
+    def _integer(self, code: str) -> int:
+        return int.from_bytes(self._take(struct.calcsize(code)), "little")
+
+    def _count(self, things: str, most: int) -> int:
+        if (count := self._integer("Q")) > most:
+            raise self._metadata.damaged(f"it claims {count} {things}, and the limit is {most}")
+        return count
+
+    def _take(self, size: int) -> bytes:
+        start = self._at
+        self._advance(start + size)
+        return self._data[start : self._at]
+
+    def _advance(self, position: int) -> None:
+        self._require(position)
+        if position > MAX_HEADER_BYTES:
+            raise self._metadata.damaged(f"its header passes {format_size(MAX_HEADER_BYTES)}")
+        self._at = position
+
+    def _require(self, size: int) -> None:
+        if size > len(self._data):
+            raise ModelFileError(
+                f"{self._metadata.source} is truncated: it has {len(self._data):,} bytes and its "
+                f"header needs {size:,}; download it again"
+            )

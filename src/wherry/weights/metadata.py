@@ -1,0 +1,68 @@
+"""Checked access to the keys of a GGUF header or of a checkpoint's JSON."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+from wherry.errors import ModelFileError
+
+T = TypeVar("T")
+
+
+class Metadata:
+    """A key that is absent or null takes the default. With no default it is an error."""
+
+    def __init__(self, values: Mapping[str, object], source: str, prefix: str = "") -> None:
+        self.values = values
+        self.source = source
+        self._prefix = prefix
+
+    def under(self, prefix: str) -> "Metadata":
+        return Metadata(self.values, self.source, f"{self._prefix}{prefix}.")
+
+    def nested(self, key: str) -> "Metadata":
+        return Metadata(self._get(key, dict, "an object", {}), self.source)
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(self._prefix + key) is not None
+
+    def text(self, key: str, default: str | None = None) -> str:
+        return self._get(key, str, "a text", default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self._get(key, bool, "true or false", default)
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        return self._get(key, int, "a whole number", default)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.integer(key, default)
+        if not 0 < value < 2**31:
+            raise self.damaged(f"{self._prefix}{key} is {value}, which is no possible size")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        is_whole = type(self.values.get(self._prefix + key)) is int
+        value = self.integer(key) if is_whole else self._get(key, float, "a number", default)
+        if not 0 <= value < math.inf:
+            raise self.damaged(f"{self._prefix}{key} is {value}, which is out of range")
+        return float(value)
+
+    def items(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        values = self._get(key, list, "a list", default)
+        if not set(map(type, values)) <= {kind}:
+            raise self.damaged(f"{self._prefix}{key} should be a list of {kind.__name__}")
+        return values
+
+    def damaged(self, problem: str) -> ModelFileError:
+        return ModelFileError(f"{self.source} is damaged: {problem}; download or convert it again")
+
+    def _get(self, key: str, kind: type[T], described: str, default: T | None) -> T:
+        value = self.values.get(self._prefix + key)
+        if value is None:
+            value = default
+        if value is None:
+            raise self.damaged(f"it lacks {self._prefix}{key}")
+        if not isinstance(value, kind):
+            raise self.damaged(f"{self._prefix}{key} should be {described}")
+        return value

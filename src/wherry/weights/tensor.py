@@ -1,0 +1,62 @@
+"""A tensor as a file stores it."""
+
+import math
+import mmap
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wherry.step import Floats
+from wherry.weights.formats import F16, F32, Format
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    format: Format
+    # Outermost first, as NumPy counts: a matrix is (rows, columns).
+    shape: tuple[int, ...]
+    buffer: mmap.mmap | bytes
+    offset: int = 0
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.row_bytes(self.columns)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.row_bytes
+
+    def raw(self) -> Bytes:
+        """The stored bytes, row by row, with no copy."""
+        data = np.frombuffer(self.buffer, np.uint8, self.size, self.offset)
+        return data.reshape(self.rows, self.row_bytes)
+
+    def floats(self) -> Floats:
+        return decode(self.raw(), self.format).reshape(self.shape)
+
+    def release(self, rows: range) -> None:
+        """Take rows that have been read out of this process's memory. They stay readable."""
+        if isinstance(self.buffer, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            start = (self.offset + rows.start * self.row_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
+            end = self.offset + rows.stop * self.row_bytes
+            self.buffer.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def decode(rows: Bytes, format: Format) -> Floats:
+    if format in (F32, F16):
+        return rows.view(np.float32 if format is F32 else np.float16).astype(np.float32)
+    import gguf  # Slow to import, and no usual model needs it to load.
+
+    return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType(format.type_id)), np.float32)
