@@ -31,3 +31,9 @@ class NoRoomError(WherryError):
     """Memory or disk is too small for the job."""
 
     status = 507
+
+
+def error_with_status(status: int, message: str) -> WherryError:
+    """An error that has crossed from another process."""
+    kinds = {kind.status: kind for kind in (RequestError, NotFoundError, BusyError, NoRoomError)}
+    return kinds.get(status, WherryError)(message)

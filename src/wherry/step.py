@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from wherry.units import ceil_div
+
 Floats = NDArray[np.float32]
 
 PAGE_TOKENS = 16
@@ -42,6 +44,14 @@ class CacheGroup:
 
     retention: Retention
     page_bytes: int
+
+    def most_pages(self, tokens: int, step_tokens: int) -> int:
+        """The most that one sequence holds on its way to `tokens`, with one to spare for a copy."""
+        if isinstance(self.retention, RecurrentState):
+            return 2
+        if isinstance(self.retention, SlidingWindow):
+            tokens = min(tokens, self.retention.tokens + step_tokens + PAGE_TOKENS)
+        return ceil_div(tokens, PAGE_TOKENS) + 1
 
 
 class PageTable(NamedTuple):

@@ -1,6 +1,7 @@
 """The graph in plain NumPy: the oracle that the other back ends are tested against."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
 from wherry.step import PAGE_TOKENS, Chunk, CopyPage, Floats, SlidingWindow, Step
 from wherry.weights.tensor import Weight, decode
 
+_erf = np.vectorize(math.erf, [np.float32])
 _Page = dict[KeyValueCache, NDArray[np.float16]]
 
 
@@ -44,13 +46,16 @@ class ReferenceBackend:
     def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> NDArray[np.floating]:
         match op:
             case ops.Embed():
-                if chunk.embeddings is not None:
+                if chunk.embeddings is not None and op.by == "token":
                     return chunk.embeddings
-                return decode(op.table.raw()[list(chunk.tokens)], op.table.format)
+                segments = [0] * len(chunk.tokens)
+                rows = {"token": chunk.tokens, "position": _positions(chunk), "segment": segments}
+                return decode(op.table.raw()[list(rows[op.by])], op.table.format)
             case ops.Norm():
                 x = values[op.x].reshape(-1, op.gain.columns)
-                x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon)
-                return (x * self._floats(op.gain)).reshape(-1, op.out.width)
+                x = x - x.mean(-1, keepdims=True) if op.bias else x
+                x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon) * self._floats(op.gain)
+                return (x + self._floats(op.bias) if op.bias else x).reshape(-1, op.out.width)
             case ops.Linear():
                 y = values[op.x] @ self._floats(op.weight).T
                 y = y + self._floats(op.bias) if op.bias else y
@@ -61,7 +66,8 @@ class ReferenceBackend:
                 return self._attend(op, values, chunk)
             case ops.Activation():
                 x = values[op.x]
-                return x * (1 + np.tanh(x / 2)) / 2 * values[op.times]
+                gate = np.tanh(x / 2) if op.kind == "silu" else _erf(x / math.sqrt(2))
+                return x * (1 + gate) / 2 * (values[op.times] if op.times else 1)
             case ops.Add():
                 return values[op.left] + values[op.right]
             case ops.PickOutputs():
@@ -99,16 +105,19 @@ class ReferenceBackend:
         queries = values[op.queries].reshape(count, cache.heads, -1, cache.head_size)
         scores = queries.transpose(1, 2, 0, 3) @ keys[:, None] * op.scale
         age = np.subtract.outer(np.array(new), np.array(seen))
-        scores = np.where((age >= 0) & (age < window), scores, -np.inf)
+        scores = np.where(((age >= 0) | (not op.causal)) & (age < window), scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed: Floats = weights / weights.sum(-1, keepdims=True) @ past[:, None]
         return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
 
 
+def _positions(chunk: Chunk) -> Sequence[int]:
+    return chunk.positions or range(chunk.start, chunk.start + len(chunk.tokens))
+
+
 def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     rotation, pairs = op.rotation, len(op.rotation.frequencies)
-    positions = chunk.positions or range(chunk.start, chunk.start + len(x))
-    angles = np.outer(np.array(positions, np.float32), np.array(rotation.frequencies, np.float32))
+    angles = np.outer(np.array(_positions(chunk), np.float32), np.array(rotation.frequencies, np.float32))
     cos, sin = (rotation.gain * turn(angles)[:, None] for turn in (np.cos, np.sin))
     if rotation.neighbours:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)

@@ -1,11 +1,9 @@
 """Builds a graph from a file's tensors, checking every shape before a kernel can see it."""
 
-from typing import Literal
-
 from wherry.errors import ModelFileError
 from wherry.graph import ops
 from wherry.graph.fusion import fuse_residuals
-from wherry.graph.ops import Graph, KeyValueCache, Op, Rotation, Rows, Tensor
+from wherry.graph.ops import ActivationKind, Graph, KeyValueCache, Op, Pooling, Rotation, Rows, Tensor
 from wherry.step import CacheGroup, Retention
 from wherry.weights.formats import RUNNABLE
 from wherry.weights.gguf_file import GgufFile
@@ -13,6 +11,8 @@ from wherry.weights.tensor import Weight
 
 # Files from Ollama's registry may bundle vision, audio and draft tensors with the text model.
 _OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")
+# Larger heads would not fit the attention kernel's stack, and no model has them.
+_MAX_HEAD_SIZE, _MAX_SHARING = 1024, 128
 
 
 class GraphBuilder:
@@ -20,6 +20,7 @@ class GraphBuilder:
 
     def __init__(self, file: GgufFile) -> None:
         self.metadata = file.metadata.under(file.architecture)
+        self.pooling: Pooling | None = None
         self._weights = file.weights
         self._unused = {name for name in file.weights if not name.startswith(_OTHER_MODELS)}
         self._ops: list[Op] = []
@@ -48,6 +49,19 @@ class GraphBuilder:
     def embed(self, name: str, width: int) -> Tensor:
         return self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width)))
 
+    def embed_position(self, name: str, width: int) -> Tensor:
+        table = self.weight(f"{name}.weight", None, width)
+        if table.rows < self.metadata.size("context_length"):
+            raise self.metadata.damaged(f"{name} is shorter than its context")
+        return self._add(ops.Embed(Tensor(width), table, "position"))
+
+    def embed_segment(self, name: str, width: int) -> Tensor:
+        return self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width), "segment"))
+
+    def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
+        gain, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return self._add(ops.Norm(_like(x), x, gain, epsilon, bias))
+
     def rms_norm(self, name: str, x: Tensor, epsilon: float, width: int | None = None) -> Tensor:
         gain = self.weight(f"{name}.weight", width or x.width)
         return self._add(ops.Norm(_like(x), x, gain, epsilon))
@@ -61,14 +75,16 @@ class GraphBuilder:
         return self._add(ops.Rope(_like(x), x, head_size, rotation))
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: KeyValueCache
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: KeyValueCache, causal: bool = True
     ) -> Tensor:
-        if queries.width % keys.width:
+        if queries.width % keys.width or queries.width > _MAX_SHARING * keys.width:
             raise self.metadata.damaged("its query heads do not divide among its key heads")
+        if cache.head_size % 2 or cache.head_size > _MAX_HEAD_SIZE:
+            raise self.metadata.damaged(f"its heads have the impossible size {cache.head_size}")
         scale = cache.head_size**-0.5
-        return self._add(ops.Attention(_like(queries), queries, keys, values, cache, scale))
+        return self._add(ops.Attention(_like(queries), queries, keys, values, cache, scale, causal))
 
-    def activation(self, kind: Literal["silu"], x: Tensor, times: Tensor) -> Tensor:
+    def activation(self, kind: ActivationKind, x: Tensor, times: Tensor | None = None) -> Tensor:
         return self._add(ops.Activation(_like(x), x, kind, times))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
@@ -92,7 +108,7 @@ class GraphBuilder:
             sizes[cache.retention] += cache.page_bytes
         groups = tuple(CacheGroup(retention, size) for retention, size in sizes.items())
         context_length = self.metadata.size("context_length")
-        return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, places)
+        return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, places, self.pooling)
 
     def _add(self, op: Op) -> Tensor:
         self._ops.append(op)

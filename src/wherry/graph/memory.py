@@ -1,12 +1,11 @@
 """The memory that a graph needs, worked out from the file's header alone."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wherry.errors import NoRoomError
 from wherry.graph.ops import Embed, Graph, Rows, Tensor
-from wherry.step import PAGE_TOKENS, CacheGroup, Limits, RecurrentState, SlidingWindow
+from wherry.step import PAGE_TOKENS, CacheGroup, Limits
 from wherry.units import ceil_div, format_size
 from wherry.weights.tensor import Weight
 
@@ -17,7 +16,7 @@ RUNTIME_BYTES = 200_000_000
 # A model that cannot hold this much of its context is not worth loading.
 _LEAST_CONTEXT = 2048
 # The cache stops growing when it could hold this many full contexts, or this many tokens.
-_AMPLE_CONTEXTS, _AMPLE_TOKENS = 4, 32768
+_AMPLE_CONTEXTS, _AMPLE_TOKENS = 4, 4096
 
 
 def share_buffers(graph: Graph) -> dict[Tensor, Tensor]:
@@ -38,26 +37,14 @@ def row_capacity(rows: Rows, limits: Limits) -> int:
     return limits.step_tokens if rows is Rows.TOKENS else limits.step_outputs
 
 
-def sequence_bytes(groups: Sequence[CacheGroup], tokens: int, step_tokens: int) -> int:
-    """The most cache that one sequence holds on its way to `tokens`, with a page to spare."""
-    total = 0
-    for group in groups:
-        pages = ceil_div(tokens, PAGE_TOKENS)
-        if isinstance(group.retention, SlidingWindow):
-            pages = min(pages, ceil_div(group.retention.tokens + step_tokens, PAGE_TOKENS) + 1)
-        elif isinstance(group.retention, RecurrentState):
-            pages = 1
-        total += (pages + 1) * group.page_bytes
-    return total
-
-
 @dataclass(frozen=True)
 class MemoryPlan:
     # The weights, the workspace and the runtime.
     fixed_bytes: int
     groups: tuple[CacheGroup, ...]
     trained_context: int
-    sequences: int
+    # All but the context and the cache, which depend on the grant.
+    step_limits: Limits
 
     def bytes_for(self, context: int) -> int:
         """The least that can serve one request of that length."""
@@ -67,11 +54,14 @@ class MemoryPlan:
     def least_bytes(self) -> int:
         return self.bytes_for(_LEAST_CONTEXT)
 
+    @property
+    def _ample_cache_bytes(self) -> int:
+        tokens = max(_AMPLE_CONTEXTS * self.trained_context, _AMPLE_TOKENS)
+        return ceil_div(tokens, PAGE_TOKENS) * sum(group.page_bytes for group in self.groups)
+
     def grant(self, room: int, context: int | None = None) -> int:
         """How much of `room` to take. Unless `context` needs it, half of the spare stays free."""
-        ample = max(_AMPLE_CONTEXTS * self.trained_context, _AMPLE_TOKENS)
-        cache = ceil_div(ample, PAGE_TOKENS) * sum(group.page_bytes for group in self.groups)
-        wanted = self.fixed_bytes + min(cache, (room - self.fixed_bytes) // 2)
+        wanted = self.fixed_bytes + min(self._ample_cache_bytes, (room - self.fixed_bytes) // 2)
         return min(room, max(wanted, self.least_bytes, self.bytes_for(context or 0)))
 
     def require(self, room: int, label: str) -> None:
@@ -90,21 +80,26 @@ class MemoryPlan:
             fits, too_long = (
                 (middle, too_long) if self._cache_bytes(middle) <= cache else (fits, middle)
             )
-        return _limits(self.sequences, fits, cache)
+        return replace(self.step_limits, context=fits, cache_bytes=cache)
 
     def _cache_bytes(self, context: int) -> int:
-        return sequence_bytes(self.groups, context, _limits(self.sequences, 0, 0).step_tokens)
+        step_tokens = self.step_limits.step_tokens
+        return sum(g.most_pages(context, step_tokens) * g.page_bytes for g in self.groups)
 
 
 def plan_memory(graph: Graph, sequences: int) -> MemoryPlan:
     # Embedding tables stay in the file's mapping, which the system can reclaim.
     held = {weight for op in graph.ops if not isinstance(op, Embed) for weight in op.parts(Weight)}
-    limits = _limits(sequences, 0, 0)
+    limits = _step_limits(graph, sequences)
     buffers = set(share_buffers(graph).values())
     workspace = sum(4 * tensor.width * row_capacity(tensor.rows, limits) for tensor in buffers)
     fixed = sum(weight.size for weight in held) + workspace + RUNTIME_BYTES
-    return MemoryPlan(fixed, graph.cache_groups, graph.context_length, sequences)
+    return MemoryPlan(fixed, graph.cache_groups, graph.context_length, limits)
 
 
-def _limits(sequences: int, context: int, cache_bytes: int) -> Limits:
-    return Limits(max(STEP_TOKENS, 2 * sequences), sequences, sequences, context, cache_bytes)
+def _step_limits(graph: Graph, sequences: int) -> Limits:
+    if graph.pooling:
+        # A text to embed is computed in one step.
+        tokens = max(STEP_TOKENS, graph.context_length)
+        return Limits(tokens, tokens, sequences, context=0, cache_bytes=0)
+    return Limits(max(STEP_TOKENS, 2 * sequences), sequences, sequences, context=0, cache_bytes=0)

@@ -9,6 +9,8 @@ from wherry.step import PAGE_TOKENS, CacheGroup, Retention
 from wherry.weights.tensor import Weight
 
 T = TypeVar("T")
+ActivationKind = Literal["silu", "gelu"]
+Pooling = Literal["mean", "first", "last"]
 
 
 class Rows(Enum):
@@ -61,15 +63,18 @@ class BaseOp:
 @dataclass(frozen=True)
 class Embed(BaseOp):
     table: Weight
+    # What picks the row. A text that is not a pair is all segment 0.
+    by: Literal["token", "position", "segment"] = "token"
 
 
 @dataclass(frozen=True)
 class Norm(BaseOp):
-    """RMS norm of each slice of a row that is as wide as `gain`."""
+    """Normalizes each slice of a row that is as wide as `gain`: by RMS, or with a bias by layer norm."""
 
     x: Tensor
     gain: Weight
     epsilon: float
+    bias: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -96,13 +101,15 @@ class Attention(BaseOp):
     values: Tensor
     cache: KeyValueCache
     scale: float
+    # If not, a token also sees the later tokens of its chunk.
+    causal: bool = True
 
 
 @dataclass(frozen=True)
 class Activation(BaseOp):
     x: Tensor
-    kind: Literal["silu"]
-    times: Tensor
+    kind: ActivationKind
+    times: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -132,6 +139,8 @@ class Graph:
     context_length: int
     cache_groups: tuple[CacheGroup, ...]
     cache_places: dict[KeyValueCache, CachePlace]
+    # An embedding model's output has a row for every token, and this makes them one.
+    pooling: Pooling | None = None
 
     @property
     def output(self) -> Tensor:

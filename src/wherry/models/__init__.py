@@ -3,20 +3,23 @@
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import Graph
-from wherry.models import llama, qwen2, qwen3
+from wherry.models import bert, llama, qwen2, qwen3
 from wherry.models.family import Family
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.metadata import Metadata
 
-_FAMILIES = (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY)
+_FAMILIES = (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, bert.FAMILY)
 
 
 def build_graph(file: GgufFile) -> Graph:
-    families = {family.architecture: family for family in _FAMILIES}
-    family = _find(families, file.architecture, file.metadata.source)
+    family = family_named(file.architecture, file.metadata.source)
     builder = GraphBuilder(file)
     family.build(builder)
     return builder.finish()
+
+
+def family_named(architecture: str, source: str) -> Family:
+    return _find({family.architecture: family for family in _FAMILIES}, architecture, source)
 
 
 def checkpoint_family(config: Metadata) -> Family:

@@ -8,9 +8,6 @@ from wherry.models.family import Setting, Translation
 from wherry.step import FullHistory, Retention, SlidingWindow
 from wherry.weights.metadata import Metadata
 
-# Larger heads would not fit the attention kernel's stack, and no model has them.
-_MAX_HEAD_SIZE = 1024
-
 TENSOR_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.layers.#.input_layernorm": "blk.#.attn_norm",
@@ -37,14 +34,19 @@ class Decoder:
                 f"{settings.source} is a mixture of experts, which wherry does not run yet; "
                 "choose a dense model"
             )
+        if settings.integer("pooling_type", 0):
+            raise ModelFileError(
+                f"{settings.source} is an embedding model of a family that wherry runs only for "
+                "generating; choose an embedding model of the bert family"
+            )
         self._layers = settings.size("block_count")
         self._width = settings.size("embedding_length")
         self._epsilon = settings.number("attention.layer_norm_rms_epsilon")
         self._heads = settings.size("attention.head_count")
         self._key_heads = settings.size("attention.head_count_kv", self._heads)
         self._head_size = settings.size("attention.key_length", self._width // self._heads)
-        if self._head_size % 2 or self._head_size > _MAX_HEAD_SIZE:
-            raise settings.damaged(f"its heads have the impossible size {self._head_size}")
+        # Checked here, so that a false size cannot make the table of frequencies huge.
+        g.weight("blk.0.attn_q.weight", self._heads * self._head_size, self._width)
         self._rotation: Rotation = rope.rotation(g, self._head_size, rope_neighbours)
 
     def build(self) -> None:

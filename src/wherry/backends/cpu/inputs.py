@@ -52,6 +52,7 @@ class StepInputs:
         # 1 if there are any such rows: work that does not grow with them is skipped without any.
         self.any = {rows: Count() for rows in Rows}
         self.ids, self.positions, self.is_given = (Integers(limits.step_tokens) for _ in range(3))
+        self.zeros = Integers(limits.step_tokens)
         self.given = Memory(limits.step_tokens * row_stride(self._width))
         self.output_rows = Integers(limits.step_outputs)
         self.spans, self.span_count = Integers(limits.step_tokens * SPAN_FIELDS), Count()
@@ -66,18 +67,20 @@ class StepInputs:
         spans: list[int] = []
         for chunk in step.chunks:
             row, count = len(ids), len(chunk.tokens)
+            end = chunk.start + count
             _require(0 <= chunk.outputs <= count and chunk.start >= 0, "an impossible chunk")
             ids += chunk.tokens
-            positions += chunk.positions or range(chunk.start, chunk.start + count)
+            positions += chunk.positions or range(chunk.start, end)
             is_given += [chunk.embeddings is not None] * count
             outputs += range(row + count - chunk.outputs, row + count)
             for at in range(0, count, self._span_tokens):
-                spans += row + at, min(self._span_tokens, count - at), chunk.start + at
+                spans += row + at, min(self._span_tokens, count - at), chunk.start + at, end
             if chunk.embeddings is not None:
                 float_rows(self.given, self._width)[row : row + count] = chunk.embeddings
         _require(0 < len(ids) == len(positions) <= self._limits.step_tokens, "a bad token count")
         _require(len(outputs) <= self._limits.step_outputs, "too many outputs")
         _require(min(ids) >= 0 and max(ids) < self._vocabulary_size, "an unknown token")
+        _require(min(positions) >= 0 and max(positions) < self._graph.context_length, "a bad position")
 
         self.ids.fill(ids)
         self.positions.fill(positions)

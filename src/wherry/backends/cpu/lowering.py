@@ -26,7 +26,7 @@ from wherry.weights.tensor import Weight
 
 # The weights that a thread takes at once stay in its second-level cache for all the tokens.
 _PRODUCT_SHARE_BYTES = 256 << 10
-_NO_WINDOW = 1 << 31
+_UNBOUNDED = 1 << 31
 
 
 class Lowering:
@@ -56,13 +56,14 @@ class Lowering:
                     op,
                     self._code(embed, op.table.format, width),
                     table=op.table.raw().ctypes.data,
-                    ids=inputs.ids,
-                    is_given=inputs.is_given,
+                    ids={"token": inputs.ids, "position": inputs.positions}.get(op.by, inputs.zeros),
+                    is_given=inputs.is_given if op.by == "token" else inputs.zeros,
                     given=inputs.given,
                 )
             case ops.Norm():
-                code = self._code(rows.norm, width, op.gain.columns)
-                self._each_row(op, code, x=op.x, gain=_vector(op.gain), epsilon=op.epsilon)
+                code = self._code(rows.norm, width, op.gain.columns, op.bias is not None)
+                gain, bias = _vector(op.gain), op.bias and _vector(op.bias)
+                self._each_row(op, code, x=op.x, gain=gain, bias=bias, epsilon=op.epsilon)
             case ops.Linear():
                 self._linear(op)
             case ops.Rope():
@@ -72,7 +73,7 @@ class Lowering:
             case ops.Attention():
                 self._attention(op)
             case ops.Activation():
-                code = self._code(rows.activation, width, op.kind)
+                code = self._code(rows.activation, width, op.kind, op.times is not None)
                 self._each_row(op, code, x=op.x, times=op.times)
             case ops.Add():
                 self._each_row(op, self._code(rows.add, width), left=op.left, right=op.right)
@@ -143,7 +144,8 @@ class Lowering:
             self.buffers[op.out],
             queries=op.queries,
             pages=group.memory,
-            window=retention.tokens if isinstance(retention, SlidingWindow) else _NO_WINDOW,
+            window=retention.tokens if isinstance(retention, SlidingWindow) else _UNBOUNDED,
+            ahead=0 if op.causal else _UNBOUNDED,
             scale=op.scale,
             **paging,
         )

@@ -16,8 +16,9 @@ from wherry.backends.cpu.lang import F32, I32, I64, U16, Index, Kernel, Pointer,
 from wherry.step import PAGE_TOKENS
 
 SEGMENT = 256
-# A span's record: its first row in the step, its length, and its first index in the cache.
-SPAN_FIELDS = 3
+# A span's record: its first row in the step, its length, its first index in the cache, and the
+# index at which its chunk ends.
+SPAN_FIELDS = 4
 # Query rows that one item works on, so that a segment is read from memory once for all of them.
 _SPAN_ROWS = 48
 # Finite, so that the difference of two such scores is zero and not NaN.
@@ -50,6 +51,7 @@ class _Span(NamedTuple):
     first_row: Value
     length: Value
     start: Value
+    chunk_end: Value
     table: Pointer
     cache: Pointer
     page_stride: Value
@@ -71,10 +73,10 @@ class _Spans:
     def __getitem__(self, item: Value) -> _Span:
         head, index = item // self._count, item % self._count
         record = self._spans + index * 4 * SPAN_FIELDS
-        first_row, length, start = (record.load(I32, 4 * n).to(I64) for n in range(SPAN_FIELDS))
+        first_row, length, start, end = (record.load(I32, 4 * n).to(I64) for n in range(SPAN_FIELDS))
         table = self._tables + self._table_starts.load(I32, index * 4).to(I64) * 4
         cache = self._cache + head * 2 * self._heads.half_bytes
-        return _Span(head, first_row, length, start, table, cache, self._page_stride)
+        return _Span(head, first_row, length, start, end, table, cache, self._page_stride)
 
 
 def remember(isa: Isa, heads: Heads) -> Kernel:
@@ -119,7 +121,8 @@ class _Attention:
         self._isa, self._k, self._heads = isa, k, heads
         self._out, self._given = k.pointers("out", "queries")
         self._spans = _Spans(k, heads, "pages")
-        (self._window,) = k.integers("window")
+        # How many tokens a query sees up to itself, and after itself.
+        self._window, self._ahead = k.integers("window", "ahead")
         self._scale = k.real("scale")
         self._accumulators, self._tile = isa.registers * 3 // 4, 6
         rows = heads.span_tokens * heads.sharing
@@ -139,17 +142,20 @@ class _Attention:
             rows = span.length * sharing
             self._begin(span, rows)
             earliest = self._earliest(span.start) // SEGMENT * SEGMENT
-            for segment in k.loop(earliest, span.start + span.length, SEGMENT):
+            for segment in k.loop(earliest, self._end_of_keys(span, rows - 1), SEGMENT):
                 for row in k.loop(0, rows, self._tile):
                     count = (rows - row).min(self._tile)
                     start = self._earliest(span.start + row // sharing).max(segment)
-                    stop = (span.start + (row + count - 1) // sharing + 1).min(segment + SEGMENT)
+                    stop = self._end_of_keys(span, row + count - 1).min(segment + SEGMENT)
                     with k.when(start < stop):
                         self._tile_of_rows(span, row, count, _Keys(segment, start, stop))
             self._end(span, rows)
 
     def _earliest(self, index: Value) -> Value:
         return (index - self._window + 1).max(0)
+
+    def _end_of_keys(self, span: _Span, row: Value) -> Value:
+        return (span.start + row // self._heads.sharing + 1 + self._ahead).min(span.chunk_end)
 
     def _place(self, span: _Span, row: Value) -> Value:
         """Of a row's query in the input, and of its result in the output."""
@@ -181,7 +187,7 @@ class _Attention:
         for rows in k.cases(count, self._tile):
             self._score(span, first_row, rows, keys)
         for row in k.loop(0, count):
-            self._weigh(span.start + (first_row + row) // self._heads.sharing, first_row, row, keys)
+            self._weigh(span, first_row, row, keys)
         for rows in k.cases(count, self._tile):
             self._mix(span, first_row, rows, keys)
 
@@ -213,16 +219,18 @@ class _Attention:
                 for vector, total in enumerate(totals[row]):
                     scores.store(total.value, (row * SEGMENT + vector * isa.lanes) * 4)
 
-    def _weigh(self, index: Value, first_row: Value, row: Value, keys: _Keys) -> None:
-        """Turn the scores of the query at `index` into weights, and merge its peak and sum."""
+    def _weigh(self, span: _Span, first_row: Value, row: Value, keys: _Keys) -> None:
+        """Turn a row's scores into weights, and merge its peak and sum."""
         isa, k = self._isa, self._k
         scores = self._scores + (row * SEGMENT - keys.segment) * 4
         lanes = k.constant(I32, range(isa.lanes))
         first = keys.start // isa.lanes * isa.lanes
+        earliest = self._earliest(span.start + (first_row + row) // self._heads.sharing).to(I32)
+        end = self._end_of_keys(span, first_row + row).to(I32)
 
         def visible(start: Value) -> Value:
             indexes = lanes + start.to(I32)
-            return (indexes >= self._earliest(index).to(I32)) & (indexes <= index.to(I32))
+            return (indexes >= earliest) & (indexes < end)
 
         peaks = Variable(k.constant(F32[isa.lanes], _HIDDEN))
         for start in k.loop(first, keys.stop, isa.lanes):
@@ -248,7 +256,7 @@ class _Attention:
     def _mix(self, span: _Span, first_row: Value, rows: int, keys: _Keys) -> None:
         isa, k, heads = self._isa, self._k, self._heads
         weights, value_bytes = self._scores + keys.segment * -4, 2 * heads.size
-        last_page = (span.start + span.length - 1) // PAGE_TOKENS
+        last_page = (span.chunk_end - 1) // PAGE_TOKENS
         for at, width in k.strips(heads.size, self._vectors(rows, 8) * isa.lanes):
             parts = [(n, min(isa.lanes, width - n)) for n in range(0, width, isa.lanes)]
             totals = [[k.zero(F32[lanes]) for _, lanes in parts] for _ in range(rows)]

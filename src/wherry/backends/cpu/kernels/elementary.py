@@ -12,6 +12,9 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Below this, results would soon become subnormal, which some processors compute very slowly.
 _EXP_FLOOR, _EXP_CEILING = -60.0, 80.0
+# Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+_ERFC_SLOPE = 0.3275911
+_ERFC_TERMS = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
 
 
 def nearest_integer(x: Value) -> Value:
@@ -28,6 +31,16 @@ def exp(isa: Isa, x: Value) -> Value:
     power = ((rounded.view(I32) << 23) + (127 << 23)).view(F32)
     result = _polynomial(isa, rest, [1 / math.factorial(n) for n in range(7)]) * power
     return (x < _EXP_FLOOR).pick(x.like(0), result)
+
+
+def silu(isa: Isa, x: Value) -> Value:
+    return x / (exp(isa, -x) + 1)
+
+
+def gelu(isa: Isa, x: Value) -> Value:
+    t = x.like(1) / (x.max(-x) * (_ERFC_SLOPE / math.sqrt(2)) + 1)
+    tail = _polynomial(isa, t, _ERFC_TERMS) * t * exp(isa, x * x * -0.5) * 0.5
+    return x * (x < 0).pick(tail, 1 - tail)
 
 
 def cos_and_sin(isa: Isa, angle: Value) -> tuple[Value, Value]:

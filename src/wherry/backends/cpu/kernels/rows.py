@@ -1,7 +1,9 @@
 """Kernels that work on one row at a time. In each, an item is a row."""
 
+from collections.abc import Callable
+
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.elementary import cos_and_sin, exp, sqrt
+from wherry.backends.cpu.kernels.elementary import cos_and_sin, gelu, silu, sqrt
 from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value
 from wherry.units import round_up
 
@@ -38,39 +40,44 @@ def add(isa: Isa, width: int) -> Kernel:
     return k
 
 
-def activation(isa: Isa, width: int, kind: str) -> Kernel:
+def activation(isa: Isa, width: int, kind: str, is_gated: bool) -> Kernel:
     k = Kernel(kind)
     out, x, times = k.pointers("out", "x", "times")
     for row in k.items():
         for at, lanes in k.strips(width, isa.lanes):
             place = row * row_stride(width) + at * 4
-            value = x.load(F32[lanes], place)
-            out.store(value / (exp(isa, -value) + 1) * times.load(F32[lanes], place), place)
+            value = {"silu": silu, "gelu": gelu}[kind](isa, x.load(F32[lanes], place))
+            out.store(value * times.load(F32[lanes], place) if is_gated else value, place)
     return k
 
 
-def norm(isa: Isa, width: int, span: int) -> Kernel:
-    """Each `span` values of a row are normalized by themselves."""
+def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
+    """Each `span` values of a row are normalized by themselves. Layer norm is the centred kind."""
     k = Kernel("norm")
-    out, x, gain = k.pointers("out", "x", "gain")
+    out, x, gain, bias = k.pointers("out", "x", "gain", "bias")
     epsilon = k.real("epsilon")
     for row in k.items():
         for start in k.loop(0, width, span):
             place = row * row_stride(width) + start * 4
             source, target = x + place, out + place
-            factor = epsilon.like(1) / sqrt(_sum_of_squares(isa, k, source, span) / span + epsilon)
+            if is_centred:
+                mean = _total(isa, k, source, span, Value.__add__) / span
+                for at, lanes in k.strips(span, isa.lanes):
+                    target.store(source.load(F32[lanes], at * 4) - mean, at * 4)
+                source = target
+            squares = _total(isa, k, source, span, lambda total, x: isa.fma(x, x, total))
+            factor = epsilon.like(1) / sqrt(squares / span + epsilon)
             for at, lanes in k.strips(span, isa.lanes):
-                scaled = source.load(F32[lanes], at * 4) * factor
-                target.store(scaled * gain.load(F32[lanes], at * 4), at * 4)
+                scaled = source.load(F32[lanes], at * 4) * factor * gain.load(F32[lanes], at * 4)
+                target.store(scaled + bias.load(F32[lanes], at * 4) if is_centred else scaled, at * 4)
     return k
 
 
-def _sum_of_squares(isa: Isa, k: Kernel, source: Pointer, count: int) -> Value:
+def _total(isa: Isa, k: Kernel, source: Pointer, count: int, add: Callable[[Value, Value], Value]) -> Value:
     wide = 4 * isa.lanes
     totals = {lanes: k.zero(F32[lanes]) for lanes in (wide, count % wide) if lanes}
     for at, lanes in k.strips(count, wide):
-        value = source.load(F32[lanes], at * 4)
-        totals[lanes].value = isa.fma(value, value, totals[lanes].value)
+        totals[lanes].value = add(totals[lanes].value, source.load(F32[lanes], at * 4))
     first, *rest = (total.value.sum() for total in totals.values())
     return sum(rest, first)
 

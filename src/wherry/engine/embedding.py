@@ -1,0 +1,33 @@
+"""A sequence that is read once, and pooled to one vector."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from wherry.engine.sequence import Sequence
+from wherry.errors import WherryError
+from wherry.graph.ops import Pooling
+from wherry.step import Floats
+
+
+class Embedding(Sequence):
+    is_indivisible = True
+
+    def __init__(
+        self,
+        tokens: list[int],
+        pooling: Pooling,
+        on_vector: Callable[[list[float]], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        super().__init__(tokens)
+        self._pooling, self._on_vector, self._on_error = pooling, on_vector, on_error
+
+    def accept(self, rows: Floats) -> None:
+        vector = {"mean": rows, "first": rows[:1], "last": rows[-1:]}[self._pooling].mean(0)
+        if not np.isfinite(vector).all():
+            raise WherryError("the model gave values that are not numbers; download it again")
+        self._on_vector(vector.tolist())
+
+    def fail(self, error: Exception) -> None:
+        self._on_error(error)

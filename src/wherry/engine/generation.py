@@ -1,0 +1,104 @@
+"""A sequence that grows by sampling."""
+
+import time
+from collections.abc import Set
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from wherry.engine.sampler import Sampler, best, log_softmax
+from wherry.engine.sequence import Sequence
+from wherry.step import Floats
+
+Reason = Literal["stop", "length"]
+
+
+class Scores(NamedTuple):
+    """Log-probabilities as the model gave them, before any sampler."""
+
+    chosen: float
+    alternatives: list[tuple[int, float]]
+
+
+class Listener(Protocol):
+    """Called on the engine's thread."""
+
+    def on_token(self, token: int, scores: Scores | None) -> bool:
+        """Returns whether to go on."""
+
+    def on_finish(self, generation: "Generation", reason: Reason) -> None: ...
+
+    def on_error(self, error: Exception) -> None: ...
+
+
+class Constraint(Protocol):
+    def mask(self, logits: Floats) -> None:
+        """Set the logits of the tokens that may not come next to minus infinity."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Bounds:
+    end_tokens: Set[int]
+    max_tokens: int
+    context: int
+    # When the context is full, keep this many tokens and the newer half of the rest. None ends.
+    keep_on_shift: int | None = None
+
+
+class Generation(Sequence):
+    def __init__(
+        self,
+        prompt: list[int],
+        bounds: Bounds,
+        sampler: Sampler,
+        listener: Listener,
+        constraint: Constraint | None = None,
+        top_logprobs: int | None = None,
+    ) -> None:
+        super().__init__(list(prompt))
+        self.checkpoints = {len(prompt) - 1}
+        self.generated = 0
+        self.shifted_out = 0
+        self.first_output_ns = 0
+        self._bounds, self._sampler, self._listener = bounds, sampler, listener
+        self._constraint, self._top_logprobs = constraint, top_logprobs
+
+    def accept(self, rows: Floats) -> list[int] | None:
+        bounds = self._bounds
+        self.first_output_ns = self.first_output_ns or time.monotonic_ns()
+        if bounds.max_tokens == 0:
+            return self._finish("length")
+        token, scores = self._sample(rows[0])
+        self.generated += 1
+        if token in bounds.end_tokens or not self._listener.on_token(token, scores):
+            return self._finish("stop")
+        self.tokens.append(token)
+        is_full = len(self.tokens) > bounds.context
+        if self.generated == bounds.max_tokens or (is_full and bounds.keep_on_shift is None):
+            return self._finish("length")
+        return self._shifted() if is_full else self.tokens
+
+    def fail(self, error: Exception) -> None:
+        self._listener.on_error(error)
+
+    def _sample(self, logits: Floats) -> tuple[int, Scores | None]:
+        logprobs = None if self._top_logprobs is None else log_softmax(logits)
+        if self._constraint:
+            self._constraint.mask(logits)
+        token = self._sampler.choose(logits, self.tokens, self.generated)
+        if self._constraint and token not in self._bounds.end_tokens:
+            self._constraint.advance(token)
+        if logprobs is None:
+            return token, None
+        top = best(logprobs, self._top_logprobs).tolist() if self._top_logprobs else []
+        return token, Scores(float(logprobs[token]), [(n, float(logprobs[n])) for n in top])
+
+    def _shifted(self) -> list[int]:
+        keep = self._bounds.keep_on_shift or 0
+        dropped = max(1, (self._bounds.context - keep) // 2)
+        self.shifted_out += dropped
+        return self.tokens[:keep] + self.tokens[keep + dropped :]
+
+    def _finish(self, reason: Reason) -> None:
+        self._listener.on_finish(self, reason)

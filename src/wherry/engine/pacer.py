@@ -1,0 +1,34 @@
+"""Learns how much of a prompt a step can read without making other streams stutter."""
+
+from wherry.engine.scheduler import Plan
+
+# A step that also reads a prompt aims at this many of the streams' usual gaps.
+_GAPS = 4.0
+# Until there are measurements. On usual processors, reading the weights takes about as long as
+# computing six tokens.
+_FIRST_BUDGET = 18.0
+_LEAST_BUDGET = 4.0
+_SMOOTHING = 0.25
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._gap: float | None = None
+        self._seconds_per_cost: float | None = None
+        self._stream_cost = 0.0
+
+    @property
+    def prompt_budget(self) -> float:
+        if not self._gap or not self._seconds_per_cost:
+            return _FIRST_BUDGET
+        return max(_LEAST_BUDGET, _GAPS * self._gap / self._seconds_per_cost - self._stream_cost)
+
+    def record(self, plan: Plan, seconds: float) -> None:
+        if all(len(chunk.tokens) == 1 for chunk in plan.step.chunks):
+            self._gap, self._stream_cost = _smoothed(self._gap, seconds), plan.cost
+        else:
+            self._seconds_per_cost = _smoothed(self._seconds_per_cost, seconds / plan.cost)
+
+
+def _smoothed(average: float | None, sample: float) -> float:
+    return sample if average is None else average + _SMOOTHING * (sample - average)

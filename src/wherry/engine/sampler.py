@@ -1,0 +1,107 @@
+"""Ollama's samplers, in its order: penalties, top-k, typical, top-p, min-p, temperature, draw."""
+
+import hashlib
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wherry.errors import WherryError
+from wherry.options import Options
+from wherry.step import Floats
+
+Ids = NDArray[np.intp]
+_Probabilities = NDArray[np.float64]
+_COLUMNS = 512
+
+
+class Sampler:
+    def __init__(self, options: Options, bias: Mapping[int, float]) -> None:
+        self._options = options
+        self._seed = secrets.randbits(63) if options.seed == -1 else options.seed
+        self._biased = np.array(list(bias), np.intp)
+        self._bias = np.array(list(bias.values()), np.float32)
+
+    def choose(self, logits: Floats, history: list[int], position: int) -> int:
+        """The draw depends on the seed and `position` alone. `logits` is changed."""
+        options = self._options
+        logits[self._biased] += self._bias
+        self._penalize(logits, history)
+        likeliest = int(logits.argmax())
+        if not np.isfinite(logits[likeliest]):
+            raise WherryError(
+                "the model gave scores that are not numbers, so its weights are likely damaged; "
+                "download or convert it again"
+            )
+        if options.temperature == 0:
+            return likeliest
+        ids = best(logits, options.top_k) if options.top_k > 0 else np.arange(len(logits))
+        if 0 < options.typical_p < 1:
+            ids = ids[_typical(_softmax(logits[ids]), options.typical_p)]
+        if options.top_p < 1:
+            ids = ids[_nucleus(_softmax(logits[ids]), options.top_p)]
+        scores = logits[ids]
+        if options.min_p > 0:
+            kept = scores - scores.max() >= np.log(options.min_p)
+            ids, scores = ids[kept], scores[kept]
+        ladder = _softmax(scores, options.temperature).cumsum()
+        return int(ids[ladder.searchsorted(self._uniform(position) * ladder[-1], "right")])
+
+    def _penalize(self, logits: Floats, history: list[int]) -> None:
+        options, window = self._options, self._options.repeat_last_n
+        # Clients that send zeros for unset fields mean no penalty.
+        repeat = options.repeat_penalty or 1
+        if not window or (repeat, options.presence_penalty, options.frequency_penalty) == (1, 0, 0):
+            return
+        counts = Counter(history[-window:] if window > 0 else history)
+        ids, times = np.array(list(counts)), np.array(list(counts.values()))
+        scores = logits[ids]
+        scores = np.where(scores > 0, scores / repeat, scores * repeat)
+        logits[ids] = scores - times * options.frequency_penalty - options.presence_penalty
+
+    def _uniform(self, position: int) -> float:
+        digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=6).digest()
+        return int.from_bytes(digest) / 2**48
+
+
+def best(scores: Floats, count: int) -> Ids:
+    """The ids of the highest scores, highest first, and the lowest id first among equals."""
+    ids = np.arange(0)
+    if count <= _COLUMNS <= len(scores):
+        # Each column's peak is a score of its own, so none of the best is below the count-th peak.
+        peaks = scores[: len(scores) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
+        ids = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    if len(ids) < count:
+        ids = np.arange(len(scores))
+    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max()
+    return shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+def _softmax(scores: Floats, temperature: float = 1.0) -> _Probabilities:
+    with np.errstate(over="ignore"):
+        weights: _Probabilities = np.exp((scores - scores.max()).astype(np.float64) / temperature)
+    return weights / float(weights.sum())
+
+
+def _nucleus(probabilities: _Probabilities, mass: float) -> Ids:
+    # Those below this bound hold less than 1 - mass together, so they need no sorting.
+    bound = min((1 - mass) / len(probabilities), probabilities.max())
+    ids = np.flatnonzero(probabilities >= bound)
+    return _leading(ids[np.argsort(-probabilities[ids], kind="stable")], probabilities, mass)
+
+
+def _typical(probabilities: _Probabilities, mass: float) -> Ids:
+    ids = np.flatnonzero(probabilities)
+    surprise = -np.log(probabilities[ids])
+    distance = np.abs(surprise - probabilities[ids] @ surprise)
+    return _leading(ids[np.argsort(distance, kind="stable")], probabilities, mass)
+
+
+def _leading(order: Ids, probabilities: _Probabilities, mass: float) -> Ids:
+    return order[: probabilities[order].cumsum().searchsorted(mass) + 1]

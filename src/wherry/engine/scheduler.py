@@ -1,0 +1,125 @@
+"""Decides what each step computes. It touches no device and no clock."""
+
+from collections import deque
+from typing import NamedTuple
+
+from wherry.engine.cache import Cache
+from wherry.engine.sequence import Sequence
+from wherry.step import PAGE_TOKENS, Chunk, Limits, Step
+
+
+class Plan(NamedTuple):
+    step: Step
+    # The sequence of each of the step's chunks.
+    sequences: list[Sequence]
+    cost: float
+
+
+class Scheduler:
+    """Cost is counted in tokens at the start of a context. Later ones cost more, for attention."""
+
+    def __init__(self, cache: Cache, limits: Limits, attention_cost: float) -> None:
+        self.cache = cache
+        # Both in the order in which they would be given memory.
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self._limits = limits
+        self._attention_cost = attention_cost
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self.cache.detach(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def restart(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Go on with other tokens, ahead of those that are waiting."""
+        self.remove(sequence)
+        sequence.tokens = tokens
+        self.waiting.appendleft(sequence)
+
+    def plan(self, prompt_budget: float) -> Plan:
+        """`prompt_budget` bounds the cost of prompts, for as long as any stream is answering."""
+        self._admit()
+        shares = self._share_out(prompt_budget)
+        chunks, sequences, cost = [], [], 0.0
+        # Preemption shortens this list from its end, where nothing is planned yet.
+        for sequence in self.running:
+            count, start = shares.get(sequence, 0), sequence.computed
+            if count and self._reserve(sequence, count):
+                tokens, tables = sequence.tokens[start : start + count], self.cache.tables(sequence)
+                outputs = count if sequence.is_indivisible else int(count == sequence.backlog)
+                chunks.append(Chunk(tokens, start, tables, outputs))
+                sequences.append(sequence)
+                cost += count * self._token_cost(sequence)
+        edits, self.cache.pool.edits = self.cache.pool.edits, []
+        return Plan(Step(chunks, edits), sequences, cost)
+
+    def commit(self, plan: Plan) -> None:
+        for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
+            self.cache.commit(sequence, len(chunk.tokens))
+
+    def _admit(self) -> None:
+        """Start sequences in order, as long as each can be read to its end without preempting."""
+        cache = self.cache
+        for sequence in list(self.waiting):
+            if len(self.running) == self._limits.sequences:
+                return
+            hit = cache.find(sequence)
+            if any(_will_compute(other, sequence, hit.tokens) for other in self.running):
+                continue
+            promised = sum(map(cache.bytes_to_finish, self.running))
+            if promised + cache.bytes_to_start(sequence, hit) > cache.pool.available_bytes:
+                return
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            cache.attach(sequence, hit)
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = hit.tokens
+
+    def _share_out(self, prompt_budget: float) -> dict[Sequence, int]:
+        """Streams get their token. The oldest prompt gets half the rest, then short ones go first."""
+        shares = {sequence: 1 for sequence in self.running if sequence.is_answering}
+        prompts = [sequence for sequence in self.running if sequence not in shares]
+        if not prompts:
+            return shares
+        room = self._limits.step_tokens - len(shares)
+        budget = prompt_budget if shares else float("inf")
+        turns = [(prompts[0], 2), *((s, 1) for s in sorted(prompts, key=lambda s: s.backlog))]
+        for sequence, divisor in turns:
+            affordable = int(min(room, budget / self._token_cost(sequence))) // divisor
+            wanted = self.cache.until_checkpoint(sequence) - shares.get(sequence, 0)
+            count = min(wanted, max(affordable, divisor - 1))
+            if sequence.is_indivisible:
+                count = wanted if wanted <= room else 0
+            shares[sequence] = shares.get(sequence, 0) + count
+            room -= count
+            budget = max(0, budget - count * self._token_cost(sequence))
+        return shares
+
+    def _reserve(self, sequence: Sequence, count: int) -> bool:
+        """Find pages, by preempting the newest sequences, this one last of all."""
+        while not self.cache.reserve(sequence, count):
+            newest = self.running[-1]
+            newest.preemptions += 1
+            self.restart(newest, newest.tokens)
+            if newest is sequence:
+                return False
+        return True
+
+    def _token_cost(self, sequence: Sequence) -> float:
+        return 1 + sequence.computed * self._attention_cost
+
+
+def _will_compute(running: Sequence, waiting: Sequence, cached: int) -> bool:
+    """Whether the first page that `waiting` lacks is about to be cached, if it only waits."""
+    if waiting.is_indivisible:
+        return False
+    end = (cached // PAGE_TOKENS + 1) * PAGE_TOKENS
+    return running.computed < end < len(waiting.tokens) and (
+        running.tokens[:end] == waiting.tokens[:end]
+    )

@@ -1,0 +1,54 @@
+"""A run of tokens that the engine works through."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+
+from wherry.engine.pool import Page
+from wherry.engine.prefix import Span
+from wherry.step import Floats
+
+
+@dataclass
+class Holding:
+    """A sequence's pages in one group. `first` counts those that have left the window."""
+
+    first: int = 0
+    pages: list[Page] = field(default_factory=list)
+
+
+class Sequence(ABC):
+    # Its tokens all see each other. So it is computed in one chunk, has a row of output for every
+    # token, and shares no page with another.
+    is_indivisible = False
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        # How many of the tokens are in the cache. The rest are the backlog.
+        self.computed = 0
+        self.holdings: list[Holding] = []
+        # The prefix cache's span for the last whole page computed.
+        self.tip: Span | None = None
+        # Where recurrent state is worth saving, such as before the end of a message.
+        self.checkpoints: set[int] = set()
+        # Both are set when the sequence first runs, and not again after a preemption.
+        self.cached_tokens: int | None = None
+        self.started_ns: int | None = None
+        self.preemptions = 0
+
+    @property
+    def backlog(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_answering(self) -> bool:
+        return self.backlog == 1
+
+    @abstractmethod
+    def accept(self, rows: Floats) -> list[int] | None:
+        """Take the output for the last token. Returns the tokens to go on with, or None to end.
+
+        They are `self.tokens` itself, grown, or a new list that must be computed afresh.
+        """
+
+    @abstractmethod
+    def fail(self, error: Exception) -> None: ...

@@ -1,0 +1,153 @@
+"""What a model can be asked, and the events with which it answers. Every dialect speaks these."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from wherry.errors import WherryError, error_with_status
+from wherry.options import Options
+
+Json = dict[str, Any]
+Think = bool | str | None
+MAX_TOP_LOGPROBS = 20
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: Json
+
+
+class Message(Struct, frozen=True):
+    role: str
+    content: str = ""
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_name: str = ""
+    tool_call_id: str = ""
+    # Part of the model, like its template, so control tokens in it are meant.
+    is_stored: bool = False
+
+
+class Request(Struct, frozen=True, kw_only=True, tag=True):
+    """Generate text, from `raw` if it is given and from `messages` if not."""
+
+    messages: tuple[Message, ...] = ()
+    raw: str | None = None
+    # A Go template. Without one, the model file's own template is used.
+    template: str | None = None
+    suffix: str = ""
+    # Tokens to go before the prompt. If given, even empty, the reply carries the longer list.
+    context: list[int] | None = None
+    tools: tuple[Json, ...] = ()
+    think: Think = None
+    schema: Json | None = None
+    options: Options = field(default_factory=Options)
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    # How many alternatives to report with each token's log-probability, if that is wanted at all.
+    top_logprobs: int | None = None
+    truncate: bool = True
+    shift: bool = True
+    render_only: bool = False
+
+
+class Embed(Struct, frozen=True, tag=True):
+    texts: list[str]
+    options: Options = field(default_factory=Options)
+    truncate: bool = True
+
+
+class Tokenize(Struct, frozen=True, tag=True):
+    text: str
+    add_special: bool = False
+
+
+class Detokenize(Struct, frozen=True, tag=True):
+    tokens: list[int]
+
+
+Job = Request | Embed | Tokenize | Detokenize
+
+
+class Started(Struct, frozen=True, tag=True):
+    """The request is sound, and queued."""
+
+    prompt_tokens: int
+
+
+class Logprob(Struct, frozen=True):
+    piece: bytes
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+
+    @property
+    def token(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+class Delta(Struct, tag=True, omit_defaults=True):
+    text: str = ""
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.thinking or self.tool_calls or self.logprobs)
+
+
+def join_deltas(deltas: list[Delta]) -> Delta:
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        "".join(delta.thinking for delta in deltas),
+        tuple(call for delta in deltas for call in delta.tool_calls),
+        tuple(entry for delta in deltas for entry in delta.logprobs),
+    )
+
+
+class Finished(Struct, frozen=True, kw_only=True, tag=True):
+    reason: Literal["stop", "length"]
+    stop_string: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    truncated_tokens: int
+    output_tokens: int
+    prompt_ns: int
+    output_ns: int
+    context: list[int]
+    warnings: list[str]
+
+
+class Embedded(Struct, frozen=True, tag=True):
+    # As the model gives them, not yet of unit length.
+    vectors: list[list[float]]
+    prompt_tokens: int
+    truncated_tokens: int
+    warnings: list[str]
+
+
+class Tokenized(Struct, frozen=True, tag=True):
+    """The answer to `Tokenize`, `Detokenize` and a request that only renders."""
+
+    text: str
+    tokens: list[int]
+
+
+class Failed(Struct, frozen=True, tag=True):
+    message: str
+    status: int
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failed":
+        if isinstance(error, WherryError):
+            return cls(str(error), error.status)
+        return cls(f"internal error ({error!r}); please report it, with the server's log", 500)
+
+    def error(self) -> WherryError:
+        return error_with_status(self.status, self.message)
+
+
+Event = Started | Delta | Finished | Embedded | Tokenized | Failed
+
+
+def is_last(event: Event) -> bool:
+    return not isinstance(event, Started | Delta)

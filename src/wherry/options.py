@@ -1,0 +1,85 @@
+"""Ollama's options: their defaults, their ranges, and which ones have no meaning here."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from wherry.errors import RequestError
+
+_Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+_Count = Annotated[int, Meta(ge=0, le=2**31)]
+_Amount = Annotated[float, Meta(ge=-1e6, le=1e6)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 0.8
+    top_k: _Integer = 40
+    top_p: _Share = 0.9
+    min_p: _Share = 0.0
+    typical_p: _Share = 1.0
+    repeat_penalty: Annotated[float, Meta(ge=0, le=1e6)] = 1.1
+    repeat_last_n: _Integer = 64
+    presence_penalty: _Amount = 0.0
+    frequency_penalty: _Amount = 0.0
+    seed: _Integer = -1
+    num_predict: _Integer = -1
+    num_keep: _Integer = 4
+    stop: tuple[str, ...] = ()
+    num_ctx: _Count = 0
+    num_thread: Annotated[int, Meta(ge=0, le=1024)] = 0
+
+
+class _WithoutEffect(msgspec.Struct):
+    """Valid in Ollama, where they tune parts that wherry does not have."""
+
+    num_batch: int = 0
+    num_gpu: int = 0
+    main_gpu: int = 0
+    use_mmap: bool = True
+    draft_num_predict: int = 0
+
+
+_TYPES = {
+    field.name: field.type
+    for struct in (Options, _WithoutEffect)
+    for field in msgspec.structs.fields(struct)
+}
+RETIRED = (
+    *("mirostat", "mirostat_tau", "mirostat_eta", "penalize_newline", "tfs_z", "numa"),
+    *("low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock"),
+)
+
+
+def is_option(name: str) -> bool:
+    return name in _TYPES
+
+
+def check_option(name: str, value: object, *, from_text: bool = False) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        checked = msgspec.convert(
+            [value] if name == "stop" and isinstance(value, str) else value,
+            _TYPES[name],
+            strict=not from_text,
+        )
+    except msgspec.ValidationError as error:
+        raise RequestError(f"option {name} cannot be {value!r}: {error}") from None
+    return list(checked) if name == "stop" else checked
+
+
+def resolve_options(*layers: Mapping[str, object]) -> tuple[Options, list[str]]:
+    """Later layers win, key by key. Also returns a warning for each key that changes nothing."""
+    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    values, warnings = {}, []
+    for name, value in given.items():
+        if name in Options.__struct_fields__:
+            values[name] = check_option(name, value)
+        elif is_option(name) or name in RETIRED:
+            warnings.append(f"option {name} has no effect in wherry")
+        else:
+            warnings.append(f"option {name} is unknown, and was not used")
+    return msgspec.convert(values, Options), warnings

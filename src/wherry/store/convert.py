@@ -1,0 +1,100 @@
+"""Makes one GGUF file from a checkpoint, from a split GGUF, or from a GGUF of finer precision."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from wherry.errors import ModelFileError, RequestError
+from wherry.models import build_graph, checkpoint_family
+from wherry.models.family import Family, Translation
+from wherry.store.checkpoint import Checkpoint
+from wherry.store.progress import Report, Status
+from wherry.store.vocabulary_import import tokenizer_keys
+from wherry.weights.formats import F32, FloatFormat
+from wherry.weights.gguf_file import GgufFile
+from wherry.weights.gguf_writer import Output, write_gguf
+from wherry.weights.metadata import Metadata
+from wherry.weights.recipes import RECIPES, Recipe, quantization_level
+from wherry.weights.tensor import Weight
+
+_QUANTIZATION_VERSION = 2
+
+
+def check_config(checkpoint: Checkpoint) -> tuple[Family, Translation]:
+    """All that can be refused before the weights are downloaded."""
+    config = checkpoint.json("config.json")
+    family = checkpoint_family(config)
+    if "quantization_config" in config:
+        raise ModelFileError(
+            f"{checkpoint.label} is already quantized in a way that wherry cannot read; "
+            "use the unquantized checkpoint, or a GGUF file"
+        )
+    pooling = checkpoint.optional_json("1_Pooling/config.json")
+    return family, family.translate(Metadata({**pooling.values, **config.values}, config.source))
+
+
+def convert_checkpoint(checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report) -> None:
+    """With no recipe, the weights keep their own precision."""
+    family, translation = check_config(checkpoint)
+    weights = _renamed(checkpoint, family)
+    if checkpoint.json("config.json").flag("tie_word_embeddings", False):
+        weights.pop("output.weight", None)
+    for name, floats in translation.extra_tensors.items():
+        weights[name] = Weight(name, F32, floats.shape, floats.tobytes())
+    values: dict[str, object] = {"general.architecture": family.architecture}
+    values |= {f"{family.architecture}.{key}": v for key, v in translation.settings.items()}
+    # A missing shard or a config.json of another model shows here, before anything is written.
+    graph = build_graph(GgufFile(Metadata(values, checkpoint.label), {}, weights))
+    values |= tokenizer_keys(checkpoint, graph.vocabulary_size)
+    recipe = recipe or RECIPES[max(weights.values(), key=lambda weight: weight.size).format.name]
+    outputs = [_reordered(output, translation) for output in _by_recipe(weights, recipe, values)]
+    write_gguf(out, values, {}, outputs, _progress(f"converting to {recipe.name}", report))
+
+
+def rewrite_gguf(parts: list[GgufFile], recipe: Recipe | None, out: Path, report: Report) -> None:
+    first = parts[0]
+    values = {k: v for k, v in first.metadata.values.items() if not k.startswith("split.")}
+    weights = {name: weight for part in parts for name, weight in part.weights.items()}
+    if recipe is None:
+        outputs, status = [Output(n, w, w.format) for n, w in weights.items()], "joining the parts"
+    elif all(isinstance(weight.format, FloatFormat) for weight in weights.values()):
+        outputs, status = _by_recipe(weights, recipe, values), f"quantizing to {recipe.name}"
+    else:
+        raise RequestError(
+            f"{first.metadata.source} is already {quantization_level(first)}, and quantizing "
+            "again would add to its errors; start from an F16, BF16 or F32 model"
+        )
+    write_gguf(out, values, first.value_types, outputs, _progress(status, report))
+
+
+def _renamed(checkpoint: Checkpoint, family: Family) -> dict[str, Weight]:
+    weights = {}
+    for name, weight in checkpoint.weights().items():
+        try:
+            new_name = family.gguf_name(name)
+        except KeyError:
+            raise ModelFileError(
+                f"{checkpoint.label} has the tensor {name}, which the {family.architecture} "
+                "family does not; use a plain model of the family"
+            ) from None
+        if new_name:
+            weights[new_name] = weight
+    return weights
+
+
+def _by_recipe(weights: dict[str, Weight], recipe: Recipe, values: dict[str, object]) -> list[Output]:
+    values["general.file_type"] = recipe.file_type
+    values["general.quantization_version"] = _QUANTIZATION_VERSION
+    return [Output(n, w, recipe.format_for(n, w.shape, weights)) for n, w in weights.items()]
+
+
+def _reordered(output: Output, translation: Translation) -> Output:
+    source, order = output.source, translation.row_orders.get(output.name.split(".")[-2])
+    if order is None or len(source.shape) > 1:
+        return output._replace(row_order=order)
+    # A bias follows its matrix's rows, but is one row itself.
+    bias = Weight(source.name, F32, source.shape, source.floats()[order].tobytes())
+    return output._replace(source=bias)
+
+
+def _progress(status: str, report: Report) -> Callable[[int, int], None]:
+    return lambda done, total: report(Status(status, total=total, completed=done))

@@ -1,0 +1,180 @@
+"""Makes a stored model from uploaded files or from another model."""
+
+from pathlib import PurePosixPath
+
+import msgspec
+
+from wherry.errors import ModelFileError, RequestError
+from wherry.messages import Json
+from wherry.models import build_graph
+from wherry.options import RETIRED, check_option, is_option
+from wherry.store.blobs import file_name
+from wherry.store.checkpoint import Checkpoint, checkpoint_files
+from wherry.store.convert import convert_checkpoint, rewrite_gguf
+from wherry.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Layer, Manifest
+from wherry.store.names import ModelName
+from wherry.store.progress import WARNING, Report, Status
+from wherry.store.store import Store
+from wherry.store.stored import StoredModel
+from wherry.text.formats import go_stand_in
+from wherry.text.go.template import GoTemplate
+from wherry.text.jinja_template import JinjaSource
+from wherry.units import format_count
+from wherry.weights.gguf_file import GgufFile, open_gguf
+from wherry.weights.recipes import Recipe, quantization_level, recipe_named
+
+
+class SeedMessage(msgspec.Struct):
+    role: str
+    content: str = ""
+
+
+class Blueprint(msgspec.Struct, kw_only=True):
+    """What /api/create is given, and what a Modelfile says."""
+
+    parent: str | None = msgspec.field(default=None, name="from")
+    files: dict[str, str] | None = None
+    template: str | None = None
+    system: str | None = None
+    license: str | list[str] | None = None
+    parameters: Json | None = None
+    messages: list[SeedMessage] | None = None
+    quantize: str | None = None
+    renderer: str | None = None
+    parser: str | None = None
+    requires: str | None = None
+
+    def check(self) -> None:
+        """Refuse what can be refused before any long work."""
+        if bool(self.parent) == bool(self.files):
+            raise RequestError("give one of `from` (a model's name) and `files` (uploaded blobs)")
+        if self.template:
+            GoTemplate(self.template)
+        if self.quantize:
+            recipe_named(self.quantize)
+        self.checked_parameters()
+
+    def checked_parameters(self) -> Json:
+        given = {k: v for k, v in (self.parameters or {}).items() if v is not None}
+        if unknown := [name for name in given if not is_option(name) and name not in RETIRED]:
+            raise RequestError(f"{unknown[0]!r} is not a parameter; check its spelling")
+        return {name: check_option(name, value) for name, value in given.items() if is_option(name)}
+
+
+def create(
+    store: Store, name: ModelName, blueprint: Blueprint, report: Report, notes: Json | None = None
+) -> None:
+    """`notes` go into the model's config."""
+    blueprint.check()
+    parent = store.get(ModelName.parse(blueprint.parent)) if blueprint.parent else None
+    draft = _Draft(store, parent, report)
+    recipe = recipe_named(blueprint.quantize) if blueprint.quantize else None
+    if blueprint.files:
+        draft.take_files(blueprint.files, recipe, str(name))
+    elif parent and recipe:
+        draft.take_ggufs({str(parent.name): parent.weights.digest}, recipe)
+    draft.apply(blueprint)
+    for retired in set(blueprint.parameters or ()).intersection(RETIRED):
+        report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
+    report(Status("writing manifest"))
+    store.save(name, draft.manifest(notes or {}))
+
+
+class _Draft:
+    def __init__(self, store: Store, parent: StoredModel | None, report: Report) -> None:
+        self._blobs, self._report = store.blobs, report
+        self._config: Json = dict(parent.config) if parent else {}
+        self._parameters: Json = dict(parent.parameters) if parent else {}
+        inherited = parent.manifest.layers or [] if parent else []
+        self._layers = [msgspec.structs.replace(x, parent=str(parent.name)) for x in inherited if parent]
+
+    def take_files(self, files: dict[str, str], recipe: Recipe | None, label: str) -> None:
+        for path in map(PurePosixPath, files):
+            if path.is_absolute() or ".." in path.parts:
+                raise RequestError(f"{str(path)!r} is not a file name; give a plain relative one")
+        files = {str(PurePosixPath(name)): digest for name, digest in files.items()}
+        if not checkpoint_files(files):
+            ggufs = {name: digest for name, digest in files.items() if name.endswith(".gguf")}
+            self.take_ggufs(ggufs or files, recipe)
+            return
+        checkpoint = Checkpoint({n: self._blobs.path(d) for n, d in files.items()}, label)
+        with self._blobs.scratch() as out:
+            convert_checkpoint(checkpoint, recipe, out, self._report)
+            self._set_weights(self._blobs.add_file(out), label)
+
+    def take_ggufs(self, files: dict[str, str], recipe: Recipe | None) -> None:
+        self._report(Status("parsing GGUF"))
+        parts = [open_gguf(self._blobs.path(digest), name) for name, digest in files.items()]
+        parts.sort(key=lambda part: part.metadata.integer("split.no", 0))
+        _check_parts(parts)
+        label = parts[0].metadata.source
+        if len(parts) == 1 and (not recipe or recipe.name == quantization_level(parts[0])):
+            self._set_weights(file_name(files[label]).replace("-", ":"), label)
+            return
+        with self._blobs.scratch() as out:
+            rewrite_gguf(parts, recipe, out, self._report)
+            self._set_weights(self._blobs.add_file(out), label)
+
+    def apply(self, blueprint: Blueprint) -> None:
+        for kind, text in (("template", blueprint.template), ("system", blueprint.system)):
+            if text:
+                self._replace(kind, text.encode())
+        if blueprint.messages:
+            self._replace("messages", msgspec.json.encode(blueprint.messages))
+        if parameters := self._parameters | blueprint.checked_parameters():
+            self._replace("params", msgspec.json.encode(parameters, order="sorted"))
+        licenses = blueprint.license or []
+        for text in [licenses] if isinstance(licenses, str) else licenses:
+            layer = self._layer(LAYER_PREFIX + "license", text.encode())
+            if all(other.digest != layer.digest for other in self._layers):
+                self._layers.append(layer)
+        named = ("renderer", "parser", "requires")
+        self._config |= {key: value for key in named if (value := getattr(blueprint, key))}
+
+    def manifest(self, notes: Json) -> bytes:
+        files = {"type": "layers", "diff_ids": [layer.digest for layer in self._layers]}
+        config = self._config | {"architecture": "amd64", "os": "linux", "rootfs": files} | notes
+        layer = self._layer(CONFIG_TYPE, msgspec.json.encode(config))
+        return msgspec.json.encode(Manifest(config=layer, layers=self._layers))
+
+    def _set_weights(self, digest: str, label: str) -> None:
+        path = self._blobs.path(digest)
+        file = open_gguf(path, label)
+        self._config |= {
+            "model_format": "gguf",
+            "model_family": file.architecture,
+            "model_families": [file.architecture],
+            "model_type": format_count(file.parameter_count),
+            "file_type": quantization_level(file),
+        }
+        others = [layer for layer in self._layers if layer.kind != "model"]
+        self._layers = [Layer(LAYER_PREFIX + "model", digest, path.stat().st_size), *others]
+        try:
+            build_graph(file)
+            jinja = JinjaSource.of(file.metadata)
+        except ModelFileError as error:
+            # The file is sound, and Ollama may run it from a store that the two share.
+            self._report(Status(f"{WARNING}{error}"))
+            return
+        has_template = any(layer.kind == "template" for layer in self._layers)
+        if jinja and not has_template and (stand_in := go_stand_in(jinja)):
+            self._replace("template", stand_in.encode())
+
+    def _replace(self, kind: str, content: bytes) -> None:
+        self._layers = [layer for layer in self._layers if layer.kind != kind]
+        self._layers.append(self._layer(LAYER_PREFIX + kind, content))
+
+    def _layer(self, media_type: str, content: bytes) -> Layer:
+        return Layer(media_type, self._blobs.add_bytes(content), len(content))
+
+
+def _check_parts(parts: list[GgufFile]) -> None:
+    first = parts[0].metadata
+    count = first.integer("split.count", 1) or 1
+    if count == 1 < len(parts):
+        raise RequestError(
+            "several GGUF files were given, and projectors for images or audio are not supported "
+            "yet; give the text model alone"
+        )
+    if count != len(parts) or any(p.metadata.integer("split.no", 0) != n for n, p in enumerate(parts)):
+        raise RequestError(f"{first.source} is one of {count} parts of a model; give all of them")

@@ -1,0 +1,47 @@
+"""Model names: [host/][namespace/]model[:tag]."""
+
+import re
+from typing import NamedTuple
+
+from wherry.errors import RequestError
+
+_DEFAULT_HOST, _DEFAULT_NAMESPACE = "registry.ollama.ai", "library"
+# No part can start with a dot, so none can leave the store's folder.
+_NAME = re.compile(
+    r"(?:https?://)?(?:(?:(\w[\w.:-]{0,349})/)?(\w[\w-]{0,79})/)?(\w[\w.-]{0,79})(?::(\w[\w.-]{0,79}))?",
+    re.ASCII,
+)
+
+
+class ModelName(NamedTuple):
+    host: str
+    namespace: str
+    model: str
+    tag: str
+
+    @classmethod
+    def parse(cls, text: str) -> "ModelName":
+        if not text:
+            raise RequestError("model is required")
+        if not (match := _NAME.fullmatch(text)):
+            raise RequestError(
+                f"{text[:200]!r} is an invalid model name; write [host/][namespace/]model[:tag] "
+                "with letters, digits, _, - and ."
+            )
+        host, namespace, model, tag = match.groups()
+        return cls(host or _DEFAULT_HOST, namespace or _DEFAULT_NAMESPACE, model, tag or "latest")
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.host.lower() in ("hf.co", "huggingface.co")
+
+    @property
+    def key(self) -> str:
+        """The same for every spelling of the name."""
+        return "/".join(self).lower()
+
+    def __str__(self) -> str:
+        short = f"{self.model}:{self.tag}"
+        if self.host.lower() != _DEFAULT_HOST:
+            return f"{self.host}/{self.namespace}/{short}"
+        return short if self.namespace.lower() == _DEFAULT_NAMESPACE else f"{self.namespace}/{short}"

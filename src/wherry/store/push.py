@@ -1,0 +1,111 @@
+"""Sends a stored model to its registry."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import httpx
+
+from wherry.errors import NotFoundError, RequestError, WherryError
+from wherry.store.download import FIRST_WAIT_SECONDS, TRIES, TransientError
+from wherry.store.manifest import MEDIA_TYPE, Layer
+from wherry.store.names import ModelName
+from wherry.store.progress import Report, Status
+from wherry.store.registry import Repository, http_client
+from wherry.store.store import Store
+
+PART_BYTES = 256 << 20
+_PIECE_BYTES = 4 << 20
+
+
+def push(store: Store, name: ModelName, report: Report, *, insecure: bool = False) -> None:
+    if name.is_on_hub:
+        raise RequestError("Hugging Face takes no pushes; upload the GGUF file with its own tools")
+    report(Status("retrieving manifest"))
+    model = store.get(name)
+    with http_client(name.host) as client:
+        repository = Repository(client, model.name, insecure)
+        for layer in model.manifest.blobs:
+            _Upload(repository, layer, store.blobs.path(layer.digest), report).run()
+        report(Status("pushing manifest"))
+        data = model.manifest_bytes
+        headers = {"Content-Type": MEDIA_TYPE, "Content-Length": str(len(data))}
+        with repository.open("PUT", f"manifests/{model.name.tag}", headers, lambda: [data]):
+            pass
+
+
+class _Upload:
+    def __init__(self, repository: Repository, layer: Layer, path: Path, report: Report) -> None:
+        self._repository, self._layer, self._path, self._report = repository, layer, path, report
+        self._part_md5 = b""
+
+    def run(self) -> None:
+        layer = self._layer
+        if not self._is_there() and (location := self._begin()):
+            sums = []
+            for start in range(0, layer.size, PART_BYTES):
+                location = self._send_with_retries(location, start, min(start + PART_BYTES, layer.size))
+                sums.append(self._part_md5)
+            etag = f"{hashlib.md5(b''.join(sums), usedforsecurity=False).hexdigest()}-{len(sums)}"
+            with self._repository.open("PUT", location.copy_merge_params({"digest": layer.digest, "etag": etag})):
+                pass
+        self._progress(layer.size)
+
+    def _is_there(self) -> bool:
+        try:
+            with self._repository.open("HEAD", f"blobs/{self._layer.digest}"):
+                return True
+        except NotFoundError:
+            return False
+
+    def _begin(self) -> httpx.URL | None:
+        """Where to send the parts, or None if the registry took the blob from the parent model."""
+        url = httpx.URL("blobs/uploads/")
+        if self._layer.parent and "/sha256" not in self._layer.parent:
+            parent = ModelName.parse(self._layer.parent)
+            source = f"{parent.namespace}/{parent.model}"
+            url = url.copy_with(params={"mount": self._layer.digest, "from": source})
+        with self._repository.open("POST", url) as response:
+            return None if response.status_code == 201 else _next_location(response)
+
+    def _send_with_retries(self, location: httpx.URL, start: int, end: int) -> httpx.URL:
+        for failures in range(TRIES - 1):
+            try:
+                return self._send(location, start, end)
+            except (httpx.TransportError, TransientError):
+                time.sleep(FIRST_WAIT_SECONDS * 2**failures)
+        return self._send(location, start, end)
+
+    def _send(self, location: httpx.URL, start: int, end: int) -> httpx.URL:
+        body = partial(self._pieces, start, end)
+        plain = {"Content-Type": "application/octet-stream", "Content-Length": str(end - start)}
+        headers = plain | {"Content-Range": f"{start}-{end - 1}", "X-Redirect-Uploads": "1"}
+        with self._repository.open("PATCH", location, headers, body) as response:
+            following = _next_location(response)
+        if response.status_code == 307:
+            with self._repository.open("PUT", response.url.join(response.headers["Location"]), plain, body):
+                pass
+        return following
+
+    def _pieces(self, start: int, end: int) -> Iterator[bytes]:
+        md5 = hashlib.md5(usedforsecurity=False)
+        with self._path.open("rb") as file:
+            file.seek(start)
+            for at in range(start, end, _PIECE_BYTES):
+                self._progress(at)
+                md5.update(piece := file.read(min(_PIECE_BYTES, end - at)))
+                self._part_md5 = md5.digest()
+                yield piece
+
+    def _progress(self, completed: int) -> None:
+        layer = self._layer
+        self._report(Status(f"pushing {layer.digest[7:19]}", layer.digest, layer.size, completed))
+
+
+def _next_location(response: httpx.Response) -> httpx.URL:
+    location = response.headers.get("Docker-Upload-Location") or response.headers.get("Location")
+    if not location:
+        raise WherryError(f"{response.url.host} did not say where to upload; is it a registry?")
+    return response.url.join(location)

@@ -1,0 +1,116 @@
+"""A connection to one repository of a registry that speaks Ollama's protocol."""
+
+import platform
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import httpx
+
+from wherry.errors import NotFoundError, WherryError
+from wherry.store import identity
+from wherry.store.download import TransientError
+from wherry.store.names import ModelName
+from wherry.version import OLLAMA_API_VERSION, VERSION
+
+# Also how long a download may stall before its range is asked for again.
+TIMEOUT_SECONDS = 30
+_MAX_DOCUMENT_BYTES = 8 << 20
+
+
+@contextmanager
+def http_client(host: str) -> Iterator[httpx.Client]:
+    """It follows redirects, and leaves Authorization behind when one leads to another host."""
+    # Registries refuse clients whose Ollama version is too old for a model.
+    agent = f"ollama/{OLLAMA_API_VERSION} ({platform.machine()} {platform.system().lower()}) wherry/{VERSION}"
+    try:
+        with httpx.Client(
+            follow_redirects=True, timeout=TIMEOUT_SECONDS, headers={"User-Agent": agent}
+        ) as client:
+            yield client
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise TransientError(
+            f"{host} cannot be reached ({error}); check the network, and for a registry that "
+            "speaks plain HTTP add --insecure"
+        ) from None
+
+
+def check_response(response: httpx.Response, wanted: object, how_to_sign_in: Callable[[], str]) -> None:
+    status, host = response.status_code, response.url.host
+    if status == 404:
+        raise NotFoundError(f"{wanted} not found on {host}; check the name and the tag")
+    if status in (401, 403):
+        raise WherryError(f"{host} refused access to {wanted}; {how_to_sign_in()}")
+    if status >= 400:
+        kind = TransientError if status >= 500 or status in (408, 429) else WherryError
+        detail = next(response.iter_bytes(300), b"").decode(errors="replace").strip()
+        raise kind(f"{host} answered {status} for {wanted}: {detail}")
+
+
+def read_document(response: httpx.Response) -> bytes:
+    data = bytearray()
+    for piece in response.iter_bytes():
+        data += piece
+        if len(data) > _MAX_DOCUMENT_BYTES:
+            raise WherryError(f"{response.url.host} sent an endless reply; check the model's name")
+    return bytes(data)
+
+
+class Repository:
+    def __init__(self, client: httpx.Client, name: ModelName, insecure: bool) -> None:
+        self.name = name
+        scheme = "http" if insecure else "https"
+        self._base = httpx.URL(f"{scheme}://{name.host}/v2/{name.namespace}/{name.model}/")
+        self._client = client
+        self._token = ""
+
+    @contextmanager
+    def open(
+        self,
+        method: str,
+        path: str | httpx.URL,
+        headers: dict[str, str] | None = None,
+        body: Callable[[], Iterable[bytes]] | None = None,
+    ) -> Iterator[httpx.Response]:
+        """`path` is relative to the repository. A request with a body follows no redirect."""
+        url = self._base.join(path)
+        is_registry = (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
+        for may_sign_in in (is_registry, False):
+            bearer = {"Authorization": f"Bearer {self._token}"} if self._token and is_registry else {}
+            with self._client.stream(
+                method,
+                url,
+                headers=(headers or {}) | bearer,
+                content=body and body(),
+                follow_redirects=body is None,
+            ) as response:
+                if not (response.status_code == 401 and may_sign_in):
+                    check_response(response, self.name, _how_to_sign_in)
+                    yield response
+                    return
+            self._sign_in(response.headers.get("WWW-Authenticate", ""))
+
+    def _sign_in(self, challenge: str) -> None:
+        fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+        realm = httpx.URL(fields.get("realm", ""))
+        if realm.netloc != self._base.netloc or realm.scheme not in ("https", self._base.scheme):
+            raise WherryError(
+                f"{self.name.host} asks to sign in at {str(realm)!r}, which is another site; "
+                "wherry signs in only at the registry itself"
+            )
+        query = [*realm.params.multi_items(), ("service", fields.get("service", ""))]
+        query += [("scope", scope) for scope in fields.get("scope", "").split()]
+        query += [("ts", str(int(time.time()))), ("nonce", secrets.token_urlsafe(16))]
+        url = realm.copy_with(params=sorted(query, key=lambda pair: pair[0]))
+        response = self._client.get(url, headers={"Authorization": identity.authorization(str(url))})
+        check_response(response, self.name, _how_to_sign_in)
+        try:
+            self._token = str(response.json()["token"])
+        except (ValueError, LookupError, TypeError):
+            raise WherryError(f"{self.name.host} gave no token; check the model's name") from None
+
+
+def _how_to_sign_in() -> str:
+    return f"check the name, and add this key to your account there: {identity.public_key()}"

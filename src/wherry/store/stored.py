@@ -1,0 +1,91 @@
+"""A model in the store: its weights, and the defaults that go with them."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from wherry.errors import ModelFileError
+from wherry.messages import Json, Message
+from wherry.store.blobs import Blobs, digest_of_bytes
+from wherry.store.manifest import Layer, Manifest
+from wherry.store.names import ModelName
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: ModelName
+    manifest_bytes: bytes
+    modified: datetime
+    blobs: Blobs
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return Manifest.decode(self.manifest_bytes, self.name)
+
+    @property
+    def digest(self) -> str:
+        return digest_of_bytes(self.manifest_bytes).removeprefix("sha256:")
+
+    @property
+    def size(self) -> int:
+        return sum(layer.size for layer in self.manifest.blobs)
+
+    @property
+    def weights(self) -> Layer:
+        if layers := self.manifest.of_kind("model"):
+            return layers[0]
+        raise ModelFileError(
+            f"{self.name} has no GGUF weights (it may be a cloud or MLX model); choose a GGUF model"
+        )
+
+    @property
+    def weights_path(self) -> Path:
+        return self.blobs.path(self.weights.digest)
+
+    @cached_property
+    def config(self) -> Json:
+        return self._json(self.manifest.config, Json)
+
+    @cached_property
+    def template(self) -> str | None:
+        return next(iter(self._texts("template")), None)
+
+    @cached_property
+    def system(self) -> str:
+        return next(iter(self._texts("system")), "")
+
+    @cached_property
+    def licenses(self) -> list[str]:
+        return self._texts("license")
+
+    @cached_property
+    def parameters(self) -> Json:
+        layers = self.manifest.of_kind("params")
+        return self._json(layers[0], Json) if layers else {}
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        layers = self.manifest.of_kind("messages")
+        entries = self._json(layers[0], list[Json]) if layers else []
+        return [
+            Message(str(entry.get("role")), str(entry.get("content") or ""), is_stored=True)
+            for entry in entries
+        ]
+
+    def _texts(self, kind: str) -> list[str]:
+        paths = (self.blobs.path(layer.digest) for layer in self.manifest.of_kind(kind))
+        return [path.read_bytes().decode(errors="replace") for path in paths]
+
+    def _json(self, layer: Layer, type: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.blobs.path(layer.digest).read_bytes(), type=type)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise ModelFileError(
+                f"a part of {self.name} is damaged ({error}); pull or create the model again"
+            ) from None

@@ -1,0 +1,70 @@
+"""Builds the `tokenizers` library's models from a vocabulary. They encode plain text only."""
+
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from wherry.errors import ModelFileError
+from wherry.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from wherry.text.vocabulary import SPACE_MARK, Kind, Vocabulary
+
+
+def build_encoder(vocabulary: Vocabulary) -> Tokenizer:
+    build = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.model]
+    try:
+        return build(vocabulary)
+    except ModelFileError:
+        raise
+    except Exception as error:  # The library raises nothing more specific.
+        raise vocabulary.settings.damaged(f"its tokenizer cannot be built ({error})") from None
+
+
+def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
+    name = vocabulary.settings.text("pre", "default") or "default"
+    if name not in PRE_TOKENIZERS:
+        raise ModelFileError(
+            f"{vocabulary.settings.source} splits text by the rules of {name!r}, which wherry "
+            "does not know; choose a model of a supported family"
+        )
+    return PRE_TOKENIZERS[name]
+
+
+def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
+    rules = pre_tokenizer(vocabulary)
+    ids = {token: n for n, token in enumerate(vocabulary.tokens)}
+    merges = [tuple(merge.split(" ", 1)) for merge in vocabulary.settings.items("merges", str)]
+    encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.prefers_whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell_bytes])
+    return encoder
+
+
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+    """SentencePiece joins the neighbours whose union scores best, which is BPE with ranked merges."""
+    scores = vocabulary.settings.items("scores", float, [0.0] * len(vocabulary))
+    ids = {token: n for n, token in enumerate(vocabulary.tokens)}
+    ranked = sorted(
+        (-scores[n], n, -cut, token)
+        for token, n in ids.items()
+        if vocabulary.kinds[n] == Kind.NORMAL
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    )
+    merges = [(token[:-back], token[-back:]) for _, _, back, token in ranked]
+    unknown = vocabulary.tokens[vocabulary.unknown or 0]
+    encoder = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
+    encoder.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    return encoder
+
+
+def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
+    """GGUF marks the pieces that begin a word, and WordPiece those that continue one."""
+    words = [
+        token if vocabulary.is_control(n) else token[1:] if token[:1] == SPACE_MARK else f"##{token}"
+        for n, token in enumerate(vocabulary.tokens)
+    ]
+    ids = {word: n for n, word in enumerate(words)}
+    encoder = Tokenizer(models.WordPiece(ids, unk_token=words[vocabulary.unknown or 0]))
+    is_uncased = not ("the" in ids and "The" in ids)
+    encoder.normalizer = normalizers.BertNormalizer(lowercase=is_uncased)
+    encoder.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return encoder

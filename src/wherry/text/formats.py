@@ -1,0 +1,51 @@
+"""Chooses a model's prompt format."""
+
+import json
+import re
+from functools import lru_cache
+
+from wherry.errors import RequestError
+from wherry.messages import Message
+from wherry.text.go.template import GoTemplate
+from wherry.text.jinja_template import JinjaSource, JinjaTemplate
+from wherry.text.template import Conversation, Template
+
+PASS_THROUGH = "{{ .Prompt }}"
+# Ollama 0.24 runs no Jinja. A Go template that starts with this is only for it to read.
+_STAND_IN = "{{/* for Ollama: wherry uses the model file's own template */}}"
+
+
+@lru_cache(maxsize=32)
+def choose_template(go_source: str | None, jinja: JinjaSource | None) -> Template:
+    if jinja and (not go_source or go_source.startswith(_STAND_IN)):
+        return JinjaTemplate(jinja)
+    return GoTemplate(go_source or PASS_THROUGH)
+
+
+def go_stand_in(jinja: JinjaSource) -> str | None:
+    """A Go template for plain conversations, learnt from what the Jinja one writes around them."""
+    gaps = []
+    for roles in (["user"], ["user", "assistant", "user"], ["system", "user"]):
+        messages = tuple(Message(role, "\ufdee") for role in roles)
+        try:
+            text = JinjaTemplate(jinja).render(Conversation(messages))
+        except RequestError:
+            return None
+        gaps.append([_literal(gap) for gap in text.split("\ufdee")])
+        if len(gaps[-1]) != len(roles) + 1:
+            return None
+    (opening, _), (_, to_answer, to_question, to_reply), (before_system, after_system, _) = gaps
+    return (
+        f"{_STAND_IN}{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}"
+        f"{{{{ else }}}}{opening}{{{{ end }}}}{{{{ range $i, $_ := .Messages }}}}"
+        "{{ $last := eq (len (slice $.Messages $i)) 1 }}"
+        '{{ if eq .Role "assistant" }}{{ .Content }}'
+        f"{{{{ if not $last }}}}{to_question}{{{{ end }}}}"
+        '{{ else if ne .Role "system" }}{{ .Content }}'
+        f"{{{{ if $last }}}}{to_reply}{{{{ else }}}}{to_answer}{{{{ end }}}}"
+        "{{ end }}{{ end }}"
+    )
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"\{+", lambda braces: f"{{{{ {json.dumps(braces[0])} }}}}", text)

@@ -1,0 +1,15 @@
+"""Helps scanners that see a text a little at a time."""
+
+from collections.abc import Iterable
+
+
+def safe_length(text: str, markers: Iterable[str]) -> int:
+    """How much of the text cannot be the start of a marker that the next piece would complete."""
+    safe = len(text)
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+        while 0 <= at < safe and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        if at >= 0:
+            safe = min(safe, at)
+    return safe

@@ -1,0 +1,88 @@
+"""Text to tokens and back."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from wherry.errors import RequestError
+from wherry.text.encoders import build_encoder, pre_tokenizer
+from wherry.text.vocabulary import Vocabulary, byte_alphabet
+from wherry.weights.metadata import Metadata
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts at the earliest place, and nothing if there are none."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class Tokenizer:
+    def __init__(self, metadata: Metadata) -> None:
+        self.vocabulary = vocabulary = Vocabulary(metadata)
+        settings, model = vocabulary.settings, vocabulary.model
+        self._encoder = build_encoder(vocabulary)
+        self._added = any_of(vocabulary.added)
+        self._space_prefix = model == "llama" and settings.flag("add_space_prefix", True)
+        usually_starts = model != "gpt2" or pre_tokenizer(vocabulary).adds_start
+        adds_start = model == "bert" or settings.flag("add_bos_token", usually_starts)
+        adds_end = model == "bert" or settings.flag("add_eos_token", False)
+        self.opening = [vocabulary.start] if adds_start and vocabulary.start is not None else []
+        self.closing = [vocabulary.end] if adds_end and vocabulary.end is not None else []
+        self._unspellable = frozenset(
+            byte
+            for byte, character in enumerate(byte_alphabet() if model == "gpt2" else [])
+            if self._encoder.token_to_id(character) is None
+        )
+
+    def encode_plain(self, text: str, *, space_prefix: bool = True) -> list[int]:
+        """With no control tokens, whatever the text looks like."""
+        if not text:
+            return []
+        # The batch call releases the GIL, so a long prompt does not hold up other streams.
+        batch = [" " + text if space_prefix and self._space_prefix else text]
+        ids: list[int] = self._encoder.encode_batch_fast(batch, add_special_tokens=False)[0].ids
+        return ids
+
+    def encode(self, text: str, shield: str = "") -> list[int]:
+        """Added tokens are recognized, unless `shield` breaks them up. It is then removed."""
+        tokens = []
+        for part in self._parts(text):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:
+                tokens += self.encode_plain(part.replace(shield, ""))
+        return tokens
+
+    def with_start(self, tokens: list[int]) -> list[int]:
+        """Begin with the start token if the model wants one, and only once."""
+        return tokens if tokens[: len(self.opening)] == self.opening else self.opening + tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        self.check(tokens)
+        pieces, starts_text = [], True
+        for token in tokens:
+            piece = self.vocabulary.piece(token)
+            is_padded = starts_text and (self._space_prefix or self.vocabulary.model == "bert")
+            pieces.append(piece.removeprefix(b" ") if is_padded else piece)
+            starts_text = self.vocabulary.tokens[token] in self.vocabulary.added
+        return b"".join(pieces).decode(errors="replace")
+
+    def check(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < len(self.vocabulary):
+                raise RequestError(
+                    f"{token} is not a token of this model, whose ids run from 0 to "
+                    f"{len(self.vocabulary) - 1}"
+                )
+
+    def losses(self, text: str) -> list[str]:
+        """A warning if the vocabulary cannot spell some of the text's bytes."""
+        lost = sorted(self._unspellable.intersection(text.encode())) if self._unspellable else []
+        listed = ", ".join(f"0x{byte:02X}" for byte in lost)
+        return [f"the model has no token for the bytes {listed}, so they were left out"] * bool(lost)
+
+    def _parts(self, text: str) -> Iterator[str | int]:
+        start = 0
+        for match in self._added.finditer(text):
+            yield text[start : match.start()]
+            yield self.vocabulary.added[match[0]]
+            start = match.end()
+        yield text[start:]

@@ -1,0 +1,89 @@
+"""A model's tokens, as its GGUF header lists them."""
+
+from enum import IntEnum
+from functools import cached_property
+
+from wherry.errors import ModelFileError
+from wherry.weights.metadata import Metadata
+
+SPACE_MARK = "▁"
+# Many files name only one end token, though the model ends its turn with another.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>")
+
+
+class Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+def byte_alphabet() -> list[str]:
+    """The visible character by which byte-level BPE spells each byte."""
+    is_visible = [33 <= byte <= 126 or (byte >= 161 and byte != 173) for byte in range(256)]
+    return [
+        chr(byte if is_visible[byte] else 256 + is_visible[:byte].count(False))
+        for byte in range(256)
+    ]
+
+
+_BYTE_OF = {character: bytes([byte]) for byte, character in enumerate(byte_alphabet())}
+
+
+class Vocabulary:
+    def __init__(self, metadata: Metadata) -> None:
+        self.settings = settings = metadata.under("tokenizer.ggml")
+        self.model = settings.text("model")
+        if self.model not in ("gpt2", "llama", "bert"):
+            raise ModelFileError(
+                f"{metadata.source} has a tokenizer of the kind {self.model!r}; choose a model "
+                "with byte-level BPE, SentencePiece or WordPiece"
+            )
+        self.tokens = settings.items("tokens", str)
+        self.kinds = settings.items("token_type", int, [Kind.NORMAL.value] * len(self.tokens))
+        if len(self.kinds) != len(self.tokens):
+            raise settings.damaged("it lists more or fewer token types than tokens")
+        is_bert = self.model == "bert"
+        self.start = self.named("cls" if is_bert and "cls_token_id" in settings else "bos")
+        # The key is misspelt in the format itself.
+        self.end = self.named("seperator" if "seperator_token_id" in settings else "eos")
+        self.unknown = self.named("unknown")
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def named(self, name: str) -> int | None:
+        token = self.settings.integer(f"{name}_token_id", -1)
+        return token if 0 <= token < len(self) else None
+
+    @cached_property
+    def added(self) -> dict[str, int]:
+        """Tokens that are matched whole, before the rest of a text is split."""
+        kinds = {Kind.UNKNOWN.value, Kind.CONTROL.value, Kind.USER_DEFINED.value}
+        return {self.tokens[n]: n for n, kind in enumerate(self.kinds) if kind in kinds and self.tokens[n]}
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ends = [self.named(name) for name in ("eos", "eot", "eom")]
+        ends += self.settings.items("eos_token_ids", int, [])
+        ends += map(self.added.get, _TURN_ENDS)
+        return frozenset(token for token in ends if token is not None and 0 <= token < len(self))
+
+    def is_control(self, token: int) -> bool:
+        return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to the output. It may be part of a character."""
+        # A model's output may be padded beyond its vocabulary.
+        if token >= len(self) or self.kinds[token] == Kind.UNUSED:
+            return b""
+        text, kind = self.tokens[token], self.kinds[token]
+        if kind == Kind.BYTE and self.model == "llama":
+            return bytes.fromhex(text[3:5])
+        if kind not in (Kind.NORMAL, Kind.BYTE):
+            return text.encode()
+        if self.model == "gpt2":
+            return b"".join([_BYTE_OF.get(character) or character.encode() for character in text])
+        return text.replace(SPACE_MARK, " ").encode()

@@ -1,0 +1,85 @@
+"""Writes a GGUF file, converting one tensor at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from wherry import machine
+from wherry.errors import ModelFileError
+from wherry.weights.formats import Format
+from wherry.weights.quantize import encode
+from wherry.weights.tensor import Bytes, Weight, decode
+
+# Weights converted at once: few enough for the working arrays to stay in a core's cache.
+_SLAB = 1 << 17
+_Type = gguf.GGUFValueType
+_TYPES = {bool: _Type.BOOL, int: _Type.UINT32, float: _Type.FLOAT32, str: _Type.STRING}
+
+
+class Output(NamedTuple):
+    name: str
+    source: Weight
+    format: Format
+    row_order: NDArray[np.intp] | None = None
+
+
+def write_gguf(
+    path: Path,
+    values: Mapping[str, object],
+    known_types: Mapping[str, tuple[int, ...]],
+    tensors: Sequence[Output],
+    report: Callable[[int, int], None],
+) -> None:
+    """`report` gets the source bytes done and their total."""
+    writer = gguf.GGUFWriter(path, str(values["general.architecture"]))
+    for key, value in values.items():
+        if key not in ("general.architecture", "general.alignment") and value != []:
+            types = [_Type(n) for n in known_types.get(key) or _usual_types(value)]
+            writer.add_key_value(key, value, *types)
+    for name, source, format, _ in tensors:
+        row_bytes = format.row_bytes(source.columns)
+        shape, kind = (*source.shape[:-1], row_bytes), gguf.GGMLQuantizationType(format.type_id)
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), source.rows * row_bytes, kind)  # type: ignore[arg-type]
+    done, total = 0, sum(tensor.source.size for tensor in tensors)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        with ThreadPoolExecutor(machine.usable_cores()) as pool:
+            for tensor in tensors:
+                report(done, total)
+                writer.write_tensor_data(_converted(tensor, pool))
+                tensor.source.release(range(tensor.source.rows))
+                done += tensor.source.size
+        report(total, total)
+    finally:
+        writer.close()
+
+
+def _usual_types(value: object) -> tuple[int, ...]:
+    if isinstance(value, list):
+        return _Type.ARRAY, _Type.INT32 if type(value[0]) is int else _TYPES[type(value[0])]
+    return (_TYPES[type(value)],)
+
+
+def _converted(tensor: Output, pool: ThreadPoolExecutor) -> Bytes:
+    source = tensor.source
+    stored = source.raw() if tensor.row_order is None else source.raw()[tensor.row_order]
+    if tensor.format == source.format:
+        return stored
+    result = np.empty((source.rows, tensor.format.row_bytes(source.columns)), np.uint8)
+    step = max(1, _SLAB // source.columns)
+
+    def convert(start: int) -> None:
+        rows = decode(stored[start : start + step], source.format)
+        if not np.isfinite(rows).all():
+            raise ModelFileError(f"{source.name} holds values that are not numbers; download it again")
+        result[start : start + step] = encode(rows, tensor.format)
+
+    list(pool.map(convert, range(0, source.rows, step)))
+    return result
