@@ -1,5 +1,8 @@
 """Failures that a user can act on. Each message names the cause and the remedy."""
 
+# Agents look for these words in an error, and compact their history when they see them.
+TOO_LONG = "maximum context length"
+
 
 class WherryError(Exception):
     """Something that wherry could not do, explained in the message."""
@@ -21,6 +24,10 @@ class ModelFileError(WherryError):
 
 class NotFoundError(WherryError):
     status = 404
+
+
+class TooLargeError(WherryError):
+    status = 413
 
 
 class BusyError(WherryError):

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -30,3 +30,17 @@ def write_atomically(target: Path, data: bytes, scratch_folder: Path | None = No
     with scratch_file(scratch_folder or target.parent) as scratch:
         scratch.write_bytes(data)
         publish(scratch, target)
+
+
+def as_path(model: str) -> Path | None:
+    """The file or folder that a text names, unless it is better read as a stored model's name."""
+    path = Path(model).expanduser()
+    if model.startswith((".", "~")) or path.is_absolute():
+        return path
+    if model.lower().endswith((".gguf", ".safetensors")) and ":" not in model:
+        return path
+    # A project's folder often has the name of the model that it makes.
+    with suppress(OSError):  # A name can be too long to be a path.
+        if any(path.glob("*.safetensors")) or ("/" in model and path.exists()):
+            return path
+    return None

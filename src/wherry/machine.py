@@ -28,7 +28,10 @@ def available_memory(root: Path = _ROOT) -> int:
     """Bytes that can be taken now without swapping or passing the cgroup's limit."""
     room = [int(psutil.virtual_memory().available)]
     for folder in _cgroups(root, "memory"):
-        for limit_file, stat_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+        for limit_file, stat_key in (
+            ("memory.max", "anon"),
+            ("memory.limit_in_bytes", "total_rss"),
+        ):
             if (limit := _text(folder / limit_file)).isdecimal():
                 stats = dict(line.split() for line in _text(folder / "memory.stat").splitlines())
                 room.append(int(limit) - int(stats.get(stat_key, 0)))

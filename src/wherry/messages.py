@@ -40,6 +40,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     # Tokens to go before the prompt. If given, even empty, the reply carries the longer list.
     context: list[int] | None = None
     tools: tuple[Json, ...] = ()
+    # If there are any, the reply is a call of one of these tools.
+    required_tools: tuple[str, ...] = ()
     think: Think = None
     schema: Json | None = None
     options: Options = field(default_factory=Options)
@@ -111,6 +113,8 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     cached_tokens: int
     truncated_tokens: int
     output_tokens: int
+    # Those of the output that came before the answer began.
+    thinking_tokens: int
     prompt_ns: int
     output_ns: int
     context: list[int]

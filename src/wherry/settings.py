@@ -12,6 +12,11 @@ from wherry.units import parse_keep_alive, parse_size
 
 T = TypeVar("T")
 
+_WITHOUT_EFFECT = (
+    *("FLASH_ATTENTION", "KV_CACHE_TYPE", "GPU_OVERHEAD", "SCHED_SPREAD", "LLM_LIBRARY", "VULKAN"),
+    *("NEW_ENGINE", "MULTIUSER_CACHE", "REMOTES", "MAX_TRANSFER_STREAMS", "DEBUG_LOG_REQUESTS"),
+)
+
 
 class Address(NamedTuple):
     scheme: str = "http"
@@ -20,9 +25,13 @@ class Address(NamedTuple):
     path: str = ""
 
     @property
-    def url(self) -> str:
+    def client_host(self) -> str:
         """Where a client finds the server."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+
+    @property
+    def url(self) -> str:
+        host = self.client_host
         return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
 
 
@@ -120,3 +129,25 @@ def cpu_isa() -> str | None:
 
 def debug() -> bool:
     return _read("DEBUG", _flag, False)
+
+
+def keeps_history() -> bool:
+    return not _read("NOHISTORY", _flag, False)
+
+
+def is_address_chosen() -> bool:
+    return _read("HOST", bool, False)
+
+
+def check() -> None:
+    """A setting that is wrong stops the server as it starts, not some request much later."""
+    for setting in (
+        *(keep_alive, load_timeout, context_length, max_parallel, max_loaded_models),
+        *(max_queue, memory_limit, threads),
+    ):
+        setting()
+
+
+def without_effect() -> list[str]:
+    """Those of Ollama's server settings that are set, and tune parts that wherry does not have."""
+    return [name for name in map("OLLAMA_{}".format, _WITHOUT_EFFECT) if os.environ.get(name)]

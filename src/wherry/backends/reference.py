@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from wherry.graph import ops
 from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
@@ -40,10 +40,10 @@ class ReferenceBackend:
     def _run(self, chunk: Chunk) -> Floats:
         values: dict[Tensor, Floats] = {}
         for op in self._graph.ops:
-            values[op.out] = self._evaluate(op, values, chunk).astype(np.float32)
+            values[op.out] = np.asarray(self._evaluate(op, values, chunk), np.float32)
         return values[self._graph.output]
 
-    def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> NDArray[np.floating]:
+    def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> ArrayLike:
         match op:
             case ops.Embed():
                 if chunk.embeddings is not None and op.by == "token":
@@ -54,7 +54,11 @@ class ReferenceBackend:
             case ops.Norm():
                 x = values[op.x].reshape(-1, op.gain.columns)
                 x = x - x.mean(-1, keepdims=True) if op.bias else x
-                x = x / np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon) * self._floats(op.gain)
+                x = (
+                    x
+                    / np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon)
+                    * self._floats(op.gain)
+                )
                 return (x + self._floats(op.bias) if op.bias else x).reshape(-1, op.out.width)
             case ops.Linear():
                 y = values[op.x] @ self._floats(op.weight).T
@@ -117,7 +121,9 @@ def _positions(chunk: Chunk) -> Sequence[int]:
 
 def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     rotation, pairs = op.rotation, len(op.rotation.frequencies)
-    angles = np.outer(np.array(_positions(chunk), np.float32), np.array(rotation.frequencies, np.float32))
+    angles = np.outer(
+        np.array(_positions(chunk), np.float32), np.array(rotation.frequencies, np.float32)
+    )
     cos, sin = (rotation.gain * turn(angles)[:, None] for turn in (np.cos, np.sin))
     if rotation.neighbours:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)

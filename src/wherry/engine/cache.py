@@ -26,7 +26,9 @@ class Cache:
         self.pool = PagePool(groups, limits.cache_bytes)
         self.root = Span()
         self._step_tokens = limits.step_tokens
-        self._recurrent = {n for n, g in enumerate(groups) if isinstance(g.retention, RecurrentState)}
+        self._recurrent = {
+            n for n, g in enumerate(groups) if isinstance(g.retention, RecurrentState)
+        }
 
     def find(self, sequence: Sequence) -> Hit:
         if sequence.is_indivisible:
@@ -70,7 +72,9 @@ class Cache:
         missing = [
             n
             for n, holding in enumerate(sequence.holdings)
-            for _ in range((1 if n in self._recurrent else end) - holding.first - len(holding.pages))
+            for _ in range(
+                (1 if n in self._recurrent else end) - holding.first - len(holding.pages)
+            )
         ]
         if sum(self.groups[n].page_bytes for n in missing) > self.pool.available_bytes:
             return False
@@ -81,7 +85,9 @@ class Cache:
     def until_checkpoint(self, sequence: Sequence) -> int:
         """How far a step may take the sequence, so that its state can be saved where wanted."""
         ahead = (at for at in self._checkpoints(sequence) if at > sequence.computed)
-        return min(min(ahead, default=len(sequence.tokens)), len(sequence.tokens)) - sequence.computed
+        return (
+            min(min(ahead, default=len(sequence.tokens)), len(sequence.tokens)) - sequence.computed
+        )
 
     def commit(self, sequence: Sequence, count: int) -> None:
         """`count` more tokens have been computed and are accepted."""
@@ -120,7 +126,9 @@ class Cache:
     def _publish(self, sequence: Sequence, number: int) -> Span:
         assert sequence.tip
         start = number * PAGE_TOKENS
-        span = sequence.tip.child(sequence.tokens[start : min(start + PAGE_TOKENS, sequence.computed)])
+        span = sequence.tip.child(
+            sequence.tokens[start : min(start + PAGE_TOKENS, sequence.computed)]
+        )
         for n, holding in enumerate(sequence.holdings):
             if n not in self._recurrent and number >= holding.first:
                 # If another sequence got there first, its page serves both.

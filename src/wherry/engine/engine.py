@@ -73,22 +73,24 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="wherry-engine", daemon=True)
         self._thread.start()
 
-    def add(self, sequence: Sequence) -> None:
-        self._orders.put(partial(self._add, sequence))
+    def add(self, sequences: list[Sequence]) -> None:
+        self._orders.put(partial(self._add, sequences))
 
-    def cancel(self, sequence: Sequence) -> None:
-        """Takes effect before the next step. The sequence hears no more."""
-        self._orders.put(partial(self._remove, sequence))
+    def cancel(self, sequences: list[Sequence]) -> None:
+        """Takes effect before the next step. The sequences hear no more."""
+        self._orders.put(partial(self._remove, sequences))
 
     def close(self) -> None:
         self._orders.put(None)
         self._thread.join()
 
-    def _add(self, sequence: Sequence) -> None:
-        self._engine.scheduler.add(sequence)
+    def _add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._engine.scheduler.add(sequence)
 
-    def _remove(self, sequence: Sequence) -> None:
-        self._engine.scheduler.remove(sequence)
+    def _remove(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._engine.scheduler.remove(sequence)
 
     def _run(self) -> None:
         while self._obey_orders():

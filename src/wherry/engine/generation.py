@@ -100,5 +100,6 @@ class Generation(Sequence):
         self.shifted_out += dropped
         return self.tokens[:keep] + self.tokens[keep + dropped :]
 
-    def _finish(self, reason: Reason) -> None:
+    def _finish(self, reason: Reason) -> list[int] | None:
         self._listener.on_finish(self, reason)
+        return None

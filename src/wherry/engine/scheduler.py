@@ -82,7 +82,7 @@ class Scheduler:
                 sequence.cached_tokens = hit.tokens
 
     def _share_out(self, prompt_budget: float) -> dict[Sequence, int]:
-        """Streams get their token. The oldest prompt gets half the rest, then short ones go first."""
+        """Streams get their token. The oldest prompt gets half the rest, then short ones."""
         shares = {sequence: 1 for sequence in self.running if sequence.is_answering}
         prompts = [sequence for sequence in self.running if sequence not in shares]
         if not prompts:

@@ -3,7 +3,16 @@
 from wherry.errors import ModelFileError
 from wherry.graph import ops
 from wherry.graph.fusion import fuse_residuals
-from wherry.graph.ops import ActivationKind, Graph, KeyValueCache, Op, Pooling, Rotation, Rows, Tensor
+from wherry.graph.ops import (
+    ActivationKind,
+    Graph,
+    KeyValueCache,
+    Op,
+    Pooling,
+    Rotation,
+    Rows,
+    Tensor,
+)
 from wherry.step import CacheGroup, Retention
 from wherry.weights.formats import RUNNABLE
 from wherry.weights.gguf_file import GgufFile
@@ -56,7 +65,9 @@ class GraphBuilder:
         return self._add(ops.Embed(Tensor(width), table, "position"))
 
     def embed_segment(self, name: str, width: int) -> Tensor:
-        return self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width), "segment"))
+        return self._add(
+            ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width), "segment")
+        )
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
         gain, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
@@ -75,7 +86,12 @@ class GraphBuilder:
         return self._add(ops.Rope(_like(x), x, head_size, rotation))
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: KeyValueCache, causal: bool = True
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: KeyValueCache,
+        causal: bool = True,
     ) -> Tensor:
         if queries.width % keys.width or queries.width > _MAX_SHARING * keys.width:
             raise self.metadata.damaged("its query heads do not divide among its key heads")
@@ -98,7 +114,7 @@ class GraphBuilder:
         if self._unused:
             raise ModelFileError(
                 f"{self.metadata.source} has tensors that its family does not use, such as "
-                f"{min(self._unused)}, so its answers would be wrong; use a plain model of the family"
+                f"{min(self._unused)}, so its answers would be wrong; use a plain model"
             )
         sizes: dict[Retention, int] = {}
         places: dict[KeyValueCache, ops.CachePlace] = {}

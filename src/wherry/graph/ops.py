@@ -69,7 +69,7 @@ class Embed(BaseOp):
 
 @dataclass(frozen=True)
 class Norm(BaseOp):
-    """Normalizes each slice of a row that is as wide as `gain`: by RMS, or with a bias by layer norm."""
+    """RMS norm, or with a bias layer norm, over each slice of a row that is as wide as `gain`."""
 
     x: Tensor
     gain: Weight

@@ -41,7 +41,9 @@ def _build(g: GraphBuilder) -> None:
         block = f"blk.{layer}"
         q, k, v = (g.linear(f"{block}.attn_{part}", x, width) for part in "qkv")
         cache = KeyValueCache(block, heads, width // heads, FullHistory())
-        x = g.add(x, g.linear(f"{block}.attn_output", g.attention(q, k, v, cache, causal=False), width))
+        x = g.add(
+            x, g.linear(f"{block}.attn_output", g.attention(q, k, v, cache, causal=False), width)
+        )
         x = g.layer_norm(f"{block}.attn_output_norm", x, epsilon)
         hidden = g.activation("gelu", g.linear(f"{block}.ffn_up", x))
         x = g.add(x, g.linear(f"{block}.ffn_down", hidden, width))

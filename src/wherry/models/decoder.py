@@ -59,7 +59,9 @@ class Decoder:
                 # Once its last keys and values are cached, a token matters only for its own output.
                 x, mixed = g.pick_outputs(x), g.pick_outputs(mixed)
             x = g.add(x, g.linear(f"{block}.attn_output", mixed, self._width))
-            x = g.add(x, self._feed_forward(block, g.rms_norm(f"{block}.ffn_norm", x, self._epsilon)))
+            x = g.add(
+                x, self._feed_forward(block, g.rms_norm(f"{block}.ffn_norm", x, self._epsilon))
+            )
         x = g.rms_norm("output_norm", x, self._epsilon)
         vocabulary = g.weight("token_embd.weight", None, self._width).rows
         g.linear("output" if g.has("output") else "token_embd", x, vocabulary)

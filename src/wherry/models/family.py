@@ -32,7 +32,7 @@ class Family:
     model_types: tuple[str, ...]
     build: Callable[[GraphBuilder], None]
     translate: Callable[[Metadata], Translation]
-    # Checkpoint module -> GGUF name, with # for a layer's number. None marks one that is not needed.
+    # Checkpoint module -> GGUF name, with # for a layer's number. None if it is not needed.
     tensor_names: Mapping[str, str | None]
 
     def gguf_name(self, checkpoint_name: str) -> str | None:

@@ -17,7 +17,10 @@ _YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32.0, 1.0
 
 def rotation(g: GraphBuilder, head_size: int, neighbours: bool) -> Rotation:
     settings = g.metadata.under("rope")
-    size, base = settings.size("dimension_count", head_size), settings.number("freq_base", _USUAL_BASE)
+    size, base = (
+        settings.size("dimension_count", head_size),
+        settings.number("freq_base", _USUAL_BASE),
+    )
     if size > head_size or size % 2 or base <= 1:
         raise settings.damaged(f"its rotary size {size} or base {base} is impossible")
     frequencies = _frequencies(base, size)
@@ -43,7 +46,9 @@ def translate(config: Metadata, head_size: int) -> Translation:
     settings: dict[str, Setting] = {"rope.freq_base": base, "rope.dimension_count": head_size}
     kind = scaling.text("rope_type", scaling.text("type", "default"))
     if kind == "llama3":
-        return Translation(settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, head_size)})
+        return Translation(
+            settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, head_size)}
+        )
     if kind in ("linear", "yarn"):
         settings |= {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
     elif kind != "default":
@@ -54,7 +59,7 @@ def translate(config: Metadata, head_size: int) -> Translation:
 
 
 def _frequencies(base: float, size: int) -> Floats:
-    return (base ** -(np.arange(0, size, 2) / size)).astype(np.float32)
+    return np.asarray(base ** -(np.arange(0, size, 2) / size), np.float32)
 
 
 def _llama3_divisors(scaling: Metadata, base: float, size: int) -> Floats:

@@ -35,7 +35,9 @@ class Checkpoint:
 
     def read(self, name: str) -> bytes:
         if name not in self._files:
-            raise ModelFileError(f"{self.label} lacks {name}; put the model's {name} beside its weights")
+            raise ModelFileError(
+                f"{self.label} lacks {name}; put the model's {name} beside its weights"
+            )
         return self._files[name].read_bytes()
 
     def json(self, name: str) -> Metadata:
@@ -49,9 +51,13 @@ class Checkpoint:
         return self.json(name) if name in self else Metadata({}, self.label)
 
     def weights(self) -> dict[str, Weight]:
-        shards = (n for n in checkpoint_files(self._files) if PurePosixPath(n).suffix == ".safetensors")
+        shards = (
+            n for n in checkpoint_files(self._files) if PurePosixPath(n).suffix == ".safetensors"
+        )
         return {
             name: weight
             for shard in shards
-            for name, weight in open_safetensors(self._files[shard], f"{shard} of {self.label}").items()
+            for name, weight in open_safetensors(
+                self._files[shard], f"{shard} of {self.label}"
+            ).items()
         }

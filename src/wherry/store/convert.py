@@ -32,7 +32,9 @@ def check_config(checkpoint: Checkpoint) -> tuple[Family, Translation]:
     return family, family.translate(Metadata({**pooling.values, **config.values}, config.source))
 
 
-def convert_checkpoint(checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report) -> None:
+def convert_checkpoint(
+    checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
+) -> None:
     """With no recipe, the weights keep their own precision."""
     family, translation = check_config(checkpoint)
     weights = _renamed(checkpoint, family)
@@ -81,7 +83,9 @@ def _renamed(checkpoint: Checkpoint, family: Family) -> dict[str, Weight]:
     return weights
 
 
-def _by_recipe(weights: dict[str, Weight], recipe: Recipe, values: dict[str, object]) -> list[Output]:
+def _by_recipe(
+    weights: dict[str, Weight], recipe: Recipe, values: dict[str, object]
+) -> list[Output]:
     values["general.file_type"] = recipe.file_type
     values["general.quantization_version"] = _QUANTIZATION_VERSION
     return [Output(n, w, recipe.format_for(n, w.shape, weights)) for n, w in weights.items()]

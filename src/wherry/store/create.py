@@ -86,7 +86,9 @@ class _Draft:
         self._config: Json = dict(parent.config) if parent else {}
         self._parameters: Json = dict(parent.parameters) if parent else {}
         inherited = parent.manifest.layers or [] if parent else []
-        self._layers = [msgspec.structs.replace(x, parent=str(parent.name)) for x in inherited if parent]
+        self._layers = [
+            msgspec.structs.replace(x, parent=str(parent.name)) for x in inherited if parent
+        ]
 
     def take_files(self, files: dict[str, str], recipe: Recipe | None, label: str) -> None:
         for path in map(PurePosixPath, files):
@@ -176,5 +178,7 @@ def _check_parts(parts: list[GgufFile]) -> None:
             "several GGUF files were given, and projectors for images or audio are not supported "
             "yet; give the text model alone"
         )
-    if count != len(parts) or any(p.metadata.integer("split.no", 0) != n for n, p in enumerate(parts)):
+    if count != len(parts) or any(
+        p.metadata.integer("split.no", 0) != n for n, p in enumerate(parts)
+    ):
         raise RequestError(f"{first.source} is one of {count} parts of a model; give all of them")

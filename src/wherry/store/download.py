@@ -82,7 +82,11 @@ class _Download:
     def _resumed(self) -> list[_Part] | None:
         try:
             is_whole = self._data.stat().st_size == self._size
-            return msgspec.json.decode(self._state.read_bytes(), type=list[_Part]) if is_whole else None
+            return (
+                msgspec.json.decode(self._state.read_bytes(), type=list[_Part])
+                if is_whole
+                else None
+            )
         except (OSError, msgspec.DecodeError):
             return None
 

@@ -48,7 +48,9 @@ def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
             files[path] = _fetch(store, client, repository, listing[path], report)
             if path == "config.json":
                 check_config(Checkpoint({path: store.blobs.path(files[path])}, str(name)))
-    extras = {key: store.blobs.path(files[key]).read_text("utf-8") for key in _EXTRAS if key in files}
+    extras = {
+        key: store.blobs.path(files[key]).read_text("utf-8") for key in _EXTRAS if key in files
+    }
     blueprint = Blueprint(
         files={path: digest for path, digest in files.items() if path not in _EXTRAS},
         quantize=quantize,
@@ -66,9 +68,13 @@ def _listing(repository: str) -> dict[str, RepoFile]:
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 403, 404):
             raise NotFoundError(f"{repository} not found on Hugging Face; {_SIGN_IN}") from None
-        raise TransientError(f"Hugging Face answered {error.response.status_code}; try again") from None
+        raise TransientError(
+            f"Hugging Face answered {error.response.status_code}; try again"
+        ) from None
     except Exception as error:  # Which HTTP library it raises from depends on its version.
-        raise TransientError(f"Hugging Face cannot be reached ({error}); check the network") from None
+        raise TransientError(
+            f"Hugging Face cannot be reached ({error}); check the network"
+        ) from None
     return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
 
 
@@ -83,7 +89,9 @@ def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
         ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
         if stems := list(filter(ending.search, ggufs)):
             return ggufs[min(stems, key=len)], None
-    if (checkpoint := checkpoint_files(paths)) and (is_default or not ggufs or name.tag.upper() in RECIPES):
+    if (checkpoint := checkpoint_files(paths)) and (
+        is_default or not ggufs or name.tag.upper() in RECIPES
+    ):
         return checkpoint, recipe_named("Q8_0" if is_default else name.tag).name
     if is_default and len(ggufs) == 1:
         return next(iter(ggufs.values())), None
@@ -93,7 +101,9 @@ def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
     raise NotFoundError(f"{name} not found; end the name with a colon and one of {tags}")
 
 
-def _fetch(store: Store, client: httpx.Client, repository: str, file: RepoFile, report: Report) -> str:
+def _fetch(
+    store: Store, client: httpx.Client, repository: str, file: RepoFile, report: Report
+) -> str:
     open_file = partial(_open, client, repository, file.path)
     if file.lfs:
         digest = f"sha256:{file.lfs.sha256}"
@@ -121,4 +131,6 @@ def _parameters(text: str, name: ModelName) -> Json:
     try:
         return msgspec.json.decode(text, type=Json)
     except msgspec.DecodeError as error:
-        raise RequestError(f"the params file of {name} is damaged ({error}); tell its publisher") from None
+        raise RequestError(
+            f"the params file of {name} is damaged ({error}); tell its publisher"
+        ) from None

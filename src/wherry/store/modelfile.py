@@ -119,7 +119,9 @@ def format_modelfile(modelfile: Modelfile) -> str:
     commands += [(keyword.upper(), fields[keyword]) for keyword in _SINGLE if fields.get(keyword)]
     for name, value in flat_parameters(fields.get("parameters", {})):
         if is_option(name):
-            commands.append((f"PARAMETER {name}", value if isinstance(value, str) else json.dumps(value)))
+            commands.append(
+                (f"PARAMETER {name}", value if isinstance(value, str) else json.dumps(value))
+            )
     commands += [("LICENSE", text) for text in fields.get("license", [])]
     commands += [(f"MESSAGE {m['role']}", m["content"]) for m in fields.get("messages", [])]
     return "".join(f"{command} {_quoted(value)}\n" for command, value in commands)

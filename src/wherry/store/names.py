@@ -44,4 +44,6 @@ class ModelName(NamedTuple):
         short = f"{self.model}:{self.tag}"
         if self.host.lower() != _DEFAULT_HOST:
             return f"{self.host}/{self.namespace}/{short}"
-        return short if self.namespace.lower() == _DEFAULT_NAMESPACE else f"{self.namespace}/{short}"
+        return (
+            short if self.namespace.lower() == _DEFAULT_NAMESPACE else f"{self.namespace}/{short}"
+        )

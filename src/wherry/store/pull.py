@@ -47,6 +47,8 @@ def _check_family(config: bytes, name: ModelName) -> None:
     try:
         family = msgspec.json.decode(config, type=_Config).model_family
     except msgspec.DecodeError as error:
-        raise RequestError(f"the config of {name} is damaged ({error}); choose another tag") from None
+        raise RequestError(
+            f"the config of {name} is damaged ({error}); choose another tag"
+        ) from None
     if family:
         family_named(family, str(name))

@@ -46,10 +46,14 @@ class _Upload:
         if not self._is_there() and (location := self._begin()):
             sums = []
             for start in range(0, layer.size, PART_BYTES):
-                location = self._send_with_retries(location, start, min(start + PART_BYTES, layer.size))
+                location = self._send_with_retries(
+                    location, start, min(start + PART_BYTES, layer.size)
+                )
                 sums.append(self._part_md5)
             etag = f"{hashlib.md5(b''.join(sums), usedforsecurity=False).hexdigest()}-{len(sums)}"
-            with self._repository.open("PUT", location.copy_merge_params({"digest": layer.digest, "etag": etag})):
+            with self._repository.open(
+                "PUT", location.copy_merge_params({"digest": layer.digest, "etag": etag})
+            ):
                 pass
         self._progress(layer.size)
 
@@ -85,7 +89,9 @@ class _Upload:
         with self._repository.open("PATCH", location, headers, body) as response:
             following = _next_location(response)
         if response.status_code == 307:
-            with self._repository.open("PUT", response.url.join(response.headers["Location"]), plain, body):
+            with self._repository.open(
+                "PUT", response.url.join(response.headers["Location"]), plain, body
+            ):
                 pass
         return following
 

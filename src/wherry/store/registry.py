@@ -24,7 +24,8 @@ _MAX_DOCUMENT_BYTES = 8 << 20
 def http_client(host: str) -> Iterator[httpx.Client]:
     """It follows redirects, and leaves Authorization behind when one leads to another host."""
     # Registries refuse clients whose Ollama version is too old for a model.
-    agent = f"ollama/{OLLAMA_API_VERSION} ({platform.machine()} {platform.system().lower()}) wherry/{VERSION}"
+    system = f"{platform.machine()} {platform.system().lower()}"
+    agent = f"ollama/{OLLAMA_API_VERSION} ({system}) wherry/{VERSION}"
     try:
         with httpx.Client(
             follow_redirects=True, timeout=TIMEOUT_SECONDS, headers={"User-Agent": agent}
@@ -37,7 +38,9 @@ def http_client(host: str) -> Iterator[httpx.Client]:
         ) from None
 
 
-def check_response(response: httpx.Response, wanted: object, how_to_sign_in: Callable[[], str]) -> None:
+def check_response(
+    response: httpx.Response, wanted: object, how_to_sign_in: Callable[[], str]
+) -> None:
     status, host = response.status_code, response.url.host
     if status == 404:
         raise NotFoundError(f"{wanted} not found on {host}; check the name and the tag")
@@ -78,7 +81,9 @@ class Repository:
         url = self._base.join(path)
         is_registry = (url.scheme, url.netloc) == (self._base.scheme, self._base.netloc)
         for may_sign_in in (is_registry, False):
-            bearer = {"Authorization": f"Bearer {self._token}"} if self._token and is_registry else {}
+            bearer = (
+                {"Authorization": f"Bearer {self._token}"} if self._token and is_registry else {}
+            )
             with self._client.stream(
                 method,
                 url,
@@ -104,7 +109,9 @@ class Repository:
         query += [("scope", scope) for scope in fields.get("scope", "").split()]
         query += [("ts", str(int(time.time()))), ("nonce", secrets.token_urlsafe(16))]
         url = realm.copy_with(params=sorted(query, key=lambda pair: pair[0]))
-        response = self._client.get(url, headers={"Authorization": identity.authorization(str(url))})
+        response = self._client.get(
+            url, headers={"Authorization": identity.authorization(str(url))}
+        )
         check_response(response, self.name, _how_to_sign_in)
         try:
             self._token = str(response.json()["token"])

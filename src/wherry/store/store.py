@@ -117,7 +117,9 @@ def _manifest_path(root: Path, name: ModelName) -> Path:
     path = root / "manifests"
     for part in name:
         try:
-            spellings = [entry.name for entry in path.iterdir() if entry.name.lower() == part.lower()]
+            spellings = [
+                entry.name for entry in path.iterdir() if entry.name.lower() == part.lower()
+            ]
         except OSError:
             spellings = []
         path /= part if part in spellings or not spellings else spellings[0]

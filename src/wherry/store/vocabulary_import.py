@@ -12,7 +12,14 @@ from wherry.store.sentencepiece import read_sentencepiece
 from wherry.text.pretokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 from wherry.text.vocabulary import SPACE_MARK, Kind
 
-_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "cls": "cls"}
+_NAMED = {
+    "bos": "bos",
+    "eos": "eos",
+    "unk": "unknown",
+    "pad": "padding",
+    "sep": "seperator",
+    "cls": "cls",
+}
 # The score of a piece that no merge makes.
 _NEVER = -1e9
 
@@ -26,7 +33,10 @@ class _Draft:
     scores: dict[int, float] = field(default_factory=dict)
 
     def add(self, token: int, entry: Json) -> None:
-        self.tokens[token] = entry["content"], Kind.CONTROL if entry.get("special") else Kind.USER_DEFINED
+        self.tokens[token] = (
+            entry["content"],
+            Kind.CONTROL if entry.get("special") else Kind.USER_DEFINED,
+        )
 
 
 def tokenizer_keys(checkpoint: Checkpoint, size: int) -> Json:
@@ -35,7 +45,7 @@ def tokenizer_keys(checkpoint: Checkpoint, size: int) -> Json:
         return _keys(checkpoint, size)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelFileError(
-            f"the tokenizer files of {checkpoint.label} are damaged ({error!r}); download them again"
+            f"the tokenizer files of {checkpoint.label} are damaged ({error!r}); fetch them again"
         ) from None
 
 
@@ -47,14 +57,19 @@ def _keys(checkpoint: Checkpoint, size: int) -> Json:
     if "tokenizer.model" in checkpoint and "tokenizer.json" not in checkpoint:
         draft = _from_sentencepiece(checkpoint, config)
     else:
-        draft = _from_tokenizer_json(dict(checkpoint.json("tokenizer.json").values), checkpoint.label)
+        draft = _from_tokenizer_json(
+            dict(checkpoint.json("tokenizer.json").values), checkpoint.label
+        )
     if max(draft.tokens) >= size:
         raise ModelFileError(
             f"the tokenizer of {checkpoint.label} has {max(draft.tokens) + 1} tokens and its "
             f"weights only {size}; use the tokenizer that the model was trained with"
         )
     entries = [draft.tokens.get(n, (f"[PAD{n}]", Kind.UNUSED)) for n in range(size)]
-    keys = draft.keys | {"tokens": [e[0] for e in entries], "token_type": [int(e[1]) for e in entries]}
+    keys: Json = draft.keys | {
+        "tokens": [e[0] for e in entries],
+        "token_type": [int(e[1]) for e in entries],
+    }
     if draft.scores:
         keys["scores"] = [draft.scores.get(n, _NEVER) for n in range(size)]
     keys |= _named_tokens(checkpoint, config, keys["tokens"])
@@ -100,7 +115,9 @@ def _from_tokenizer_json(document: Json, label: str) -> _Draft:
         )
     for entry in document.get("added_tokens", []):
         draft.add(entry["id"], entry)
-    layouts = [step["single"] for step in _steps(document.get("post_processor")) if "single" in step]
+    layouts = [
+        step["single"] for step in _steps(document.get("post_processor")) if "single" in step
+    ]
     for name, end in (("bos", 0), ("eos", -1)):
         draft.keys[f"add_{name}_token"] = any("SpecialToken" in layout[end] for layout in layouts)
     return draft
@@ -116,9 +133,12 @@ def _wordpiece(ids: dict[str, int]) -> _Draft:
     return _Draft({"model": "bert", "pre": "default", "token_type_count": 2}, tokens)
 
 
-def _sentencepiece_from_merges(ids: dict[str, int], merges: list[list[str]], steps: list[Json]) -> _Draft:
+def _sentencepiece_from_merges(
+    ids: dict[str, int], merges: list[list[str]], steps: list[Json]
+) -> _Draft:
     adds_space = any(
-        step["type"] == "Prepend" or step.get("prepend_scheme") in ("first", "always") for step in steps
+        step["type"] == "Prepend" or step.get("prepend_scheme") in ("first", "always")
+        for step in steps
     )
     draft = _Draft({"model": "llama", "add_space_prefix": adds_space})
     for text, n in ids.items():
@@ -148,7 +168,9 @@ def _pre_tokenizer_name(steps: list[Json], prefers_whole_words: bool, label: str
             patterns.append(GPT2)
         elif step["type"] not in ("ByteLevel", "NFC"):
             patterns.append(step["type"])
-    fitting = {name: rules for name, rules in PRE_TOKENIZERS.items() if list(rules.patterns) == patterns}
+    fitting = {
+        name: rules for name, rules in PRE_TOKENIZERS.items() if list(rules.patterns) == patterns
+    }
     if not fitting:
         raise ModelFileError(
             f"{label} splits text by rules that wherry does not know; use a GGUF file of the model"
@@ -157,15 +179,17 @@ def _pre_tokenizer_name(steps: list[Json], prefers_whole_words: bool, label: str
 
 
 def _named_tokens(checkpoint: Checkpoint, config: Json, tokens: list[str]) -> Json:
-    model_configs = [checkpoint.optional_json(n).values for n in ("config.json", "generation_config.json")]
+    model_configs = [
+        checkpoint.optional_json(n).values for n in ("config.json", "generation_config.json")
+    ]
     keys: Json = {}
     for short, name in _NAMED.items():
         entry = config.get(f"{short}_token")
         text = entry["content"] if isinstance(entry, dict) else entry
         listed = [c.get(f"{short}_token_id") for c in model_configs]
-        ids = [tokens.index(text)] if text in tokens else []
-        ids += [n for item in listed for n in (item if isinstance(item, list) else [item])]
-        ids = [n for n in dict.fromkeys(ids) if isinstance(n, int) and 0 <= n < len(tokens)]
+        found: list[object] = [tokens.index(text)] if text in tokens else []
+        found += [n for item in listed for n in (item if isinstance(item, list) else [item])]
+        ids = [n for n in dict.fromkeys(found) if isinstance(n, int) and 0 <= n < len(tokens)]
         if ids:
             keys[f"{name}_token_id"] = ids[0]
         if short == "eos" and len(ids) > 1:

@@ -30,7 +30,7 @@ def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
 def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
     rules = pre_tokenizer(vocabulary)
     ids = {token: n for n, token in enumerate(vocabulary.tokens)}
-    merges = [tuple(merge.split(" ", 1)) for merge in vocabulary.settings.items("merges", str)]
+    merges = [merge.partition(" ")[::2] for merge in vocabulary.settings.items("merges", str)]
     encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.prefers_whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -39,7 +39,7 @@ def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
-    """SentencePiece joins the neighbours whose union scores best, which is BPE with ranked merges."""
+    """SentencePiece joins the neighbours whose union scores best: BPE with ranked merges."""
     scores = vocabulary.settings.items("scores", float, [0.0] * len(vocabulary))
     ids = {token: n for n, token in enumerate(vocabulary.tokens)}
     ranked = sorted(
@@ -59,7 +59,11 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
 def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
     """GGUF marks the pieces that begin a word, and WordPiece those that continue one."""
     words = [
-        token if vocabulary.is_control(n) else token[1:] if token[:1] == SPACE_MARK else f"##{token}"
+        token
+        if vocabulary.is_control(n)
+        else token[1:]
+        if token[:1] == SPACE_MARK
+        else f"##{token}"
         for n, token in enumerate(vocabulary.tokens)
     ]
     ids = {word: n for n, word in enumerate(words)}

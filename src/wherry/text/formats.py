@@ -17,9 +17,13 @@ _STAND_IN = "{{/* for Ollama: wherry uses the model file's own template */}}"
 
 @lru_cache(maxsize=32)
 def choose_template(go_source: str | None, jinja: JinjaSource | None) -> Template:
-    if jinja and (not go_source or go_source.startswith(_STAND_IN)):
+    if jinja and (not go_source or is_stand_in(go_source)):
         return JinjaTemplate(jinja)
     return GoTemplate(go_source or PASS_THROUGH)
+
+
+def is_stand_in(go_source: str) -> bool:
+    return go_source.startswith(_STAND_IN)
 
 
 def go_stand_in(jinja: JinjaSource) -> str | None:

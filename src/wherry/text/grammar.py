@@ -1,4 +1,4 @@
-"""Holds a model's output to a JSON schema, through llguidance."""
+"""Holds a model's output to a JSON schema or a tool call, through llguidance."""
 
 import json
 import re
@@ -10,7 +10,8 @@ from wherry.errors import RequestError
 from wherry.messages import Json
 from wherry.step import Floats
 from wherry.text.thinking import ThinkingTags
-from wherry.text.tokenizer import Tokenizer
+from wherry.text.tokenizer import Tokenizer, any_of
+from wherry.text.tool_calls import CallSyntax
 
 # With free white space, a model can write it for ever and never finish the document.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -40,29 +41,49 @@ class Grammars:
 
     def for_schema(self, schema: Json, thinking: ThinkingTags | None, is_open: bool) -> "Grammar":
         """The document may come after thinking, which the prompt may have opened."""
-        rules = [f"document: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}"]
+        return self._grammar([f"answer: {_json_rule(schema)}"], thinking, is_open)
+
+    def for_call(
+        self, tools: list[Json], syntax: CallSyntax, thinking: ThinkingTags | None, is_open: bool
+    ) -> "Grammar":
+        """One call of any of the tools."""
+        tag = "" if syntax.tag == "{" else f"{self._terminals(syntax.tag)} /[ \\n]/?"
+        rules = [f"answer: {tag} ({' | '.join(f'call{n}' for n in range(len(tools)))})"]
+        for n, function in enumerate(tool["function"] for tool in tools):
+            opening = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
+            arguments = {"type": "object"} | (function.get("parameters") or {})
+            rules += [f'call{n}: {opening} values{n} "}}"', f"values{n}: {_json_rule(arguments)}"]
+        return self._grammar(rules, thinking, is_open)
+
+    def _grammar(self, rules: list[str], thinking: ThinkingTags | None, is_open: bool) -> "Grammar":
         if thinking is None:
-            rules.append("start: document")
+            rules.append("start: answer")
         else:
-            opening = "" if is_open else f"SPACE? {self._terminal(thinking.opening)}"
-            rules += [f"start: ({opening} thought SPACE?){'' if is_open else '?'} document"]
+            opening = "" if is_open else f"SPACE? {self._terminals(thinking.opening)}"
+            rules += [f"start: ({opening} thought SPACE?){'' if is_open else '?'} answer"]
             rules += [r"SPACE: /[ \n]{1,4}/", self._thought(thinking.closing)]
         matcher = llguidance.LLMatcher(self._tokens, "\n".join(rules), log_level=0)
         if matcher.is_error():
             problem = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().splitlines()[0])
-            raise RequestError(f"the format is not a JSON schema that can be enforced: {problem}")
+            raise RequestError(f"the JSON schema is not one that can be enforced: {problem}")
         return Grammar(matcher, self._tokens.eos_token, list(self._vocabulary.end_tokens))
 
-    def _terminal(self, tag: str) -> str:
-        token = self._vocabulary.added.get(tag)
-        is_control = token is not None and self._vocabulary.is_control(token)
-        return f"<[{token}]>" if is_control else json.dumps(tag)
+    def _terminals(self, text: str) -> str:
+        """Control tokens are named by their ids, since no text matches them."""
+        added = self._vocabulary.added
+        control = any_of(tag for tag in added if self._vocabulary.is_control(added[tag]))
+        parts = enumerate(re.split(f"({control.pattern})", text))
+        return " ".join(f"<[{added[p]}]>" if n % 2 else json.dumps(p) for n, p in parts if p)
 
     def _thought(self, closing: str) -> str:
-        terminal = self._terminal(closing)
+        terminals = self._terminals(closing)
         # As text, the tag is part of what it ends, so the match must stop at the first one.
-        name = "thought" if terminal.startswith("<[") else "thought[lazy]"
-        return f"{name}: /(?s:.*)/ {terminal}"
+        name = "thought[lazy]" if terminals == json.dumps(closing) else "thought"
+        return f"{name}: /(?s:.*)/ {terminals}"
+
+
+def _json_rule(schema: Json) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
 class Grammar:

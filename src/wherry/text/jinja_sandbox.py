@@ -37,7 +37,7 @@ class _GenerationTag(Extension):
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         name, owner = getattr(function, "__name__", ""), getattr(function, "__self__", None)
         _check_call(name, (owner, *args, *kwargs.values()))
         return _measured(super().call(context, function, *args, **kwargs))
@@ -108,7 +108,10 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 def _environment() -> _Sandbox:
     # The optimizer would run filters while compiling, where no budget applies.
     sandbox = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag], optimized=False
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[loopcontrols, _GenerationTag],
+        optimized=False,
     )
     filters: dict[str, Any] = {**sandbox.filters, "tojson": _to_json}
     sandbox.filters = {name: _guarded(name, apply) for name, apply in filters.items()}
@@ -129,7 +132,8 @@ def compile_jinja(source: str) -> Callable[[Mapping[str, object]], str]:
             loop.iter = _filtered(loop.iter, "_counted")
         for join in list(tree.find_all(nodes.Concat)):
             join.nodes = [_filtered(part, "_measured") for part in join.nodes]
-        template = sandbox.from_string(tree.set_environment(sandbox))
+        tree.set_environment(sandbox)
+        template = sandbox.from_string(tree)
     except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
         raise _broken(error) from None
 

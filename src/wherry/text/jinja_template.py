@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from wherry.errors import RequestError
 from wherry.messages import Json, Message
 from wherry.text.jinja_sandbox import compile_jinja
 from wherry.text.template import Conversation, Features
@@ -41,10 +42,22 @@ class JinjaTemplate:
 
     def render(self, conversation: Conversation) -> str:
         messages = [_as_json(message) for message in conversation.messages]
+        try:
+            return self._text(conversation, messages)
+        except RequestError:
+            if all(message["role"] != "system" for message in messages[1:]):
+                raise
+        # Some templates allow a system message only at the start. Moving a later one there would
+        # change the prefix that is cached, so it stays where it is, as the user's.
+        for message in messages[1:]:
+            message["role"] = "user" if message["role"] == "system" else message["role"]
+        return self._text(conversation, messages)
+
+    def _text(self, conversation: Conversation, messages: list[Json]) -> str:
         last = conversation.messages[-1]
         continues = last.role == "assistant" and not last.tool_calls
         if continues:
-            messages[-1]["content"] += _CONTINUE_HERE
+            messages = [*messages[:-1], messages[-1] | {"content": last.content + _CONTINUE_HERE}]
         variables: dict[str, object] = {
             "messages": messages,
             "tools": list(conversation.tools) or None,

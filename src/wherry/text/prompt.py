@@ -62,7 +62,10 @@ class PromptMaker:
             if not template.features.passes_through:
                 conversation, marker = self._shield.apply(conversation)
             text = template.render(conversation)
-        tokens, text = tokenizer.with_start(tokenizer.encode(text, marker)), text.replace(marker, "")
+        tokens, text = (
+            tokenizer.with_start(tokenizer.encode(text, marker)),
+            text.replace(marker, ""),
+        )
         if request.context:
             text = tokenizer.decode(request.context) + text
             tokens = tokenizer.with_start(request.context + tokens[len(tokenizer.opening) :])
@@ -89,7 +92,9 @@ class PromptMaker:
             return next(((prompt, n) for prompt, n in attempts if prompt), (whole, 0))
 
         counts = range(1, len(droppable))
-        fewest = bisect_left(counts, True, key=lambda n: len(first_accepted(n)[0].tokens) <= context)
+        fewest = bisect_left(
+            counts, True, key=lambda n: len(first_accepted(n)[0].tokens) <= context
+        )
         return first_accepted(1 + fewest)
 
     def _cut_middle(self, request: Request, prompt: Prompt, context: int) -> Prompt:

@@ -77,7 +77,9 @@ class Tokenizer:
         """A warning if the vocabulary cannot spell some of the text's bytes."""
         lost = sorted(self._unspellable.intersection(text.encode())) if self._unspellable else []
         listed = ", ".join(f"0x{byte:02X}" for byte in lost)
-        return [f"the model has no token for the bytes {listed}, so they were left out"] * bool(lost)
+        return [f"the model has no token for the bytes {listed}, so they were left out"] * bool(
+            lost
+        )
 
     def _parts(self, text: str) -> Iterator[str | int]:
         start = 0

@@ -21,7 +21,9 @@ class CallSyntax(NamedTuple):
 
 
 def new_call_id() -> str:
-    return "call_" + "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
+    return "call_" + "".join(
+        secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8)
+    )
 
 
 class _ObjectFinder:

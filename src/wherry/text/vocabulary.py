@@ -62,7 +62,11 @@ class Vocabulary:
     def added(self) -> dict[str, int]:
         """Tokens that are matched whole, before the rest of a text is split."""
         kinds = {Kind.UNKNOWN.value, Kind.CONTROL.value, Kind.USER_DEFINED.value}
-        return {self.tokens[n]: n for n, kind in enumerate(self.kinds) if kind in kinds and self.tokens[n]}
+        return {
+            self.tokens[n]: n
+            for n, kind in enumerate(self.kinds)
+            if kind in kinds and self.tokens[n]
+        }
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

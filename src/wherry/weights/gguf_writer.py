@@ -44,7 +44,7 @@ def write_gguf(
     for name, source, format, _ in tensors:
         row_bytes = format.row_bytes(source.columns)
         shape, kind = (*source.shape[:-1], row_bytes), gguf.GGMLQuantizationType(format.type_id)
-        writer.add_tensor_info(name, shape, np.dtype(np.uint8), source.rows * row_bytes, kind)  # type: ignore[arg-type]
+        writer.add_tensor_info(name, shape, np.dtype(np.uint8), source.rows * row_bytes, kind)
     done, total = 0, sum(tensor.source.size for tensor in tensors)
     try:
         writer.write_header_to_file()
@@ -78,7 +78,9 @@ def _converted(tensor: Output, pool: ThreadPoolExecutor) -> Bytes:
     def convert(start: int) -> None:
         rows = decode(stored[start : start + step], source.format)
         if not np.isfinite(rows).all():
-            raise ModelFileError(f"{source.name} holds values that are not numbers; download it again")
+            raise ModelFileError(
+                f"{source.name} holds values that are not numbers; download it again"
+            )
         result[start : start + step] = encode(rows, tensor.format)
 
     list(pool.map(convert, range(0, source.rows, step)))

@@ -64,7 +64,8 @@ def _dot(a: Floats, b: Floats) -> Floats:
 def _extreme(columns: Floats) -> Floats:
     """Each column's value of the greatest magnitude."""
     top, bottom = columns.max(0), columns.min(0)
-    return np.where(top > -bottom, top, bottom)
+    extreme: Floats = np.where(top > -bottom, top, bottom)
+    return extreme
 
 
 def _importance(groups: Floats) -> Floats:
@@ -77,7 +78,7 @@ def _fit_through_zero(groups: Floats, low: int, high: int) -> Floats:
     """Each group's step, by weighted least squares on the best of several grids."""
     extreme = _extreme(groups)
     if low == -high:
-        return np.abs(extreme) / high
+        return np.abs(extreme) / np.float32(high)
     importance = _importance(groups)
     weighted, unit = importance * groups, groups * _inverse(extreme)
     best_step, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)
@@ -102,9 +103,15 @@ def _fit_with_offset(groups: Floats, high: int) -> tuple[Floats, Floats]:
     for stretch in _STRETCHES:
         codes = np.rint(unit * (high + stretch)).clip(0, high)
         weighted = importance * codes
-        code_sum, square_sum, agreement = weighted.sum(0), _dot(weighted, codes), _dot(weighted, groups)
+        code_sum, square_sum, agreement = (
+            weighted.sum(0),
+            _dot(weighted, codes),
+            _dot(weighted, groups),
+        )
         determinant = total * square_sum - code_sum * code_sum
-        offset = np.minimum((square_sum * value_sum - code_sum * agreement) * _inverse(determinant), 0)
+        offset = np.minimum(
+            (square_sum * value_sum - code_sum * agreement) * _inverse(determinant), 0
+        )
         step = (agreement - offset * code_sum) * _inverse(square_sum)
         # How far the weighted squared error falls below that of all zeros.
         gain = step * agreement + offset * value_sum

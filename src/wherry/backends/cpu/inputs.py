@@ -80,7 +80,9 @@ class StepInputs:
         _require(0 < len(ids) == len(positions) <= self._limits.step_tokens, "a bad token count")
         _require(len(outputs) <= self._limits.step_outputs, "too many outputs")
         _require(min(ids) >= 0 and max(ids) < self._vocabulary_size, "an unknown token")
-        _require(min(positions) >= 0 and max(positions) < self._graph.context_length, "a bad position")
+        _require(
+            min(positions) >= 0 and max(positions) < self._graph.context_length, "a bad position"
+        )
 
         self.ids.fill(ids)
         self.positions.fill(positions)

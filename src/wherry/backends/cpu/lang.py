@@ -61,13 +61,15 @@ def _comparison(test: str) -> Callable[[Value, Operand], Value]:
     def apply(left: Value, right: Operand) -> Value:
         sign = "" if test in ("eq", "ne") else left.type.kind[0]
         opcode = f"fcmp o{test}" if left.type.kind == "float" else f"icmp {sign}{test}"
-        return left.function.emit(BOOL[left.type.lanes], f"{opcode} {left}, {left.like(right).name}")
+        return left.function.emit(
+            BOOL[left.type.lanes], f"{opcode} {left}, {left.like(right).name}"
+        )
 
     return apply
 
 
 class Value:
-    """A number or a vector. A Python number or a scalar beside a vector is spread over its lanes."""
+    """A number or a vector. A Python number or a scalar beside a vector fills its lanes."""
 
     def __init__(self, function: Function, type: Type, name: str) -> None:
         self.function, self.type, self.name = function, type, name

@@ -56,13 +56,15 @@ class Lowering:
                     op,
                     self._code(embed, op.table.format, width),
                     table=op.table.raw().ctypes.data,
-                    ids={"token": inputs.ids, "position": inputs.positions}.get(op.by, inputs.zeros),
+                    ids={"token": inputs.ids, "position": inputs.positions}.get(
+                        op.by, inputs.zeros
+                    ),
                     is_given=inputs.is_given if op.by == "token" else inputs.zeros,
                     given=inputs.given,
                 )
             case ops.Norm():
                 code = self._code(rows.norm, width, op.gain.columns, op.bias is not None)
-                gain, bias = _vector(op.gain), op.bias and _vector(op.bias)
+                gain, bias = _vector(op.gain), _vector(op.bias) if op.bias else None
                 self._each_row(op, code, x=op.x, gain=gain, bias=bias, epsilon=op.epsilon)
             case ops.Linear():
                 self._linear(op)
@@ -90,7 +92,7 @@ class Lowering:
             weights=matrix.address,
             tiles=self._tiles_of(op.x, matrix),
             count=self.inputs.counts[op.out.rows].memory,
-            bias=op.bias and _vector(op.bias),
+            bias=_vector(op.bias) if op.bias else None,
             residual=op.residual,
             blocks=matrix.blocks,
             stride=row_stride(op.out.width),

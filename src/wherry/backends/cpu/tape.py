@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +28,8 @@ class Count:
         self._word[0] = value
 
 
-class Work(NamedTuple):
+@dataclass(frozen=True)
+class Work:
     """`count` times `each` items, of which a thread takes no more than `most_at_once`."""
 
     count: Count

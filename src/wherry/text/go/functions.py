@@ -32,7 +32,9 @@ def _equal(left: object, *others: object) -> bool:
         raise TypeError
     for other in others:
         if left is not None and other is not None and not _comparable(left, other):
-            raise ExecutionError(f"{shown(left)[:40]!r} and {shown(other)[:40]!r} cannot be compared")
+            raise ExecutionError(
+                f"{shown(left)[:40]!r} and {shown(other)[:40]!r} cannot be compared"
+            )
         if left == other:
             return True
     return False

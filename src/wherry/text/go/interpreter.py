@@ -77,7 +77,9 @@ class _Run:
         if not is_true(value):
             return self.nodes(block.otherwise, scope)
         if block.keyword != "range":
-            return self.nodes(block.body, scope.new_child({".": value} if block.keyword == "with" else {}))
+            return self.nodes(
+                block.body, scope.new_child({".": value} if block.keyword == "with" else {})
+            )
         for key, item in _entries(value):
             self._budget.step()
             for name, bound in zip(reversed(block.pipeline.variables), (item, key), strict=False):
@@ -97,7 +99,9 @@ class _Run:
             _assign(scope, name, piped[0])
         return piped[0]
 
-    def _value(self, expression: Expression, scope: _Scope, piped: tuple[object, ...] = ()) -> object:
+    def _value(
+        self, expression: Expression, scope: _Scope, piped: tuple[object, ...] = ()
+    ) -> object:
         self._budget.step()
         match expression:
             case Constant():

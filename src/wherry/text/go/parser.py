@@ -43,7 +43,7 @@ class _Parser:
         return Tree(self._nodes("")[0], self._definitions)
 
     def _nodes(self, *enders: str) -> tuple[tuple[Node, ...], str]:
-        """Up to one of the keywords, which is returned too. The empty one is the end of the text."""
+        """Up to one of the keywords, which is returned too. The empty one is the text's end."""
         nodes: list[Node] = []
         while True:
             token = self._tokens.popleft()
@@ -54,7 +54,9 @@ class _Parser:
             if keyword not in ("", "end", "else"):
                 nodes += self._action(keyword)
             elif keyword not in enders:
-                problem = f"unexpected {{{{ {keyword} }}}}" if keyword else "an {{ end }} is missing"
+                problem = (
+                    f"unexpected {{{{ {keyword} }}}}" if keyword else "an {{ end }} is missing"
+                )
                 raise template_error(token.line, problem)
             else:
                 if keyword:
@@ -144,7 +146,9 @@ class _Parser:
         if token.kind == "word":
             if token.text not in (*_CONSTANTS, *FUNCTION_NAMES):
                 raise template_error(token.line, f"there is no function {token.text!r}")
-            return Constant(_CONSTANTS[token.text]) if token.text in _CONSTANTS else Call(token.text)
+            return (
+                Constant(_CONSTANTS[token.text]) if token.text in _CONSTANTS else Call(token.text)
+            )
         start: str | Pipeline = "."
         fields = [token.text[1:]] if token.kind == "field" and token.text != "." else []
         if token.kind == "variable":

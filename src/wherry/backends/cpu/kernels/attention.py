@@ -73,7 +73,9 @@ class _Spans:
     def __getitem__(self, item: Value) -> _Span:
         head, index = item // self._count, item % self._count
         record = self._spans + index * 4 * SPAN_FIELDS
-        first_row, length, start, end = (record.load(I32, 4 * n).to(I64) for n in range(SPAN_FIELDS))
+        first_row, length, start, end = (
+            record.load(I32, 4 * n).to(I64) for n in range(SPAN_FIELDS)
+        )
         table = self._tables + self._table_starts.load(I32, index * 4).to(I64) * 4
         cache = self._cache + head * 2 * self._heads.half_bytes
         return _Span(head, first_row, length, start, end, table, cache, self._page_stride)
@@ -238,7 +240,9 @@ class _Attention:
             peaks.value = peaks.value.max(visible(start).pick(score, _HIDDEN))
         peak, sums = peaks.value.fold(Value.max), k.zero(F32[isa.lanes])
         for start in k.loop(first, keys.stop, isa.lanes):
-            weights = visible(start).pick(exp(isa, scores.load(F32[isa.lanes], start * 4) - peak), 0)
+            weights = visible(start).pick(
+                exp(isa, scores.load(F32[isa.lanes], start * 4) - peak), 0
+            )
             scores.store(weights, start * 4)
             sums.value += weights
 

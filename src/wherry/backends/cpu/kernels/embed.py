@@ -44,6 +44,8 @@ def _decode_block(isa: Isa, format: BlockFormat, block: Pointer, target: Pointer
         if format.group_scales:
             scale *= numbers(format.group_scales, group // 4)[group % 4]
         if format.group_offsets and format.offset_scale is not None:
-            offset -= half(format.offset_scale) * numbers(format.group_offsets, group // 4)[group % 4]
+            offset -= (
+                half(format.offset_scale) * numbers(format.group_offsets, group // 4)[group % 4]
+            )
         for quad in range(group * quads, (group + 1) * quads):
             target.store(numbers(format.codes, quad) * scale + offset, quad * 16)

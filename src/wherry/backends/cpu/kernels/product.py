@@ -9,7 +9,18 @@ from functools import partial
 
 from wherry.backends.cpu.isa import Group, Isa
 from wherry.backends.cpu.kernels.blocks import load_floats
-from wherry.backends.cpu.lang import F32, I32, I64, U16, U32, Index, Kernel, Pointer, Value, Variable
+from wherry.backends.cpu.lang import (
+    F32,
+    I32,
+    I64,
+    U16,
+    U32,
+    Index,
+    Kernel,
+    Pointer,
+    Value,
+    Variable,
+)
 from wherry.backends.cpu.panels import STRIP, FloatPanel, IntegerPanel, Panel
 
 # How far ahead of the arithmetic the weights are fetched, in bytes.
@@ -117,8 +128,8 @@ class _IntegerBlock:
             _prefetch(self._codes(strip), panel.strip_bytes)
             here = multipliers + strip * (STRIP // format.group * size)
             sums = self._dots([dot.value for dot in dots], strip, partial(self._vector, here))
-            for dot, total in zip(dots, sums, strict=True):
-                dot.value = total
+            for dot, grown in zip(dots, sums, strict=True):
+                dot.value = grown
 
         scale, *offset_scale = self._halves()
         scales, offsets = self._group_pairs(0), self._group_pairs(1) if offset_scale else []

@@ -69,11 +69,15 @@ def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
             factor = epsilon.like(1) / sqrt(squares / span + epsilon)
             for at, lanes in k.strips(span, isa.lanes):
                 scaled = source.load(F32[lanes], at * 4) * factor * gain.load(F32[lanes], at * 4)
-                target.store(scaled + bias.load(F32[lanes], at * 4) if is_centred else scaled, at * 4)
+                target.store(
+                    scaled + bias.load(F32[lanes], at * 4) if is_centred else scaled, at * 4
+                )
     return k
 
 
-def _total(isa: Isa, k: Kernel, source: Pointer, count: int, add: Callable[[Value, Value], Value]) -> Value:
+def _total(
+    isa: Isa, k: Kernel, source: Pointer, count: int, add: Callable[[Value, Value], Value]
+) -> Value:
     wide = 4 * isa.lanes
     totals = {lanes: k.zero(F32[lanes]) for lanes in (wide, count % wide) if lanes}
     for at, lanes in k.strips(count, wide):

@@ -1,0 +1,90 @@
+"""The table of routes."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from wherry.api import anthropic
+from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
+from wherry.api.ollama import catalog, encoding, manage, text
+from wherry.api.ollama.wire import DIALECT as OLLAMA
+from wherry.api.openai import completions, models, responses
+from wherry.api.openai.wire import DIALECT as OPENAI
+from wherry.errors import WherryError
+from wherry.messages import Failed
+from wherry.residency.residency import Residency
+from wherry.store.store import Store
+
+_log = logging.getLogger(__name__)
+
+_ROUTES: list[tuple[str, str, Handler, Dialect]] = [
+    ("GET", "/", catalog.root, OLLAMA),
+    ("GET", "/api/version", catalog.version, OLLAMA),
+    ("GET", "/api/status", catalog.status, OLLAMA),
+    ("GET", "/api/tags", catalog.tags, OLLAMA),
+    ("GET", "/api/ps", catalog.ps, OLLAMA),
+    ("POST", "/api/show", catalog.show, OLLAMA),
+    ("POST", "/api/generate", text.generate, OLLAMA),
+    ("POST", "/api/chat", text.chat, OLLAMA),
+    ("POST", "/api/embed", encoding.embed, OLLAMA),
+    ("POST", "/api/embeddings", encoding.embeddings, OLLAMA),
+    ("POST", "/api/tokenize", encoding.tokenize, OLLAMA),
+    ("POST", "/api/detokenize", encoding.detokenize, OLLAMA),
+    ("HEAD POST", "/api/blobs/{digest}", manage.blob, OLLAMA),
+    ("POST", "/api/create", manage.create, OLLAMA),
+    ("POST", "/api/copy", manage.copy, OLLAMA),
+    ("DELETE", "/api/delete", manage.delete, OLLAMA),
+    ("POST", "/api/pull", manage.pull, OLLAMA),
+    ("POST", "/api/push", manage.push, OLLAMA),
+    ("POST", "/v1/chat/completions", completions.chat, OPENAI),
+    ("POST", "/v1/completions", completions.complete, OPENAI),
+    ("POST", "/v1/embeddings", models.embeddings, OPENAI),
+    ("GET", "/v1/models", models.listing, OPENAI),
+    ("GET", "/v1/models/{name:path}", models.one, OPENAI),
+    ("POST", "/v1/audio/{task}", models.media, OPENAI),
+    ("POST", "/v1/images/{task}", models.media, OPENAI),
+    ("POST", "/v1/responses", responses.respond, responses.DIALECT),
+    ("POST", "/v1/messages", anthropic.messages, anthropic.DIALECT),
+    ("POST", "/v1/messages/count_tokens", anthropic.count_tokens, anthropic.DIALECT),
+]
+
+
+def make_app(store: Store) -> Starlette:
+    residency = Residency()
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        residency.prepare()
+        try:
+            await asyncio.to_thread(store.tidy)
+        except WherryError as error:
+            _log.warning("%s", error)
+        yield
+        await residency.close()
+
+    routes = [
+        Route(path, Endpoint(handler, dialect, store, residency), methods=methods.split())
+        for methods, path, handler, dialect in _ROUTES
+    ]
+    return Starlette(
+        routes=routes, lifespan=lifespan, exception_handlers={HTTPException: _no_route}
+    )
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path, allowed = request.url.path, (error.headers or {}).get("Allow")
+    message = (
+        f"{path} takes {allowed}, not {request.method}" if allowed else f"route {path} not found"
+    )
+    dialect = OPENAI if path.startswith("/v1/") else OLLAMA
+    response = json_response(dialect.error(Failed(message, error.status_code)), error.status_code)
+    response.headers.update(error.headers or {})
+    return response

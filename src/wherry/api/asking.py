@@ -1,0 +1,166 @@
+"""Asks a stored model for something. Every dialect comes through here."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from wherry.api.exchange import Exchange
+from wherry.messages import (
+    Delta,
+    Detokenize,
+    Embed,
+    Embedded,
+    Event,
+    Failed,
+    Finished,
+    Job,
+    Request,
+    Started,
+    Tokenize,
+    Tokenized,
+    is_last,
+    join_deltas,
+)
+from wherry.residency.residency import Lease
+from wherry.runner.profile import Profile
+from wherry.store.names import ModelName
+from wherry.store.store import Store
+from wherry.store.stored import StoredModel
+from wherry.units import parse_keep_alive
+
+E = TypeVar("E", Started, Embedded, Tokenized)
+
+
+class Events:
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self._queue: asyncio.Queue[Event] = asyncio.Queue()
+
+    def put(self, event: Event) -> None:
+        self._queue.put_nowait(event)
+        # The model is free from here on, however slowly the client reads.
+        if is_last(event):
+            self._lease.release()
+
+    async def next(self) -> Event:
+        if isinstance(event := await self._queue.get(), Failed):
+            raise event.error()
+        return event
+
+    async def expect(self, kind: type[E]) -> E:
+        event = await self.next()
+        assert isinstance(event, kind)
+        return event
+
+
+class Reply:
+    """A generation that has been accepted. `finished` is set once its deltas have been read."""
+
+    finished: Finished
+
+    def __init__(self, events: Events, started: Started, warnings: list[str]) -> None:
+        self.prompt_tokens = started.prompt_tokens
+        self.has_calls = False
+        self._events, self._warnings = events, warnings
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._warnings + self.finished.warnings
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        while isinstance(event := await self._events.next(), Delta):
+            self.has_calls = self.has_calls or bool(event.tool_calls)
+            yield event
+        assert isinstance(event, Finished)
+        self.finished = event
+
+    async def whole(self) -> Delta:
+        return join_deltas([delta async for delta in self])
+
+
+class Target:
+    """A model, with one request's options."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        model: StoredModel,
+        profile: Profile,
+        options: Mapping[str, object],
+        keep_alive: float | str | None,
+    ) -> None:
+        self.model, self.profile = model, profile
+        self.options, self.warnings = profile.options(options)
+        self.keep_alive = None if keep_alive is None else parse_keep_alive(keep_alive)
+        self.load_ns = 0
+        self._exchange = exchange
+
+    @classmethod
+    async def named(
+        cls,
+        exchange: Exchange,
+        name: str,
+        options: Mapping[str, object] | None = None,
+        keep_alive: float | str | None = None,
+    ) -> "Target":
+        model, profile = await asyncio.to_thread(read_model, exchange.store, name)
+        return cls(exchange, model, profile, options or {}, keep_alive)
+
+    @property
+    def total_ns(self) -> int:
+        return time.monotonic_ns() - self._exchange.arrived_ns
+
+    async def load(self) -> None:
+        lease = self._lease()
+        await lease.runner()
+        lease.release()
+
+    async def generate(self, request: Request, seed_step: int = 0) -> Reply:
+        """`seed_step` tells apart several replies to one seeded request."""
+        seed = self.options.seed
+        options = (
+            self.options if seed == -1 else replace(self.options, seed=(seed + seed_step) % 2**63)
+        )
+        events = await self._submit(self.profile.complete(replace(request, options=options)))
+        return Reply(events, await events.expect(Started), self.warnings)
+
+    async def render(self, request: Request) -> Tokenized:
+        request = replace(request, options=self.options, render_only=True)
+        return await (await self._submit(self.profile.complete(request))).expect(Tokenized)
+
+    async def embed(self, texts: list[str], truncate: bool) -> Embedded:
+        self.profile.require("embedding")
+        if not texts:
+            await self.load()
+            return Embedded([], 0, 0, self.warnings)
+        result = await (await self._submit(Embed(texts, self.options, truncate))).expect(Embedded)
+        return replace(result, warnings=self.warnings + result.warnings)
+
+    async def convert(self, job: Tokenize | Detokenize) -> Tokenized:
+        return await (await self._submit(job)).expect(Tokenized)
+
+    def _lease(self) -> Lease:
+        residency = self._exchange.residency
+        lease = residency.lease(self.model, self.profile, self.options, self.keep_alive)
+        self._exchange.resources.callback(lease.release)
+        return lease
+
+    async def _submit(self, job: Job) -> Events:
+        lease = self._lease()
+        runner = await lease.runner()
+        self.load_ns = self.total_ns
+        self.warnings += [warning for warning in lease.warnings if warning not in self.warnings]
+        events = Events(lease)
+        self._exchange.resources.callback(runner.cancel, runner.submit(job, events.put))
+        return events
+
+
+def read_model(store: Store, name: str) -> tuple[StoredModel, Profile]:
+    """Reads files, so it is called off the event loop."""
+    model = store.get(ModelName.parse(name))
+    profile = Profile.of(model)
+    _ = profile.capabilities
+    return model, profile

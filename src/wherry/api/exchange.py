@@ -1,0 +1,161 @@
+"""One HTTP request from start to end: its body, its reply, its errors, and a client that leaves."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from wherry.conversation import read
+from wherry.errors import BusyError, RequestError, TooLargeError, WherryError
+from wherry.messages import Failed, Json
+from wherry.residency.residency import Residency
+from wherry.store.store import Store
+from wherry.units import format_size
+
+T = TypeVar("T")
+
+_log = logging.getLogger(__name__)
+MAX_BODY_BYTES = 128_000_000
+HEARTBEAT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How one family of routes writes streams and errors."""
+
+    media_type: str
+    line: Callable[[Json], bytes]
+    error: Callable[[Failed], Json]
+    ending: bytes = b""
+    # Sent when a stream has been quiet for a while, so that the client does not give up.
+    heartbeat: Json | None = None
+
+
+@dataclass
+class Exchange:
+    request: Request
+    store: Store
+    residency: Residency
+    # Closed when the reply has been sent, or the client has left.
+    resources: AsyncExitStack = field(default_factory=AsyncExitStack)
+    arrived_ns: int = field(default_factory=time.monotonic_ns)
+    is_read: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def body(self, type: type[T]) -> T:
+        """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
+        data = bytearray()
+        async for piece in self.request.stream():
+            data += piece
+            if len(data) > MAX_BODY_BYTES:
+                raise TooLargeError(f"the request is over {format_size(MAX_BODY_BYTES)}; send less")
+        self.is_read.set()
+        document = read(_decoded(data), Json)
+        return read({k.lower(): value for k, value in document.items() if value is not None}, type)
+
+
+def _decoded(data: bytearray) -> object:
+    try:
+        try:
+            return msgspec.json.decode(data)
+        except (msgspec.DecodeError, UnicodeError):
+            # Clients send byte order marks, and strings that were cut in the middle of an emoji.
+            text = data.decode(json.detect_encoding(data), errors="replace")
+            text = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
+            return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the request's body is not JSON: {error}") from None
+
+
+Result = Json | Response | AsyncIterator[Json]
+Handler = Callable[[Exchange], Awaitable[Result]]
+
+
+def json_response(document: Json, status: int = 200) -> Response:
+    headers = {"Retry-After": "1"} if status == BusyError.status else None
+    return Response(msgspec.json.encode(document), status, headers, "application/json")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    handler: Handler
+    dialect: Dialect
+    store: Store
+    residency: Residency
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(Request(scope, receive), self.store, self.residency)
+        answering = asyncio.create_task(self._answer(exchange, send))
+        watching = asyncio.create_task(_until_gone(exchange))
+        try:
+            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            watching.cancel()
+            await asyncio.wait((answering,))
+            await exchange.resources.aclose()
+
+    async def _answer(self, exchange: Exchange, send: Send) -> None:
+        request = exchange.request
+        try:
+            result = await self.handler(exchange)
+            if isinstance(result, AsyncIterator):
+                # Until the first line is there, a failure can still have its own status.
+                await self._stream(await anext(result), result, send)
+                return
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure = _failure(error)
+            _log.info(
+                "%s %s: %d, %s", request.method, request.url.path, failure.status, failure.message
+            )
+            result = json_response(self.dialect.error(failure), failure.status)
+        response = result if isinstance(result, Response) else json_response(result)
+        await response(request.scope, request.receive, send)
+
+    async def _stream(self, first: Json, rest: AsyncIterator[Json], send: Send) -> None:
+        dialect = self.dialect
+
+        async def write(data: bytes, is_last: bool = False) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+        async def keep_awake(heartbeat: Json) -> None:
+            while True:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                await write(dialect.line(heartbeat))
+
+        headers = [(b"content-type", dialect.media_type.encode()), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        beating = dialect.heartbeat and asyncio.create_task(keep_awake(dialect.heartbeat))
+        try:
+            await write(dialect.line(first))
+            async for item in rest:
+                await write(dialect.line(item))
+            last = dialect.ending
+        except Exception as error:
+            last = dialect.line(dialect.error(_failure(error)))
+        finally:
+            if beating:
+                beating.cancel()
+        await write(last, is_last=True)
+
+
+async def _until_gone(exchange: Exchange) -> None:
+    await exchange.is_read.wait()
+    while (await exchange.request.receive())["type"] != "http.disconnect":
+        pass
+
+
+def _failure(error: Exception) -> Failed:
+    if not isinstance(error, WherryError):
+        _log.error("a request failed", exc_info=error)
+    return Failed.of(error)

@@ -1,0 +1,148 @@
+"""/api/generate and /api/chat."""
+
+from collections.abc import AsyncIterator, Callable
+from itertools import count
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from wherry.api.asking import Reply, Target
+from wherry.api.exchange import Exchange, Result
+from wherry.api.logprobs import logprob_entries
+from wherry.api.ollama.wire import RunBody, now, present
+from wherry.conversation import (
+    not_supported,
+    read_format,
+    read_logprobs,
+    read_messages,
+    read_think,
+    read_tools,
+)
+from wherry.errors import RequestError
+from wherry.messages import Delta, Json, Message, Request, Tokenized
+
+
+class _TextBody(RunBody, kw_only=True):
+    stream: bool = True
+    format: Any = None
+    think: bool | str | None = None
+    truncate: bool = True
+    shift: bool = True
+    logprobs: bool = False
+    top_logprobs: int = 0
+    render_only: bool = msgspec.field(default=False, name="_debug_render_only")
+
+
+class _Generate(_TextBody, kw_only=True):
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    template: str = ""
+    context: list[int] = msgspec.field(default_factory=list)
+    raw: bool = False
+    images: list[Any] = msgspec.field(default_factory=list)
+
+
+class _Chat(_TextBody, kw_only=True):
+    messages: list[Any] = msgspec.field(default_factory=list)
+    tools: list[Json] = msgspec.field(default_factory=list)
+
+
+async def generate(exchange: Exchange) -> Result:
+    body = await exchange.body(_Generate)
+    if body.images:
+        raise not_supported("images")
+    if body.raw and (body.system or body.template or body.context or body.suffix):
+        raise RequestError("raw mode takes no system, template, suffix or context; leave them out")
+    system = (Message("system", body.system),) if body.system else ()
+    request = Request(
+        messages=(*system, Message("user", body.prompt)),
+        raw=body.prompt if body.raw else None,
+        template=body.template or None,
+        suffix=body.suffix,
+        context=None if body.raw else body.context,
+    )
+
+    def shape(delta: Delta) -> Json:
+        return {"response": delta.text, **present(thinking=delta.thinking)}
+
+    return await _respond(exchange, body, request if body.prompt or body.suffix else None, shape)
+
+
+async def chat(exchange: Exchange) -> Result:
+    body = await exchange.body(_Chat)
+    request = Request(messages=read_messages(body.messages), tools=read_tools(body.tools))
+    indexes = count()
+
+    def shape(delta: Delta) -> Json:
+        calls = [
+            {
+                "id": c.id,
+                "function": {"index": next(indexes), "name": c.name, "arguments": c.arguments},
+            }
+            for c in delta.tool_calls
+        ]
+        extras = present(thinking=delta.thinking, tool_calls=calls)
+        return {"message": {"role": "assistant", "content": delta.text, **extras}}
+
+    return await _respond(exchange, body, request if body.messages else None, shape)
+
+
+def debug_info(rendered: Tokenized) -> Json:
+    return {"_debug_info": {"rendered_template": rendered.text}}
+
+
+async def _respond(
+    exchange: Exchange, body: _TextBody, request: Request | None, shape: Callable[[Delta], Json]
+) -> Result:
+    """With no request, the model is only loaded or unloaded."""
+    target = await Target.named(exchange, body.model, body.options, body.keep_alive)
+
+    def line(delta: Delta, **fields: object) -> Json:
+        logprobs = present(logprobs=logprob_entries(delta.logprobs))
+        return {"model": body.model, "created_at": now(), **shape(delta), **logprobs, **fields}
+
+    if request is None and target.keep_alive == 0:
+        exchange.residency.unload(target.model.name)
+        return line(Delta(), done=True, done_reason="unload")
+    if request is None:
+        await target.load()
+        return line(Delta(), done=True, done_reason="load", **present(warnings=target.warnings))
+    request = replace(
+        request,
+        schema=read_format(body.format),
+        think=read_think(body.think),
+        top_logprobs=read_logprobs(body.logprobs, body.top_logprobs),
+        truncate=body.truncate,
+        shift=body.shift,
+    )
+    if body.render_only:
+        return line(Delta(), done=True, **debug_info(await target.render(request)))
+    reply = await target.generate(request)
+    if not body.stream:
+        return line(await reply.whole(), **_summary(target, reply))
+
+    async def lines() -> AsyncIterator[Json]:
+        async for delta in reply:
+            yield line(delta, done=False)
+        yield line(Delta(), **_summary(target, reply))
+
+    return lines()
+
+
+def _summary(target: Target, reply: Reply) -> Json:
+    finished = reply.finished
+    return {
+        "done": True,
+        "done_reason": finished.reason,
+        **present(context=finished.context),
+        "total_duration": target.total_ns,
+        "load_duration": target.load_ns,
+        "prompt_eval_count": finished.prompt_tokens,
+        "prompt_eval_cached_count": finished.cached_tokens,
+        "prompt_eval_duration": finished.prompt_ns,
+        "eval_count": finished.output_tokens,
+        "eval_duration": finished.output_ns,
+        **present(prompt_truncated_count=finished.truncated_tokens, warnings=reply.warnings),
+    }

@@ -1,0 +1,37 @@
+"""What Ollama's routes have in common."""
+
+from datetime import datetime
+
+import msgspec
+
+from wherry.api.exchange import Dialect
+from wherry.messages import Json
+
+DIALECT = Dialect(
+    "application/x-ndjson",
+    line=lambda document: msgspec.json.encode(document) + b"\n",
+    error=lambda failure: {"error": failure.message},
+)
+
+
+class ModelBody(msgspec.Struct, kw_only=True):
+    model: str = ""
+    # The older spelling.
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        self.model = self.model or self.name
+
+
+class RunBody(ModelBody, kw_only=True):
+    options: Json = {}
+    keep_alive: float | str | None = None
+
+
+def now() -> str:
+    return datetime.now().astimezone().isoformat()
+
+
+def present(**fields: object) -> Json:
+    """Go leaves out the optional fields that are empty."""
+    return {key: value for key, value in fields.items() if value}

@@ -1,0 +1,289 @@
+"""/v1/chat/completions and /v1/completions."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from itertools import count
+from typing import Annotated, Protocol
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from wherry.api.asking import Reply, Target
+from wherry.api.exchange import Exchange, Result
+from wherry.api.foreign import (
+    arguments_text,
+    make_request,
+    new_id,
+    text_of,
+    warnings_field,
+    with_thinking,
+)
+from wherry.api.logprobs import logprob_entries
+from wherry.api.ollama.text import debug_info
+from wherry.api.openai.wire import schema_for, think_for
+from wherry.conversation import WireCall, not_supported, read_logprobs, role_named
+from wherry.errors import RequestError
+from wherry.messages import Delta, Json, Message, Request
+
+MAX_CHOICES = 128
+_SAMPLING = ("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty")
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Body(Struct, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    # Ollama's own fields, for what this dialect has no word for, such as num_ctx.
+    options: Json = {}
+    keep_alive: float | str | None = None
+    render_only: bool = msgspec.field(default=False, name="_debug_render_only")
+
+    async def target(self, exchange: Exchange) -> Target:
+        given = {name: getattr(self, name) for name in _SAMPLING}
+        limit = self.max_completion_tokens
+        given["num_predict"] = self.max_tokens if limit is None else limit
+        options = self.options | {name: value for name, value in given.items() if value is not None}
+        return await Target.named(exchange, self.model, options, self.keep_alive)
+
+    def bias(self) -> dict[int, float]:
+        if not all(token.isdecimal() and len(token) < 10 for token in self.logit_bias):
+            raise RequestError("the keys of logit_bias must be token ids; /api/tokenize gives them")
+        return {int(token): bias for token, bias in self.logit_bias.items()}
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[Json] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    name: str | None = None
+    tool_calls: list[WireCall] | None = None
+    tool_call_id: str | None = None
+
+    def message(self) -> Message:
+        role = role_named(self.role)
+        return Message(
+            role,
+            text_of(self.content),
+            self.reasoning or self.reasoning_content or "",
+            tuple(call.call() for call in self.tool_calls or ()),
+            (self.name or "") if role == "tool" else "",
+            self.tool_call_id or "",
+        )
+
+
+class _Named(Struct):
+    name: str
+
+
+class _Choice(Struct):
+    function: _Named
+
+
+class _Schema(Struct):
+    schema: Json | None = None
+
+
+class _Format(Struct):
+    type: str = "text"
+    json_schema: _Schema | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class _Chat(_Body, kw_only=True):
+    messages: list[_Message] = []
+    tools: list[Json] = []
+    tool_choice: str | _Choice = "auto"
+    response_format: _Format = msgspec.field(default_factory=_Format)
+    reasoning_effort: str | None = None
+    reasoning: _Reasoning | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    modalities: list[str] = []
+
+
+class _Completion(_Body, kw_only=True):
+    prompt: str | list[str] = ""
+    suffix: str = ""
+    logprobs: int | None = None
+    echo: bool = False
+
+
+class _Shape(Protocol):
+    """Writes one choice, whole or in pieces."""
+
+    def __call__(self, delta: Delta, is_whole: bool) -> Json: ...
+
+
+class _ChatShape:
+    def __init__(self) -> None:
+        self._indexes = count()
+        self._opening = {"role": "assistant"}
+
+    def __call__(self, delta: Delta, is_whole: bool) -> Json:
+        message: Json = {**self._opening, "content": delta.text}
+        self._opening = {}
+        if delta.thinking:
+            message["reasoning"] = delta.thinking
+        for call in delta.tool_calls:
+            function = {"name": call.name, "arguments": arguments_text(call)}
+            entry = {"index": next(self._indexes), "id": call.id, "type": "function"}
+            message.setdefault("tool_calls", []).append(entry | {"function": function})
+        logprobs = {"content": logprob_entries(delta.logprobs)} if delta.logprobs else None
+        return {"message" if is_whole else "delta": message, "logprobs": logprobs}
+
+
+class _TextShape:
+    def __init__(self, echo: str) -> None:
+        self._echo, self._offset = echo, len(echo)
+
+    def __call__(self, delta: Delta, is_whole: bool) -> Json:
+        offsets = []
+        for entry in delta.logprobs:
+            offsets.append(self._offset)
+            self._offset += len(entry.token)
+        logprobs = {
+            "tokens": [entry.token for entry in delta.logprobs],
+            "token_logprobs": [entry.logprob for entry in delta.logprobs],
+            "top_logprobs": [{x.token: x.logprob for x in e.alternatives} for e in delta.logprobs],
+            "text_offset": offsets,
+        }
+        text, self._echo = self._echo + delta.text, ""
+        thinking = {"reasoning": delta.thinking} if delta.thinking else {}
+        return {"text": text, **thinking, "logprobs": logprobs if offsets else None}
+
+
+async def chat(exchange: Exchange) -> Result:
+    body = await exchange.body(_Chat)
+    if "audio" in body.modalities:
+        raise not_supported("audio outputs")
+    messages, choice = [message.message() for message in body.messages], body.tool_choice
+    if isinstance(choice, str):
+        request = make_request(messages, body.tools, choice)
+    else:
+        request = make_request(messages, body.tools, "required", choice.function.name)
+    format = body.response_format
+    request = replace(
+        request,
+        schema=schema_for(format.type, format.json_schema.schema if format.json_schema else None),
+        top_logprobs=read_logprobs(body.logprobs, body.top_logprobs),
+        logit_bias=body.bias(),
+    )
+    target = await body.target(exchange)
+    effort = body.reasoning_effort or (body.reasoning.effort if body.reasoning else None)
+    request = with_thinking(request, target, think_for(effort))
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    choices = [(request, _ChatShape()) for _ in range(body.n)]
+    return await _respond(
+        exchange, body, target, list(choices), {"id": new_id("chatcmpl-"), "object": kind}
+    )
+
+
+async def complete(exchange: Exchange) -> Result:
+    body = await exchange.body(_Completion)
+    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    if not 0 < len(prompts) * body.n <= MAX_CHOICES:
+        raise RequestError(f"the number of prompts times n must be from 1 to {MAX_CHOICES}")
+    if body.echo and body.logprobs is not None:
+        raise RequestError("a prompt's own logprobs are not supported yet; leave out echo")
+    top_logprobs = read_logprobs(body.logprobs is not None, body.logprobs or 0)
+    choices: list[tuple[Request, _Shape]] = []
+    for prompt in prompts:
+        request = make_request([Message("user", prompt)], [], "auto")
+        request = replace(
+            request, suffix=body.suffix, top_logprobs=top_logprobs, logit_bias=body.bias()
+        )
+        choices += [(request, _TextShape(prompt if body.echo else "")) for _ in range(body.n)]
+    head = {"id": new_id("cmpl-"), "object": "text_completion"}
+    return await _respond(exchange, body, await body.target(exchange), choices, head)
+
+
+async def _respond(
+    exchange: Exchange,
+    body: _Body,
+    target: Target,
+    choices: list[tuple[Request, _Shape]],
+    head: Json,
+) -> Result:
+    head |= {"created": int(time.time()), "model": body.model}
+    requests, shapes = zip(*choices, strict=True)
+    if body.render_only:
+        return head | debug_info(await target.render(requests[0]))
+    replies = [await target.generate(request, n % body.n) for n, request in enumerate(requests)]
+
+    def choice(index: int, delta: Delta, is_last: bool) -> Json:
+        reason = _finish_reason(replies[index]) if is_last else None
+        return {"index": index, **shapes[index](delta, not body.stream), "finish_reason": reason}
+
+    async def chunks() -> AsyncIterator[Json]:
+        async for index, delta in _interleaved(exchange, replies):
+            warnings = {} if delta else warnings_field(replies[index])
+            yield head | {"choices": [choice(index, delta or Delta(), not delta)], **warnings}
+        if body.stream_options and body.stream_options.include_usage:
+            yield head | {"choices": [], "usage": _usage(replies, body.n)}
+
+    if body.stream:
+        return chunks()
+    whole = [choice(index, await reply.whole(), True) for index, reply in enumerate(replies)]
+    return head | {"choices": whole, "usage": _usage(replies, body.n), **warnings_field(replies[0])}
+
+
+async def _interleaved(
+    exchange: Exchange, replies: list[Reply]
+) -> AsyncIterator[tuple[int, Delta | None]]:
+    """Each reply's deltas as they come, and then None."""
+    arrivals: asyncio.Queue[tuple[int, Delta | None] | Exception] = asyncio.Queue()
+
+    async def forward(index: int, reply: Reply) -> None:
+        try:
+            async for delta in reply:
+                arrivals.put_nowait((index, delta))
+            arrivals.put_nowait((index, None))
+        except Exception as error:
+            arrivals.put_nowait(error)
+
+    for index, reply in enumerate(replies):
+        exchange.resources.callback(asyncio.create_task(forward(index, reply)).cancel)
+    for _ in replies:
+        while True:
+            if isinstance(arrival := await arrivals.get(), Exception):
+                raise arrival
+            yield arrival
+            if arrival[1] is None:
+                break
+
+
+def _finish_reason(reply: Reply) -> str:
+    reason = reply.finished.reason
+    return "tool_calls" if reply.has_calls and reason == "stop" else reason
+
+
+def _usage(replies: list[Reply], per_prompt: int) -> Json:
+    firsts = [reply.finished for reply in replies[::per_prompt]]
+    prompt = sum(finished.prompt_tokens for finished in firsts)
+    output = sum(reply.finished.output_tokens for reply in replies)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": output,
+        "total_tokens": prompt + output,
+        "prompt_tokens_details": {"cached_tokens": sum(first.cached_tokens for first in firsts)},
+    }

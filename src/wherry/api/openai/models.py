@@ -1,0 +1,73 @@
+"""/v1/models and /v1/embeddings, and the routes for what wherry cannot do."""
+
+import asyncio
+import base64
+import struct
+from typing import Literal
+
+import msgspec
+
+from wherry.api.asking import Target
+from wherry.api.exchange import Exchange
+from wherry.conversation import not_supported
+from wherry.errors import RequestError
+from wherry.messages import Json
+from wherry.store.names import ModelName
+from wherry.store.stored import StoredModel
+from wherry.vectors import unit_vectors
+
+
+class _Embeddings(msgspec.Struct):
+    model: str = ""
+    input: str | list[str | int | list[int]] = ""
+    dimensions: int = 0
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+async def listing(exchange: Exchange) -> Json:
+    return {
+        "object": "list",
+        "data": list(map(_entry, await asyncio.to_thread(exchange.store.all))),
+    }
+
+
+async def one(exchange: Exchange) -> Json:
+    name = ModelName.parse(exchange.request.path_params["name"])
+    return _entry(await asyncio.to_thread(exchange.store.get, name))
+
+
+def _entry(model: StoredModel) -> Json:
+    created, owner = int(model.modified.timestamp()), model.name.namespace
+    return {"id": str(model.name), "object": "model", "created": created, "owned_by": owner}
+
+
+async def embeddings(exchange: Exchange) -> Json:
+    body = await exchange.body(_Embeddings)
+    inputs = [body.input] if isinstance(body.input, str) else body.input
+    texts = [text for text in inputs if isinstance(text, str)]
+    if len(texts) < len(inputs):
+        raise RequestError(
+            "input holds token ids, which belong to another model's vocabulary; send text "
+            "(in LangChain, set check_embedding_ctx_length=False)"
+        )
+    if not body.input:
+        raise RequestError("input is empty; give a text or a list of texts")
+    result = await (await Target.named(exchange, body.model)).embed(texts, truncate=False)
+    data = [
+        {
+            "object": "embedding",
+            "index": index,
+            "embedding": vector if body.encoding_format == "float" else _packed(vector),
+        }
+        for index, vector in enumerate(unit_vectors(result.vectors, body.dimensions))
+    ]
+    usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
+    return {"object": "list", "data": data, "model": body.model, "usage": usage}
+
+
+def _packed(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+
+
+async def media(_: Exchange) -> Json:
+    raise not_supported("images and audio")

@@ -1,0 +1,88 @@
+"""Listens for requests, as `wherry serve` or for the lifetime of one command."""
+
+import errno
+import ipaddress
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from wherry import settings
+from wherry.api.app import make_app
+from wherry.api.guard import Guard
+from wherry.errors import WherryError
+from wherry.logs import log_to_stderr
+from wherry.settings import Address
+from wherry.store.store import Store
+from wherry.version import VERSION
+
+_log = logging.getLogger(__name__)
+# How long open requests may go on after the server is told to stop.
+_GRACE_SECONDS = 5
+
+
+def serve() -> None:
+    log_to_stderr(logging.INFO)
+    address, store = settings.address(), Store.from_settings()
+    listener = _listen(address)
+    server = _server(listener, store)
+    _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
+    if not _is_loopback(listener):
+        _log.warning("other machines can reach this server, and it has no authentication")
+    for variable in settings.without_effect():
+        _log.warning("%s has no effect in wherry", variable)
+    server.run([listener])
+
+
+@contextmanager
+def private_server() -> Iterator[Address]:
+    """On a free port, so that other programs do not come to rely on it."""
+    log_to_stderr(logging.WARNING)
+    listener = _listen(Address(port=0))
+    server = _server(listener, Store.from_settings())
+    thread = threading.Thread(target=server.run, args=([listener],), name="wherry-server")
+    thread.start()
+    try:
+        yield Address(port=listener.getsockname()[1])
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def _listen(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server((address.host, address.port), family=family, backlog=2048)
+    except OSError as error:
+        remedy = "stop the Ollama or wherry that is there, or " * (error.errno == errno.EADDRINUSE)
+        cause = str(error.strerror).partition(" (")[0]
+        raise WherryError(
+            f"cannot listen on {address.host}:{address.port} ({cause}); "
+            f"{remedy}set WHERRY_HOST to another address"
+        ) from None
+    # Connections inherit this. Without it, a token can wait 40 ms for the one before to be acked.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def _server(listener: socket.socket, store: Store) -> uvicorn.Server:
+    settings.check()
+    config = uvicorn.Config(
+        Guard(make_app(store), settings.origins(), _is_loopback(listener)),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        ws="none",
+        # Clients keep idle connections for a while, and fail if one is closed as they reuse it.
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    return uvicorn.Server(config)

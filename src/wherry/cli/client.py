@@ -1,0 +1,121 @@
+"""A client of the HTTP API. It uses only the standard library, which is quick to import."""
+
+import http.client
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from wherry import settings
+from wherry.cli.terminal import note
+from wherry.errors import WherryError, error_with_status
+from wherry.settings import Address
+
+Json = dict[str, Any]
+_LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
+_CONNECT_SECONDS = 10
+
+
+class NoServerError(WherryError):
+    pass
+
+
+class Client:
+    def __init__(self, address: Address) -> None:
+        self._address = address
+
+    def call(self, method: str, path: str, body: Json | None = None) -> Json:
+        with self._open(method, path, _encoded(body)) as response:
+            return self._document(response.read() or b"{}")
+
+    def stream(self, path: str, body: Json) -> Iterator[Json]:
+        """Closing the iterator closes the connection, which cancels the request."""
+        with self._open("POST", path, _encoded(body)) as response:
+            document: Json = {}
+            for line in response:
+                yield (document := self._document(line))
+            if not document.get("done") and document.get("status") != "success":
+                raise WherryError("the server stopped in the middle of its reply; see its log")
+
+    def upload(self, digest: str, pieces: Iterable[bytes]) -> None:
+        with self._open("POST", f"/api/blobs/{digest}", pieces):
+            pass
+
+    @contextmanager
+    def _open(
+        self, method: str, path: str, body: bytes | Iterable[bytes] | None
+    ) -> Iterator[http.client.HTTPResponse]:
+        address = self._address
+        kind = (
+            http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
+        )
+        with closing(
+            kind(address.client_host, address.port, timeout=_CONNECT_SECONDS)
+        ) as connection:
+            try:
+                connection.connect()
+            except OSError as error:
+                raise NoServerError(
+                    f"no server answers at {address.url} ({error.strerror or error}); "
+                    "start one with `wherry serve`, or set WHERRY_HOST"
+                ) from None
+            # A load or a long prompt can take any time.
+            connection.sock.settimeout(None)
+            try:
+                connection.request(
+                    method, address.path + path, body, {"Content-Type": "application/json"}
+                )
+                response = connection.getresponse()
+                if response.status >= 400:
+                    raise error_with_status(response.status, _complaint(response))
+                yield response
+            except (OSError, http.client.HTTPException) as error:
+                raise WherryError(
+                    f"the connection to {address.url} broke ({error!r}); see the server's log"
+                ) from None
+
+    def _document(self, data: bytes) -> Json:
+        try:
+            document: Json = dict(json.loads(data))
+        except (ValueError, TypeError):
+            raise WherryError(
+                f"{self._address.url} is not a wherry server; check WHERRY_HOST"
+            ) from None
+        if "error" in document:
+            raise WherryError(str(document["error"]))
+        return document
+
+
+def _encoded(body: Json | None) -> bytes | None:
+    return None if body is None else json.dumps(body).encode()
+
+
+def _complaint(response: http.client.HTTPResponse) -> str:
+    try:
+        return str(json.loads(response.read())["error"])
+    except (ValueError, LookupError, TypeError):
+        return f"the server answered {response.status} {response.reason}"
+
+
+def running_server() -> Client:
+    return Client(settings.address())
+
+
+@contextmanager
+def any_server() -> Iterator[Client]:
+    """The server that is listening, or else one that lasts as long as this command."""
+    client, address = running_server(), settings.address()
+    try:
+        is_ours = "wherry" in client.call("GET", "/api/version")
+    except NoServerError:
+        if address.host not in _LOCAL_HOSTS:
+            raise
+    else:
+        if is_ours or settings.is_address_chosen():
+            yield client
+            return
+        note(f"Ollama is listening at {address.url}, so wherry uses a server of its own")
+    from wherry.api.server import private_server
+
+    with private_server() as own:
+        yield Client(own)

@@ -1,0 +1,89 @@
+"""Brings local files and Modelfiles to the server."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from wherry.cli.client import Client, Json
+from wherry.cli.progress import Show, progress
+from wherry.errors import NotFoundError, RequestError
+from wherry.files import as_path
+from wherry.store.local import check_runnable, known_digest, local_name, model_files
+from wherry.store.modelfile import Modelfile, parse_modelfile
+from wherry.store.names import ModelName
+
+_PIECE_BYTES = 4 << 20
+
+
+def create(client: Client, name: str, file: Path | None, quantize: str | None) -> None:
+    ModelName.parse(name)
+    path, modelfile = _read_modelfile(file)
+    body = {"model": name, "quantize": quantize, **modelfile.fields}
+    source = path.parent / Path(modelfile.source).expanduser()
+    with progress() as show:
+        if as_path(modelfile.source) or source.exists():
+            files = model_files(source)
+            body["files"] = _digests(files, show)
+            _upload(client, files, body["files"], show)
+        else:
+            body["from"] = modelfile.source
+        for status in client.stream("/api/create", body):
+            show(status)
+
+
+def imported(client: Client, path: Path) -> str:
+    """The name of the model that these files make. They are imported only the first time."""
+    files = model_files(path)
+    check_runnable(files)
+    digests = {name: known_digest(file) for name, file in files.items()}
+    name = local_name(path, digests)
+    if all(entry["name"] != name for entry in client.call("GET", "/api/tags")["models"]):
+        with progress() as show:
+            show({"status": f"importing {path} as {name}"})
+            _upload(client, files, digests, show)
+            for status in client.stream("/api/create", {"model": name, "files": digests}):
+                show(status)
+    return name
+
+
+def _read_modelfile(given: Path | None) -> tuple[Path, Modelfile]:
+    path = given or Path("Modelfile")
+    path = path / "Modelfile" if path.is_dir() else path
+    if not given and not path.exists() and any(Path().glob("*.safetensors")):
+        return path, Modelfile(".")
+    try:
+        with path.open("rb") as file:
+            if (start := file.read(4)) == b"GGUF":
+                raise RequestError(f"{path} is a model; give a Modelfile with the line FROM {path}")
+            return path, parse_modelfile(start + file.read())
+    except OSError as error:
+        raise RequestError(
+            f"{path} cannot be read ({error.strerror}); name a Modelfile with -f"
+        ) from None
+
+
+def _digests(files: dict[str, Path], show: Show) -> dict[str, str]:
+    show({"status": "gathering model components"})
+    return {
+        # `show --modelfile` names a blob, which the server knows by that name.
+        name: name.replace("-", ":")
+        if re.fullmatch("sha256-[0-9a-f]{64}", name)
+        else known_digest(path)
+        for name, path in files.items()
+    }
+
+
+def _upload(client: Client, files: dict[str, Path], digests: Json, show: Show) -> None:
+    for name, path in files.items():
+        try:
+            client.call("HEAD", f"/api/blobs/{digests[name]}")
+        except NotFoundError:
+            client.upload(digests[name], _pieces(name, path, show))
+
+
+def _pieces(name: str, path: Path, show: Show) -> Iterator[bytes]:
+    total = path.stat().st_size
+    with path.open("rb") as file:
+        while piece := file.read(_PIECE_BYTES):
+            yield piece
+            show({"status": f"copying {name}", "total": total, "completed": file.tell()})

@@ -1,0 +1,21 @@
+"""The entry point, which turns failures into one line and an exit status."""
+
+import sys
+
+from wherry.cli.commands import app
+from wherry.cli.terminal import note
+from wherry.errors import WherryError
+
+# As in Go, these stand alone or take their value after an equals sign.
+_OPTIONAL_VALUES = ("--think", "--truncate")
+
+
+def main() -> None:
+    given = sys.argv[1:]
+    end = given.index("--") if "--" in given else len(given)
+    flagged = [f"{word}=true" if word in _OPTIONAL_VALUES else word for word in given[:end]]
+    try:
+        app(flagged + given[end:], prog_name="wherry")
+    except WherryError as error:
+        note(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,56 @@
+"""`wherry run`: finds the model, then answers one prompt or opens the chat prompt."""
+
+import json
+import sys
+
+from wherry.cli.answer import Asker, warn_of
+from wherry.cli.client import Client, Json
+from wherry.cli.terminal import say
+from wherry.errors import NotFoundError, RequestError
+from wherry.files import as_path
+
+
+def find_model(client: Client, model: str, insecure: bool = False) -> tuple[str, Json]:
+    """Its name and description. A path is imported, and an absent name is pulled."""
+    if path := as_path(model):
+        from wherry.cli.importing import imported
+
+        model = imported(client, path)
+    try:
+        return model, client.call("POST", "/api/show", {"model": model})
+    except NotFoundError:
+        from wherry.cli.progress import follow
+
+        follow(client.stream("/api/pull", {"model": model, "insecure": insecure}))
+        return model, client.call("POST", "/api/show", {"model": model})
+
+
+def read_prompt(words: list[str]) -> str:
+    """What is piped in comes first."""
+    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
+    try:
+        piped = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"byte {error.start} of the input is not UTF-8; convert it to UTF-8"
+        ) from None
+    return " ".join(filter(None, (piped, *words)))
+
+
+def run(asker: Asker, shown: Json, prompt: str, embedding: Json) -> None:
+    if "embedding" in shown.get("capabilities", []):
+        if not prompt:
+            raise RequestError(f"{asker.model} is an embedding model; give it a text to embed")
+        reply = asker.client.call("POST", "/api/embed", asker.request(input=prompt, **embedding))
+        warn_of(reply)
+        say(json.dumps(reply["embeddings"][0]))
+    elif embedding:
+        raise RequestError("--dimensions and --truncate are for embedding models; leave them out")
+    elif prompt:
+        asker.ask("/api/generate", {}, prompt=prompt)
+    elif sys.stdin.isatty() and sys.stdout.isatty():
+        from wherry.cli.repl import converse
+
+        converse(asker, shown)
+    else:
+        asker.load()

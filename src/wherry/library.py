@@ -1,0 +1,222 @@
+"""A model in the caller's own process."""
+
+import os
+import queue
+import shutil
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from msgspec.structs import replace
+
+from wherry import machine, settings
+from wherry.conversation import read_format, read_messages, read_think, read_tools
+from wherry.errors import NotFoundError, RequestError, WherryError
+from wherry.files import as_path
+from wherry.messages import (
+    Delta,
+    Embed,
+    Embedded,
+    Event,
+    Failed,
+    Finished,
+    Job,
+    Message,
+    Request,
+    ToolCall,
+    is_last,
+    join_deltas,
+)
+from wherry.runner.pipeline import Pipeline
+from wherry.runner.profile import Profile
+from wherry.store.create import Blueprint, create
+from wherry.store.local import known_digest, local_name, model_files
+from wherry.store.names import ModelName
+from wherry.store.pull import pull
+from wherry.store.store import Store
+from wherry.vectors import unit_vectors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    text: str
+    thinking: str
+    tool_calls: tuple[ToolCall, ...]
+    done_reason: Literal["stop", "length"]
+    prompt_tokens: int
+    cached_tokens: int
+    truncated_tokens: int
+    output_tokens: int
+    warnings: tuple[str, ...]
+
+
+class Stream:
+    """A reply under way. Iterate for its text as it comes, or call `result` for all of it."""
+
+    def __init__(self, events: Generator[Event, None, None], warnings: list[str]) -> None:
+        self._events, self._warnings = events, warnings
+        self._deltas: list[Delta] = []
+        self._finished: Finished | None = None
+        # A request that is refused raises here, where it was made.
+        next(events)
+
+    def __iter__(self) -> Iterator[str]:
+        for event in self._events:
+            if isinstance(event, Finished):
+                self._finished = event
+            elif isinstance(event, Delta):
+                self._deltas.append(event)
+                if event.text:
+                    yield event.text
+
+    def result(self) -> Reply:
+        for _ in self:
+            pass
+        if (finished := self._finished) is None:
+            raise WherryError("the reply was cancelled, or failed, before its end")
+        whole = join_deltas(self._deltas)
+        return Reply(
+            text=whole.text,
+            thinking=whole.thinking,
+            tool_calls=whole.tool_calls,
+            done_reason=finished.reason,
+            prompt_tokens=finished.prompt_tokens,
+            cached_tokens=finished.cached_tokens,
+            truncated_tokens=finished.truncated_tokens,
+            output_tokens=finished.output_tokens,
+            warnings=(*self._warnings, *finished.warnings),
+        )
+
+    def cancel(self) -> None:
+        """Dropping the stream does this too."""
+        self._events.close()
+
+
+class Model:
+    """Made by `load`. Replies that are under way together, from any threads, are batched."""
+
+    def __init__(self, profile: Profile, threads: int | None) -> None:
+        plan, (options, _) = profile.plan, profile.options({})
+        room = settings.memory_limit() or machine.available_memory()
+        plan.require(room, profile.label)
+        limits = plan.limits(plan.grant(room, options.num_ctx or settings.context_length()))
+        self._profile = profile
+        self._pipeline: Pipeline | None = Pipeline(
+            profile.weights, profile.label, limits, threads or options.num_thread or None
+        )
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        format: str | Mapping[str, Any] | None = None,
+        think: bool | str | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> Stream:
+        """The arguments mean what they do in /api/generate."""
+        if raw and system:
+            raise RequestError("a raw prompt takes no system message; write it into the prompt")
+        messages = [Message("system", system)] if system else []
+        request = Request(
+            messages=(*messages, Message("user", prompt)), raw=prompt if raw else None
+        )
+        return self._stream(request, format, think, options)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        format: str | Mapping[str, Any] | None = None,
+        think: bool | str | None = None,
+        options: Mapping[str, object] | None = None,
+    ) -> Stream:
+        """The arguments mean what they do in /api/chat."""
+        if not messages:
+            raise RequestError("there are no messages; give at least one")
+        request = Request(
+            messages=read_messages(messages), tools=read_tools(list(map(dict, tools)))
+        )
+        return self._stream(request, format, think, options)
+
+    def embed(self, texts: Sequence[str]) -> list[list[float]]:
+        """Unit vectors. A text that is longer than the model's context is refused."""
+        self._profile.require("embedding")
+        job = Embed([texts] if isinstance(texts, str) else list(texts), truncate=False)
+        results = [e for e in self._events(job) if isinstance(e, Embedded)] if job.texts else []
+        return [vector for result in results for vector in unit_vectors(result.vectors, None)]
+
+    def close(self) -> None:
+        """Frees the model's memory. Replies that are under way fail."""
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            pipeline.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _stream(
+        self,
+        request: Request,
+        format: str | Mapping[str, Any] | None,
+        think: bool | str | None,
+        given: Mapping[str, object] | None,
+    ) -> Stream:
+        options, warnings = self._profile.options(given or {})
+        schema = read_format(dict(format) if isinstance(format, Mapping) else format)
+        request = replace(request, schema=schema, think=read_think(think), options=options)
+        return Stream(self._events(self._profile.complete(request)), warnings)
+
+    def _events(self, job: Job) -> Generator[Event, None, None]:
+        if self._pipeline is None:
+            raise WherryError("the model is closed; load it again")
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        ticket = self._pipeline.submit(job, events.put)
+        try:
+            while not is_last(event := events.get()):
+                yield event
+        finally:
+            ticket.cancel()
+        if isinstance(event, Failed):
+            raise event.error()
+        yield event
+
+
+def load(model: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """`model` is a GGUF file, a folder of safetensors, or a name, which is pulled if absent."""
+    store = Store.from_settings()
+    path = as_path(model) if isinstance(model, str) else Path(model)
+    if path is None:
+        return Model(_pulled(store, ModelName.parse(str(model))), threads)
+    files = model_files(path)
+    if len(files) == 1:
+        return Model(Profile(str(path), next(iter(files.values()))), threads)
+    return Model(_imported(store, path, files), threads)
+
+
+def _pulled(store: Store, name: ModelName) -> Profile:
+    try:
+        return Profile.of(store.get(name))
+    except NotFoundError:
+        pull(store, name, lambda _: None)
+        return Profile.of(store.get(name))
+
+
+def _imported(store: Store, path: Path, files: dict[str, Path]) -> Profile:
+    digests = {name: known_digest(file) for name, file in files.items()}
+    name = ModelName.parse(local_name(path, digests))
+    try:
+        return Profile.of(store.get(name))
+    except NotFoundError:
+        for file in files.values():
+            with store.blobs.scratch() as copy:
+                store.blobs.add_file(shutil.copyfile(file, copy))
+        create(store, name, Blueprint(files=digests), lambda _: None)
+        store.tidy(finished_with=digests.values())
+        return Profile.of(store.get(name))

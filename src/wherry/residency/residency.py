@@ -1,0 +1,223 @@
+"""Loads models as requests need them, within a budget of memory, and unloads them again.
+
+Loads take turns, in the order of their arrival. A load that needs room tells the model that it
+evicts to take no new requests, so it waits only for those already there. New requests for that
+model start a load of their own, further back in the line.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Iterator
+
+from wherry import machine, settings
+from wherry.errors import BusyError, WherryError
+from wherry.options import Options
+from wherry.residency.resident import Resident, Tenancy
+from wherry.residency.runner import Runner
+from wherry.runner.profile import Profile
+from wherry.runner.protocol import Load
+from wherry.store.names import ModelName
+from wherry.store.stored import StoredModel
+from wherry.units import format_size
+
+_log = logging.getLogger(__name__)
+
+
+class Lease:
+    """Keeps a model loaded until it is released."""
+
+    def __init__(self, residency: "Residency", resident: Resident, tenancy: Tenancy) -> None:
+        self._residency, self._resident = residency, resident
+        self._tenancy: Tenancy | None = tenancy
+        self._threads = tenancy.options.num_thread
+        self.warnings: list[str] = []
+
+    async def runner(self) -> Runner:
+        resident = self._resident
+        # Other requests may be waiting for the same load.
+        await asyncio.shield(resident.loading)
+        assert resident.runner and resident.loaded
+        if self._threads not in (0, resident.loaded.threads):
+            self.warnings.append(
+                f"option num_thread was not used, since these weights are in use on "
+                f"{resident.loaded.threads} threads; stop the models that share them first"
+            )
+        return resident.runner
+
+    def release(self) -> None:
+        if tenancy := self._tenancy:
+            self._tenancy = None
+            self._residency.release(self._resident, tenancy)
+
+
+class Residency:
+    """All of its methods are called on the server's event loop."""
+
+    def __init__(self) -> None:
+        self._residents: list[Resident] = []
+        self._turn_to_load = asyncio.Lock()
+        self._spare: asyncio.Task[Runner] | None = None
+        self._is_closed = False
+
+    def prepare(self) -> None:
+        """Start the process for the next load, so that its imports are done by then."""
+        # They would take a core from any request that is being answered.
+        if not (self._spare or self._is_closed or any(r.requests for r in self._residents)):
+            self._spare = asyncio.create_task(Runner.start())
+
+    def lease(
+        self, model: StoredModel, profile: Profile, options: Options, keep_alive: float | None
+    ) -> Lease:
+        """With no `keep_alive`, a loaded model keeps the one that it has."""
+        if sum(resident.waiting for resident in self._residents) >= settings.max_queue():
+            raise BusyError(
+                f"the server is busy, with {settings.max_queue()} requests waiting; "
+                "try again shortly, or raise WHERRY_MAX_QUEUE"
+            )
+        resident, key = self._resident_for(model, profile, options), model.name.key
+        self.unload(model.name, spare=resident)
+        tenancy = resident.tenancies.setdefault(key, Tenancy(model, options, settings.keep_alive()))
+        tenancy.model, tenancy.options = model, options
+        tenancy.keep_alive = tenancy.keep_alive if keep_alive is None else keep_alive
+        tenancy.requests += 1
+        tenancy.stop_timer()
+        return Lease(self, resident, tenancy)
+
+    def release(self, resident: Resident, tenancy: Tenancy) -> None:
+        tenancy.requests -= 1
+        tenancy.idle_since = time.time()
+        self._review(resident, tenancy)
+        self.prepare()
+
+    def unload(self, name: ModelName, spare: Resident | None = None) -> None:
+        """Once the model's running requests are answered."""
+        for resident in list(self._residents):
+            if resident is not spare and (tenancy := resident.tenancies.get(name.key)):
+                tenancy.keep_alive = 0
+                self._review(resident, tenancy)
+
+    def loaded(self) -> Iterator[tuple[Resident, Tenancy]]:
+        for resident in self._residents:
+            if resident.loaded:
+                yield from ((resident, tenancy) for tenancy in resident.tenancies.values())
+
+    async def close(self) -> None:
+        self._is_closed = True
+        runners = [resident.runner for resident in self._residents if resident.runner]
+        for resident in list(self._residents):
+            self._end(resident)
+        if self._spare:
+            runners.append(await self._spare)
+            runners[-1].stop()
+        await asyncio.gather(*(runner.ended for runner in runners))
+
+    def _resident_for(self, model: StoredModel, profile: Profile, options: Options) -> Resident:
+        for resident in list(self._residents):
+            if resident.profile.weights.name != profile.weights.name or resident.is_leaving:
+                continue
+            is_unshared = not resident.requests and set(resident.tenancies) == {model.name.key}
+            if (
+                is_unshared
+                and resident.loaded
+                and options.num_thread not in (0, resident.loaded.threads)
+            ):
+                self._end(resident)
+            else:
+                return resident
+        resident = Resident(profile, options)
+        resident.loading = asyncio.create_task(self._load(resident))
+        self._residents.append(resident)
+        return resident
+
+    def _review(self, resident: Resident, tenancy: Tenancy) -> None:
+        if tenancy.requests:
+            return
+        tenancy.stop_timer()
+        if not tenancy.keep_alive or resident.is_leaving:
+            self._expire(resident, tenancy)
+        elif tenancy.keep_alive < math.inf:
+            loop = asyncio.get_running_loop()
+            tenancy.timer = loop.call_later(tenancy.keep_alive, self._expire, resident, tenancy)
+        if not resident.requests and not resident.loaded:
+            self._end(resident)
+
+    def _expire(self, resident: Resident, tenancy: Tenancy) -> None:
+        resident.tenancies.pop(tenancy.model.name.key, None)
+        if not resident.tenancies:
+            self._end(resident)
+
+    def _evict(self, resident: Resident) -> None:
+        resident.is_leaving = True
+        for tenancy in list(resident.tenancies.values()):
+            self._review(resident, tenancy)
+
+    def _end(self, resident: Resident) -> None:
+        resident.is_leaving = True
+        resident.loading.cancel()
+        for tenancy in resident.tenancies.values():
+            tenancy.stop_timer()
+        resident.tenancies.clear()
+        if resident.runner:
+            resident.runner.stop()
+        else:
+            self._forget(resident)
+
+    def _forget(self, resident: Resident) -> None:
+        resident.is_leaving = True
+        if resident in self._residents:
+            self._residents.remove(resident)
+            if resident.loaded:
+                _log.info("unloaded %s", resident.profile.label)
+
+    async def _load(self, resident: Resident) -> None:
+        profile, timeout = resident.profile, settings.load_timeout()
+        try:
+            async with self._turn_to_load:
+                started = time.monotonic()
+                resident.grant = await self._make_room(resident)
+                runner = resident.runner = await self._take_spare()
+                runner.ended.add_done_callback(lambda _: self._forget(resident))
+                limits, threads = resident.plan.limits(resident.grant), resident.options.num_thread
+                async with asyncio.timeout(timeout if timeout < math.inf else None):
+                    order = Load(str(profile.weights), profile.label, limits, threads or None)
+                    resident.loaded = loaded = await runner.load(order)
+        except TimeoutError:
+            raise WherryError(
+                f"{profile.label} did not load within {timeout:g} s; raise WHERRY_LOAD_TIMEOUT"
+            ) from None
+        finally:
+            resident.is_leaving = resident.is_leaving or not resident.loaded
+        _log.info(
+            "loaded %s in %.1f s: %d threads, %s, a context of up to %d tokens, up to %s of memory",
+            *(profile.label, time.monotonic() - started, loaded.threads, loaded.isa),
+            *(limits.context, format_size(resident.grant)),
+        )
+
+    async def _take_spare(self) -> Runner:
+        self._spare = self._spare or asyncio.create_task(Runner.start())
+        runner = await asyncio.shield(self._spare)
+        self._spare = None
+        return await Runner.start() if runner.ended.done() else runner
+
+    async def _make_room(self, newcomer: Resident) -> int:
+        plan = newcomer.plan
+        context = newcomer.options.num_ctx or settings.context_length()
+        while True:
+            others = [resident for resident in self._residents if resident.runner]
+            granted = sum(resident.grant for resident in others)
+            total = settings.memory_limit() or machine.available_memory() + sum(
+                min(resident.held_bytes, resident.grant) for resident in others
+            )
+            plan.require(total, newcomer.profile.label)
+            wanted = min(total, max(plan.least_bytes, plan.bytes_for(context or 0)))
+            if total - granted >= wanted and len(others) < (
+                settings.max_loaded_models() or math.inf
+            ):
+                return plan.grant(total - granted, context)
+            victim = min(others, key=Resident.eviction_order)
+            assert victim.runner
+            self._evict(victim)
+            await asyncio.shield(victim.runner.ended)
+            self._forget(victim)

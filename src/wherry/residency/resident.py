@@ -1,0 +1,70 @@
+"""One set of weights in memory, and the stored models that use it."""
+
+import asyncio
+import math
+import time
+from dataclasses import dataclass
+
+from wherry import settings
+from wherry.options import Options
+from wherry.residency.runner import Runner
+from wherry.runner.profile import Profile
+from wherry.runner.protocol import Loaded
+from wherry.store.stored import StoredModel
+
+
+@dataclass(eq=False)
+class Tenancy:
+    """A model's claim on a resident. It lasts for `keep_alive` seconds after its last request."""
+
+    model: StoredModel
+    options: Options
+    keep_alive: float
+    requests: int = 0
+    idle_since: float = 0.0
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def expires(self) -> float:
+        return (time.time() if self.requests else self.idle_since) + self.keep_alive
+
+    def stop_timer(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
+
+class Resident:
+    # Ends when the model is ready for requests.
+    loading: asyncio.Task[None]
+
+    def __init__(self, profile: Profile, options: Options) -> None:
+        self.profile, self.plan, self.options = profile, profile.plan, options
+        # By the key of the model's name.
+        self.tenancies: dict[str, Tenancy] = {}
+        # Bytes of the memory budget, from the start of the load until the process has ended.
+        self.grant = 0
+        self.runner: Runner | None = None
+        self.loaded: Loaded | None = None
+        # It takes no new requests, and ends after its last.
+        self.is_leaving = False
+
+    @property
+    def requests(self) -> int:
+        return sum(tenancy.requests for tenancy in self.tenancies.values())
+
+    @property
+    def waiting(self) -> int:
+        """Requests beyond those that can be answered at once."""
+        return max(0, self.requests - (settings.max_parallel() if self.loaded else 0))
+
+    @property
+    def held_bytes(self) -> int:
+        return self.runner.held_bytes if self.runner else 0
+
+    @property
+    def most_context(self) -> int:
+        return self.plan.limits(self.grant).context
+
+    def eviction_order(self) -> tuple[bool, int, float]:
+        expiries = (tenancy.expires for tenancy in self.tenancies.values())
+        return not self.is_leaving, self.requests, max(expiries, default=-math.inf)

@@ -1,0 +1,117 @@
+"""The server's end of a runner process."""
+
+import asyncio
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from wherry.errors import WherryError
+from wherry.messages import Event, Failed, Job, is_last
+from wherry.runner.protocol import (
+    HEADER_BYTES,
+    LOAD_ID,
+    Cancel,
+    Load,
+    Loaded,
+    Order,
+    Submit,
+    decode_answers,
+    frame,
+)
+
+# NumPy's own threads would only compete with ours, and take time to start.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class Runner:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+        self._ids = itertools.count(1)
+        self._sinks: dict[int, Callable[[Event], None]] = {}
+        self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
+        # Done once the process has ended.
+        self.ended = asyncio.create_task(self._read())
+
+    @classmethod
+    async def start(cls) -> "Runner":
+        """The process does its imports, and then waits to be told which model to load."""
+        process = await asyncio.create_subprocess_exec(
+            # -P keeps the files of the current folder from standing in for modules.
+            *(sys.executable, "-P", "-m", "wherry.runner.process"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=_ONE_THREAD | dict(os.environ),
+            # Ctrl+C at a terminal is the server's to act on.
+            start_new_session=True,
+        )
+        return cls(process)
+
+    @property
+    def held_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return int(psutil.Process(self._process.pid).memory_info().rss)
+        return 0
+
+    async def load(self, order: Load) -> Loaded:
+        self._send(order)
+        answer = await self._loaded.get()
+        if isinstance(answer, Failed):
+            raise answer.error()
+        return answer
+
+    def submit(self, job: Job, sink: Callable[[Event], None]) -> int:
+        id = next(self._ids)
+        if self.ended.done():
+            sink(self._death())
+        else:
+            self._send(Submit(id, job))
+            self._sinks[id] = sink
+        return id
+
+    def cancel(self, id: int) -> None:
+        if self._sinks.pop(id, None):
+            self._send(Cancel(id))
+
+    def stop(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+
+    def _send(self, order: Order) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(frame(order))
+
+    async def _read(self) -> None:
+        source = self._process.stdout
+        assert source
+        try:
+            while True:
+                size = int.from_bytes(await source.readexactly(HEADER_BYTES))
+                for id, answer in decode_answers(await source.readexactly(size)):
+                    self._deliver(id, answer)
+        except asyncio.IncompleteReadError:
+            await self._process.wait()
+        finally:
+            self.stop()
+            self._loaded.put_nowait(self._death())
+            for id in list(self._sinks):
+                self._deliver(id, self._death())
+
+    def _deliver(self, id: int, answer: Event | Loaded) -> None:
+        if isinstance(answer, Loaded) or (isinstance(answer, Failed) and id == LOAD_ID):
+            self._loaded.put_nowait(answer)
+        elif sink := self._sinks.pop(id, None) if is_last(answer) else self._sinks.get(id):
+            sink(answer)
+
+    def _death(self) -> Failed:
+        return Failed.of(
+            WherryError(
+                f"the model's process ended unexpectedly (exit status {self._process.returncode}), "
+                "perhaps for lack of memory; see the server's log, and try again"
+            )
+        )

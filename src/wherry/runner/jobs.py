@@ -1,0 +1,190 @@
+"""Turns each kind of job into sequences for the engine."""
+
+import threading
+from dataclasses import replace
+from functools import partial
+
+from wherry.engine.embedding import Embedding
+from wherry.engine.generation import Bounds, Generation
+from wherry.engine.sampler import Sampler
+from wherry.engine.sequence import Sequence
+from wherry.errors import TOO_LONG, RequestError
+from wherry.graph.ops import Graph
+from wherry.messages import (
+    Detokenize,
+    Embed,
+    Embedded,
+    Failed,
+    Job,
+    Request,
+    Started,
+    Tokenize,
+    Tokenized,
+)
+from wherry.options import Options, context_for
+from wherry.runner.writer import ReplyWriter, Sink
+from wherry.text.formats import choose_template
+from wherry.text.grammar import Grammar, Grammars
+from wherry.text.jinja_template import JinjaSource
+from wherry.text.output import OutputStream
+from wherry.text.prompt import Prompt, PromptMaker, tokens_to_keep
+from wherry.text.template import Features
+from wherry.text.thinking import ThinkingSplitter, ThinkingTags
+from wherry.text.tokenizer import Tokenizer
+from wherry.text.tool_calls import ToolCallParser
+from wherry.weights.metadata import Metadata
+
+# With no num_predict, a model that never ends its reply is stopped after this many contexts.
+_MOST_CONTEXTS = 10
+
+
+class JobPlanner:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, metadata: Metadata, graph: Graph, most_context: int) -> None:
+        self._tokenizer = Tokenizer(metadata)
+        if len(self._tokenizer.vocabulary) > graph.vocabulary_size:
+            raise metadata.damaged("its tokenizer has more tokens than its weights")
+        self._jinja = JinjaSource.of(metadata)
+        self._prompts = PromptMaker(self._tokenizer)
+        self._pooling, self._trained_context = graph.pooling, graph.context_length
+        self._most_context = most_context
+        self._grammars: Grammars | None = None
+        self._grammars_lock = threading.Lock()
+
+    def sequences(self, job: Job, sink: Sink) -> list[Sequence]:
+        """A job that needs none is answered at once."""
+        tokenizer = self._tokenizer
+        match job:
+            case Request():
+                return self._generate(job, sink)
+            case Embed():
+                return self._embed(job, sink)
+            case Tokenize():
+                tokens = tokenizer.encode(job.text)
+                if job.add_special:
+                    tokens = tokenizer.with_start(tokens) + tokenizer.closing
+                sink(Tokenized(job.text, tokens))
+            case Detokenize():
+                sink(Tokenized(tokenizer.decode(job.tokens), job.tokens))
+        return []
+
+    def _generate(self, request: Request, sink: Sink) -> list[Sequence]:
+        options, tokenizer = request.options, self._tokenizer
+        context, warnings = self._context(options)
+        tokenizer.check(request.logit_bias)
+        needs_template = request.raw is None or request.think
+        template = choose_template(request.template, self._jinja) if needs_template else None
+        prompt = self._prompts.make(request, template if request.raw is None else None, context)
+        if request.render_only:
+            sink(Tokenized(prompt.text, prompt.tokens))
+            return []
+        if len(prompt.tokens) > context:
+            raise _too_long("prompt", len(prompt.tokens), context)
+        prompt = replace(prompt, warnings=warnings + prompt.warnings)
+        features = template.features if template else Features()
+        thinking = features.thinking if request.think else None
+        output = _output_stream(request, prompt, features, thinking)
+        bounds = Bounds(
+            tokenizer.vocabulary.end_tokens,
+            options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context,
+            context,
+            tokens_to_keep(request, prompt, context) if request.shift else None,
+        )
+        generation = Generation(
+            prompt.tokens,
+            bounds,
+            Sampler(options, request.logit_bias),
+            ReplyWriter(tokenizer, prompt, output, sink, request.context is not None),
+            self._grammar(request, prompt, features, thinking),
+            request.top_logprobs,
+        )
+        sink(Started(len(prompt.tokens)))
+        return [generation]
+
+    def _grammar(
+        self, request: Request, prompt: Prompt, features: Features, thinking: ThinkingTags | None
+    ) -> Grammar | None:
+        is_open = bool(thinking and thinking.opened_by(prompt.text))
+        if request.required_tools and features.calls:
+            tools = [t for t in request.tools if t["function"]["name"] in request.required_tools]
+            return self._ready_grammars().for_call(tools, features.calls, thinking, is_open)
+        if request.schema is not None:
+            return self._ready_grammars().for_schema(request.schema, thinking, is_open)
+        return None
+
+    def _ready_grammars(self) -> Grammars:
+        """Indexing the vocabulary takes a moment, which most models' users never need spent."""
+        with self._grammars_lock:
+            self._grammars = self._grammars or Grammars(self._tokenizer)
+            return self._grammars
+
+    def _embed(self, job: Embed, sink: Sink) -> list[Sequence]:
+        assert self._pooling, "the model's profile admits only jobs that it can do"
+        tokenizer = self._tokenizer
+        context, warnings = self._context(job.options)
+        room = context - len(tokenizer.opening) - len(tokenizer.closing)
+        texts = [tokenizer.encode_plain(text) for text in job.texts]
+        longest, cut = max(map(len, texts)), sum(max(0, len(text) - room) for text in texts)
+        if room < 1 or (cut and not job.truncate):
+            raise _too_long("input", longest + context - room, context)
+        if cut:
+            warnings.append(
+                f"{cut} tokens were cut from the input to fit the context of {context} tokens; "
+                "split long texts into parts"
+            )
+        inputs = [tokenizer.opening + text[:room] + tokenizer.closing for text in texts]
+        if not all(inputs):
+            raise RequestError("an input has no tokens; give the model some text")
+        batch = _Batch(len(inputs), Embedded([], sum(map(len, inputs)), cut, warnings), sink)
+        return [
+            Embedding(tokens, self._pooling, partial(batch.add, index), batch.fail)
+            for index, tokens in enumerate(inputs)
+        ]
+
+    def _context(self, options: Options) -> tuple[int, list[str]]:
+        context = context_for(options, self._most_context)
+        if options.num_ctx <= context:
+            return context, []
+        limit = "the model was trained for" if context == self._trained_context else "memory holds"
+        return context, [
+            f"num_ctx was lowered from {options.num_ctx} to the {context} that {limit}"
+        ]
+
+
+class _Batch:
+    """Gathers vectors, in whatever order they come, into one event."""
+
+    def __init__(self, count: int, result: Embedded, sink: Sink) -> None:
+        result.vectors.extend([] for _ in range(count))
+        self._missing, self._result, self._sink = count, result, sink
+        self._has_failed = False
+
+    def add(self, index: int, vector: list[float]) -> None:
+        self._result.vectors[index] = vector
+        self._missing -= 1
+        if not self._missing:
+            self._sink(self._result)
+
+    def fail(self, error: Exception) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._sink(Failed.of(error))
+
+
+def _output_stream(
+    request: Request, prompt: Prompt, features: Features, thinking: ThinkingTags | None
+) -> OutputStream:
+    names = [tool["function"]["name"] for tool in request.tools]
+    return OutputStream(
+        request.options.stop,
+        ThinkingSplitter(thinking, is_open=thinking.opened_by(prompt.text)) if thinking else None,
+        ToolCallParser(features.calls, names) if names and features.calls else None,
+    )
+
+
+def _too_long(thing: str, length: int, context: int) -> RequestError:
+    return RequestError(
+        f"the {thing} is too long: its {length} tokens exceed the {TOO_LONG} of "
+        f"{context} tokens; shorten it, or raise num_ctx"
+    )

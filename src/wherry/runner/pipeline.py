@@ -1,0 +1,79 @@
+"""One loaded model: text, engine and back end joined."""
+
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from wherry.backends.cpu.backend import CpuBackend
+from wherry.engine.engine import Engine, EngineThread
+from wherry.engine.sequence import Sequence
+from wherry.errors import WherryError
+from wherry.messages import Failed, Job
+from wherry.models import build_graph
+from wherry.runner.jobs import JobPlanner
+from wherry.runner.writer import Sink
+from wherry.step import Limits
+from wherry.weights.gguf_file import open_gguf
+
+_log = logging.getLogger(__name__)
+# More than one, so that a slow template or schema holds up no other request.
+_PREPARERS = 4
+
+
+class Ticket:
+    """A job under way."""
+
+    def __init__(self, engine: EngineThread) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._sequences: list[Sequence] | None = []
+
+    def start(self, sequences: list[Sequence]) -> None:
+        with self._lock:
+            if self._sequences is not None:
+                self._sequences = sequences
+                self._engine.add(sequences)
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._engine.cancel(self._sequences or [])
+            self._sequences = None
+
+
+class Pipeline:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, path: Path, label: str, limits: Limits, threads: int | None) -> None:
+        file = open_gguf(path, label)
+        graph = build_graph(file)
+        self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
+        # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
+        planner = self._preparers.submit(JobPlanner, file.metadata, graph, limits.context)
+        self.backend = CpuBackend(graph, limits, threads)
+        try:
+            self._planner = planner.result()
+        except BaseException:
+            self.backend.close()
+            raise
+        self._engine = EngineThread(partial(Engine.for_graph, self.backend, graph, limits))
+
+    def submit(self, job: Job, sink: Sink) -> Ticket:
+        """`sink` is called from other threads, and must not block."""
+        ticket = Ticket(self._engine)
+        self._preparers.submit(self._prepare, job, sink, ticket)
+        return ticket
+
+    def close(self) -> None:
+        self._preparers.shutdown()
+        self._engine.close()
+        self.backend.close()
+
+    def _prepare(self, job: Job, sink: Sink, ticket: Ticket) -> None:
+        try:
+            ticket.start(self._planner.sequences(job, sink))
+        except Exception as error:
+            if not isinstance(error, WherryError):
+                _log.exception("a request could not be prepared")
+            sink(Failed.of(error))

@@ -1,0 +1,167 @@
+"""What is known of a model without loading it: its defaults, its abilities and its needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from wherry import settings
+from wherry.errors import ModelFileError, RequestError
+from wherry.graph.memory import MemoryPlan, plan_memory
+from wherry.messages import Json, Message, Request
+from wherry.models import build_graph
+from wherry.options import Options, resolve_options
+from wherry.store.stored import StoredModel
+from wherry.text.formats import choose_template
+from wherry.text.jinja_template import JinjaSource
+from wherry.text.template import Features
+from wherry.text.thinking import ThinkingTags
+from wherry.weights.gguf_file import open_gguf
+
+
+class _Header(NamedTuple):
+    embeds: bool
+    jinja: JinjaSource | None
+    # Or why the model cannot run. It can still be shown, copied and pushed.
+    plan: MemoryPlan | str
+
+
+@lru_cache(maxsize=64)
+def _read_header(path: Path, version: int, label: str) -> _Header:
+    """`version` changes when the file does."""
+    file = open_gguf(path, label)
+    embeds = "pooling_type" in file.metadata.under(file.architecture)
+    try:
+        graph = build_graph(file)
+        plan = plan_memory(graph, settings.max_parallel())
+        return _Header(graph.pooling is not None, JinjaSource.of(file.metadata), plan)
+    except ModelFileError as error:
+        return _Header(embeds, None, str(error))
+
+
+@dataclass(frozen=True)
+class Profile:
+    label: str
+    weights: Path
+    go_template: str | None = None
+    system: str = ""
+    messages: tuple[Message, ...] = ()
+    parameters: Json = field(default_factory=dict)
+    # Ollama's name for a prompt format that is built into it.
+    renderer: str = ""
+    has_adapter: bool = False
+
+    @classmethod
+    def of(cls, model: StoredModel) -> "Profile":
+        renderer = str(model.config.get("renderer") or "")
+        return cls(
+            str(model.name),
+            model.weights_path,
+            # Beside a renderer, the template is only a placeholder.
+            None if renderer else model.template,
+            model.system,
+            tuple(model.messages),
+            model.parameters,
+            renderer,
+            bool(model.manifest.of_kind("adapter")),
+        )
+
+    @cached_property
+    def _header(self) -> _Header:
+        return _read_header(self.weights, self.weights.stat().st_mtime_ns, self.label)
+
+    @property
+    def plan(self) -> MemoryPlan:
+        if self.has_adapter:
+            raise RequestError(
+                f"{self.label} has an adapter, and adapters are not supported yet; "
+                "use a model that has it merged in"
+            )
+        if isinstance(self._header.plan, str):
+            raise ModelFileError(self._header.plan)
+        return self._header.plan
+
+    @property
+    def capabilities(self) -> list[str]:
+        if self._header.embeds:
+            return ["embedding"]
+        try:
+            return _capabilities(self._features(None))
+        except RequestError:  # Raw prompts still work, and others are told what is wrong.
+            return ["completion"]
+
+    def options(self, given: Mapping[str, object]) -> tuple[Options, list[str]]:
+        return resolve_options(self.parameters, given)
+
+    def require(self, capability: str) -> None:
+        if capability not in self.capabilities:
+            raise self._unsupported(capability)
+
+    def complete(self, request: Request) -> Request:
+        """The request with the model's own template, system prompt and messages."""
+        self.require("completion")
+        if request.raw is not None and "thinking" not in self.capabilities:
+            features = Features()
+        else:
+            features = self._features(request.template)
+        wanted = {"tools": request.tools, "thinking": request.think, "insert": request.suffix}
+        for capability, is_wanted in wanted.items():
+            if is_wanted and capability not in _capabilities(features):
+                raise self._unsupported(capability)
+        messages = self._with_defaults(request) if request.raw is None else ()
+        return replace(
+            request,
+            template=request.template or self.go_template,
+            messages=_with_thinking_apart(messages, features.thinking),
+            think=True if request.think is None and features.thinking else request.think,
+        )
+
+    def _features(self, override: str | None) -> Features:
+        if self.renderer and not (override or self._header.jinja):
+            raise RequestError(
+                f"{self.label} needs Ollama's built-in prompt format {self.renderer!r}, which is "
+                "not supported yet; pull the model's GGUF from hf.co, which carries a template"
+            )
+        return choose_template(override or self.go_template, self._header.jinja).features
+
+    def _with_defaults(self, request: Request) -> tuple[Message, ...]:
+        given = request.messages
+        if given[0].role == "system":
+            system, given = given[:1], given[1:]
+        else:
+            system = (Message("system", self.system, is_stored=True),) if self.system else ()
+        # A context already holds the stored messages.
+        return (*system, *(() if request.context else self.messages), *given)
+
+    def _unsupported(self, capability: str) -> RequestError:
+        # Clients look for "does not support" and the word after it, and try again without.
+        thing, remedy = {
+            "completion": ("generate or chat", "it is an embedding model, so use /api/embed"),
+            "embedding": ("embeddings", "choose an embedding model, such as all-minilm"),
+        }.get(capability, (capability, "ask without it, or choose a model whose template has it"))
+        return RequestError(f"{self.label} does not support {thing}; {remedy}")
+
+
+def _capabilities(features: Features) -> list[str]:
+    found = {"tools": features.calls, "insert": features.inserts, "thinking": features.thinking}
+    return ["completion", *(name for name, is_there in found.items() if is_there)]
+
+
+def _with_thinking_apart(
+    messages: tuple[Message, ...], tags: ThinkingTags | None
+) -> tuple[Message, ...]:
+    """Some clients send thinking back inside the content, where a template cannot leave it out."""
+
+    def split(message: Message) -> Message:
+        text = message.content.lstrip()
+        if not tags or message.role != "assistant" or not text.startswith(tags.opening):
+            return message
+        thinking, closed, answer = text.removeprefix(tags.opening).partition(tags.closing)
+        if not closed or message.thinking:
+            return message
+        return replace(message, thinking=thinking.strip(), content=answer.lstrip())
+
+    return (*map(split, messages[:-1]), *messages[-1:])

@@ -1,0 +1,47 @@
+"""What passes between the server and a runner: frames of a length and a JSON document."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from wherry.messages import Event, Job
+from wherry.step import Limits
+
+HEADER_BYTES = 4
+# The id under which a load is answered.
+LOAD_ID = 0
+
+
+class Load(msgspec.Struct, tag=True):
+    """The first order, and only the first."""
+
+    path: str
+    label: str
+    limits: Limits
+    threads: int | None
+
+
+class Submit(msgspec.Struct, tag=True):
+    id: int
+    job: Job
+
+
+class Cancel(msgspec.Struct, tag=True):
+    id: int
+
+
+class Loaded(msgspec.Struct, tag=True):
+    threads: int
+    isa: str
+    notes: list[str]
+
+
+Order = Load | Submit | Cancel
+Answer = tuple[int, Event | Loaded]
+decode_order = msgspec.json.Decoder(Order).decode
+decode_answers = msgspec.json.Decoder(list[Answer]).decode
+
+
+def frame(message: Order | Iterable[Answer]) -> bytes:
+    data = msgspec.json.encode(message)
+    return len(data).to_bytes(HEADER_BYTES) + data

@@ -1,0 +1,71 @@
+"""Models that lie outside the store: a GGUF file, or a folder of GGUF parts or safetensors."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from wherry import settings
+from wherry.errors import ModelFileError
+from wherry.files import write_atomically
+from wherry.models import build_graph
+from wherry.store.blobs import digest_of, digest_of_bytes
+from wherry.store.checkpoint import Checkpoint, checkpoint_files
+from wherry.store.convert import check_config
+from wherry.weights.gguf_file import open_gguf
+
+_PART = re.compile(r"(.*)-\d{5}(-of-\d{5}\.gguf)")
+
+
+def model_files(path: Path) -> dict[str, Path]:
+    """By the names that /api/create takes. What a glance shows to be unusable is refused."""
+    if not path.exists():
+        raise ModelFileError(f"{path} does not exist; check the path")
+    if path.is_file() and path.suffix == ".safetensors":
+        path = path.parent
+    if path.is_dir():
+        found = {
+            p.relative_to(path).as_posix(): p for p in (*path.iterdir(), *path.glob("1_Pooling/*"))
+        }
+        if files := {name: found[name] for name in checkpoint_files(found)}:
+            check_config(Checkpoint(files, str(path)))
+            return files
+        ggufs = sorted(p for p in found.values() if p.suffix == ".gguf" and "mmproj" not in p.name)
+    elif part := _PART.fullmatch(path.name):
+        siblings = ((p, _PART.fullmatch(p.name)) for p in sorted(path.parent.iterdir()))
+        ggufs = [p for p, other in siblings if other and other.groups() == part.groups()]
+    else:
+        ggufs = [path]
+    if not ggufs:
+        raise ModelFileError(f"{path} holds neither safetensors nor GGUF files; check the path")
+    for gguf in ggufs:
+        open_gguf(gguf)
+    return {gguf.name: gguf for gguf in ggufs}
+
+
+def check_runnable(files: dict[str, Path]) -> None:
+    """Spares the copy of a large file that cannot run."""
+    if len(files) == 1:
+        build_graph(open_gguf(next(iter(files.values()))))
+
+
+def known_digest(path: Path) -> str:
+    """Remembered for as long as the file is unchanged, since hashing a model takes seconds."""
+    stat = path.stat()
+    identity = (
+        f"{path.resolve()!r} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    )
+    note = settings.cache_folder() / "digests" / digest_of_bytes(identity.encode())[7:]
+    with suppress(OSError, UnicodeError):
+        if re.fullmatch(r"sha256:[0-9a-f]{64}", digest := note.read_text()):
+            return digest
+    digest = digest_of(path)
+    with suppress(OSError):
+        write_atomically(note, digest.encode())
+    return digest
+
+
+def local_name(path: Path, digests: dict[str, str]) -> str:
+    """The name under which files are imported. It changes with their content."""
+    title = path.resolve().name.removesuffix(".gguf")
+    model = re.sub(r"[^\w.-]+", "-", title, flags=re.ASCII).strip(".-")[:80] or "model"
+    return f"local/{model}:{digest_of_bytes(repr(sorted(digests.items())).encode())[7:15]}"
