@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from wherry.graph import ops
 from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
@@ -43,7 +43,7 @@ class ReferenceBackend:
             values[op.out] = np.asarray(self._evaluate(op, values, chunk), np.float32)
         return values[self._graph.output]
 
-    def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> ArrayLike:
+    def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> object:
         match op:
             case ops.Embed():
                 if chunk.embeddings is not None and op.by == "token":

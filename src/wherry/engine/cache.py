@@ -55,7 +55,7 @@ class Cache:
     def attach(self, sequence: Sequence, hit: Hit) -> None:
         whole = hit.tokens // PAGE_TOKENS
         sequence.computed, sequence.holdings = hit.tokens, []
-        sequence.tip = hit.spans[whole - 1] if whole else self.root
+        _move_tip(sequence, hit.spans[whole - 1] if whole else self.root)
         for n, group in enumerate(self.groups):
             first = first_page(group.retention, hit.tokens)
             pages = [self.pool.hold(span.pages[n]) for span in hit.spans[first:]]
@@ -95,7 +95,7 @@ class Cache:
             return
         start, sequence.computed = sequence.computed, sequence.computed + count
         for number in range(start // PAGE_TOKENS, sequence.computed // PAGE_TOKENS):
-            sequence.tip = self._publish(sequence, number)
+            _move_tip(sequence, self._publish(sequence, number))
         if sequence.computed in self._checkpoints(sequence):
             self._save_state(sequence)
         for group, holding in zip(self.groups, sequence.holdings, strict=True):
@@ -117,8 +117,9 @@ class Cache:
         for holding in sequence.holdings:
             for page in reversed(holding.pages):
                 self.pool.release(page)
+        _move_tip(sequence, None)
         last.prune()
-        sequence.computed, sequence.holdings, sequence.tip = 0, [], None
+        sequence.computed, sequence.holdings = 0, []
 
     def tables(self, sequence: Sequence) -> list[PageTable]:
         return [PageTable(h.first, [page.number for page in h.pages]) for h in sequence.holdings]
@@ -157,3 +158,11 @@ class Cache:
     def _most_bytes(self, sequence: Sequence) -> int:
         tokens = len(sequence.tokens)
         return sum(g.most_pages(tokens, self._step_tokens) * g.page_bytes for g in self.groups)
+
+
+def _move_tip(sequence: Sequence, span: Span | None) -> None:
+    if sequence.tip:
+        sequence.tip.tips -= 1
+    if span:
+        span.tips += 1
+    sequence.tip = span

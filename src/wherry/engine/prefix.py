@@ -12,13 +12,15 @@ from wherry.units import ceil_div
 class Span:
     """A page's worth of tokens after its parent's. A sequence's last span may be shorter."""
 
-    __slots__ = ("children", "pages", "parent", "tokens")
+    __slots__ = ("children", "pages", "parent", "tips", "tokens")
 
     def __init__(self, tokens: tuple[int, ...] = (), parent: "Span | None" = None) -> None:
         self.tokens, self.parent = tokens, parent
         self.children: dict[tuple[int, ...], Span] = {}
         # By group. A recurrent group's page holds the state after the span's last token.
         self.pages: dict[int, Page] = {}
+        # How many running sequences will add their next span to this one.
+        self.tips = 0
 
     def child(self, tokens: Sequence[int]) -> "Span":
         key = tuple(tokens)
@@ -36,7 +38,7 @@ class Span:
     def prune(self) -> None:
         """Drop this span and those above it, as far as they lead to no page."""
         span = self
-        while span.parent and not span.pages and not span.children:
+        while span.parent and not (span.pages or span.children or span.tips):
             if span.parent.children.get(span.tokens) is span:
                 del span.parent.children[span.tokens]
             span = span.parent

@@ -67,7 +67,7 @@ def _llama3_divisors(scaling: Metadata, base: float, size: int) -> Floats:
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
     turns = scaling.size("original_max_position_embeddings") * _frequencies(base, size) / math.tau
     kept = np.interp(turns, [low, high], [0, 1])
-    return (1 / (kept + (1 - kept) / scaling.number("factor"))).astype(np.float32)
+    return np.asarray(1 / (kept + (1 - kept) / scaling.number("factor")), np.float32)
 
 
 def _yarn_settings(scaling: Metadata, context: int) -> dict[str, Setting]:

@@ -59,7 +59,7 @@ class Grammars:
         if thinking is None:
             rules.append("start: answer")
         else:
-            opening = "" if is_open else f"SPACE? {self._terminals(thinking.opening)}"
+            opening = "" if is_open else self._terminals(thinking.opening)
             rules += [f"start: ({opening} thought SPACE?){'' if is_open else '?'} answer"]
             rules += [r"SPACE: /[ \n]{1,4}/", self._thought(thinking.closing)]
         matcher = llguidance.LLMatcher(self._tokens, "\n".join(rules), log_level=0)

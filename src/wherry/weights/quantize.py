@@ -78,7 +78,7 @@ def _fit_through_zero(groups: Floats, low: int, high: int) -> Floats:
     """Each group's step, by weighted least squares on the best of several grids."""
     extreme = _extreme(groups)
     if low == -high:
-        return np.abs(extreme) / np.float32(high)
+        return (np.abs(extreme) / high).astype(np.float32)
     importance = _importance(groups)
     weighted, unit = importance * groups, groups * _inverse(extreme)
     best_step, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)

@@ -35,7 +35,7 @@ class Lowering:
     ) -> None:
         self._graph, self._limits, self._isa, self._matrices = graph, limits, isa, matrices
         spans = (_heads(op).span_tokens for op in graph.ops if isinstance(op, ops.Attention))
-        self.inputs = StepInputs(graph, limits, min(spans))
+        self.inputs = StepInputs(graph, limits, min(spans, default=1))
         owners = share_buffers(graph)
         memory = {owner: self._rows(owner.width, owner.rows) for owner in set(owners.values())}
         self.buffers = {tensor: memory[owner] for tensor, owner in owners.items()}

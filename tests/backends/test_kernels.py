@@ -1,0 +1,148 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.backends.cpu import jit
+from wherry.backends.cpu.backend import CpuBackend
+from wherry.backends.cpu.isa import host_isas
+from wherry.backends.cpu.kernels import rows
+from wherry.backends.reference import ReferenceBackend
+from wherry.graph import ops
+from wherry.step import Chunk, PageTable, Step
+from wherry.weights.formats import F32, RUNNABLE
+from wherry.weights.tensor import Weight
+
+from support.ggufs import random_llama, random_rows
+from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error, roomy_limits
+
+each_isa = pytest.mark.parametrize("isa", host_isas().values(), ids=host_isas())
+each_format = pytest.mark.parametrize("format", RUNNABLE, ids=lambda format: format.name)
+
+
+def lookup_graph(table, *later):
+    """A graph that looks rows up in `table`, and applies `later` to them."""
+    made = [ops.Embed(ops.Tensor(table.columns), table)]
+    for make in later:
+        made.append(make(made[-1].out))
+    return ops.Graph(tuple(made), 1024, (), {})
+
+
+def floats(array):
+    return Weight("floats", F32, array.shape, array.astype(np.float32).tobytes())
+
+
+@each_isa
+@each_format
+def test_product_is_exact_for_activations_that_bytes_can_hold(isa, format):
+    random, kind = np.random.default_rng(format.type_id), Kind(format.type_id)
+    count, columns = 45, 768 if format.block > 64 else 192 if format.block > 1 else 70
+    stored = random_rows(random, kind, count, columns)
+    weights = gguf.dequantize(stored, kind).astype(np.float64)
+    x = random.integers(-127, 128, (29, columns))
+    x[:, ::32] = 127
+    # These make the largest sums that a row can reach, where 16-bit ones would overflow.
+    x[0], x[1], x[2] = 127, -127, np.where(weights[0] > 0, 127, -127)
+    x = x * 2.0 ** random.integers(-9, 9, (29, 1))
+    matrix = Weight("matrix", format, (count, columns), stored.tobytes())
+    graph = lookup_graph(floats(x), lambda x: ops.Linear(ops.Tensor(count), x, matrix))
+    together = cpu_outputs(graph, list(range(29)), isa=isa)
+    assert (np.abs(together - x @ weights.T) < 1e-5 * (np.abs(x) @ np.abs(weights.T))).all()
+    for size in (1, 2, 3, 4, 5, 7):
+        assert np.array_equal(cpu_outputs(graph, list(range(29)), size, isa=isa), together)
+
+
+@each_format
+def test_lookup_gives_what_the_gguf_package_decodes(format):
+    kind = Kind(format.type_id)
+    stored = random_rows(np.random.default_rng(1), kind, 9, 512)
+    found = cpu_outputs(
+        lookup_graph(Weight("table", format, (9, 512), stored.tobytes())), [8, 0, 3]
+    )
+    assert relative_error(found, gguf.dequantize(stored, kind)[[8, 0, 3]]) < 1e-6
+
+
+@each_isa
+@pytest.mark.parametrize("kind", ["silu", "gelu"])
+def test_activations_over_their_whole_range(isa, kind):
+    x = np.concatenate([np.linspace(-20, 20, 993), [-1e18, -200, -88, 0, 88, 200, 1e18]])[None]
+    graph = lookup_graph(floats(x), lambda x: ops.Activation(ops.Tensor(1000), x, kind, None))
+    wanted = all_outputs(ReferenceBackend(graph), graph, [0])
+    np.testing.assert_allclose(cpu_outputs(graph, [0], isa=isa), wanted, rtol=1e-5, atol=2e-6)
+
+
+@each_isa
+@pytest.mark.parametrize(
+    ("width", "heads", "window"),
+    [(96, (3, 3), None), (160, (4, 1), None), (256, (2, 1), 70), (168, (28, 4), 300)],
+)
+def test_whole_model_matches_the_reference(isa, width, heads, window, tmp_path):
+    keys = {"attention.sliding_window": window}
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, width, heads, **keys))
+    tokens = np.random.default_rng(2).integers(0, 260, 600).tolist()
+    wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
+    assert relative_error(cpu_outputs(graph, tokens, 77, isa=isa), wanted) < 1e-3
+
+
+def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F32, 64))
+    rows = np.random.default_rng(3).normal(size=(3, 64)).astype(np.float32)
+    step = Step([Chunk([0, 0, 0], 0, [PageTable(0, [0])], 3, [900, 7, 7], rows)])
+    results = []
+    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_limits(graph))):
+        backend.submit(step)
+        results.append(backend.collect().copy())
+        backend.close()
+    assert relative_error(*results) < 1e-3 < relative_error(results[0], cpu_outputs(graph, [0] * 3))
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        Chunk([260], 0, [PageTable(0, [0])]),
+        Chunk([-1], 0, [PageTable(0, [0])]),
+        Chunk([1], 16, [PageTable(0, [0])]),
+        Chunk([1], 16, [PageTable(1, [0])]),
+        Chunk([1], 0, [PageTable(0, [10**6])]),
+        Chunk([1], 0, [PageTable(0, [0])], outputs=2),
+        Chunk([1] * 129, 0, [PageTable(0, range(9))]),
+    ],
+)
+def test_a_bad_index_never_reaches_a_kernel(chunk, tmp_path):
+    graph = graph_of(random_llama(tmp_path / "m.gguf", width=64))
+    backend = CpuBackend(graph, roomy_limits(graph))
+    with pytest.raises(ValueError, match="the step has"):
+        backend.submit(Step([chunk]))
+    backend.close()
+
+
+def test_no_kernel_touches_a_guard_page(tmp_path):
+    script = [sys.executable, "-m", "support.guarded", str(tmp_path)]
+    tests = Path(__file__).parents[1]
+    assert subprocess.run(script, cwd=tests).returncode == 0
+    assert subprocess.run([*script, "overrun"], cwd=tests).returncode < 0
+
+
+@each_isa
+def test_kernels_call_no_library(isa, tmp_path):
+    cpu_outputs(graph_of(random_llama(tmp_path / "m.gguf", Kind.Q4_K)), [1, 2], isa=isa)
+    written = [write(isa, *details) for write, used, *details in jit._linked if used == isa]
+    for function in {function.name: function for function in written}.values():
+        assert not re.search(r"\b(mem(cpy|set|move)|__\w+)\b", jit.assembly(function, isa.target))
+
+
+def test_a_damaged_kernel_cache_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("WHERRY_CACHE", str(tmp_path))
+    isa = host_isas()["portable"]
+    arguments = rows.add(isa, 13), "symbol", isa.target
+    code = jit._object(*arguments)
+    (stored,) = (tmp_path / "kernels").iterdir()
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+    assert jit._object(*arguments) == code
+    assert stored.read_bytes() == whole

@@ -1,0 +1,119 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from wherry.cli.terminal import Wrapper, harmless
+
+from support.checkpoints import random_checkpoint
+from support.ggufs import random_llama, scripted_llama
+from support.server import AGENT_TEMPLATE, free_port, run_cli
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """Runs a command while no server is listening."""
+    env = {"WHERRY_HOST": f"127.0.0.1:{free_port()}", "WHERRY_MODELS": str(tmp_path / "models")}
+    return lambda *arguments, **settings: run_cli(*arguments, env=env, cwd=tmp_path, **settings)
+
+
+def test_run_fetches_from_hugging_face_and_answers_with_no_server(alone):
+    done = alone(
+        "run",
+        "hf.co/HuggingFaceTB/SmolLM2-135M-Instruct",
+        "--format",
+        '{"enum": ["Paris", "Rome"]}',
+        "What is the capital of France?",
+    )
+    assert json.loads(done.stdout) in ("Paris", "Rome"), done.stderr
+    assert b"100% of 269 MB" in done.stderr and b"converting to Q8_0" in done.stderr
+
+
+def test_run_imports_a_file_once_and_again_when_it_changes(alone, tmp_path):
+    for script, imports in ((["Ahoy"], True), (None, False), (["Avast"], True)):
+        if script:
+            path = scripted_llama(tmp_path / "my boat.gguf", script)
+            wanted = script[0].encode() + b"\n"
+        done = alone("run", path.name, "hi")
+        assert (done.stdout, b"importing" in done.stderr) == (wanted, imports), done.stderr
+    assert alone("list", "local/my-boat").stdout.count(b"local/") == 2
+
+
+def test_a_folder_of_safetensors_runs_and_creates_at_its_own_precision(alone, tmp_path):
+    random_checkpoint(tmp_path / "boat", "qwen2", max_position_embeddings=16)
+    assert b"eval rate" in alone("run", "boat", "hi", "--verbose").stderr
+    (tmp_path / "Modelfile").write_bytes("from ./boat\r\n".encode("utf-16"))
+    for flags, level in (((), b"F32"), (("-q", "q8_0"), b"Q8_0")):
+        assert alone("create", "made", *flags).returncode == 0
+        assert level in alone("show", "made").stdout
+
+
+def test_failures_are_one_line(alone, tmp_path):
+    (tmp_path / "notes.gguf").write_text("notes")
+    random_llama(tmp_path / "odd.gguf", architecture="mamba")
+    for arguments, clue in (
+        (("ps",), b"no server answers"),
+        (("run", "notes.gguf", "hi"), b"not a GGUF"),
+        (("run", "odd.gguf", "hi"), b"'mamba'"),
+        (("run", "./absent", "hi"), b"does not exist"),
+        (("run", "a b", "hi"), b"invalid model name"),
+        (("create", "m"), b"Modelfile cannot be read"),
+        (("create", "m", "-f", "odd.gguf"), b"is a model"),
+    ):
+        done = alone(*arguments)
+        assert done.returncode == 1 and done.stderr.startswith(b"Error: ") and clue in done.stderr
+        assert done.stderr.count(b"\n") == 1 and not done.stdout
+
+
+def test_serve_names_a_port_that_is_taken(server):
+    assert b"stop the Ollama or wherry that is there" in server.cli("serve").stderr
+
+
+def test_a_cut_prompt_is_warned_of(server):
+    done = server.cli(
+        "run", server.scripted("ok", parameters={"num_ctx": 64}), stdin=("x" * 200).encode("utf-16")
+    )
+    assert done.stdout == b"ok\n" and b"warning: " in done.stderr and b"num_ctx" in done.stderr
+
+
+def test_thinking_flags(server):
+    model = server.scripted("<think>", "hm", "</think>", "yes", template=AGENT_TEMPLATE)
+    assert (
+        server.cli("run", model, "--think", "hi").stdout
+        == b"Thinking...\nhm\n...done thinking.\n\nyes\n"
+    )
+    assert server.cli("run", model, "hi", "--think=high", "--hidethinking").stdout == b"yes\n"
+    assert server.cli("run", model, "hi", "--think=false").stdout == b"<think>hm</think>yes\n"
+
+
+def test_the_shell_completes_commands_and_models(server):
+    server.scripted("a", name="completable")
+    for words, wanted in (
+        ("wherry pu", b"pull\npush\n"),
+        ("wherry run comp", b"completable:latest\n"),
+    ):
+        env = {
+            "_WHERRY_COMPLETE": "complete_bash",
+            "COMP_WORDS": words,
+            "COMP_CWORD": str(words.count(" ")),
+        }
+        assert run_cli(env=server.env | env).stdout == wanted
+
+
+def test_ps_imports_nothing_heavy(server):
+    command = [sys.executable, "-X", "importtime", "-m", "wherry", "ps"]
+    done = subprocess.run(command, env=server.env, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"numpy", "rich", "httpx", "starlette", "jinja2"}
+
+
+def test_a_models_text_cannot_command_the_terminal():
+    assert harmless("a\x1b[2J\tb\r\n\x9b") == "a\\x1b[2J\tb\n\\x9b"
+
+
+def test_lines_break_between_words(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "11")
+    wrapper = Wrapper()
+    text = "".join(map(wrapper.wrap, ["one two th", "ree four\n", "x" * 12]))
+    assert text == "one two th\x1b[2D\x1b[K\nthree four\nxxxxxxxxxx\nxx"

@@ -1,0 +1,229 @@
+"""Random traffic, with an exact oracle for every output."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.backends.cpu.backend import CpuBackend
+from wherry.engine.cache import Cache
+from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
+from wherry.engine.sequence import Sequence
+from wherry.step import (
+    PAGE_TOKENS,
+    CacheGroup,
+    CopyPage,
+    FullHistory,
+    Limits,
+    RecurrentState,
+    SlidingWindow,
+)
+
+from support.ggufs import random_llama
+from support.stepping import cpu_outputs, graph_of
+
+WINDOW = 21
+FULL, SLIDING, RECURRENT = (
+    CacheGroup(FullHistory(), 100),
+    CacheGroup(SlidingWindow(WINDOW), 70),
+    CacheGroup(RecurrentState(), 30),
+)
+
+
+class Follower(Sequence):
+    """Goes on with tokens that were chosen beforehand, and keeps each output."""
+
+    def __init__(self, script, start):
+        super().__init__(script[:start])
+        self.script, self.outputs, self.checkpoints = script, {}, {start - 1}
+
+    def accept(self, rows):
+        self.outputs[len(self.tokens)] = rows[0].copy()
+        if len(self.tokens) == len(self.script):
+            return None
+        self.tokens.append(self.script[len(self.tokens)])
+        return self.tokens
+
+    def fail(self, error):
+        raise error
+
+
+def summary(retention, tokens):
+    seen = tokens[-WINDOW:] if isinstance(retention, SlidingWindow) else tokens
+    return hash(tuple(seen))
+
+
+class ToyBackend:
+    """Its pages hold the tokens themselves, and its output sums up what it finds there."""
+
+    def __init__(self, groups):
+        self.groups, self.pages = groups, {}
+
+    def submit(self, step):
+        for edit in step.edits:
+            if isinstance(edit, CopyPage):
+                self.pages[edit.group, edit.target] = dict(self.pages[edit.group, edit.source])
+            else:
+                self.pages.pop(tuple(edit), None)
+        rows = [[self._run(n, chunk) for n in range(len(self.groups))] for chunk in step.chunks]
+        self.rows = np.array([row for row, c in zip(rows, step.chunks, strict=True) if c.outputs])
+
+    def _run(self, group, chunk):
+        retention, (first, pages) = self.groups[group].retention, chunk.tables[group]
+        if isinstance(retention, RecurrentState):
+            page = self.pages.setdefault((group, pages[0]), {})
+            page["past"] = (page["past"] if chunk.start else ()) + tuple(chunk.tokens)
+            return summary(retention, page["past"])
+
+        def page(index):
+            assert index // PAGE_TOKENS >= first
+            return self.pages.setdefault((group, pages[index // PAGE_TOKENS - first]), {})
+
+        for index, token in enumerate(chunk.tokens, chunk.start):
+            page(index)[index % PAGE_TOKENS] = token
+        start = max(0, chunk.start - WINDOW + 1) if isinstance(retention, SlidingWindow) else 0
+        seen = range(start, chunk.start + len(chunk.tokens))
+        return summary(retention, [page(index)[index % PAGE_TOKENS] for index in seen])
+
+    def collect(self):
+        return self.rows
+
+
+def audit(scheduler):
+    pool, groups = scheduler.cache.pool, scheduler.cache.groups
+    holders = Counter(p for s in scheduler.running for holding in s.holdings for p in holding.pages)
+    free = [page for pages in pool.free for page in pages]
+    everything = [*holders, *pool.cached, *free]
+    assert len({(page.group, page.number) for page in everything}) == len(everything)
+    assert all(page.holders == holders[page] for page in everything)
+    assert pool.held_bytes == sum(groups[page.group].page_bytes for page in holders)
+    assert (
+        pool.budget >= pool.committed_bytes == sum(groups[p.group].page_bytes for p in everything)
+    )
+    listed, spans = set(), [scheduler.cache.root]
+    while spans:
+        span = spans.pop()
+        listed |= set(span.pages.values())
+        spans += span.children.values()
+    assert listed == set(pool.cached) | {page for page in holders if page.unlist}
+
+
+def traffic(engine, chance, scripts, cancels=0.0):
+    """Runs each script from a random point on. Returns the sequences that were not cancelled."""
+    coming = [Follower(script, chance.randint(1, len(script))) for script in scripts]
+    kept, scheduler = list(coming), engine.scheduler
+    for _ in range(20_000):
+        while coming and (chance.random() < 0.3 or not engine.has_work):
+            scheduler.add(coming.pop())
+        if not engine.has_work:
+            assert scheduler.cache.pool.held_bytes == 0
+            assert all(len(sequence.script) in sequence.outputs for sequence in kept)
+            return kept
+        engine.step()
+        if engine.has_work and chance.random() < cancels:
+            kept.remove(victim := chance.choice([*scheduler.running, *scheduler.waiting]))
+            scheduler.remove(victim)
+        audit(scheduler)
+    raise AssertionError("the sequences never finished")
+
+
+def related_scripts(chance, count, longest):
+    scripts = [[]]
+    for _ in range(count):
+        parent, length = chance.choice(scripts), chance.randint(1, longest)
+        shared = parent[: chance.choice([len(parent), chance.randint(0, len(parent))])]
+        scripts.append((shared + chance.choices(range(200), k=longest))[:length])
+    return scripts[1:]
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        [FULL],
+        [SLIDING],
+        [FULL, SLIDING],
+        [FULL, RECURRENT],
+        [RECURRENT],
+        [FULL, SLIDING, RECURRENT],
+    ],
+    ids=lambda groups: "+".join(type(group.retention).__name__ for group in groups),
+)
+def test_every_output_is_right_and_the_books_balance(groups):
+    hits = preemptions = 0
+    for seed in range(25):
+        chance = random.Random(seed)
+        sequences = chance.randint(1, 6)
+        step_tokens = chance.randint(2 * sequences, 60)
+        least = sum(group.most_pages(120, step_tokens) * group.page_bytes for group in groups)
+        limits = Limits(
+            step_tokens, sequences, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
+        )
+        engine = Engine(ToyBackend(groups), Scheduler(Cache(groups, limits), limits, 0.01))
+        for sequence in traffic(engine, chance, related_scripts(chance, 14, 120), cancels=0.02):
+            hits, preemptions = (
+                hits + bool(sequence.cached_tokens),
+                preemptions + sequence.preemptions,
+            )
+            for length, row in sequence.outputs.items():
+                assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]
+    assert hits and (preemptions or FULL not in groups)
+
+
+@pytest.mark.parametrize(
+    ("kind", "window"), [(Kind.Q4_K, None), (Kind.Q6_K, 90), (Kind.Q8_0, None), (Kind.BF16, 40)]
+)
+def test_logits_are_bit_identical_however_they_are_reached(kind, window, tmp_path):
+    graph = graph_of(
+        random_llama(tmp_path / "m.gguf", kind, **{"attention.sliding_window": window})
+    )
+    scripts = related_scripts(random.Random(5), 10, 330)
+    alone = {tuple(script): cpu_outputs(graph, script, 1, threads=1) for script in scripts}
+    hits = preemptions = 0
+    for threads, step_tokens, room in ((1, 128, 9), (2, 19, 1.2), (5, 64, 1)):
+        least = sum(g.most_pages(330, step_tokens) * g.page_bytes for g in graph.cache_groups)
+        limits = Limits(step_tokens, 8, 8, 330, int(least * room))
+        backend = CpuBackend(graph, limits, threads)
+        for sequence in traffic(
+            Engine.for_graph(backend, graph, limits), random.Random(threads), scripts
+        ):
+            hits, preemptions = (
+                hits + bool(sequence.cached_tokens),
+                preemptions + sequence.preemptions,
+            )
+            for length, row in sequence.outputs.items():
+                assert np.array_equal(row, alone[tuple(sequence.script)][length - 1])
+        backend.close()
+    assert hits and (preemptions or window)
+
+
+def toy_engine(step_tokens=64):
+    limits = Limits(step_tokens, 8, 8, 4000, 10**6)
+    return Engine(ToyBackend([FULL]), Scheduler(Cache([FULL], limits), limits, 0.0))
+
+
+def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
+    engine, stream, prompt = toy_engine(), Follower([1] * 900, 1), Follower([2] * 2000, 2000)
+    engine.scheduler.add(stream)
+    engine.scheduler.add(prompt)
+    for steps in range(1, 900):
+        plan = engine.scheduler.plan(prompt_budget=10)
+        assert [len(chunk.tokens) for chunk in plan.step.chunks] == [1, 10]
+        engine.scheduler.commit(plan)
+        stream.tokens.append(1)
+        if not prompt.backlog:
+            assert steps == 200
+            return
+    raise AssertionError("the prompt was never finished")
+
+
+def test_prompts_that_arrive_together_compute_their_shared_start_once():
+    engine = toy_engine()
+    sequences = [Follower([7] * 160 + [n] * 5, 165) for n in range(4)]
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    while engine.has_work:
+        engine.step()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 160, 160, 160]

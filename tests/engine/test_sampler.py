@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wherry.engine.sampler import Sampler, best
+from wherry.errors import WherryError
+from wherry.options import Options
+
+PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repeat_penalty": 1, "seed": 1}
+LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
+HISTORY = np.argsort(LOGITS)[[-1, -3, 0, -1]].tolist()
+
+
+def draws(count, bias=None, **options):
+    sampler = Sampler(Options(**PLAIN | options), bias or {})
+    return [sampler.choose(LOGITS.copy(), HISTORY, position) for position in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("options", "stages"),
+    [
+        ({"temperature": 0.6}, [("TemperatureLogitsWarper", 0.6)]),
+        ({"top_k": 5}, [("TopKLogitsWarper", 5)]),
+        ({"top_p": 0.7}, [("TopPLogitsWarper", 0.7)]),
+        ({"min_p": 0.2}, [("MinPLogitsWarper", 0.2)]),
+        ({"typical_p": 0.5}, [("TypicalLogitsWarper", 0.5)]),
+        ({"repeat_penalty": 1.8}, [("RepetitionPenaltyLogitsProcessor", 1.8)]),
+        (
+            {"top_k": 12, "top_p": 0.8, "temperature": 3.0},
+            [("TopKLogitsWarper", 12), ("TopPLogitsWarper", 0.8), ("TemperatureLogitsWarper", 3.0)],
+        ),
+    ],
+)
+def test_draws_follow_the_distribution_that_transformers_gives(options, stages):
+    scores = torch.tensor(LOGITS[None])
+    for name, value in stages:
+        scores = getattr(transformers, name)(value)(torch.tensor([HISTORY]), scores)
+    wanted = scores.softmax(-1)[0].numpy()
+    found = np.bincount(draws(4000, **options), minlength=40) / 4000
+    assert np.abs(found - wanted).max() < 0.025 and not found[wanted == 0].any()
+
+
+def test_penalties_count_only_the_window():
+    first, second = np.argsort(LOGITS)[[-1, -2]]
+    gap = float(LOGITS[first] - LOGITS[second])
+    assert draws(1, temperature=0, frequency_penalty=0.6 * gap) == [second]
+    assert draws(1, temperature=0, frequency_penalty=0.6 * gap, repeat_last_n=2) == [first]
+    assert draws(1, temperature=0, presence_penalty=0.6 * gap) == [first]
+    assert draws(1, temperature=0, presence_penalty=9, repeat_last_n=0) == [first]
+
+
+def test_seed_and_bias():
+    assert draws(30, seed=0) == draws(30, seed=0) != draws(30, seed=2)
+    assert draws(30, seed=-1) != draws(30, seed=-1)
+    assert set(draws(30, {3: 100})) == {3}
+
+
+@given(st.integers(0, 2**32), st.integers(1, 3000), st.integers(1, 600))
+def test_best_is_a_stable_sort(seed, size, count):
+    scores = np.random.default_rng(seed).integers(-300, 300, size).astype(np.float32)
+    assert best(scores, count).tolist() == np.argsort(-scores, kind="stable")[:count].tolist()
+
+
+def test_scores_that_are_no_numbers_are_an_error():
+    with pytest.raises(WherryError, match="damaged"):
+        Sampler(Options(), {}).choose(np.full(9, np.nan, np.float32), [1], 0)

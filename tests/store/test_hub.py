@@ -1,0 +1,94 @@
+import gguf
+import pytest
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.weights.gguf_file import open_gguf
+
+from support.checkpoints import random_checkpoint
+from support.ggufs import random_llama
+from support.registry import TOKEN, FileHost, Hub
+from support.server import Server, digest
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with FileHost() as files, Hub(files) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def server(hub, tmp_path_factory):
+    with Server(
+        tmp_path_factory.mktemp("hub"), HF_ENDPOINT=f"http://{hub.host}", HF_TOKEN=TOKEN
+    ) as running:
+        yield running
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def pull(server, name):
+    server.ok("/api/pull", model=name, stream=False)
+    assert server.generate(name, raw=True, options={"num_predict": 1})["eval_count"] == 1
+    return server.ok("/api/show", model=name)
+
+
+def test_the_tag_chooses_among_gguf_files(hub, server, tmp_path):
+    for name, kind in (("m-Q4_K_M", Kind.Q4_K), ("m.Q8_0", Kind.Q8_0), ("mmproj-F16", Kind.F16)):
+        random_llama(tmp_path / f"{name}.gguf", kind)
+    hub.repositories["crew/many"] = contents(tmp_path) | {
+        "system": b"Ahoy.",
+        "params": b'{"top_k": 3}',
+    }
+    for tag, format in (("", "Q4_K"), (":q8_0", "Q8_0"), (":m.Q8_0.gguf", "Q8_0")):
+        shown = pull(server, f"hf.co/crew/many{tag}")
+        assert (shown["tensors"][0]["type"], shown["system"]) == (format, "Ahoy.")
+    assert "Q4_K_M, Q8_0" in server.refusal(
+        "/api/pull", 404, model="hf.co/crew/many:Q2_K", stream=False
+    )
+    assert "HF_TOKEN" in server.refusal("/api/pull", 404, model="hf.co/crew/none", stream=False)
+
+
+def test_a_split_gguf_is_joined(hub, server, tmp_path):
+    whole = gguf.GGUFReader(random_llama(tmp_path / "whole"))
+    (parts := tmp_path / "parts").mkdir()
+    writer = gguf.GGUFWriter(parts / "m-Q8_0.gguf", "llama", split_max_tensors=8)
+    for key, field in whole.fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    hub.repositories["crew/split"] = contents(parts)
+    assert len(hub.repositories["crew/split"]) == 3
+    blob = pull(server, "hf.co/crew/split")["modelfile"].split("\nFROM ")[1].split("\n")[0]
+    joined = open_gguf(tmp_path / blob).weights
+    assert all(joined[t.name].raw().tobytes() == t.data.tobytes() for t in whole.tensors)
+
+
+def test_private_safetensors_shards_are_converted_once(hub, server, tmp_path):
+    random_checkpoint(tmp_path, "qwen3", shard_size="200KB", head_dim=32)
+    files = hub.repositories["private/model"] = contents(tmp_path)
+    assert pull(server, "hf.co/private/model")["details"]["quantization_level"] == "Q8_0"
+    assert not any("Authorization" in headers for _, _, headers in hub.files.requests)
+    shards = [digest(data) for name, data in files.items() if name.endswith(".safetensors")]
+    assert len(shards) > 2 and all(
+        server.http.head(f"/api/blobs/{d}").status_code == 404 for d in shards
+    )
+    sent = hub.files.sent
+    pull(server, "hf.co/private/model")
+    assert hub.files.sent == sent
+
+
+def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub, server):
+    hub.repositories["crew/odd"] = {
+        "config.json": b'{"model_type": "mamba"}',
+        "model.safetensors": bytes(9999),
+    }
+    sent = hub.files.sent
+    assert "'mamba'" in server.refusal("/api/pull", model="hf.co/crew/odd", stream=False)
+    assert hub.files.sent - sent < 100

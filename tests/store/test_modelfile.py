@@ -1,0 +1,67 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from wherry.errors import RequestError
+from wherry.store.modelfile import Modelfile, format_modelfile, parse_modelfile
+
+TEXT = '''# A comment
+from tiny
+
+Parameter Temperature .5
+PARAMETER stop "a b "
+parameter stop #
+SYSTEM """Café "one".
+# two"""
+MESSAGE User Is it far?
+LICENSE one
+'''
+WANTED = Modelfile(
+    "tiny",
+    {
+        "parameters": {"temperature": 0.5, "stop": ["a b ", "#"]},
+        "system": 'Café "one".\n# two',
+        "messages": [{"role": "user", "content": "Is it far?"}],
+        "license": ["one"],
+    },
+)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_however_it_was_saved(encoding, ending):
+    assert parse_modelfile(TEXT.replace("\n", ending).encode(encoding)) == WANTED
+
+
+@pytest.mark.parametrize(
+    ("line", "clue"),
+    [
+        (b"SYSTME x", "systme"),
+        (b"PARAMETER temprature 1", "temprature"),
+        (b"PARAMETER top_k many", "top_k"),
+        (b'SYSTEM """open', "never closed"),
+        (b"MESSAGE narrator x", "role"),
+        (b"ADAPTER lora.gguf", "not supported yet"),
+        (b"SYSTEM", "lacks its value"),
+        (b"SYSTEM caf\xe9", "not UTF-8"),
+    ],
+)
+def test_errors_name_their_line(line, clue):
+    with pytest.raises(RequestError, match=f"line 3.*{clue}"):
+        parse_modelfile(b"FROM tiny\r\n\r\n" + line + b"\r\n")
+
+
+@given(st.text('a "#\n\t', min_size=1).filter(lambda text: '"""' not in text))
+def test_what_is_written_reads_back(text):
+    modelfile = Modelfile("/a path/m", {"system": text, "parameters": {"stop": [text], "seed": 3}})
+    assert parse_modelfile(format_modelfile(modelfile).encode()) == modelfile
+
+
+@given(st.lists(st.sampled_from([*TEXT.encode().split(), b"\n", b" ", b'"""', b"\xff\xfe", b"\0"])))
+def test_anything_parses_or_is_refused(words):
+    try:
+        assert parse_modelfile(b" ".join(words)).source
+    except RequestError as error:
+        assert "Modelfile" in str(error)

@@ -1,0 +1,61 @@
+"""Small random checkpoints, built with transformers."""
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from wherry.store.checkpoint import Checkpoint
+from wherry.store.convert import convert_checkpoint
+from wherry.store.local import model_files
+from wherry.weights.recipes import RECIPES
+
+VOCABULARY = 260
+
+
+def converted(folder, out, recipe=None):
+    checkpoint = Checkpoint(model_files(folder), str(folder))
+    convert_checkpoint(checkpoint, recipe and RECIPES[recipe], out, lambda _: None)
+    return out
+
+
+def random_checkpoint(folder, model_type, shard_size="1GB", **settings):
+    import torch
+    import transformers
+
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 96,
+        "intermediate_size": 160,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "bos_token_id": None,
+        "eos_token_id": 257,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # Fresh norms are all ones and biases all zeros, which would hide a mistake in either.
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(
+            parameter, 1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else 0.12
+        )
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    _byte_tokenizer().save(str(folder / "tokenizer.json"))
+    return model
+
+
+def transformers_logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().numpy()
+
+
+def _byte_tokenizer():
+    ids = {text: n for n, text in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"])}
+    tokenizer = tokenizers.Tokenizer(models.BPE(ids, [("t", "h")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    return tokenizer

@@ -1,0 +1,119 @@
+"""Small GGUF files, written with the gguf package."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.text.vocabulary import byte_alphabet
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CONTROL = ["<|im_start|>", "<|im_end|>", "<s>"]
+
+
+def random_rows(random, kind, rows, columns):
+    """Stored bytes, in which every code and every group's scale takes any value."""
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    if block == 1:
+        floats = random.normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
+        return gguf.quantize(floats, kind).view(np.uint8).reshape(rows, -1)
+    count, kept = rows * columns // block, []
+    # Most random bytes make a block's float scales huge, tiny or no number. The rest are kept.
+    while sum(map(len, kept)) < min(count, 512):
+        blocks = random.integers(0, 256, (8192, size), np.uint8)
+        with np.errstate(all="ignore"):
+            peaks = np.abs(gguf.dequantize(blocks, kind)).max(1) * columns**0.5
+        kept.append(blocks[(peaks > 0.5) & (peaks < 8)])
+    return random.choice(np.concatenate(kept), count).reshape(rows, -1)
+
+
+def write_llama(path, tensors, keys, pieces=(), architecture="llama"):
+    """`tensors` holds floats or (bytes, kind). The tokens are `pieces`, bytes, then CONTROL."""
+    writer = gguf.GGUFWriter(path, architecture)
+    alphabet = byte_alphabet()
+    tokens = ["".join(alphabet[byte] for byte in piece) for piece in pieces] + alphabet + CONTROL
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*tokens, "\u0100\u0100"])
+    writer.add_token_types([3 if token in CONTROL else 1 for token in tokens] + [1])
+    writer.add_token_merges(["\u0100 \u0100"])
+    writer.add_eos_token_id(len(tokens) - 2)
+    writer.add_bos_token_id(len(tokens) - 1)
+    defaults = {"tokenizer.chat_template": CHATML, "attention.layer_norm_rms_epsilon": 1e-5}
+    for key, value in (defaults | keys).items():
+        if value is not None:
+            name = (
+                key
+                if key.startswith(("tokenizer.", "general.", "split."))
+                else f"{architecture}.{key}"
+            )
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor.astype(np.float32), None)
+        writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _layer_shapes(width, hidden, query, key):
+    return {
+        "attn_q": (query, width),
+        "attn_k": (key, width),
+        "attn_v": (key, width),
+        "attn_output": (width, query),
+        "ffn_gate": (hidden, width),
+        "ffn_up": (hidden, width),
+        "ffn_down": (width, hidden),
+    }
+
+
+def random_llama(path, kind=Kind.Q8_0, width=256, heads=(4, 2), seed=0, **keys):
+    random, size = np.random.default_rng(seed), width // heads[0]
+    shapes = {"token_embd": (260, width)}
+    norms = ["output_norm"]
+    for layer in range(2):
+        named = _layer_shapes(width, 2 * width, width, heads[1] * size)
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in named.items()}
+        norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
+    tensors = {name: (random_rows(random, kind, *shape), kind) for name, shape in shapes.items()}
+    tensors |= {name: random.normal(1, 0.2, width) for name in norms}
+    sizes = {
+        "block_count": 2,
+        "context_length": 1024,
+        "embedding_length": width,
+        "attention.head_count": heads[0],
+        "attention.head_count_kv": heads[1],
+    }
+    architecture = keys.pop("architecture", "llama")
+    return write_llama(path, tensors, sizes | keys, architecture=architecture)
+
+
+def scripted_llama(path, script, loops=False, **keys):
+    """A real model that answers any prompt with one token for each piece of the script.
+
+    Its layers add nothing, so its output head alone picks each token from the one before.
+    """
+    pieces = [piece if isinstance(piece, bytes) else piece.encode() for piece in script]
+    count, width = len(pieces), (len(pieces) // 32 + 1) * 32
+    embeddings, head = np.zeros((2, count + 260, width))
+    embeddings[np.arange(count), np.arange(count) + 1] = embeddings[count:, 0] = 1
+    head[np.arange(count), np.arange(count)] = head[0 if loops else count + 257, count] = 20
+    shapes = _layer_shapes(width, 32, width, width)
+    tensors = {f"blk.0.{name}": np.zeros(shape) for name, shape in shapes.items()}
+    tensors |= {
+        name: np.ones(width) for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm")
+    }
+    sizes = {
+        "block_count": 1,
+        "context_length": 4096,
+        "embedding_length": width,
+        "attention.head_count": 1,
+    }
+    return write_llama(
+        path, tensors | {"token_embd": embeddings, "output": head}, sizes | keys, pieces
+    )

@@ -1,0 +1,63 @@
+"""Perplexity as llama-perplexity defines it, on the text of Python's language reference.
+
+python -m support.perplexity MODEL.gguf [CHUNKS]    (from tests/) prints ours beside theirs
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from wherry.engine.sampler import log_softmax
+from wherry.text.tokenizer import Tokenizer
+from wherry.weights.gguf_file import open_gguf
+
+from support.shared import PEERS
+from support.stepping import cpu_outputs, graph_of
+
+CONTEXT = 256
+TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:100_000]
+
+
+def our_perplexity(path, chunks):
+    """Each chunk starts afresh, and its second half is scored."""
+    tokenizer, graph, losses = Tokenizer(open_gguf(path).metadata), graph_of(path), []
+    tokens = tokenizer.with_start(tokenizer.encode(TEXT))
+    for start in range(0, chunks * CONTEXT, CONTEXT):
+        chunk = tokenizer.opening + tokens[start + len(tokenizer.opening) : start + CONTEXT]
+        logits = cpu_outputs(graph, chunk)
+        losses += [-log_softmax(logits[n])[chunk[n + 1]] for n in range(CONTEXT // 2, CONTEXT - 1)]
+    return float(np.exp(np.mean(losses, dtype=np.float64)))
+
+
+def their_perplexity(path, chunks):
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
+        text.write(TEXT)
+        text.flush()
+        flags = [
+            "-m",
+            path,
+            "-f",
+            text.name,
+            "-c",
+            CONTEXT,
+            "-b",
+            CONTEXT,
+            "--chunks",
+            chunks,
+            "--no-escape",
+        ]
+        command = [PEERS / "tools/bin/llama-perplexity", *map(str, flags)]
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+
+if __name__ == "__main__":
+    model, count = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 8
+    print(
+        f"wherry {our_perplexity(model, count):.4f}  llama.cpp {their_perplexity(model, count):.4f}"
+    )

@@ -1,0 +1,41 @@
+"""Drives a back end directly."""
+
+import numpy as np
+
+from wherry.backends.cpu.backend import CpuBackend
+from wherry.models import build_graph
+from wherry.step import PAGE_TOKENS, Chunk, Limits, PageTable, Step
+from wherry.weights.gguf_file import open_gguf
+
+
+def graph_of(path):
+    return build_graph(open_gguf(path))
+
+
+def roomy_limits(graph, context=1024, step_tokens=128):
+    pages = context // PAGE_TOKENS + 1
+    size = 4 * pages * sum(group.page_bytes for group in graph.cache_groups)
+    return Limits(step_tokens, step_tokens, 8, context, size)
+
+
+def all_outputs(backend, graph, tokens, chunk_size=128):
+    """A row for each token. The pages are used in reverse, so that their order must be read."""
+    pages = list(reversed(range(len(tokens) // PAGE_TOKENS + 1)))
+    tables, rows = [PageTable(0, pages) for _ in graph.cache_groups], []
+    for start in range(0, len(tokens), chunk_size):
+        part = tokens[start : start + chunk_size]
+        backend.submit(Step([Chunk(part, start, tables, len(part))]))
+        rows.append(backend.collect().copy())
+    return np.concatenate(rows)
+
+
+def cpu_outputs(graph, tokens, chunk_size=128, **settings):
+    backend = CpuBackend(graph, roomy_limits(graph, max(1024, len(tokens))), **settings)
+    try:
+        return all_outputs(backend, graph, tokens, chunk_size)
+    finally:
+        backend.close()
+
+
+def relative_error(found, wanted):
+    return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))

@@ -1,0 +1,117 @@
+import math
+import os
+
+import pytest
+
+from wherry import machine, settings
+from wherry.errors import RequestError, WherryError
+from wherry.options import resolve_options
+from wherry.units import parse_keep_alive, parse_size
+
+
+@pytest.mark.parametrize(
+    ("value", "seconds"),
+    [
+        *((value, math.inf) for value in ("-1", -1, "-3m", 1e30, "1e999")),
+        *((value, 0) for value in ("0", 0, "0s")),
+        *(("1h30m", 5400), (0.5, 0.5), ("1.5h", 5400), ("300", 300), ("250ms", 0.25)),
+    ],
+)
+def test_keep_alive(value, seconds):
+    assert parse_keep_alive(value) == seconds
+
+
+@pytest.mark.parametrize("value", ["", "soon", "5 m", "1d", "m"])
+def test_a_text_that_is_no_duration(value):
+    with pytest.raises(RequestError, match="not a duration"):
+        parse_keep_alive(value)
+
+
+def test_sizes():
+    assert [parse_size(text) for text in ("512", "1.5GB", "2 GiB", "3m")] == [
+        512,
+        1.5e9,
+        2**31,
+        3e6,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("host", "url"),
+    [
+        ("", "http://127.0.0.1:11434"),
+        (' "0.0.0.0" ', "http://127.0.0.1:11434"),
+        (":8080", "http://127.0.0.1:8080"),
+        ("box:1/ai/", "http://box:1/ai"),
+        ("https://box", "https://box:443"),
+        ("::1", "http://[::1]:11434"),
+        ("[::]:9", "http://[::1]:9"),
+    ],
+)
+def test_host(host, url, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert settings.address().url == url
+
+
+def test_our_variable_wins_and_a_wrong_one_is_named(monkeypatch):
+    monkeypatch.setenv("OLLAMA_MAX_QUEUE", "many")
+    with pytest.raises(WherryError, match="OLLAMA_MAX_QUEUE"):
+        settings.check()
+    monkeypatch.setenv("WHERRY_MAX_QUEUE", "7")
+    assert settings.max_queue() == 7
+
+
+def test_options_merge_by_key_and_nothing_is_ignored_in_silence():
+    options, warnings = resolve_options(
+        {"stop": ["a"], "top_k": 3},
+        {"stop": ["b"], "top_k": None, "seed": 4.0, "mirostat": 0, "tpo_p": 1},
+    )
+    assert (options.stop, options.top_k, options.seed) == (("b",), 3, 4)
+    assert [warning.split()[1] for warning in warnings] == ["mirostat", "tpo_p"]
+    with pytest.raises(RequestError, match="temperature"):
+        resolve_options({"temperature": "hot"})
+
+
+def described_machine(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": str(n // 2)
+                for n in range(8)
+            },
+            4,
+        ),
+        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/cpu.max": "100000 100000"}, 1),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "250000 100000"}, 2),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "max 100000"}, 8),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "50000",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+            },
+            1,
+        ),
+    ],
+)
+def test_threads_follow_affinity_physical_cores_and_quota(files, cores, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    assert machine.usable_cores(described_machine(tmp_path, files)) == cores
+
+
+def test_memory_follows_the_cgroup(tmp_path):
+    files = {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": "5000",
+        "sys/fs/cgroup/memory.stat": "anon 1200\nfile 3000",
+    }
+    assert machine.available_memory(described_machine(tmp_path, files)) == 3800
