@@ -58,9 +58,13 @@ def is_option(name: str) -> bool:
     return name in _TYPES
 
 
+def whole_if_possible(value: object) -> object:
+    """Go's JSON does not tell 1.0 from 1."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def check_option(name: str, value: object, *, from_text: bool = False) -> Any:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = whole_if_possible(value)
     try:
         checked = msgspec.convert(
             [value] if name == "stop" and isinstance(value, str) else value,

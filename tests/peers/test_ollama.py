@@ -58,7 +58,8 @@ def test_ollama_runs_what_wherry_wrote(tmp_path, smol_folder, minilm_folder):
         ours, vector = observed(server)
     with Server(tmp_path, OLLAMA, OLLAMA_NO_CLOUD="1") as ollama:
         theirs, their_vector = observed(ollama)
-    assert ours == theirs and np.dot(vector, their_vector) > 0.999
+    assert ours == theirs
+    assert np.dot(vector, their_vector) > 0.999
 
 
 def test_wherry_runs_what_ollama_wrote_in_place(tmp_path):
@@ -70,6 +71,7 @@ def test_wherry_runs_what_ollama_wrote_in_place(tmp_path):
     before = {path: path.stat().st_mtime_ns for path in store.rglob("*")}
     with Server(tmp_path, HOME=str(tmp_path), OLLAMA_MODELS="") as server:
         ours, vector = observed(server)
-    assert ours == theirs and np.dot(vector, their_vector) > 0.999
+    assert ours == theirs
+    assert np.dot(vector, their_vector) > 0.999
     assert before == {path: path.stat().st_mtime_ns for path in store.rglob("*")}
     assert not (tmp_path / ".wherry/models").exists()

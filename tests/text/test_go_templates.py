@@ -51,7 +51,7 @@ def render(source, *messages, **fields):
         ('{{ printf "%s=%03d %v" "a" 7 true }}{{ print 1 2 "x" }}', "a=007 true1 2x"),
         ("{{ json .Prompt }}", '"é\\u003c"'),
         (
-            "{{ range .Messages }}{{ continue }}x{{ else }}y{{ end }}{{ (index .Messages 0).Role }}",
+            "{{ range .Messages }}{{continue}}x{{ else }}y{{ end }}{{ (index .Messages 0).Role }}",
             "user",
         ),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 
 import llguidance
 import numpy as np
@@ -12,6 +13,7 @@ from wherry.step import Floats
 from wherry.text.thinking import ThinkingTags
 from wherry.text.tokenizer import Tokenizer, any_of
 from wherry.text.tool_calls import CallSyntax
+from wherry.text.vocabulary import Vocabulary
 
 # With free white space, a model can write it for ever and never finish the document.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -56,17 +58,27 @@ class Grammars:
         return self._grammar(rules, thinking, is_open)
 
     def _grammar(self, rules: list[str], thinking: ThinkingTags | None, is_open: bool) -> "Grammar":
+        at_once, vocabulary = self._matcher([*rules, "start: answer"]), self._vocabulary
         if thinking is None:
-            rules.append("start: answer")
-        else:
-            opening = "" if is_open else self._terminals(thinking.opening)
-            rules += [f"start: ({opening} thought SPACE?){'' if is_open else '?'} answer"]
-            rules += [r"SPACE: /[ \n]{1,4}/", self._thought(thinking.closing)]
+            return Grammar(lambda _: at_once, vocabulary)
+        opening = "" if is_open else self._terminals(thinking.opening)
+        rules += [r"SPACE: /[ \n]{1,4}/", self._thought(thinking.closing)]
+        after_thinking = self._matcher([*rules, f"start: {opening} thought SPACE? answer"])
+
+        def choose(likeliest: int) -> llguidance.LLMatcher:
+            # Offered both, a model that wants neither could be pushed into thinking.
+            piece, tag = vocabulary.piece(likeliest).strip(), thinking.opening.encode()
+            wants_to_think = piece and (tag.startswith(piece) or piece.startswith(tag))
+            return after_thinking if is_open or wants_to_think else at_once
+
+        return Grammar(choose, vocabulary)
+
+    def _matcher(self, rules: list[str]) -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(self._tokens, "\n".join(rules), log_level=0)
         if matcher.is_error():
             problem = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().splitlines()[0])
             raise RequestError(f"the JSON schema is not one that can be enforced: {problem}")
-        return Grammar(matcher, self._tokens.eos_token, list(self._vocabulary.end_tokens))
+        return matcher
 
     def _terminals(self, text: str) -> str:
         """Control tokens are named by their ids, since no text matches them."""
@@ -87,21 +99,30 @@ def _json_rule(schema: Json) -> str:
 
 
 class Grammar:
-    def __init__(self, matcher: llguidance.LLMatcher, end: int, all_ends: list[int]) -> None:
-        self._matcher, self._end, self._all_ends = matcher, end, all_ends
+    """`choose` gets the token that the model would begin with if it were free."""
+
+    def __init__(
+        self, choose: Callable[[int], llguidance.LLMatcher], vocabulary: Vocabulary
+    ) -> None:
+        self._choose, self._ends = choose, sorted(vocabulary.end_tokens)
+        self._matcher: llguidance.LLMatcher | None = None
 
     def mask(self, logits: Floats) -> None:
+        self._matcher = self._matcher or self._choose(int(logits.argmax()))
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        _check(self._matcher)
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
-        allowed[self._all_ends] = allowed[self._end]
+        # The matcher knows only the first of the tokens that end a reply.
+        allowed[self._ends] = allowed[self._ends[:1]]
         logits[allowed == 0] = -np.inf
 
     def advance(self, token: int) -> None:
+        assert self._matcher
         self._matcher.consume_token(token)
-        self._check()
+        _check(self._matcher)
 
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            problem = self._matcher.get_error().splitlines()[0]
-            raise RequestError(f"the format could not be enforced ({problem}); simplify the schema")
+
+def _check(matcher: llguidance.LLMatcher) -> None:
+    if matcher.is_error():
+        problem = matcher.get_error().splitlines()[0]
+        raise RequestError(f"the format could not be enforced ({problem}); simplify the schema")

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import suppress
 from datetime import datetime
 
 from starlette.responses import PlainTextResponse, Response
@@ -10,9 +9,8 @@ from starlette.responses import PlainTextResponse, Response
 from wherry.api.asking import read_model
 from wherry.api.exchange import Exchange
 from wherry.api.ollama.wire import ModelBody, present
-from wherry.errors import WherryError
 from wherry.messages import Json
-from wherry.options import context_for
+from wherry.options import context_for, whole_if_possible
 from wherry.store.modelfile import Modelfile, flat_parameters, format_modelfile
 from wherry.store.store import Store
 from wherry.store.stored import StoredModel
@@ -80,10 +78,8 @@ def _entry(model: StoredModel) -> Json:
     }
 
 
-def _details(model: StoredModel) -> Json:
-    config, parent = model.config, ""
-    with suppress(WherryError):  # Cloud models have no weights, and are listed all the same.
-        parent = model.weights.parent
+def _details(model: StoredModel, parent: str = "") -> Json:
+    config = model.config
     return {
         "parent_model": parent,
         "format": config.get("model_format", ""),
@@ -106,7 +102,7 @@ def _described(store: Store, body: _Show) -> Json:
         "messages": messages,
     }
     parameters = (
-        f"{name:<30} {json.dumps(value, ensure_ascii=False)}"
+        f"{name:<30} {json.dumps(whole_if_possible(value), ensure_ascii=False)}"
         for name, value in flat_parameters(model.parameters)
     )
     info = {
@@ -128,7 +124,7 @@ def _described(store: Store, body: _Show) -> Json:
             messages=messages,
             requires=fields["requires"],
         ),
-        "details": _details(model),
+        "details": _details(model, model.weights.parent),
         "model_info": dict(
             sorted((info | {"general.parameter_count": file.parameter_count}).items())
         ),
