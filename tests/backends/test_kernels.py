@@ -15,56 +15,38 @@ from wherry.backends.cpu.kernels import rows
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
 from wherry.step import Chunk, PageTable, Step
-from wherry.weights.formats import F32, RUNNABLE
 from wherry.weights.tensor import Weight
+from wherry.weights.widen import widened
 
-from support.ggufs import random_llama, random_rows
+from support.ggufs import decoded, random_llama, random_rows
+from support.products import FORMATS, ProductCase, floats, lookup_graph
 from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error, roomy_limits
 
 each_isa = pytest.mark.parametrize("isa", host_isas().values(), ids=host_isas())
-each_format = pytest.mark.parametrize("format", RUNNABLE, ids=lambda format: format.name)
-
-
-def lookup_graph(table, *later):
-    """A graph that looks rows up in `table`, and applies `later` to them."""
-    made = [ops.Embed(ops.Tensor(table.columns), table)]
-    for make in later:
-        made.append(make(made[-1].out))
-    return ops.Graph(tuple(made), 1024, (), {})
-
-
-def floats(array):
-    return Weight("floats", F32, array.shape, array.astype(np.float32).tobytes())
+each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
 
 
 @each_isa
 @each_format
 def test_product_is_exact_for_activations_that_bytes_can_hold(isa, format):
-    random, kind = np.random.default_rng(format.type_id), Kind(format.type_id)
-    count, columns = 45, 768 if format.block > 64 else 192 if format.block > 1 else 70
-    stored = random_rows(random, kind, count, columns)
-    weights = gguf.dequantize(stored, kind).astype(np.float64)
-    x = random.integers(-127, 128, (29, columns))
-    x[:, ::32] = 127
-    # These make the largest sums that a row can reach, where 16-bit ones would overflow.
-    x[0], x[1], x[2] = 127, -127, np.where(weights[0] > 0, 127, -127)
-    x = x * 2.0 ** random.integers(-9, 9, (29, 1))
-    matrix = Weight("matrix", format, (count, columns), stored.tobytes())
-    graph = lookup_graph(floats(x), lambda x: ops.Linear(ops.Tensor(count), x, matrix))
-    together = cpu_outputs(graph, list(range(29)), isa=isa)
-    assert (np.abs(together - x @ weights.T) < 1e-5 * (np.abs(x) @ np.abs(weights.T))).all()
+    case = ProductCase(isa, format)
+    together = cpu_outputs(case.graph, case.tokens, isa=isa)
+    case.check(together)
     for size in (1, 2, 3, 4, 5, 7):
-        assert np.array_equal(cpu_outputs(graph, list(range(29)), size, isa=isa), together)
+        assert np.array_equal(cpu_outputs(case.graph, case.tokens, size, isa=isa), together)
 
 
 @each_format
 def test_lookup_gives_what_the_gguf_package_decodes(format):
-    kind = Kind(format.type_id)
-    stored = random_rows(np.random.default_rng(1), kind, 9, 512)
-    found = cpu_outputs(
-        lookup_graph(Weight("table", format, (9, 512), stored.tobytes())), [8, 0, 3]
-    )
-    assert relative_error(found, gguf.dequantize(stored, kind)[[8, 0, 3]]) < 1e-6
+    stored = random_rows(np.random.default_rng(1), format.type_id, 9, 512)
+    graph = lookup_graph(widened(Weight("table", format, (9, 512), stored.tobytes())))
+    wanted = decoded(stored, format.type_id)[[8, 0, 3]]
+    assert relative_error(cpu_outputs(graph, [8, 0, 3]), wanted) < 1e-6
+
+
+def test_every_format_that_the_gguf_package_decodes_is_among_ours():
+    known = {kind.name for kind in gguf.quants._type_traits}
+    assert len(known) > 20 and known <= {format.name for format in FORMATS}
 
 
 @each_isa

@@ -5,6 +5,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from wherry.text.vocabulary import byte_alphabet
+from wherry.weights.formats import FP8
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -15,18 +16,37 @@ CONTROL = ["<|im_start|>", "<|im_end|>", "<s>"]
 
 def random_rows(random, kind, rows, columns):
     """Stored bytes, in which every code and every group's scale takes any value."""
+    if kind == FP8.type_id:
+        codes = random.choice(np.setdiff1d(range(256), [127, 255]), (rows * columns // 64, 64))
+        scales = random.uniform(0.5, 2, (len(codes), 1)).astype(np.float32) / 100 / columns**0.5
+        return np.hstack([codes.astype(np.uint8), scales.view(np.uint8)]).reshape(rows, -1)
+    kind = Kind(kind)
     block, size = gguf.GGML_QUANT_SIZES[kind]
     if block == 1:
         floats = random.normal(0, columns**-0.5, (rows, columns)).astype(np.float32)
         return gguf.quantize(floats, kind).view(np.uint8).reshape(rows, -1)
+    limit = 100 if kind == Kind.NVFP4 else 8
     count, kept = rows * columns // block, []
     # Most random bytes make a block's float scales huge, tiny or no number. The rest are kept.
     while sum(map(len, kept)) < min(count, 512):
         blocks = random.integers(0, 256, (8192, size), np.uint8)
+        if kind == Kind.TQ2_0:  # Its fourth code is never written.
+            blocks[:, :64] &= ~((blocks[:, :64] & 0x55) << 1)
         with np.errstate(all="ignore"):
             peaks = np.abs(gguf.dequantize(blocks, kind)).max(1) * columns**0.5
-        kept.append(blocks[(peaks > 0.5) & (peaks < 8)])
+        kept.append(blocks[(peaks > 0.5) & (peaks < limit)])
     return random.choice(np.concatenate(kept), count).reshape(rows, -1)
+
+
+def decoded(stored, type_id):
+    """By the gguf package, or for the format that it lacks by PyTorch."""
+    if type_id != FP8.type_id:
+        return gguf.dequantize(stored, Kind(type_id))
+    import torch
+
+    blocks = stored.reshape(-1, 68)
+    values = torch.tensor(blocks[:, :64]).view(torch.float8_e4m3fn).float().numpy()
+    return (values * blocks[:, 64:].view(np.float32)).reshape(len(stored), -1)
 
 
 def write_llama(path, tensors, keys, pieces=(), architecture="llama"):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from wherry.graph import ops
 from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
 from wherry.step import PAGE_TOKENS, Chunk, CopyPage, Floats, SlidingWindow, Step
-from wherry.weights.tensor import Weight, decode
+from wherry.weights.tensor import Weight
 
 _erf = np.vectorize(math.erf, [np.float32])
 _Page = dict[KeyValueCache, NDArray[np.float16]]
@@ -50,7 +50,7 @@ class ReferenceBackend:
                     return chunk.embeddings
                 segments = [0] * len(chunk.tokens)
                 rows = {"token": chunk.tokens, "position": _positions(chunk), "segment": segments}
-                return decode(op.table.raw()[list(rows[op.by])], op.table.format)
+                return op.table.rows_at(list(rows[op.by]))
             case ops.Norm():
                 x = values[op.x].reshape(-1, op.gain.columns)
                 x = x - x.mean(-1, keepdims=True) if op.bias else x
@@ -61,7 +61,7 @@ class ReferenceBackend:
                 )
                 return (x + self._floats(op.bias) if op.bias else x).reshape(-1, op.out.width)
             case ops.Linear():
-                y = values[op.x] @ self._floats(op.weight).T
+                y = values[op.x] @ self._floats(op.weight).T * op.gain
                 y = y + self._floats(op.bias) if op.bias else y
                 return y + values[op.residual] if op.residual else y
             case ops.Rope():

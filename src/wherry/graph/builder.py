@@ -14,9 +14,10 @@ from wherry.graph.ops import (
     Tensor,
 )
 from wherry.step import CacheGroup, Retention
-from wherry.weights.formats import RUNNABLE
+from wherry.weights.formats import RUNNABLE, BlockFormat, FloatFormat
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
+from wherry.weights.widen import widened, widening_notes
 
 # Files from Ollama's registry may bundle vision, audio and draft tensors with the text model.
 _OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")
@@ -30,7 +31,7 @@ class GraphBuilder:
     def __init__(self, file: GgufFile) -> None:
         self.metadata = file.metadata.under(file.architecture)
         self.pooling: Pooling | None = None
-        self._weights = file.weights
+        self._weights = {name: widened(weight) for name, weight in file.weights.items()}
         self._unused = {name for name in file.weights if not name.startswith(_OTHER_MODELS)}
         self._ops: list[Op] = []
 
@@ -47,7 +48,7 @@ class GraphBuilder:
         ):
             expected = ", ".join(str(size or "any") for size in shape)
             raise self.metadata.damaged(f"{name} has shape {list(weight.shape)}, not [{expected}]")
-        if weight.format not in RUNNABLE:
+        if not isinstance(weight.format, FloatFormat | BlockFormat):
             raise ModelFileError(
                 f"{self.metadata.source} stores {name} as {weight.format.name}, which wherry "
                 f"cannot run; use a file in {', '.join(format.name for format in RUNNABLE)}"
@@ -80,7 +81,14 @@ class GraphBuilder:
     def linear(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
         weight = self.weight(f"{name}.weight", width, x.width)
         bias = self.weight(f"{name}.bias", weight.rows) if f"{name}.bias" in self._weights else None
-        return self._add(ops.Linear(Tensor(weight.rows, x.rows), x, weight, bias))
+        gain = (
+            self.weight(f"{name}.scale", 1).floats().item()
+            if f"{name}.scale" in self._weights
+            else 1.0
+        )
+        # It serves engines that round activations to four bits too.
+        self._unused.discard(f"{name}.input_scale")
+        return self._add(ops.Linear(Tensor(weight.rows, x.rows), x, weight, bias, gain=gain))
 
     def rope(self, x: Tensor, head_size: int, rotation: Rotation) -> Tensor:
         return self._add(ops.Rope(_like(x), x, head_size, rotation))
@@ -124,7 +132,9 @@ class GraphBuilder:
             sizes[cache.retention] += cache.page_bytes
         groups = tuple(CacheGroup(retention, size) for retention, size in sizes.items())
         context_length = self.metadata.size("context_length")
-        return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, places, self.pooling)
+        notes = widening_notes(weight for op in self._ops for weight in op.parts(Weight))
+        fused = tuple(fuse_residuals(self._ops))
+        return Graph(fused, context_length, groups, places, self.pooling, notes)
 
     def _add(self, op: Op) -> Tensor:
         self._ops.append(op)

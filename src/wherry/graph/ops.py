@@ -83,6 +83,8 @@ class Linear(BaseOp):
     weight: Weight
     bias: Weight | None = None
     residual: Tensor | None = None
+    # A factor of the whole matrix, which formats with a narrow range of scales need.
+    gain: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,8 @@ class Graph:
     cache_places: dict[KeyValueCache, CachePlace]
     # An embedding model's output has a row for every token, and this makes them one.
     pooling: Pooling | None = None
+    # What whoever loads the model should know.
+    notes: tuple[str, ...] = ()
 
     @property
     def output(self) -> Tensor:

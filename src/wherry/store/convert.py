@@ -9,7 +9,7 @@ from wherry.models.family import Family, Translation
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.progress import Report, Status
 from wherry.store.vocabulary_import import tokenizer_keys
-from wherry.weights.formats import F32, FloatFormat
+from wherry.weights.formats import F32
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.metadata import Metadata
@@ -58,7 +58,7 @@ def rewrite_gguf(parts: list[GgufFile], recipe: Recipe | None, out: Path, report
     weights = {name: weight for part in parts for name, weight in part.weights.items()}
     if recipe is None:
         outputs, status = [Output(n, w, w.format) for n, w in weights.items()], "joining the parts"
-    elif all(isinstance(weight.format, FloatFormat) for weight in weights.values()):
+    elif all(weight.format.block == 1 for weight in weights.values()):
         outputs, status = _by_recipe(weights, recipe, values), f"quantizing to {recipe.name}"
     else:
         raise RequestError(

@@ -4,11 +4,12 @@ A quantized row is a run of blocks. Weight `i` of a block, which lies in group `
 
     scale * group_scales[g] * codes[i] + offset - offset_scale * group_offsets[g]
 
-where a format may lack any of the parts but `scale` and `codes`.
+where a format may lack any of the parts but `scale` and `codes`, and may have a `scale` for each
+group.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 
@@ -20,9 +21,20 @@ class Bits(NamedTuple):
     width: int
 
 
+class Real(NamedTuple):
+    """A float in a block. The two 8-bit kinds are unsigned, and stand for half their number."""
+
+    byte: int
+    kind: Literal["float32", "float16", "e8m0", "e4m3"] = "float16"
+
+    @property
+    def size(self) -> int:
+        return {"float32": 4, "float16": 2}.get(self.kind, 1)
+
+
 @dataclass(frozen=True)
 class Field:
-    """`count` small integers in a block. Each is its unsigned code less `zero`."""
+    """`count` small integers in a block. Each is its unsigned code, or its level, less `zero`."""
 
     count: int
     # Where a code's bits lie, the lowest first.
@@ -30,10 +42,17 @@ class Field:
     zero: int = 0
     # Stored in two's complement: flipping the top bit gives the unsigned code.
     signed: bool = False
+    # If there are any, a code is an index into these.
+    levels: tuple[int, ...] = ()
 
     @property
     def bits(self) -> int:
         return sum(piece.width for piece in self.locate(0))
+
+    @property
+    def top(self) -> int:
+        """The largest unsigned number."""
+        return max(self.levels, default=(1 << self.bits) - 1)
 
 
 @dataclass(frozen=True)
@@ -51,22 +70,36 @@ class Format:
 
 @dataclass(frozen=True)
 class FloatFormat(Format):
-    dtype: Literal["float32", "float16", "bfloat16"]
+    dtype: Literal["float32", "float16", "bfloat16", "e4m3"]
+    # It follows the block's values.
+    scale: Real | None = None
+
+    @property
+    def value_bytes(self) -> int:
+        return (self.scale.byte if self.scale else self.block_bytes) // self.block
 
 
 @dataclass(frozen=True)
 class BlockFormat(Format):
     codes: Field
-    # These three are the byte offsets of 16-bit floats.
-    scale: int = 0
-    offset: int | None = None
-    offset_scale: int | None = None
+    # One for the block, or one for each group.
+    scales: tuple[Real, ...] = (Real(0),)
+    offset: Real | None = None
+    offset_scale: Real | None = None
     group_scales: Field | None = None
     group_offsets: Field | None = None
 
     @property
+    def groups(self) -> int:
+        return self.group_scales.count if self.group_scales else len(self.scales)
+
+    @property
     def group(self) -> int:
-        return self.block // self.group_scales.count if self.group_scales else self.block
+        return self.block // self.groups
+
+    @property
+    def reals(self) -> list[Real]:
+        return [real for real in (*self.scales, self.offset, self.offset_scale) if real]
 
 
 def _slices(start: int, width: int, run: int) -> Callable[[int], Bits]:
@@ -82,6 +115,10 @@ def _slices(start: int, width: int, run: int) -> Callable[[int], Bits]:
 
 def _field(count: int, *pieces: Callable[[int], Bits], zero: int = 0) -> Field:
     return Field(count, lambda index: tuple(piece(index) for piece in pieces), zero)
+
+
+def _looked_up(field: Field, numbers: Sequence[int]) -> Field:
+    return replace(field, zero=-min(numbers), levels=tuple(n - min(numbers) for n in numbers))
 
 
 def _signed_bytes(count: int, start: int) -> Field:
@@ -103,49 +140,87 @@ F32 = FloatFormat("F32", 0, 1, 4, "float32")
 F16 = FloatFormat("F16", 1, 1, 2, "float16")
 BF16 = FloatFormat("BF16", 30, 1, 2, "bfloat16")
 Q4_0 = BlockFormat("Q4_0", 2, 32, 18, _field(32, _slices(2, 4, 16), zero=8))
-Q4_1 = BlockFormat("Q4_1", 3, 32, 20, _field(32, _slices(4, 4, 16)), offset=2)
+Q4_1 = BlockFormat("Q4_1", 3, 32, 20, _field(32, _slices(4, 4, 16)), offset=Real(2))
 Q5_0 = BlockFormat("Q5_0", 6, 32, 22, _field(32, _slices(6, 4, 16), _slices(2, 1, 1), zero=16))
-Q5_1 = BlockFormat("Q5_1", 7, 32, 24, _field(32, _slices(8, 4, 16), _slices(4, 1, 1)), offset=2)
+Q5_1 = BlockFormat(
+    "Q5_1", 7, 32, 24, _field(32, _slices(8, 4, 16), _slices(4, 1, 1)), offset=Real(2)
+)
 Q8_0 = BlockFormat("Q8_0", 8, 32, 34, _signed_bytes(32, 2))
 Q2_K = BlockFormat(
     *("Q2_K", 10, 256, 84),
     codes=_field(256, _slices(16, 2, 32)),
-    scale=80,
-    offset_scale=82,
+    scales=(Real(80),),
+    offset_scale=Real(82),
     group_scales=_field(16, lambda index: Bits(index, 0, 4)),
     group_offsets=_field(16, lambda index: Bits(index, 4, 4)),
 )
 Q3_K = BlockFormat(
     *("Q3_K", 11, 256, 110),
     codes=_field(256, _slices(32, 2, 32), _slices(0, 1, 32), zero=4),
-    scale=108,
+    scales=(Real(108),),
     group_scales=_field(16, _slices(96, 4, 8), _slices(104, 2, 4), zero=32),
 )
 Q4_K = BlockFormat(
     *("Q4_K", 12, 256, 144),
     codes=_field(256, _slices(16, 4, 32)),
-    offset_scale=2,
+    offset_scale=Real(2),
     group_scales=_six_bit_groups(4, 0),
     group_offsets=_six_bit_groups(8, 4),
 )
 Q5_K = BlockFormat(
     *("Q5_K", 13, 256, 176),
     codes=_field(256, _slices(48, 4, 32), _slices(16, 1, 32)),
-    offset_scale=2,
+    offset_scale=Real(2),
     group_scales=_six_bit_groups(4, 0),
     group_offsets=_six_bit_groups(8, 4),
 )
 Q6_K = BlockFormat(
     *("Q6_K", 14, 256, 210),
     codes=_field(256, _slices(0, 4, 64), _slices(128, 2, 32), zero=32),
-    scale=208,
+    scales=(Real(208),),
     group_scales=_signed_bytes(16, 192),
 )
 
+_UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+IQ4_NL = BlockFormat("IQ4_NL", 20, 32, 18, _looked_up(_field(32, _slices(2, 4, 16)), _UNEVEN))
+IQ4_XS = BlockFormat(
+    *("IQ4_XS", 23, 256, 136),
+    codes=_looked_up(_field(256, _slices(8, 4, 16)), _UNEVEN),
+    group_scales=_field(8, _slices(4, 4, 1), _slices(2, 2, 1), zero=32),
+)
+
+# The 4-bit floats, doubled to make them whole.
+_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+MXFP4 = BlockFormat(
+    *("MXFP4", 39, 32, 17),
+    codes=_looked_up(_field(32, _slices(1, 4, 16)), _E2M1),
+    scales=(Real(0, "e8m0"),),
+)
+NVFP4 = BlockFormat(
+    *("NVFP4", 40, 64, 36),
+    codes=_looked_up(_field(64, _slices(4, 4, 8)), _E2M1),
+    scales=tuple(Real(byte, "e4m3") for byte in range(4)),
+)
+
+# GGUF has no type for these, so the id is ours, far above those in use. A block of 64 divides the
+# usual widths, and the blocks of 128 by which checkpoints scale them.
+FP8 = FloatFormat("FP8", 1000, 64, 68, "e4m3", Real(64, "float32"))
+
+
+def table_format(name: str, group: int, numbers: Sequence[int]) -> BlockFormat:
+    """For memory only: in each group, a float times any of up to 16 numbers."""
+    groups, bits = 32 // group, max(2, (len(numbers) - 1).bit_length())
+    planes = [_slices(0, 2, 8), _slices(8, 1, 4)][: bits - 1] if bits < 4 else [_slices(0, 4, 16)]
+    scales = tuple(Real(4 * (bits + n), "float32") for n in range(groups))
+    codes = _looked_up(_field(32, *planes), numbers)
+    return BlockFormat(name, -1, 32, 4 * (bits + groups), codes, scales)
+
+
 RUNNABLE: tuple[FloatFormat | BlockFormat, ...] = (
-    *(F32, F16, BF16),
+    *(F32, F16, BF16, FP8),
     *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
+    *(IQ4_NL, IQ4_XS, MXFP4, NVFP4),
 )
 _BY_ID = {format.type_id: format for format in RUNNABLE}
 

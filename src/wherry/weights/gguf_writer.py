@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import gguf
 import numpy as np
@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 from wherry import machine
 from wherry.errors import ModelFileError
 from wherry.weights.formats import Format
-from wherry.weights.quantize import encode
+from wherry.weights.quantize import SLAB, encode
 from wherry.weights.tensor import Bytes, Weight, decode
 
-# Weights converted at once: few enough for the working arrays to stay in a core's cache.
-_SLAB = 1 << 17
 _Type = gguf.GGUFValueType
 _TYPES = {bool: _Type.BOOL, int: _Type.UINT32, float: _Type.FLOAT32, str: _Type.STRING}
 
@@ -43,8 +41,11 @@ def write_gguf(
             writer.add_key_value(key, value, *types)
     for name, source, format, _ in tensors:
         row_bytes = format.row_bytes(source.columns)
-        shape, kind = (*source.shape[:-1], row_bytes), gguf.GGMLQuantizationType(format.type_id)
-        writer.add_tensor_info(name, shape, np.dtype(np.uint8), source.rows * row_bytes, kind)
+        # Given a shape in weights, the package needs no more of a format than its id.
+        kind = cast(gguf.GGMLQuantizationType, format.type_id)
+        writer.add_tensor_info(
+            name, source.shape, np.dtype(np.float32), source.rows * row_bytes, kind
+        )
     done, total = 0, sum(tensor.source.size for tensor in tensors)
     try:
         writer.write_header_to_file()
@@ -73,7 +74,7 @@ def _converted(tensor: Output, pool: ThreadPoolExecutor) -> Bytes:
     if tensor.format == source.format:
         return stored
     result = np.empty((source.rows, tensor.format.row_bytes(source.columns)), np.uint8)
-    step = max(1, _SLAB // source.columns)
+    step = max(1, SLAB // source.columns)
 
     def convert(start: int) -> None:
         rows = decode(stored[start : start + step], source.format)

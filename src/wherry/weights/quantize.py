@@ -10,15 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wherry.step import Floats
-from wherry.weights.formats import BlockFormat, Field, Format
-from wherry.weights.tensor import Bytes
+from wherry.weights.formats import FP8, BlockFormat, Field, Format, Real
+from wherry.weights.tensor import E4M3, Bytes
 
+# Weights converted at once: few enough for the working arrays to stay in a core's cache.
+SLAB = 1 << 17
 # Each group tries grids that are this many steps longer or shorter than its range.
 _STRETCHES = np.linspace(-1, 1, 11, dtype=np.float32)
 _TINY = np.float32(1e-30)
 
 
 def encode(rows: Floats, format: Format) -> Bytes:
+    if format is FP8:
+        return _encode_fp8(rows)
     if not isinstance(format, BlockFormat):
         return _encode_floats(rows, format).view(np.uint8)
     groups = np.ascontiguousarray(rows.reshape(-1, format.group).T)
@@ -29,13 +33,13 @@ def encode(rows: Floats, format: Format) -> Bytes:
         steps, offsets = _fit_with_offset(groups, high)
     else:
         steps, offsets = _fit_through_zero(groups, low, high), np.zeros(groups.shape[1], np.float32)
-    steps = _store_per_group(blocks, steps, format.scale, format.group_scales)
+    steps = _store_per_group(blocks, steps, format.scales[0], format.group_scales)
     if format.offset is not None:
         offsets = _store_per_group(blocks, offsets, format.offset, None)
     elif format.offset_scale is not None:
         offsets = -_store_per_group(blocks, -offsets, format.offset_scale, format.group_offsets)
     codes = np.rint((groups - offsets) * _inverse(steps)).clip(low, high)
-    _pack(blocks, format.codes, codes.T.reshape(-1, format.block).T)
+    pack(blocks, format.codes, _stored(format.codes, codes.T.reshape(-1, format.block).T))
     return np.ascontiguousarray(blocks.T).reshape(len(rows), -1)
 
 
@@ -44,6 +48,14 @@ def _encode_floats(rows: Floats, format: Format) -> NDArray[np.generic]:
         bits = rows.view(np.uint32)
         return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
     return rows.clip(-65504, 65504).astype(np.float16) if format.name == "F16" else rows
+
+
+def _encode_fp8(rows: Floats) -> Bytes:
+    blocks, magnitudes = rows.reshape(-1, FP8.block), E4M3[:127]
+    scales = np.abs(blocks).max(1, keepdims=True) / magnitudes[-1]
+    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
+    codes = midpoints.searchsorted(np.abs(blocks) * _inverse(scales)) + 128 * (blocks < 0)
+    return np.hstack([codes.astype(np.uint8), scales.view(np.uint8)]).reshape(len(rows), -1)
 
 
 def _range(field: Field) -> tuple[int, int]:
@@ -122,23 +134,26 @@ def _fit_with_offset(groups: Floats, high: int) -> tuple[Floats, Floats]:
     return best_step, best_offset
 
 
-def _store_per_group(blocks: Bytes, values: Floats, place: int, field: Field | None) -> Floats:
+def _store_per_group(blocks: Bytes, values: Floats, place: Real, field: Field | None) -> Floats:
     """Store a float for each block, times an integer for each group. Returns what they make."""
     columns = values.reshape(blocks.shape[1], -1).T
     low, high = _range(field) if field else (0, 1)
     half = (_extreme(columns) / (low or high)).clip(-65504, 65504).astype(np.float16)
-    blocks[place : place + 2] = half.view(np.uint8).reshape(-1, 2).T
+    blocks[place.byte : place.byte + 2] = half.view(np.uint8).reshape(-1, 2).T
     scale = half.astype(np.float32)
     if field is None:
         return scale
     numbers = np.rint(columns * _inverse(scale)).clip(low, high)
-    _pack(blocks, field, numbers)
+    pack(blocks, field, _stored(field, numbers))
     made: Floats = (numbers * scale).T.ravel()
     return made
 
 
-def _pack(blocks: Bytes, field: Field, numbers: Floats) -> None:
-    codes = (numbers + field.zero).astype(np.uint8) ^ (field.zero if field.signed else 0)
+def _stored(field: Field, numbers: Floats) -> Bytes:
+    return (numbers + field.zero).astype(np.uint8) ^ np.uint8(field.zero if field.signed else 0)
+
+
+def pack(blocks: Bytes, field: Field, codes: Bytes) -> None:
     for (low, shift, width), (indexes, places) in _placements(field).items():
         blocks[places] |= (codes[indexes] >> low & (1 << width) - 1) << shift
 

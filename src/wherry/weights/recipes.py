@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from wherry.errors import RequestError
-from wherry.weights.formats import BF16, F16, F32, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from wherry.weights.formats import BF16, F16, F32, FP8, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 from wherry.weights.gguf_file import GgufFile
 
 # For rows that are not a whole number of blocks.
@@ -48,6 +48,7 @@ RECIPES = {
         Recipe("Q4_K_M", 15, Q4_K),
         Recipe("Q6_K", 18, Q6_K),
         Recipe("Q8_0", 7, Q8_0),
+        Recipe("FP8", FP8.type_id, FP8),
         Recipe("F16", 1, F16),
         Recipe("BF16", 32, BF16),
         Recipe("F32", 0, F32),

@@ -8,9 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wherry.step import Floats
-from wherry.weights.formats import F16, F32, Format
+from wherry.weights.formats import F16, F32, FP8, Format
 
 Bytes = NDArray[np.uint8]
+
+# An 8-bit float's bits, moved up, are those of a 16-bit float that is 256 times smaller.
+_AS_HALVES = np.arange(256).astype(np.int8).astype(np.int16) << 7 & ~0x4000
+E4M3: Floats = _AS_HALVES.view(np.float16).astype(np.float32) * np.float32(256)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +48,10 @@ class Weight:
         return data.reshape(self.rows, self.row_bytes)
 
     def floats(self) -> Floats:
-        return decode(self.raw(), self.format).reshape(self.shape)
+        return self.rows_at(slice(None)).reshape(self.shape)
+
+    def rows_at(self, index: slice | list[int]) -> Floats:
+        return decode(self.raw()[index], self.format)
 
     def release(self, rows: range) -> None:
         """Take rows that have been read out of this process's memory. They stay readable."""
@@ -57,6 +64,10 @@ class Weight:
 def decode(rows: Bytes, format: Format) -> Floats:
     if format in (F32, F16):
         return rows.view(np.float32 if format is F32 else np.float16).astype(np.float32)
+    if format is FP8:
+        blocks = rows.reshape(-1, FP8.block_bytes)
+        values: Floats = E4M3[blocks[:, : FP8.block]] * blocks[:, FP8.block :].view(np.float32)
+        return values.reshape(len(rows), -1)
     import gguf  # Slow to import, and no usual model needs it to load.
 
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType(format.type_id)), np.float32)

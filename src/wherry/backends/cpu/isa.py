@@ -1,14 +1,27 @@
 """Instruction sets: each gives its vector width, its tile sizes and its integer dot product."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from wherry import settings
-from wherry.backends.cpu.lang import F16, F32, I8, I16, I32, U8, U16, U32, Function, Value
+from wherry.backends.cpu.lang import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    U8,
+    U16,
+    U32,
+    Function,
+    Pointer,
+    Type,
+    Value,
+)
 from wherry.errors import WherryError
 
 
@@ -20,17 +33,12 @@ class Target(NamedTuple):
     features: str
 
 
-class Group(NamedTuple):
-    """Weights that share a scale. In each step, every lane takes four of them."""
+class Codes(NamedTuple):
+    """Weights that share a scale: `size` unsigned bytes of at most `top`, less `zero`."""
 
-    steps: int
-    # Step -> unsigned bytes of at most `top`, four to a 32-bit lane.
-    weights: Callable[[int], Value]
+    size: int
     top: int
-    # (step, token) -> that token's four signed bytes, the same in every lane.
-    activations: Callable[[int, int], Value]
-    # From `Isa.multiplier`, or None for 1.
-    scale: Value | None
+    zero: int
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,8 @@ class Isa:
     # 32-bit lanes in a vector.
     lanes: int = 4
     registers: int = 16
-    # How many tokens a product works on at once.
-    tile: int = 4
+    # How many tokens a product works on at once, with two vectors of rows each.
+    tile: int = 2
     has_fma: bool = False
     has_half: bool = False
 
@@ -73,24 +81,33 @@ class Isa:
         half = (magnitude < 113 << 23).pick(subnormal, normal.min(0x7E00))
         return (half | bits >> 16 & 0x8000).to(U16)
 
-    def multiplier(self, scale: Value) -> Value:
-        """Small 32-bit integers, in the form that `Group.scale` takes."""
-        return scale
+    def look_up(self, levels: Sequence[int], indexes: Value) -> Value:
+        """Each byte of `indexes`, which is below 16, replaced by its level."""
+        found = indexes.like(levels[0])
+        for index, level in enumerate(levels[1:], 1):
+            found = indexes.equals(index).pick(indexes.like(level), found)
+        return found
 
-    def add_dots(self, totals: list[Value], group: Group) -> list[Value]:
-        """For each token, its total plus scale * (weights . activations) in every lane."""
-        sums = [total.like(0) for total in totals]
-        for step in range(group.steps):
-            weights = group.weights(step).view(U8).to(I16)
-            for token in range(len(totals)):
-                products = weights * group.activations(step, token).view(I8).to(I16)
-                sums[token] += _add_neighbours(_add_neighbours(products.to(I32)))
-        scale = 1 if group.scale is None else group.scale
-        return [total + dot * scale for total, dot in zip(totals, sums, strict=True)]
+    def spread(self, activations: Pointer, step: int) -> Value:
+        """The four bytes of a step, in every lane."""
+        return activations.load(I32, 4 * step).splat(self.lanes)
 
-    def dot_pairs(self, a: Value, b: Value) -> Value:
-        """Each lane holds two signed 16-bit numbers: the sum of their two products."""
-        return _add_neighbours(a.view(I16).to(I32) * b.view(I16).to(I32))
+    def limits_pairs(self, codes: Codes) -> bool:
+        """Whether the sum of two neighbouring activations must fit a byte too."""
+        return False
+
+    def first_sum(self, codes: Codes, activations: Value) -> Value:
+        """What each lane starts from, so that the weights' zero is taken off."""
+        return activations.sum() * -codes.zero
+
+    def add_products(self, codes: Codes, sums: Value, weights: Value, activations: Value) -> Value:
+        """In each lane, four unsigned bytes times four signed ones."""
+        products = weights.view(U8).to(I16) * activations.view(I8).to(I16)
+        return sums + _add_neighbours(_add_neighbours(products.to(I32)))
+
+    def finished(self, codes: Codes, sums: Value) -> Value:
+        """A whole group's sums as 32-bit integers."""
+        return sums
 
     def pause(self, function: Function) -> None:
         """Tell the core that this is a waiting loop."""
@@ -104,50 +121,127 @@ def _add_neighbours(x: Value) -> Value:
 
 @dataclass(frozen=True)
 class X86(Isa):
-    """AVX2 and AVX-512, whose byte products are summed in pairs into 16 bits."""
-
     has_fma: bool = True
     has_half: bool = True
 
-    def multiplier(self, scale: Value) -> Value:
-        return scale.view(I16).shuffle([lane // 2 * 2 for lane in range(2 * self.lanes)]).view(I32)
+    def look_up(self, levels: Sequence[int], indexes: Value) -> Value:
+        table = indexes.function.constant(U8, _sixteen(levels) * (self.lanes // 4))
+        return self._call("avx2.pshuf.b", "avx512.pshuf.b.512", indexes.type, table, indexes)
 
-    def add_dots(self, totals: list[Value], group: Group) -> list[Value]:
-        scale = self.multiplier(totals[0].like(1)) if group.scale is None else group.scale
-        if group.top > 127:
-            # Two products of whole bytes can pass 16 bits, so each nibble takes its own turn.
-            low = group._replace(weights=lambda s: group.weights(s) & 0x0F0F0F0F, top=15)
-            high = low._replace(
-                weights=lambda s: group.weights(s) >> 4 & 0x0F0F0F0F,
-                scale=(scale.view(I16) << 4).view(I32),
-            )
-            return self.add_dots(self.add_dots(totals, low), high)
-        # As many steps as cannot overflow are summed in 16 bits before one widening.
-        chain = 32767 // (2 * group.top * 127)
-        totals = list(totals)
-        for start in range(0, group.steps, chain):
-            partial: dict[int, Value] = {}
-            for step in range(start, min(start + chain, group.steps)):
-                weights = group.weights(step).view(I8)
-                for token in range(len(totals)):
-                    pairs = self._byte_pairs(weights, group.activations(step, token).view(I8))
-                    partial[token] = _pin(partial[token] + pairs) if step > start else pairs
-            for token, pairs in partial.items():
-                totals[token] = _pin(totals[token] + self.dot_pairs(pairs, scale))
-        return totals
+    def _call(self, narrow: str, wide: str, result: Type, *arguments: Value) -> Value:
+        name = wide if self.lanes == 16 else narrow
+        return arguments[0].function.call(f"llvm.x86.{name}", result, *arguments)
 
-    def dot_pairs(self, a: Value, b: Value) -> Value:
-        name = "avx512.pmaddw.d.512" if self.lanes == 16 else "avx2.pmadd.wd"
-        return a.function.call(f"llvm.x86.{name}", I32[self.lanes], a.view(I16), b.view(I16))
 
-    def _byte_pairs(self, unsigned: Value, signed: Value) -> Value:
-        name = "avx512.pmaddubs.w.512" if self.lanes == 16 else "avx2.pmadd.ub.sw"
-        return signed.function.call(f"llvm.x86.{name}", I16[2 * self.lanes], unsigned, signed)
+@dataclass(frozen=True)
+class PairedX86(X86):
+    """AVX2 and AVX-512, whose byte products are summed in pairs into 16 bits."""
+
+    def limits_pairs(self, codes: Codes) -> bool:
+        # It costs activations a third of a bit, and saves splitting each weight in two.
+        return 2 * codes.top * 127 > 32767
+
+    def first_sum(self, codes: Codes, activations: Value) -> Value:
+        if not _fits_16_bits(codes):
+            return super().first_sum(codes, activations)
+        pairs = _add_neighbours(activations)
+        halves = [pairs.shuffle(range(odd, pairs.type.lanes, 2)).sum() for odd in (0, 1)]
+        return (activations.function.vector(halves) * -codes.zero).to(I16).view(I32)[0]
+
+    def add_products(self, codes: Codes, sums: Value, weights: Value, activations: Value) -> Value:
+        names, type = ("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), I16[2 * self.lanes]
+        pairs = self._call(*names, type, weights.view(I8), activations.view(I8))
+        if _fits_16_bits(codes):
+            # On the way the sums may wrap around, which does the last one no harm.
+            return _pin((sums.view(I16) + pairs).view(I32))
+        return _pin(sums + self._widened(pairs))
+
+    def finished(self, codes: Codes, sums: Value) -> Value:
+        return self._widened(sums.view(I16)) if _fits_16_bits(codes) else sums
+
+    def _widened(self, pairs: Value) -> Value:
+        names = "avx2.pmadd.wd", "avx512.pmaddw.d.512"
+        return self._call(*names, I32[self.lanes], pairs, pairs.like(1))
+
+
+def _fits_16_bits(codes: Codes) -> bool:
+    return codes.size // 2 * max(codes.zero, codes.top - codes.zero) * 127 <= 32767
+
+
+@dataclass(frozen=True)
+class Vnni(X86):
+    """AVX-VNNI and AVX-512 VNNI, which sum four products into 32 bits."""
+
+    def add_products(self, codes: Codes, sums: Value, weights: Value, activations: Value) -> Value:
+        # LLVM 22 changed the types in which it wants the bytes.
+        bytes = I8 if llvm.llvm_version_info >= (22,) else I32
+        names = "avx512.vpdpbusd.256", "avx512.vpdpbusd.512"
+        return _pin(
+            self._call(*names, sums.type, sums, weights.view(bytes), activations.view(bytes))
+        )
+
+
+@dataclass(frozen=True)
+class Neon(Isa):
+    """With the dot product extension, whose weights are signed too."""
+
+    registers: int = 32
+    tile: int = 4
+    has_fma: bool = True
+    has_half: bool = True
+
+    def look_up(self, levels: Sequence[int], indexes: Value) -> Value:
+        table = indexes.function.constant(U8, _sixteen(levels))
+        return indexes.function.call("llvm.aarch64.neon.tbl1.v16i8", indexes.type, table, indexes)
+
+    def spread(self, activations: Pointer, step: int) -> Value:
+        # The instruction can name a lane, so one load serves four steps.
+        return activations.load(I32[4], step // 4 * 16).shuffle([step % 4] * 4)
+
+    def first_sum(self, codes: Codes, activations: Value) -> Value:
+        return activations.sum() * (128 * (codes.top > 127) - codes.zero)
+
+    def add_products(self, codes: Codes, sums: Value, weights: Value, activations: Value) -> Value:
+        signed = (weights.view(U8) ^ 128 * (codes.top > 127)).view(I8)
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return sums.function.call(name, sums.type, sums, signed, activations.view(I8))
+
+
+def _sixteen(levels: Sequence[int]) -> list[int]:
+    return [*levels, *[0] * (16 - len(levels))]
 
 
 def _pin(x: Value) -> Value:
-    """Keeps LLVM from regrouping a chain of sums, which would spill every term to the stack."""
-    return x.function.emit(x.type, f'call {x.type} asm "", "=v,0"({x})')
+    """Keeps LLVM from regrouping or reordering sums, which would spill their terms to the stack."""
+    return x.function.emit(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# The features that each needs, the fastest first.
+FEATURES = {
+    "avx512-vnni": (*_AVX512, "avx512vnni"),
+    "avx512": _AVX512,
+    "avx-vnni": (*_AVX2, "avxvnni"),
+    "avx2": _AVX2,
+    "neon": ("neon", "dotprod"),
+    "portable": (),
+}
+
+
+def isa_named(name: str, triple: str, cpu: str) -> Isa:
+    """It may use the features that it needs, and any that `cpu` implies."""
+    features = ",".join(f"+{feature}" for feature in FEATURES[name])
+    if name.startswith("avx"):
+        kind = Vnni if name.endswith("vnni") else PairedX86
+        if name.startswith("avx512"):
+            return kind(name, Target(triple, cpu, features), lanes=16, registers=32, tile=8)
+        return kind(name, Target(triple, cpu, f"{features},-avx512f"), lanes=8, tile=4)
+    if name == "neon":
+        return Neon(name, Target(triple, cpu, features))
+    if triple.startswith(("aarch64", "arm64")):
+        return Isa(name, Target(triple, "", ""), registers=32, has_fma=True, has_half=True)
+    return Isa(name, Target(triple, "", ""))
 
 
 @cache
@@ -156,20 +250,19 @@ def host_isas() -> dict[str, Isa]:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     try:
         features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot list them on every system; the CPU's name implies them.
-        features = llvm.FeatureMap()
-    native = Target(triple, cpu, features.flatten())
-    isas: list[Isa] = []
-    if all(map(features.get, ("avx2", "fma", "f16c"))):
-        if all(map(features.get, ("avx512f", "avx512bw", "avx512dq", "avx512vl"))):
-            isas.append(X86("avx512", native, lanes=16, registers=32, tile=12))
-        narrow = native._replace(features=native.features + ",-avx512f")
-        isas.append(X86("avx2", narrow, lanes=8, tile=6))
-    if triple.startswith(("aarch64", "arm64")):
-        isas.append(Isa("portable", native, registers=32, has_fma=True, has_half=True))
-    else:
-        isas.append(Isa("portable", Target(triple, "", "")))
-    return {isa.name: isa for isa in isas}
+    except RuntimeError:  # LLVM cannot list them on every system.
+        features = {}
+    # A virtual machine may hide features that the processor's name implies.
+    hidden = "".join(f",-{name}" for name, is_there in features.items() if not is_there)
+    if cpu.startswith("apple-m"):
+        features = {**features, "neon": True, "dotprod": True}
+    names = [name for name, needed in FEATURES.items() if all(map(features.get, needed))]
+    isas = [isa_named(name, triple, cpu) for name in names]
+    return {isa.name: _without(isa, hidden) if isa.target.cpu else isa for isa in isas}
+
+
+def _without(isa: Isa, hidden: str) -> Isa:
+    return replace(isa, target=isa.target._replace(features=isa.target.features + hidden))
 
 
 def chosen_isa() -> Isa:

@@ -22,7 +22,7 @@ from wherry.graph.memory import row_capacity, share_buffers
 from wherry.graph.ops import Graph, Op, Rotation, Rows, Tensor
 from wherry.step import Limits, SlidingWindow
 from wherry.units import round_up
-from wherry.weights.tensor import Weight
+from wherry.weights.tensor import Bytes, Weight
 
 # The weights that a thread takes at once stay in its second-level cache for all the tokens.
 _PRODUCT_SHARE_BYTES = 256 << 10
@@ -40,6 +40,8 @@ class Lowering:
         memory = {owner: self._rows(owner.width, owner.rows) for owner in set(owners.values())}
         self.buffers = {tensor: memory[owner] for tensor, owner in owners.items()}
         self._calls: list[Call] = []
+        # The tape holds only their addresses.
+        self._tables: list[Bytes] = []
         self._angles: dict[Rotation, Memory] = {}
         # For each shape of tiles, their buffer and the tensor that it holds at present.
         self._tiles: dict[tuple[Activations, int], Memory] = {}
@@ -52,10 +54,11 @@ class Lowering:
         inputs, width = self.inputs, op.out.width
         match op:
             case ops.Embed():
+                self._tables.append(op.table.raw())
                 self._each_row(
                     op,
                     self._code(embed, op.table.format, width),
-                    table=op.table.raw().ctypes.data,
+                    table=self._tables[-1].ctypes.data,
                     ids={"token": inputs.ids, "position": inputs.positions}.get(
                         op.by, inputs.zeros
                     ),
@@ -94,22 +97,23 @@ class Lowering:
             count=self.inputs.counts[op.out.rows].memory,
             bias=_vector(op.bias) if op.bias else None,
             residual=op.residual,
+            gain=op.gain,
             blocks=matrix.blocks,
             stride=row_stride(op.out.width),
         )
 
     def _tiles_of(self, x: Tensor, matrix: Matrix) -> Memory:
         """Products that read one tensor in one layout share its tiles."""
-        layout, blocks = shape = matrix.layout.activations, matrix.blocks
+        layout, strips = shape = matrix.layout.activations, matrix.strips
         if shape not in self._tiles:
             tokens = round_up(self._limits.step_tokens, self._isa.tile)
-            self._tiles[shape] = Memory(tokens * blocks * layout.size)
+            self._tiles[shape] = Memory(tokens * strips * layout.size)
         tiles = self._tiles[shape]
         if self._tiled.get(tiles) is not x:
             self._tiled[tiles] = x
             work = Work(self.inputs.counts[x.rows])
             code = self._code(quantize, layout)
-            self._call(code, work, tiles, x=x, blocks=blocks, stride=row_stride(x.width))
+            self._call(code, work, tiles, x=x, strips=strips, stride=row_stride(x.width))
         return tiles
 
     def _angles_of(self, rotation: Rotation) -> Memory:

@@ -7,14 +7,18 @@ is a vector with four small integers of each row, one to a byte of the row's 32-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from wherry.backends.cpu.isa import Isa
+from wherry.backends.cpu.isa import Codes, Isa
 from wherry.backends.cpu.lang import Value
 from wherry.units import ceil_div
-from wherry.weights.formats import BlockFormat, Field, FloatFormat, Format
+from wherry.weights.formats import BlockFormat, Field, FloatFormat, Format, Real
 
 # Columns that one round of a product's inner loop covers.
 STRIP = 32
 STRIP_QUADS = STRIP // 4
+# Where a record has its scale.
+SCALE_AT = STRIP
+# Vectors of rows in a panel. They share each load of activations.
+VECTORS = 2
 _EVERY_BYTE = 0x01010101
 
 
@@ -28,27 +32,29 @@ def shifted(x: Value, left: int) -> Value:
 
 @dataclass(frozen=True)
 class Planes:
-    """`quads` quads of `bits`-bit numbers, packed with no waste as planes of 8, 4, 2 and 1 bits."""
+    """`quads` quads of `bits`-bit numbers, packed with no waste.
+
+    As many as can lie whole in a byte do, since those are the cheapest to take out. The others are
+    spread over the bits that are left at the bytes' tops.
+    """
 
     bits: int
     quads: int
 
     @property
     def vectors(self) -> int:
-        return sum(ceil_div(self.quads * width, 8) for width in self._widths)
-
-    @property
-    def _widths(self) -> list[int]:
-        return [width for width in (8, 4, 2, 1) if self.bits & width]
+        return ceil_div(self.quads * self.bits, 8)
 
     def _places(self, quad: int) -> list[tuple[int, int, int, int]]:
-        """For each plane: its width, its lowest bit in the number, the vector, the bit there."""
-        places, low, first_vector = [], 0, 0
-        for width in self._widths:
-            vector, shift = divmod(quad * width, 8)
-            places.append((width, low, first_vector + vector, shift))
-            low += width
-            first_vector += ceil_div(self.quads * width, 8)
+        """For each piece: its width, its lowest bit in the number, the vector, the bit there."""
+        whole, spare = divmod(8, self.bits)
+        if quad < whole * self.vectors:
+            return [(self.bits, 0, quad // whole, quad % whole * self.bits)]
+        places, first, low = [], (quad - whole * self.vectors) * self.bits, 0
+        while low < self.bits:
+            vector, at = divmod(first + low, spare)
+            places.append((min(self.bits - low, spare - at), low, vector, 8 - spare + at))
+            low += places[-1][0]
         return places
 
     def pack(self, quads: Sequence[Value]) -> list[Value]:
@@ -70,75 +76,88 @@ class Planes:
 
 @dataclass(frozen=True)
 class Activations:
-    """One token's record for `columns` columns. A tile's records for those columns lie together.
+    """One token's record for a strip. A tile's records for that strip lie together.
 
-    Floats stay floats. Otherwise there are `columns` signed bytes, their scale, and the sums that
-    a weight's offsets multiply: in a strip, one float already scaled and one integer times `-zero`;
-    in a longer block, 16-bit sums of every 16 columns and of every 32.
+    Floats stay floats. Otherwise there are signed bytes and their scale, then for each group the
+    integer that its sums start from, and the scaled sum that a weight's offset multiplies.
     """
 
-    columns: int
-    quantized: bool = True
-    zero: int = 0
+    codes: Codes | None = None
+    has_offsets: bool = False
 
     @property
-    def scale_at(self) -> int:
-        return self.columns
-
-    def sums_at(self, group: int) -> int:
-        return self.scale_at + 4 + (0 if group == STRIP else 2 * self.columns // STRIP)
+    def groups(self) -> int:
+        return STRIP // self.codes.size if self.codes else 0
 
     @property
-    def zero_sum_at(self) -> int:
-        return self.sums_at(STRIP) + 4
+    def has_first_sums(self) -> bool:
+        return bool(self.codes and self.codes.zero)
+
+    def first_sum_at(self, group: int) -> int:
+        return SCALE_AT + 4 + 4 * group
+
+    def scaled_sum_at(self, group: int) -> int:
+        return self.first_sum_at(self.groups * self.has_first_sums + group)
 
     @property
     def size(self) -> int:
-        if not self.quantized:
-            return 4 * self.columns
-        if self.columns == STRIP:
-            return self.zero_sum_at + 4
-        return self.sums_at(16) + 2 * self.columns // 16
+        return self.scaled_sum_at(self.groups * self.has_offsets) if self.codes else 4 * STRIP
 
 
 @dataclass(frozen=True)
 class FloatPanel:
-    """Two vectors of rows, column by column, in the file's own precision."""
+    """Per block: its columns in the file's own precision, then any scales."""
 
     format: FloatFormat
     lanes: int
-    activations = Activations(STRIP, quantized=False)
+    activations = Activations()
 
     @property
     def rows(self) -> int:
-        return 2 * self.lanes
+        return VECTORS * self.lanes
+
+    @property
+    def columns(self) -> int:
+        return max(STRIP, self.format.block)
 
     @property
     def block_bytes(self) -> int:
-        return STRIP * self.rows * self.format.block_bytes
+        return self.rows * self.format.row_bytes(self.columns)
 
 
 @dataclass(frozen=True)
 class IntegerPanel:
-    """Per block: its 16-bit floats, its groups' scales and offsets, then its strips of codes."""
+    """Per block, a part for each vector of rows: floats, groups' numbers, then strips of codes."""
 
     format: BlockFormat
     lanes: int
 
     @property
     def rows(self) -> int:
-        return self.lanes
+        return VECTORS * self.lanes
+
+    @property
+    def columns(self) -> int:
+        return self.format.block
+
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.format.offset or self.format.offset_scale)
+
+    @property
+    def codes(self) -> Codes:
+        field = self.format.codes
+        # Five-bit codes have sums that fit 16 bits only if they are counted from their middle.
+        middle = 16 if self.has_offsets and field.top > 15 else 0
+        return Codes(self.format.group, field.top, field.zero + middle)
 
     @property
     def activations(self) -> Activations:
-        block = self.format.block
-        return Activations(block, zero=self.format.codes.zero if block == STRIP else 0)
+        return Activations(self.codes, self.has_offsets)
 
-    @property
-    def halves(self) -> list[int]:
-        """Where the file's block has its floats: the scale, then any offset or offsets' scale."""
-        places = (self.format.scale, self.format.offset, self.format.offset_scale)
-        return [place for place in places if place is not None]
+    def real_at(self, real: Real) -> int:
+        reals = self.format.reals
+        return self.lanes * sum(other.size for other in reals[: reals.index(real)])
 
     @property
     def group_fields(self) -> list[Field]:
@@ -159,7 +178,7 @@ class IntegerPanel:
 
     @property
     def groups_at(self) -> int:
-        return len(self.halves) * 2 * self.lanes
+        return self.lanes * sum(real.size for real in self.format.reals)
 
     @property
     def codes_at(self) -> int:
@@ -170,8 +189,12 @@ class IntegerPanel:
         return self.code_planes.vectors * self.vector_bytes
 
     @property
+    def part_bytes(self) -> int:
+        return self.codes_at + self.columns // STRIP * self.strip_bytes
+
+    @property
     def block_bytes(self) -> int:
-        return self.codes_at + self.format.block // STRIP * self.strip_bytes
+        return VECTORS * self.part_bytes
 
 
 Panel = FloatPanel | IntegerPanel

@@ -9,7 +9,7 @@ from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import compiled
 from wherry.backends.cpu.kernels.repack import repack
 from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.panels import Panel, panel_for
+from wherry.backends.cpu.panels import STRIP, Panel, panel_for
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Call, Count, Tape, Work
 from wherry.backends.cpu.team import Team
@@ -33,6 +33,10 @@ class Matrix(NamedTuple):
         return self.blocks * self.layout.block_bytes
 
     @property
+    def strips(self) -> int:
+        return self.blocks * self.layout.columns // STRIP
+
+    @property
     def address(self) -> int:
         return self.memory.address + self.offset
 
@@ -44,7 +48,7 @@ def load_matrices(weights: Iterable[Weight], isa: Isa, team: Team) -> dict[Weigh
     for weight in dict.fromkeys(weights):
         layout = panel_for(weight.format, isa)
         panels = ceil_div(weight.rows, layout.rows)
-        blocks = ceil_div(weight.columns, layout.activations.columns)
+        blocks = ceil_div(weight.columns, layout.columns)
         shapes[weight] = layout, panels, blocks
         offsets.append(size)
         size = round_up(size + panels * blocks * layout.block_bytes, 64)
@@ -57,12 +61,13 @@ def load_matrices(weights: Iterable[Weight], isa: Isa, team: Team) -> dict[Weigh
 
 def _repack(weight: Weight, matrix: Matrix, isa: Isa, team: Team) -> None:
     code, rows = compiled(repack, isa, matrix.layout), matrix.layout.rows
+    source = weight.raw()
     at_once = max(1, _SLICE_BYTES // matrix.panel_bytes)
     for start in range(0, matrix.panels, at_once):
         count = min(at_once, matrix.panels - start)
         arguments = {
             "out": matrix.address,
-            "source": weight.raw().ctypes.data,
+            "source": source.ctypes.data,
             "start": start,
             "rows": weight.rows,
             "columns": weight.columns,

@@ -1,11 +1,13 @@
 """Reads a file's blocks, as the table of formats describes them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.lang import F32, U8, U16, U32, Pointer, Type, Value
+from wherry.backends.cpu.lang import F32, I8, I16, U8, U16, U32, Pointer, Type, Value
 from wherry.backends.cpu.panels import byte_mask, shifted
-from wherry.weights.formats import Bits, Field, FloatFormat
+from wherry.weights.formats import Bits, BlockFormat, Field, FloatFormat, Real
+
+E4M3_SHORTFALL = 256
 
 
 class BlockReader:
@@ -41,8 +43,41 @@ class BlockReader:
         return sum(moved[1:], moved[0])
 
 
+def bits_type(size: int) -> Type:
+    return {1: U8, 2: U16, 4: U32}[size]
+
+
 def load_floats(isa: Isa, format: FloatFormat, address: Pointer, lanes: int) -> Value:
-    if format.dtype == "float32":
-        return address.load(F32[lanes])
-    bits = address.load(U16[lanes])
-    return isa.from_half(bits) if format.dtype == "float16" else (bits.to(U32) << 16).view(F32)
+    """8-bit floats come out `E4M3_SHORTFALL` times too small."""
+    bits = address.load(bits_type(format.value_bytes)[lanes])
+    if format.dtype == "e4m3":
+        return isa.from_half((bits.view(I8).to(I16) << 7).view(U16) & 0xBF80)
+    if format.dtype == "float16":
+        return isa.from_half(bits)
+    return (bits.to(U32) << 32 - bits.type.bits).view(F32)
+
+
+def real_value(isa: Isa, real: Real, bits: Value) -> Value:
+    if real.kind == "e8m0":
+        wide = bits.to(U32)
+        return (wide < 2).pick(wide.like(1 << 21) << (wide & 1), wide - 1 << 23).view(F32)
+    if real.kind == "e4m3":
+        # The code for "not a number" counts as zero, as it does in llama.cpp.
+        usable = bits.equals(0x7F).pick(bits.like(0), bits & 0x7F)
+        return isa.from_half(usable.to(U16) << 7) * (E4M3_SHORTFALL / 2)
+    return isa.from_half(bits) if real.kind == "float16" else bits.view(F32)
+
+
+def group_factors(
+    format: BlockFormat,
+    group: int,
+    real: Callable[[Real], Value],
+    number: Callable[[Field, int], Value],
+) -> tuple[Value, Value | None]:
+    """A group's scale and offset, from its block's floats and groups' numbers."""
+    scale = real(format.scales[group % len(format.scales)])
+    if format.group_scales:
+        scale *= number(format.group_scales, group)
+    if format.offset_scale and format.group_offsets:
+        return scale, -real(format.offset_scale) * number(format.group_offsets, group)
+    return scale, real(format.offset) if format.offset else None

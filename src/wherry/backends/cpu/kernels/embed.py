@@ -1,10 +1,17 @@
 """Looks tokens up in a table that stays in the file's own format."""
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.blocks import BlockReader, load_floats
+from wherry.backends.cpu.kernels.blocks import (
+    E4M3_SHORTFALL,
+    BlockReader,
+    bits_type,
+    group_factors,
+    load_floats,
+    real_value,
+)
 from wherry.backends.cpu.kernels.rows import copy_row, row_stride
-from wherry.backends.cpu.lang import F32, I32, I64, U8, U16, Kernel, Pointer, Value
-from wherry.weights.formats import BlockFormat, Field, FloatFormat
+from wherry.backends.cpu.lang import F32, I32, I64, U8, Kernel, Pointer, Value
+from wherry.weights.formats import BlockFormat, Field, FloatFormat, Real
 
 
 def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int) -> Kernel:
@@ -17,35 +24,50 @@ def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int) -> Kernel:
             copy_row(isa, k, row, given + token * row_stride(width), width)
         with k.when(flag.equals(0)):
             source = table + ids.load(I32, token * 4).to(I64) * format.row_bytes(width)
-            if isinstance(format, FloatFormat):
-                for at, lanes in k.strips(width, isa.lanes):
-                    floats = load_floats(isa, format, source + at * format.block_bytes, lanes)
-                    row.store(floats, at * 4)
+            if isinstance(format, FloatFormat) and format.block == 1:
+                _decode_floats(isa, k, format, source, row, width)
             else:
-                for block in k.loop(0, width // format.block):
-                    target = row + block * format.block * 4
-                    _decode_block(isa, format, source + block * format.block_bytes, target)
+                for index in k.loop(0, width // format.block):
+                    block, target = (
+                        source + index * format.block_bytes,
+                        row + index * format.block * 4,
+                    )
+                    if isinstance(format, FloatFormat):
+                        _decode_floats(isa, k, format, block, target, format.block)
+                    else:
+                        _decode_block(isa, format, block, target)
     return k
+
+
+def _decode_floats(
+    isa: Isa, k: Kernel, format: FloatFormat, source: Pointer, target: Pointer, count: int
+) -> None:
+    for at, lanes in k.strips(count, isa.lanes):
+        floats = load_floats(isa, format, source + at * format.value_bytes, lanes)
+        if format.scale:
+            floats = floats * E4M3_SHORTFALL * source.load(F32, format.scale.byte)
+        target.store(floats, at * 4)
 
 
 def _decode_block(isa: Isa, format: BlockFormat, block: Pointer, target: Pointer) -> None:
     reader = BlockReader([block])
 
-    def numbers(field: Field, quad: int) -> Value:
-        return (reader.quad(field, quad).view(U8).to(I32) - field.zero).to(F32)
+    def numbers(field: Field, quads: range) -> Value:
+        codes = block.address.function.vector([reader.quad(field, quad)[0] for quad in quads]).view(
+            U8
+        )
+        # The plain version serves a vector of any length.
+        levels = Isa.look_up(isa, field.levels, codes) if field.levels else codes
+        return (levels.to(I32) - field.zero).to(F32)
 
-    def half(place: int) -> Value:
-        return isa.from_half(block.load(U16, place))
+    def real(real: Real) -> Value:
+        return real_value(isa, real, block.load(bits_type(real.size), real.byte))
+
+    def group_number(field: Field, group: int) -> Value:
+        return numbers(field, range(group // 4, group // 4 + 1))[group % 4]
 
     quads = format.group // 4
-    for group in range(format.block // format.group):
-        scale = half(format.scale)
-        offset = scale.like(0) if format.offset is None else half(format.offset)
-        if format.group_scales:
-            scale *= numbers(format.group_scales, group // 4)[group % 4]
-        if format.group_offsets and format.offset_scale is not None:
-            offset -= (
-                half(format.offset_scale) * numbers(format.group_offsets, group // 4)[group % 4]
-            )
-        for quad in range(group * quads, (group + 1) * quads):
-            target.store(numbers(format.codes, quad) * scale + offset, quad * 16)
+    for group in range(format.groups):
+        scale, offset = group_factors(format, group, real, group_number)
+        values = numbers(format.codes, range(group * quads, (group + 1) * quads)) * scale
+        target.store(values if offset is None else values + offset, group * format.group * 4)

@@ -1,202 +1,194 @@
 """The matrix product: panels of weights times tiles of tokens.
 
-Each output is one lane's sum over the blocks, first to last, so it does not depend on which tile
-or thread computed it.
+Each output is one lane's sum over the columns, first to last, so it does not depend on which path,
+tile or thread computed it.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
 
-from wherry.backends.cpu.isa import Group, Isa
-from wherry.backends.cpu.kernels.blocks import load_floats
-from wherry.backends.cpu.lang import (
-    F32,
-    I32,
-    I64,
-    U16,
-    U32,
-    Index,
-    Kernel,
-    Pointer,
-    Value,
-    Variable,
-)
-from wherry.backends.cpu.panels import STRIP, FloatPanel, IntegerPanel, Panel
+from wherry.backends.cpu.isa import Isa
+from wherry.backends.cpu.kernels.blocks import E4M3_SHORTFALL, load_floats
+from wherry.backends.cpu.kernels.strips import PackedBlock, Totals, Unpacked, add_strip
+from wherry.backends.cpu.lang import F32, I64, Index, Kernel, Pointer, Value, Variable
+from wherry.backends.cpu.panels import STRIP, VECTORS, FloatPanel, IntegerPanel, Panel
+from wherry.units import ceil_div
 
 # How far ahead of the arithmetic the weights are fetched, in bytes.
-_AHEAD = 2048
+_AHEAD = 4096
 _LINE = 64
+# For one tile of tokens, weights are unpacked in registers as they are used. For more, about this
+# many bytes are unpacked at a time, and stay in the nearest cache.
+_UNPACKED_BYTES = 12 << 10
 
 
 def product(isa: Isa, panel: Panel) -> Kernel:
     """An item is a panel. `bias` and `residual` may be null."""
     k = Kernel(f"product_{panel.format.name}")
-    out, weights, tiles, count = k.pointers("out", "weights", "tiles", "count")
-    bias, residual = k.pointers("bias", "residual")
-    blocks, stride = k.integers("blocks", "stride")
-    tokens, record_bytes = count.load(I64), panel.activations.size
-    for start in k.loop(0, tokens, isa.tile):
-        tile = tiles + start * blocks * record_bytes
-        for size in k.cases((tokens - start).min(isa.tile), isa.tile):
-            for item in k.items():
-                totals = [k.zero(F32[panel.rows]) for _ in range(size)]
-                for index in k.loop(0, blocks):
-                    block = weights + (item * blocks + index) * panel.block_bytes
-                    first = tile + index * isa.tile * record_bytes
-                    records = [first + token * record_bytes for token in range(size)]
-                    if isinstance(panel, FloatPanel):
-                        _add_floats(isa, k, panel, block, records, totals)
-                    else:
-                        _IntegerBlock(isa, k, panel, block, records).add_to(totals)
-                column = item * panel.rows * 4
-                places = [(start + token) * stride + column for token in range(size)]
-                _add_rows(k, totals, bias, [column] * size)
-                _add_rows(k, totals, residual, places)
-                for total, place in zip(totals, places, strict=True):
-                    out.store(total.value, place)
+    _Product(isa, k, panel).write()
     return k
 
 
-def _add_rows(k: Kernel, totals: list[Variable], rows: Pointer, places: list[Value]) -> None:
-    with k.when(rows.is_set()):
-        for total, place in zip(totals, places, strict=True):
-            total.value += rows.load(total.value.type, place)
-
-
-def _prefetch(weights: Pointer, size: int) -> None:
-    for line in range(0, size, _LINE):
-        weights.prefetch(_AHEAD + line)
-
-
-def _add_floats(
-    isa: Isa,
-    k: Kernel,
-    panel: FloatPanel,
-    block: Pointer,
-    records: list[Pointer],
-    totals: list[Variable],
-) -> None:
-    column_bytes, unrolled = panel.block_bytes // STRIP, 4
-    for start in k.loop(0, STRIP, unrolled):
-        columns = block + start * column_bytes
-        _prefetch(columns, unrolled * column_bytes)
-        for column in range(unrolled):
-            weights = load_floats(isa, panel.format, columns + column * column_bytes, panel.rows)
-            for record, total in zip(records, totals, strict=True):
-                x = (record + start * 4).load(F32, column * 4)
-                total.value = isa.fma(weights, x, total.value)
-
-
-class _IntegerBlock:
-    """One block of a panel, and each token's record for the same columns."""
-
-    def __init__(
-        self, isa: Isa, k: Kernel, panel: IntegerPanel, block: Pointer, records: list[Pointer]
-    ) -> None:
+class _Product:
+    def __init__(self, isa: Isa, k: Kernel, panel: Panel) -> None:
         self._isa, self._k, self._panel = isa, k, panel
-        self._block, self._records = block, records
-        self._format, self._layout = panel.format, panel.activations
+        self._out, self._weights, self._tiles, count = k.pointers(
+            "out", "weights", "tiles", "count"
+        )
+        self._bias, self._residual = k.pointers("bias", "residual")
+        self._blocks, self._stride = k.integers("blocks", "stride")
+        self._gain, self._tokens = k.real("gain"), count.load(I64)
+        self._block_strips = panel.columns // STRIP
 
-    def add_to(self, totals: list[Variable]) -> None:
-        if self._format.group_scales:
-            self._add_grouped(totals)
+    def write(self) -> None:
+        k, panel = self._k, self._panel
+        if isinstance(panel, FloatPanel):
+            self._floats(panel)
         else:
-            self._add_strip(totals)
+            for size in k.cases(self._tokens, self._isa.tile):
+                self._one_tile(panel, size)
+            with k.when(self._tokens > self._isa.tile):
+                self._many_tiles(panel)
+        self._finish()
 
-    def _add_strip(self, totals: list[Variable]) -> None:
-        isa, layout = self._isa, self._layout
-        _prefetch(self._block, self._panel.block_bytes)
-        starts = [self._spread(record + layout.zero_sum_at) for record in self._records]
-        dots = self._dots(starts, 0, lambda _: None)
-        scale, *offset = self._halves()
-        for record, dot, total in zip(self._records, dots, totals, strict=True):
-            both_scales = scale * record.load(F32, layout.scale_at)
-            total.value = isa.fma(dot.to(F32), both_scales, total.value)
-            if offset:
-                scaled_sum = record.load(F32, layout.sums_at(STRIP))
-                total.value = isa.fma(offset[0], scaled_sum, total.value)
+    def _floats(self, panel: FloatPanel) -> None:
+        k = self._k
+        for start, size in self._each_tile():
+            for item in k.items():
+                totals = self._zeros(size)
+                for index in k.loop(0, self._blocks):
+                    self._add_floats(panel, self._block(item, index), start, index, totals)
+                self._store(totals, item, start)
 
-    def _add_grouped(self, totals: list[Variable]) -> None:
-        isa, k, panel, format = self._isa, self._k, self._panel, self._format
-        groups, size = format.block // format.group, panel.vector_bytes
-        _prefetch(self._block, panel.codes_at)
-        multipliers = k.stack(I32[isa.lanes], groups)
-        for group in range(groups):
-            multipliers.store(isa.multiplier(self._group_number(0, group)), group * size)
-        dots = [k.zero(I32[isa.lanes]) for _ in totals]
-        for strip in k.loop(0, format.block // STRIP):
-            _prefetch(self._codes(strip), panel.strip_bytes)
-            here = multipliers + strip * (STRIP // format.group * size)
-            sums = self._dots([dot.value for dot in dots], strip, partial(self._vector, here))
-            for dot, grown in zip(dots, sums, strict=True):
-                dot.value = grown
+    def _add_floats(
+        self, panel: FloatPanel, block: Pointer, start: Value, index: Value, totals: Totals
+    ) -> None:
+        isa, k, format = self._isa, self._k, panel.format
+        column_bytes, unrolled = panel.rows * format.value_bytes, 4
+        sums = self._zeros(len(totals)) if format.scale else totals
+        for strip in k.loop(0, self._block_strips):
+            records = self._records(start, index * self._block_strips + strip, len(totals))
+            for first in k.loop(0, STRIP, unrolled):
+                columns = block + (strip * STRIP + first) * column_bytes
+                _prefetch(columns + _AHEAD, unrolled * column_bytes)
+                for column in range(unrolled):
+                    weights = self._halves(
+                        load_floats(isa, format, columns + column * column_bytes, panel.rows)
+                    )
+                    for record, token_sums in zip(records, sums, strict=True):
+                        x = (record + first * 4).load(F32, column * 4)
+                        for vector, total in zip(weights, token_sums, strict=True):
+                            total.value = isa.fma(vector, x, total.value)
+        if format.scale:
+            scales = block.load(F32[panel.rows], format.scale.byte * panel.rows) * E4M3_SHORTFALL
+            for token_sums, token_totals in zip(sums, totals, strict=True):
+                for scale, part, total in zip(
+                    self._halves(scales), token_sums, token_totals, strict=True
+                ):
+                    total.value = isa.fma(part.value, scale, total.value)
 
-        scale, *offset_scale = self._halves()
-        scales, offsets = self._group_pairs(0), self._group_pairs(1) if offset_scale else []
-        for record, dot, total in zip(self._records, dots, totals, strict=True):
-            if format.codes.zero:
-                dot.value -= self._times_sums(scales, record) * format.codes.zero
-            value = scale * dot.value.to(F32)
-            if offset_scale:
-                value = isa.fma(-offset_scale[0], self._times_sums(offsets, record).to(F32), value)
-            total.value = isa.fma(value, record.load(F32, self._layout.scale_at), total.value)
+    def _one_tile(self, panel: IntegerPanel, size: int) -> None:
+        isa, k = self._isa, self._k
+        strip_share = ceil_div(panel.block_bytes, self._block_strips)
+        for item in k.items():
+            totals = self._zeros(size)
+            for index in k.loop(0, self._blocks):
+                address = self._block(item, index)
+                block = PackedBlock(isa, k, panel, address)
+                for strip in self._each_strip():
+                    _prefetch(address + _AHEAD + strip * strip_share, strip_share)
+                    records = self._records(0, index * self._block_strips + strip, size)
+                    add_strip(isa, panel, block.strip(strip), records, totals)
+            self._store(totals, item, 0)
 
-    def _dots(
-        self, totals: list[Value], strip: Index, scale: Callable[[int], Value | None]
-    ) -> list[Value]:
-        """Add one strip's products, group by group."""
-        codes, steps = self._codes(strip), self._format.group // 4
-        records = [record + strip * STRIP for record in self._records]
+    def _many_tiles(self, panel: IntegerPanel) -> None:
+        """A run of columns is done for all of the panels, while its activations are in cache."""
+        isa, k = self._isa, self._k
+        run = max(1, _UNPACKED_BYTES // (Unpacked.strip_bytes(panel) * self._block_strips))
+        unpacked = Unpacked(k, panel, run * self._block_strips)
+        # The next run's weights are fetched during the first two tiles of this one.
+        fetched_per_strip = _LINE * ceil_div(panel.block_bytes, 2 * _LINE * self._block_strips)
+        for first in k.loop(0, self._blocks, run):
+            blocks = (self._blocks - first).min(run)
+            for item in k.items():
+                for index in k.loop(0, blocks):
+                    block = PackedBlock(isa, k, panel, self._block(item, first + index))
+                    for strip in self._each_strip():
+                        unpacked.keep(index * self._block_strips + strip, block.strip(strip))
+                is_last = (item + 1).equals(k.last)
+                coming = self._block(
+                    is_last.pick(k.first, item + 1), is_last.pick(first + run, first)
+                )
+                for start, size in self._each_tile():
+                    totals = self._zeros(size)
+                    with k.when(first > 0):
+                        self._load(totals, item, start)
+                    share = start.min(isa.tile) // isa.tile * blocks * self._block_strips
+                    for strip in k.loop(0, blocks * self._block_strips):
+                        _prefetch(
+                            coming + (share + strip) * fetched_per_strip,
+                            fetched_per_strip,
+                            near=False,
+                        )
+                        records = self._records(start, first * self._block_strips + strip, size)
+                        add_strip(isa, panel, unpacked.strip(strip), records, totals)
+                    self._store(totals, item, start)
 
-        def group(index: int) -> Group:
-            first = index * steps
-            return Group(
-                steps,
-                lambda step: self._panel.code_planes.unpack(self._loader(codes), first + step),
-                (1 << self._format.codes.bits) - 1,
-                lambda step, token: self._spread(records[token] + 4 * (first + step)),
-                scale(index),
+    def _finish(self) -> None:
+        k, type = self._k, F32[self._panel.rows]
+        for token in k.loop(0, self._tokens):
+            for item in k.items():
+                place = self._place(item, token)
+                total = Variable(self._out.load(type, place) * self._gain)
+                for rows, at in ((self._bias, item * type.size), (self._residual, place)):
+                    with k.when(rows.is_set()):
+                        total.value += rows.load(type, at)
+                self._out.store(total.value, place)
+
+    def _each_tile(self) -> Iterator[tuple[Value, int]]:
+        k, tile = self._k, self._isa.tile
+        for start in k.loop(0, self._tokens, tile):
+            yield from ((start, size) for size in k.cases((self._tokens - start).min(tile), tile))
+
+    def _each_strip(self) -> Iterator[Index]:
+        yield from self._k.loop(0, self._block_strips) if self._block_strips > 1 else [0]
+
+    def _block(self, item: Value, index: Value) -> Pointer:
+        return self._weights + (item * self._blocks + index) * self._panel.block_bytes
+
+    def _records(self, start: Index, strip: Value, size: int) -> list[Pointer]:
+        """Of the tile whose first token is `start`."""
+        record_bytes, strips = self._panel.activations.size, self._blocks * self._block_strips
+        first = self._tiles + (strips * start + strip * self._isa.tile) * record_bytes
+        return [first + token * record_bytes for token in range(size)]
+
+    def _place(self, item: Value, token: Index) -> Value:
+        return self._stride * token + item * self._panel.rows * 4
+
+    def _halves(self, rows: Value) -> list[Value]:
+        lanes = self._isa.lanes
+        return [rows.shuffle(range(n * lanes, (n + 1) * lanes)) for n in range(VECTORS)]
+
+    def _zeros(self, size: int) -> Totals:
+        return [[self._k.zero(F32[self._isa.lanes]) for _ in range(VECTORS)] for _ in range(size)]
+
+    def _outputs(
+        self, totals: Totals, item: Value, start: Index
+    ) -> Iterator[tuple[Variable, Pointer]]:
+        for token, token_totals in enumerate(totals):
+            row = self._out + self._place(item, start + token)
+            yield from (
+                (total, row + n * 4 * self._isa.lanes) for n, total in enumerate(token_totals)
             )
 
-        for index in range(STRIP // self._format.group):
-            totals = self._isa.add_dots(totals, group(index))
-        return totals
+    def _load(self, totals: Totals, item: Value, start: Index) -> None:
+        for total, address in self._outputs(totals, item, start):
+            total.value = address.load(F32[self._isa.lanes])
 
-    def _group_number(self, field_index: int, group: int) -> Value:
-        """Each row's scale (field 0) or offset (field 1) for one group."""
-        field = self._panel.group_fields[field_index]
-        quad, byte = divmod(field_index * field.count + group, 4)
-        load = self._loader(self._block + self._panel.groups_at)
-        codes = self._panel.group_planes.unpack(load, quad)
-        return (codes >> 8 * byte & 0xFF).view(I32) - field.zero
+    def _store(self, totals: Totals, item: Value, start: Index) -> None:
+        for total, address in self._outputs(totals, item, start):
+            address.store(total.value)
 
-    def _group_pairs(self, field_index: int) -> list[Value]:
-        """The same numbers, two to a lane."""
-        number = partial(self._group_number, field_index)
-        groups = range(0, self._format.block // self._format.group, 2)
-        return [number(group) & 0xFFFF | number(group + 1) << 16 for group in groups]
 
-    def _times_sums(self, pairs: list[Value], record: Pointer) -> Value:
-        sums = record + self._layout.sums_at(self._format.group)
-        first, *rest = (
-            self._isa.dot_pairs(pair, self._spread(sums + 4 * index))
-            for index, pair in enumerate(pairs)
-        )
-        return sum(rest, first)
-
-    def _halves(self) -> list[Value]:
-        type = U16[self._isa.lanes]
-        places = range(0, self._panel.groups_at, type.size)
-        return [self._isa.from_half(self._block.load(type, place)) for place in places]
-
-    def _codes(self, strip: Index) -> Pointer:
-        return self._block + self._panel.codes_at + strip * self._panel.strip_bytes
-
-    def _vector(self, start: Pointer, index: int) -> Value:
-        return start.load(I32[self._isa.lanes], index * self._panel.vector_bytes)
-
-    def _loader(self, start: Pointer) -> Callable[[int], Value]:
-        return lambda index: self._vector(start, index).view(U32)
-
-    def _spread(self, address: Pointer) -> Value:
-        return address.load(I32).splat(self._isa.lanes)
+def _prefetch(start: Pointer, size: int, near: bool = True) -> None:
+    for line in range(0, size, _LINE):
+        start.prefetch(line, near=near)

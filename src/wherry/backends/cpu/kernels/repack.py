@@ -1,9 +1,9 @@
 """Turns a file's rows into panels, changing no value."""
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.blocks import BlockReader
-from wherry.backends.cpu.lang import U16, U32, Kernel, Pointer
-from wherry.backends.cpu.panels import STRIP, STRIP_QUADS, FloatPanel, IntegerPanel, Panel
+from wherry.backends.cpu.kernels.blocks import BlockReader, bits_type
+from wherry.backends.cpu.lang import U32, Kernel, Pointer, Value
+from wherry.backends.cpu.panels import STRIP, STRIP_QUADS, VECTORS, FloatPanel, IntegerPanel, Panel
 
 
 def repack(isa: Isa, panel: Panel) -> Kernel:
@@ -12,25 +12,45 @@ def repack(isa: Isa, panel: Panel) -> Kernel:
     out, source = k.pointers("out", "source")
     start, rows, columns, panel_bytes = k.integers("start", "rows", "columns", "panel_bytes")
     blocks, block_bytes = columns // panel.format.block, panel.format.block_bytes
+
+    def starts(first: Value, count: int) -> list[Pointer]:
+        return [source + (first + n).min(rows - 1) * blocks * block_bytes for n in range(count)]
+
     for item in k.items():
-        first_row = (start + item) * panel.rows
-        sources = [
-            source + (first_row + row).min(rows - 1) * blocks * block_bytes
-            for row in range(panel.rows)
-        ]
-        target = out + (start + item) * panel_bytes
-        for block in k.loop(0, blocks):
-            reader = BlockReader([row + block * block_bytes for row in sources])
-            if isinstance(panel, FloatPanel):
-                column = reader.gather(U32 if block_bytes == 4 else U16, 0)
-                target.store(column, block * column.type.size)
-            else:
-                _write_block(panel, reader, target + block * panel.block_bytes)
+        first_row, target = (start + item) * panel.rows, out + (start + item) * panel_bytes
+        if isinstance(panel, FloatPanel):
+            _write_floats(k, panel, starts(first_row, panel.rows), blocks, target)
+        else:
+            for vector in k.loop(0, VECTORS):
+                sources = starts(first_row + vector * isa.lanes, isa.lanes)
+                for block in k.loop(0, blocks):
+                    reader = BlockReader([row + block * block_bytes for row in sources])
+                    _write_part(
+                        panel, reader, target + (block * VECTORS + vector) * panel.part_bytes
+                    )
     return k
 
 
-def _write_block(panel: IntegerPanel, reader: BlockReader, target: Pointer) -> None:
-    parts = [reader.gather(U16, place) for place in panel.halves]
+def _write_floats(
+    k: Kernel, panel: FloatPanel, rows: list[Pointer], blocks: Value, target: Pointer
+) -> None:
+    """Whatever lies at some offset of a row lies at that many times `panel.rows` in the panel."""
+    format = panel.format
+
+    def move(at: Value, size: int) -> None:
+        target.store(
+            BlockReader([row + at for row in rows]).gather(bits_type(size), 0), at * panel.rows
+        )
+
+    for block in k.loop(0, blocks * format.block_bytes, format.block_bytes):
+        for column in k.loop(0, format.block) if format.block > 1 else [k.index(0)]:
+            move(block + column * format.value_bytes, format.value_bytes)
+        if format.scale:
+            move(block + format.scale.byte, U32.size)
+
+
+def _write_part(panel: IntegerPanel, reader: BlockReader, target: Pointer) -> None:
+    parts = [reader.gather(bits_type(real.size), real.byte) for real in panel.format.reals]
     groups = [reader.quad(f, index) for f in panel.group_fields for index in range(f.count // 4)]
     parts += panel.group_planes.pack(groups) if groups else []
     offset = 0

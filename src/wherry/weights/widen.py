@@ -1,0 +1,103 @@
+"""Runs formats that have no kernel, by writing their values out in a plainer and wider layout."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from wherry import machine
+from wherry.errors import ModelFileError
+from wherry.step import Floats
+from wherry.units import format_size
+from wherry.weights.formats import BlockFormat, table_format
+from wherry.weights.quantize import SLAB, pack
+from wherry.weights.tensor import Bytes, Weight
+
+# For each: how many weights share a scale, and the magnitudes that the scale multiplies.
+_GRIDS = {
+    "IQ1_S": (32, (1, 7, 9)),
+    "IQ1_M": (16, (1, 7, 9)),
+    "IQ2_XXS": (32, (8, 25, 43)),
+    "IQ2_XS": (16, (8, 25, 43)),
+    "IQ2_S": (16, (8, 25, 43)),
+    "IQ3_XXS": (32, (4, 12, 20, 28, 36, 44, 52, 62)),
+    "IQ3_S": (32, (1, 3, 5, 7, 9, 11, 13, 15)),
+    "TQ1_0": (32, (0, 1)),
+    "TQ2_0": (32, (0, 1)),
+}
+WIDER = {
+    name: table_format(f"wide_{name}", group, sorted({*magnitudes, *(-m for m in magnitudes)}))
+    for name, (group, magnitudes) in _GRIDS.items()
+}
+_NO_CODE = 255
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WidenedWeight(Weight):
+    format: BlockFormat
+    source: Weight
+
+    def raw(self) -> Bytes:
+        """Made afresh by each call."""
+        result, step = np.empty((self.rows, self.row_bytes), np.uint8), max(1, SLAB // self.columns)
+
+        def convert(start: int) -> None:
+            rows = slice(start, start + step)
+            result[rows] = self._encoded(self.source.rows_at(rows))
+
+        with ThreadPoolExecutor(machine.usable_cores()) as pool:
+            list(pool.map(convert, range(0, self.rows, step)))
+        self.source.release(range(self.rows))
+        return result
+
+    def rows_at(self, index: slice | list[int]) -> Floats:
+        return self.source.rows_at(index)
+
+    def _encoded(self, rows: Floats) -> Bytes:
+        format = self.format
+        scales, codes = self._fit(np.ascontiguousarray(rows.reshape(-1, format.group).T))
+        blocks = np.zeros((format.block_bytes, rows.size // format.block), np.uint8)
+        pack(blocks, format.codes, codes.T.reshape(-1, format.block).T)
+        blocks[format.scales[0].byte :] = scales.view(np.uint8).reshape(blocks.shape[1], -1).T
+        return blocks.T.reshape(len(rows), -1)
+
+    def _fit(self, groups: Floats) -> tuple[Floats, Bytes]:
+        """A group's largest weight has one of the magnitudes, and each is tried in turn."""
+        field = self.format.codes
+        code_of = np.full(field.top + 1, _NO_CODE, np.uint8)
+        code_of[list(field.levels)] = range(len(field.levels))
+        scales, codes = np.abs(groups).max(0), np.zeros(groups.shape, np.uint8)
+        unsolved = np.flatnonzero(scales)
+        for magnitude in (level - field.zero for level in field.levels[::-1] if level > field.zero):
+            with np.errstate(invalid="ignore"):
+                numbers = groups[:, unsolved] * (magnitude / scales[unsolved]) + field.zero
+                whole = np.rint(numbers)
+                found = code_of.take(whole.astype(np.uint8), mode="clip")
+            fits = (np.abs(numbers - whole).max(0) < 1e-3) & (found.max(0) != _NO_CODE)
+            codes[:, unsolved] = found
+            scales[unsolved[fits]] /= magnitude
+            unsolved = unsolved[~fits]
+        if len(unsolved):
+            raise ModelFileError(
+                f"{self.name} holds values that its format cannot; download it again"
+            )
+        return scales, codes
+
+
+def widened(weight: Weight) -> Weight:
+    """The weight itself, unless its format needs widening."""
+    if wider := WIDER.get(weight.format.name):
+        return WidenedWeight(weight.name, weight.shape, b"", format=wider, source=weight)
+    return weight
+
+
+def widening_notes(weights: Iterable[Weight]) -> tuple[str, ...]:
+    if not (found := {weight for weight in weights if isinstance(weight, WidenedWeight)}):
+        return ()
+    names = " and ".join(sorted({weight.source.format.name for weight in found}))
+    before, after = sum(w.source.size for w in found), sum(w.size for w in found)
+    return (
+        f"the weights in {names} have no kernel of their own and are widened at each load, from "
+        f"{format_size(before)} to {format_size(after)}; a Q2_K or Q3_K file would load faster",
+    )
