@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
+from warnings import warn
 
 from msgspec.structs import replace
 
@@ -105,6 +106,8 @@ class Model:
         self._pipeline: Pipeline | None = Pipeline(
             profile.weights, profile.label, limits, threads or options.num_thread or None
         )
+        for note in self._pipeline.notes:
+            warn(f"{profile.label}: {note}", stacklevel=3)
 
     def generate(
         self,

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from wherry.errors import RequestError, WherryError
@@ -13,7 +13,7 @@ from wherry.units import parse_keep_alive, parse_size
 T = TypeVar("T")
 
 _WITHOUT_EFFECT = (
-    *("FLASH_ATTENTION", "KV_CACHE_TYPE", "GPU_OVERHEAD", "SCHED_SPREAD", "LLM_LIBRARY", "VULKAN"),
+    *("FLASH_ATTENTION", "GPU_OVERHEAD", "SCHED_SPREAD", "LLM_LIBRARY", "VULKAN"),
     *("NEW_ENGINE", "MULTIUSER_CACHE", "REMOTES", "MAX_TRANSFER_STREAMS", "DEBUG_LOG_REQUESTS"),
 )
 
@@ -123,6 +123,16 @@ def threads() -> int | None:
     return _read("THREADS", _count, 0) or None
 
 
+def cache_format() -> Literal["f16", "q8_0"]:
+    return "f16" if _read("KV_CACHE_TYPE", _cache_type, "f16") == "f16" else "q8_0"
+
+
+def _cache_type(text: str) -> str:
+    if text.lower() not in ("f16", "q8_0", "q4_0"):
+        raise ValueError(f"{text!r} is neither f16 nor q8_0")
+    return text.lower()
+
+
 def cpu_isa() -> str | None:
     return _read("CPU_ISA", str.lower, None)
 
@@ -143,11 +153,15 @@ def check() -> None:
     """A setting that is wrong stops the server as it starts, not some request much later."""
     for setting in (
         *(keep_alive, load_timeout, context_length, max_parallel, max_loaded_models),
-        *(max_queue, memory_limit, threads),
+        *(max_queue, memory_limit, threads, cache_format),
     ):
         setting()
 
 
-def without_effect() -> list[str]:
-    """Those of Ollama's server settings that are set, and tune parts that wherry does not have."""
-    return [name for name in map("OLLAMA_{}".format, _WITHOUT_EFFECT) if os.environ.get(name)]
+def warnings() -> list[str]:
+    """About those of Ollama's settings that ask for parts that wherry does not have."""
+    given = [name for name in map("OLLAMA_{}".format, _WITHOUT_EFFECT) if os.environ.get(name)]
+    found = [f"{name} has no effect in wherry" for name in given]
+    if _read("KV_CACHE_TYPE", _cache_type, "f16") == "q4_0":
+        found.append("KV_CACHE_TYPE asks for q4_0, and wherry uses q8_0, its smallest")
+    return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,14 @@ from wherry.units import ceil_div
 Floats = NDArray[np.float32]
 
 PAGE_TOKENS = 16
+CacheFormat = Literal["f16", "q8_0"]
+# In q8_0, this many of a head's numbers share a 16-bit scale.
+CACHE_BLOCK = 32
+
+
+def head_bytes(size: int, format: CacheFormat) -> int:
+    """One token's key for one head, or its value."""
+    return 2 * size if format == "f16" else size + 2 * ceil_div(size, CACHE_BLOCK)
 
 
 @dataclass(frozen=True)

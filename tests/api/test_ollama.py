@@ -218,6 +218,12 @@ def test_a_model_that_cannot_run_gets_one_sentence_and_the_server_lives(server, 
     assert "Traceback" not in server.log
 
 
+def test_a_load_says_that_it_widened_a_format(server, tmp_path):
+    model = server.create(random_llama(tmp_path / "m.gguf", Kind.IQ2_XS))
+    first, second = (server.generate(model, options={"num_predict": 1}) for _ in range(2))
+    assert "IQ2_XS" in first["warnings"][0] and "IQ2_XS" in server.log and "warnings" not in second
+
+
 def test_show_modelfile_creates_the_same_model(server, tmp_path):
     fields = {"system": 'Say "hi".\nTwice.', "license": ["A", "B\n"], "messages": [user("q")]}
     model = server.scripted("a", parameters={"stop": ["\n", " x"]}, **fields)

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,6 @@ from gguf import GGMLQuantizationType as Kind
 from wherry.backends.cpu import jit
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.isa import host_isas
-from wherry.backends.cpu.kernels import rows
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
 from wherry.step import Chunk, PageTable, Step
@@ -63,12 +63,26 @@ def test_activations_over_their_whole_range(isa, kind):
     ("width", "heads", "window"),
     [(96, (3, 3), None), (160, (4, 1), None), (256, (2, 1), 70), (168, (28, 4), 300)],
 )
-def test_whole_model_matches_the_reference(isa, width, heads, window, tmp_path):
+@pytest.mark.parametrize(("cache", "tolerance"), [("f16", 1e-3), ("q8_0", 4e-3)])
+def test_whole_model_matches_the_reference(
+    isa, width, heads, window, cache, tolerance, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("OLLAMA_KV_CACHE_TYPE", cache)
     keys = {"attention.sliding_window": window}
     graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, width, heads, **keys))
     tokens = np.random.default_rng(2).integers(0, 260, 600).tolist()
     wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
-    assert relative_error(cpu_outputs(graph, tokens, 77, isa=isa), wanted) < 1e-3
+    assert relative_error(cpu_outputs(graph, tokens, 77, isa=isa), wanted) < tolerance
+
+
+def test_keys_and_values_in_bytes_take_half_the_room_and_change_little(tmp_path, monkeypatch):
+    path, tokens = random_llama(tmp_path / "m.gguf", Kind.F16), list(range(200))
+    usual = graph_of(path)
+    monkeypatch.setenv("WHERRY_KV_CACHE_TYPE", "q8_0")
+    small = graph_of(path)
+    assert small.cache_groups[0].page_bytes * 64 == usual.cache_groups[0].page_bytes * 34
+    assert 0 < relative_error(cpu_outputs(small, tokens), cpu_outputs(usual, tokens)) < 0.02
+    assert np.array_equal(cpu_outputs(small, tokens, 1), cpu_outputs(small, tokens, 77))
 
 
 def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
@@ -118,13 +132,20 @@ def test_kernels_call_no_library(isa, tmp_path):
         assert not re.search(r"\b(mem(cpy|set|move)|__\w+)\b", jit.assembly(function, isa.target))
 
 
-def test_a_damaged_kernel_cache_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setenv("WHERRY_CACHE", str(tmp_path))
-    isa = host_isas()["portable"]
-    arguments = rows.add(isa, 13), "symbol", isa.target
-    code = jit._object(*arguments)
-    (stored,) = (tmp_path / "kernels").iterdir()
-    whole = stored.read_bytes()
-    stored.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
-    assert jit._object(*arguments) == code
-    assert stored.read_bytes() == whole
+def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
+    path, cache = random_llama(tmp_path / "m.gguf", Kind.Q4_K), tmp_path / "cache"
+    script = f"import wherry; wherry.load({str(path)!r}).close()"
+
+    def load():
+        subprocess.run(
+            [sys.executable, "-c", script],
+            env=os.environ | {"WHERRY_CACHE": str(cache)},
+            check=True,
+        )
+        return {file: (file.stat().st_ino, file.read_bytes()) for file in cache.glob("*/*")}
+
+    first = load()
+    assert load() == first and len(first) > 10
+    for file, (_, whole) in first.items():
+        file.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
+    assert all(data == first[file][1] for file, (_, data) in load().items())

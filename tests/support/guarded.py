@@ -5,6 +5,7 @@ A fault kills the process, so this is a program of its own.
 
 import ctypes
 import mmap
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,8 @@ def run(path, at_end, shortfall):
 
 
 if __name__ == "__main__":
-    for kind, width in ((Kind.F16, 72), (Kind.Q8_0, 96), (Kind.Q4_K, 256), (Kind.Q6_K, 256)):
+    for kind, width in ((Kind.F16, 72), (Kind.Q8_0, 96), (Kind.Q4_K, 256), (Kind.NVFP4, 192)):
         model = random_llama(Path(sys.argv[1]) / f"{kind.name}.gguf", kind, width)
-        for at_end in (True, False):
+        for at_end, cache in ((True, "f16"), (True, "q8_0"), (False, "f16")):
+            os.environ["WHERRY_KV_CACHE_TYPE"] = cache
             run(model, at_end, 64 * ("overrun" in sys.argv))

@@ -25,6 +25,7 @@ from wherry.messages import (
     join_deltas,
 )
 from wherry.residency.residency import Lease
+from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
 from wherry.store.names import ModelName
 from wherry.store.store import Store
@@ -114,8 +115,7 @@ class Target:
         return time.monotonic_ns() - self._exchange.arrived_ns
 
     async def load(self) -> None:
-        lease = self._lease()
-        await lease.runner()
+        lease, _ = await self._loaded()
         lease.release()
 
     async def generate(self, request: Request, seed_step: int = 0) -> Reply:
@@ -142,17 +142,17 @@ class Target:
     async def convert(self, job: Tokenize | Detokenize) -> Tokenized:
         return await (await self._submit(job)).expect(Tokenized)
 
-    def _lease(self) -> Lease:
+    async def _loaded(self) -> tuple[Lease, Runner]:
         residency = self._exchange.residency
         lease = residency.lease(self.model, self.profile, self.options, self.keep_alive)
         self._exchange.resources.callback(lease.release)
-        return lease
-
-    async def _submit(self, job: Job) -> Events:
-        lease = self._lease()
         runner = await lease.runner()
         self.load_ns = self.total_ns
         self.warnings += [warning for warning in lease.warnings if warning not in self.warnings]
+        return lease, runner
+
+    async def _submit(self, job: Job) -> Events:
+        lease, runner = await self._loaded()
         events = Events(lease)
         self._exchange.resources.callback(runner.cancel, runner.submit(job, events.put))
         return events

@@ -32,8 +32,8 @@ def serve() -> None:
     _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
     if not _is_loopback(listener):
         _log.warning("other machines can reach this server, and it has no authentication")
-    for variable in settings.without_effect():
-        _log.warning("%s has no effect in wherry", variable)
+    for warning in settings.warnings():
+        _log.warning("%s", warning)
     server.run([listener])
 
 

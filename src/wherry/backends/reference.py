@@ -4,15 +4,14 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from wherry.graph import ops
 from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
-from wherry.step import PAGE_TOKENS, Chunk, CopyPage, Floats, SlidingWindow, Step
+from wherry.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, SlidingWindow, Step
 from wherry.weights.tensor import Weight
 
 _erf = np.vectorize(math.erf, [np.float32])
-_Page = dict[KeyValueCache, NDArray[np.float16]]
+_Page = dict[KeyValueCache, Floats]
 
 
 class ReferenceBackend:
@@ -82,9 +81,7 @@ class ReferenceBackend:
             self._weights[weight] = weight.floats()
         return self._weights[weight]
 
-    def _slots(
-        self, cache: KeyValueCache, chunk: Chunk, indexes: range
-    ) -> Iterator[NDArray[np.float16]]:
+    def _slots(self, cache: KeyValueCache, chunk: Chunk, indexes: range) -> Iterator[Floats]:
         """For each index, a view of that token's key and value."""
         group = self._graph.cache_places[cache].group
         table = chunk.tables[group]
@@ -92,19 +89,19 @@ class ReferenceBackend:
             number, slot = divmod(index, PAGE_TOKENS)
             page = self._pages.setdefault((group, table.pages[number - table.first]), {})
             if cache not in page:
-                page[cache] = np.zeros((PAGE_TOKENS, 2, cache.heads, cache.head_size), np.float16)
+                page[cache] = np.zeros((PAGE_TOKENS, 2, cache.heads, cache.head_size), np.float32)
             yield page[cache][slot]
 
     def _attend(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
         cache, count = op.cache, len(chunk.tokens)
         new = range(chunk.start, chunk.start + count)
-        fresh = np.stack([values[op.keys], values[op.values]], 1).clip(-65504, 65504)
+        fresh = _as_stored(np.stack([values[op.keys], values[op.values]], 1), cache)
         for slot, pair in zip(self._slots(cache, chunk, new), fresh, strict=True):
             slot[:] = pair.reshape(slot.shape)
 
         window = cache.retention.tokens if isinstance(cache.retention, SlidingWindow) else new.stop
         seen = range(max(0, new.start - window + 1), new.stop)
-        stored = np.stack(list(self._slots(cache, chunk, seen))).astype(np.float32)
+        stored = np.stack(list(self._slots(cache, chunk, seen)))
         keys, past = stored[:, 0].transpose(1, 2, 0), stored[:, 1].transpose(1, 0, 2)
         queries = values[op.queries].reshape(count, cache.heads, -1, cache.head_size)
         scores = queries.transpose(1, 2, 0, 3) @ keys[:, None] * op.scale
@@ -113,6 +110,17 @@ class ReferenceBackend:
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         mixed: Floats = weights / weights.sum(-1, keepdims=True) @ past[:, None]
         return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
+
+
+def _as_stored(values: Floats, cache: KeyValueCache) -> Floats:
+    if cache.format == "f16":
+        return values.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+    heads = values.reshape(-1, cache.head_size).copy()
+    for start in range(0, cache.head_size, CACHE_BLOCK):
+        block = heads[:, start : start + CACHE_BLOCK]
+        step = np.abs(block).max(1, keepdims=True).clip(1e-30) / 127
+        block[:] = np.rint(block / step) * step.clip(0, 65504).astype(np.float16)
+    return heads.reshape(values.shape)
 
 
 def _positions(chunk: Chunk) -> Sequence[int]:

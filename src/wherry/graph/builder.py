@@ -13,7 +13,7 @@ from wherry.graph.ops import (
     Rows,
     Tensor,
 )
-from wherry.step import CacheGroup, Retention
+from wherry.step import CacheFormat, CacheGroup, Retention
 from wherry.weights.formats import RUNNABLE, BlockFormat, FloatFormat
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
@@ -28,7 +28,8 @@ _MAX_HEAD_SIZE, _MAX_SHARING = 1024, 128
 class GraphBuilder:
     """Methods take a tensor's GGUF name without `.weight`, and use its `.bias` if there is one."""
 
-    def __init__(self, file: GgufFile) -> None:
+    def __init__(self, file: GgufFile, cache_format: CacheFormat) -> None:
+        self.cache_format = cache_format
         self.metadata = file.metadata.under(file.architecture)
         self.pooling: Pooling | None = None
         self._weights = {name: widened(weight) for name, weight in file.weights.items()}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Literal, TypeVar
 
-from wherry.step import PAGE_TOKENS, CacheGroup, Retention
+from wherry.step import PAGE_TOKENS, CacheFormat, CacheGroup, Retention, head_bytes
 from wherry.weights.tensor import Weight
 
 T = TypeVar("T")
@@ -28,16 +28,17 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class KeyValueCache:
-    """A named resource: past keys and values, as 16-bit floats."""
+    """A named resource: past keys and values."""
 
     name: str
     heads: int
     head_size: int
     retention: Retention
+    format: CacheFormat = "f16"
 
     @property
     def page_bytes(self) -> int:
-        return 2 * PAGE_TOKENS * self.heads * self.head_size * 2
+        return 2 * PAGE_TOKENS * self.heads * head_bytes(self.head_size, self.format)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The model families: each one's graph, and how its checkpoints name things."""
 
+from wherry import settings
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import Graph
@@ -13,7 +14,7 @@ _FAMILIES = (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, bert.FAMILY)
 
 def build_graph(file: GgufFile) -> Graph:
     family = family_named(file.architecture, file.metadata.source)
-    builder = GraphBuilder(file)
+    builder = GraphBuilder(file, settings.cache_format())
     family.build(builder)
     return builder.finish()
 

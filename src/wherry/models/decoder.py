@@ -75,7 +75,7 @@ class Decoder:
             q = g.rms_norm(f"{block}.attn_q_norm", q, self._epsilon, size)
             k = g.rms_norm(f"{block}.attn_k_norm", k, self._epsilon, size)
         q, k = g.rope(q, size, self._rotation), g.rope(k, size, self._rotation)
-        cache = KeyValueCache(block, self._key_heads, size, self._retention(layer))
+        cache = KeyValueCache(block, self._key_heads, size, self._retention(layer), g.cache_format)
         return g.attention(q, k, v, cache)
 
     def _feed_forward(self, block: str, h: Tensor) -> Tensor:

@@ -36,9 +36,11 @@ class Lease:
 
     async def runner(self) -> Runner:
         resident = self._resident
+        was_loaded = resident.loaded is not None
         # Other requests may be waiting for the same load.
         await asyncio.shield(resident.loading)
         assert resident.runner and resident.loaded
+        self.warnings += [] if was_loaded else resident.loaded.notes
         if self._threads not in (0, resident.loaded.threads):
             self.warnings.append(
                 f"option num_thread was not used, since these weights are in use on "
@@ -194,6 +196,9 @@ class Residency:
             *(profile.label, time.monotonic() - started, loaded.threads, loaded.isa),
             *(limits.context, format_size(resident.grant)),
         )
+
+        for note in loaded.notes:
+            _log.warning("%s: %s", profile.label, note)
 
     async def _take_spare(self) -> Runner:
         self._spare = self._spare or asyncio.create_task(Runner.start())

@@ -48,6 +48,7 @@ class Pipeline:
     def __init__(self, path: Path, label: str, limits: Limits, threads: int | None) -> None:
         file = open_gguf(path, label)
         graph = build_graph(file)
+        self.notes = list(graph.notes)
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
         planner = self._preparers.submit(JobPlanner, file.metadata, graph, limits.context)

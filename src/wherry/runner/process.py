@@ -68,7 +68,9 @@ class _Runner:
             gc.freeze()
             gc.enable()
             backend = self._pipeline.backend
-            self._answers.put((LOAD_ID, Loaded(backend.threads, backend.isa.name, [])))
+            self._answers.put(
+                (LOAD_ID, Loaded(backend.threads, backend.isa.name, self._pipeline.notes))
+            )
 
     def _answer(self, id: int, event: Event) -> None:
         self._answers.put((id, event))

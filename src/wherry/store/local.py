@@ -1,12 +1,10 @@
 """Models that lie outside the store: a GGUF file, or a folder of GGUF parts or safetensors."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
-from wherry import settings
+from wherry.disk_cache import cached
 from wherry.errors import ModelFileError
-from wherry.files import write_atomically
 from wherry.models import build_graph
 from wherry.store.blobs import digest_of, digest_of_bytes
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
@@ -54,14 +52,7 @@ def known_digest(path: Path) -> str:
     identity = (
         f"{path.resolve()!r} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     )
-    note = settings.cache_folder() / "digests" / digest_of_bytes(identity.encode())[7:]
-    with suppress(OSError, UnicodeError):
-        if re.fullmatch(r"sha256:[0-9a-f]{64}", digest := note.read_text()):
-            return digest
-    digest = digest_of(path)
-    with suppress(OSError):
-        write_atomically(note, digest.encode())
-    return digest
+    return cached("digests", identity, lambda: digest_of(path).encode()).decode()
 
 
 def local_name(path: Path, digests: dict[str, str]) -> str:

@@ -8,6 +8,7 @@ where a format may lack any of the parts but `scale` and `codes`, and may have a
 group.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -38,7 +39,7 @@ class Field:
 
     count: int
     # Where a code's bits lie, the lowest first.
-    locate: Callable[[int], tuple[Bits, ...]]
+    locate: Callable[[int], tuple[Bits, ...]] = dataclasses.field(repr=False)
     zero: int = 0
     # Stored in two's complement: flipping the top bit gives the unsigned code.
     signed: bool = False

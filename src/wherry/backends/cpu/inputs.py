@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from wherry.backends.cpu.kernels.attention import SPAN_FIELDS
+from wherry.backends.cpu.kernels.pages import SPAN_FIELDS
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Count

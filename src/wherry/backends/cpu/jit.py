@@ -2,22 +2,21 @@
 
 import ctypes
 import hashlib
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from wherry import settings
 from wherry.backends.cpu.isa import Isa, Target
 from wherry.backends.cpu.lang import Function, Kernel
-from wherry.files import write_atomically
+from wherry.disk_cache import cached
+from wherry.version import VERSION
 
-_log = logging.getLogger(__name__)
-_CHECKSUM_BYTES = 32
+_KERNEL_SOURCES = ("backends/cpu/**/*.py", "weights/formats.py", "step.py", "units.py")
 _lock = threading.Lock()
 
 
@@ -38,11 +37,17 @@ _linked: dict[tuple[object, ...], Code] = {}
 
 
 def compiled(write: Callable[..., Function], isa: Isa, *details: object) -> Code:
-    """The code of `write(isa, *details)`."""
+    """The code of `write(isa, *details)`. Each detail's `repr` must tell it from any other."""
     key = (write, isa, *details)
     with _lock:
         if key not in _linked:
-            _linked[key] = _link(write(isa, *details), isa.target)
+            # Writing a kernel out takes longer than loading its code, so its source stands for it.
+            identity = (write.__module__, write.__name__, isa, details, _toolchain())
+            symbol = f"kernel_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+            stored = cached(
+                "kernels", symbol, lambda: _compile(write(isa, *details), symbol, isa.target)
+            )
+            _linked[key] = _link(stored, symbol, isa.target)
         return _linked[key]
 
 
@@ -52,35 +57,29 @@ def assembly(function: Function, target: Target) -> str:
     return str(_machine(target).emit_assembly(_optimized(function.text(function.name), target)))
 
 
-def _link(function: Function, target: Target) -> Code:
-    identity = repr((function.text(function.name), target, llvm.llvm_version_info))
-    symbol = f"{function.name}_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+@cache
+def _toolchain() -> str:
+    """All that decides a kernel's code, but for its arguments."""
+    package = Path(__file__).parents[2]
+    sources = sorted(path for part in _KERNEL_SOURCES for path in package.glob(part))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return f"{VERSION} {llvm.llvm_version_info} {digest}"
+
+
+def _compile(function: Function, symbol: str, target: Target) -> bytes:
+    """A line with its name and its arguments' names, and then the object code."""
+    names = [function.name, *(function.arguments if isinstance(function, Kernel) else ())]
+    code: bytes = _machine(target).emit_object(_optimized(function.text(symbol), target))
+    return " ".join(names).encode() + b"\n" + code
+
+
+def _link(stored: bytes, symbol: str, target: Target) -> Code:
+    line, _, code = stored.partition(b"\n")
+    name, *arguments = line.decode().split()
     engine = _engine(target)
-    if not engine.get_function_address(symbol):
-        engine.add_object_file(llvm.ObjectFileRef.from_data(_object(function, symbol, target)))
-        engine.finalize_object()
-    arguments = tuple(function.arguments) if isinstance(function, Kernel) else ()
-    return Code(function.name, engine.get_function_address(symbol), arguments)
-
-
-def _object(function: Function, symbol: str, target: Target) -> bytes:
-    path = settings.cache_folder() / "kernels" / symbol
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        stored = b""
-    code = stored[_CHECKSUM_BYTES:]
-    if stored[:_CHECKSUM_BYTES] != _checksum(symbol, code):
-        code = _machine(target).emit_object(_optimized(function.text(symbol), target))
-        try:
-            write_atomically(path, _checksum(symbol, code) + code)
-        except OSError as error:
-            _log.warning("kernels will be compiled again at the next load: %s", error)
-    return code
-
-
-def _checksum(symbol: str, code: bytes) -> bytes:
-    return hashlib.sha256(symbol.encode() + code).digest()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return Code(name, engine.get_function_address(symbol), tuple(arguments))
 
 
 def _optimized(text: str, target: Target) -> Any:

@@ -9,11 +9,12 @@ from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import Code, compiled
 from wherry.backends.cpu.kernels import attention, rows
 from wherry.backends.cpu.kernels.embed import embed
+from wherry.backends.cpu.kernels.pages import Heads, remember
 from wherry.backends.cpu.kernels.product import product
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.lang import Kernel
-from wherry.backends.cpu.panels import Activations
+from wherry.backends.cpu.panels import Activations, FloatPanel, IntegerPanel
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Argument, Call, Tape, Work
 from wherry.backends.cpu.weights import Matrix, padded_vector
@@ -24,8 +25,9 @@ from wherry.step import Limits, SlidingWindow
 from wherry.units import round_up
 from wherry.weights.tensor import Bytes, Weight
 
-# The weights that a thread takes at once stay in its second-level cache for all the tokens.
-_PRODUCT_SHARE_BYTES = 256 << 10
+# The most weights that a thread takes at once. Floats are read again for each tile of tokens, so
+# they must stay in its second-level cache. Integers are read once, and long streams are faster.
+_SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 1 << 20}
 _UNBOUNDED = 1 << 31
 
 
@@ -87,7 +89,7 @@ class Lowering:
 
     def _linear(self, op: ops.Linear) -> None:
         matrix = self._matrices[op.weight]
-        share = max(1, _PRODUCT_SHARE_BYTES // matrix.panel_bytes)
+        share = max(1, _SHARE_BYTES[type(matrix.layout)] // matrix.panel_bytes)
         self._call(
             self._code(product, matrix.layout),
             Work(self.inputs.any[op.out.rows], matrix.panels, share),
@@ -99,6 +101,7 @@ class Lowering:
             residual=op.residual,
             gain=op.gain,
             blocks=matrix.blocks,
+            panels=matrix.panels,
             stride=row_stride(op.out.width),
         )
 
@@ -142,7 +145,7 @@ class Lowering:
             "page_stride": group.stride,
         }
         work = Work(self.inputs.span_count, heads.count)
-        code = self._code(attention.remember, heads)
+        code = self._code(remember, heads)
         self._call(code, work, group.memory, keys=op.keys, values=op.values, **paging)
         self._call(
             self._code(attention.attend, heads),
@@ -170,8 +173,9 @@ class Lowering:
         return Memory(row_capacity(kind, self._limits) * row_stride(width))
 
 
-def _heads(op: ops.Attention) -> attention.Heads:
-    return attention.Heads(op.cache.heads, op.cache.head_size, op.queries.width // op.keys.width)
+def _heads(op: ops.Attention) -> Heads:
+    cache = op.cache
+    return Heads(cache.heads, cache.head_size, op.queries.width // op.keys.width, cache.format)
 
 
 def _vector(weight: Weight) -> Memory:

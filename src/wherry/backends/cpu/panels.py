@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from wherry.backends.cpu.isa import Codes, Isa
-from wherry.backends.cpu.lang import Value
+from wherry.backends.cpu.lang import Index, Pointer, Value
 from wherry.units import ceil_div
 from wherry.weights.formats import BlockFormat, Field, FloatFormat, Format, Real
 
@@ -195,6 +195,18 @@ class IntegerPanel:
     @property
     def block_bytes(self) -> int:
         return VECTORS * self.part_bytes
+
+    def part(
+        self,
+        matrix: Pointer,
+        panels: Value,
+        blocks: Value,
+        vector: Index,
+        panel: Value,
+        block: Value,
+    ) -> Pointer:
+        """Each vector has a half of the matrix, since a core reads two streams faster than one."""
+        return matrix + ((panels * vector + panel) * blocks + block) * self.part_bytes
 
 
 Panel = FloatPanel | IntegerPanel

@@ -17,9 +17,22 @@ _ERFC_SLOPE = 0.3275911
 _ERFC_TERMS = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
 
 
-def nearest_integer(x: Value) -> Value:
+def _nearest_integer(x: Value) -> Value:
     """For magnitudes below 2 ** 22."""
     return (x + _ROUNDER_32).view(I32) - x.like(_ROUNDER_32).view(I32)
+
+
+def to_bytes(values: Value, limits_pairs: bool = False) -> tuple[Value, Value]:
+    """Whole numbers that fit a signed byte, as may the sums of neighbours, and their one scale."""
+    # Compared as integers, a NaN is the largest of all, so it reaches the scale and the result.
+    magnitudes = values.view(I32) & 0x7FFFFFFF
+    if limits_pairs:
+        pairs = values + values.shuffle([lane ^ 1 for lane in range(values.type.lanes)])
+        magnitudes = magnitudes.max(pairs.view(I32) & 0x7FFFFFFF)
+    largest = magnitudes.fold(Value.max).view(F32)
+    inverse = (largest > 1e-30).pick(largest.like(127) / largest, 0)
+    # The bounds let the compiler narrow them with one instruction.
+    return _nearest_integer(values * inverse).max(-128).min(127), largest * (1 / 127)
 
 
 def exp(isa: Isa, x: Value) -> Value:

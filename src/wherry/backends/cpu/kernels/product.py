@@ -14,7 +14,7 @@ from wherry.backends.cpu.panels import STRIP, VECTORS, FloatPanel, IntegerPanel,
 from wherry.units import ceil_div
 
 # How far ahead of the arithmetic the weights are fetched, in bytes.
-_AHEAD = 4096
+_AHEAD = 2048
 _LINE = 64
 # For one tile of tokens, weights are unpacked in registers as they are used. For more, about this
 # many bytes are unpacked at a time, and stay in the nearest cache.
@@ -35,7 +35,7 @@ class _Product:
             "out", "weights", "tiles", "count"
         )
         self._bias, self._residual = k.pointers("bias", "residual")
-        self._blocks, self._stride = k.integers("blocks", "stride")
+        self._blocks, self._panels, self._stride = k.integers("blocks", "panels", "stride")
         self._gain, self._tokens = k.real("gain"), count.load(I64)
         self._block_strips = panel.columns // STRIP
 
@@ -88,14 +88,15 @@ class _Product:
 
     def _one_tile(self, panel: IntegerPanel, size: int) -> None:
         isa, k = self._isa, self._k
-        strip_share = ceil_div(panel.block_bytes, self._block_strips)
+        strip_share = ceil_div(panel.part_bytes, self._block_strips)
         for item in k.items():
             totals = self._zeros(size)
             for index in k.loop(0, self._blocks):
-                address = self._block(item, index)
-                block = PackedBlock(isa, k, panel, address)
+                parts = self._parts(panel, item, index)
+                block = PackedBlock(isa, k, panel, parts)
                 for strip in self._each_strip():
-                    _prefetch(address + _AHEAD + strip * strip_share, strip_share)
+                    for part in parts:
+                        _prefetch(part + _AHEAD // VECTORS + strip * strip_share, strip_share)
                     records = self._records(0, index * self._block_strips + strip, size)
                     add_strip(isa, panel, block.strip(strip), records, totals)
             self._store(totals, item, 0)
@@ -106,17 +107,17 @@ class _Product:
         run = max(1, _UNPACKED_BYTES // (Unpacked.strip_bytes(panel) * self._block_strips))
         unpacked = Unpacked(k, panel, run * self._block_strips)
         # The next run's weights are fetched during the first two tiles of this one.
-        fetched_per_strip = _LINE * ceil_div(panel.block_bytes, 2 * _LINE * self._block_strips)
+        fetched_per_strip = _LINE * ceil_div(panel.part_bytes, 2 * _LINE * self._block_strips)
         for first in k.loop(0, self._blocks, run):
             blocks = (self._blocks - first).min(run)
             for item in k.items():
                 for index in k.loop(0, blocks):
-                    block = PackedBlock(isa, k, panel, self._block(item, first + index))
+                    block = PackedBlock(isa, k, panel, self._parts(panel, item, first + index))
                     for strip in self._each_strip():
                         unpacked.keep(index * self._block_strips + strip, block.strip(strip))
                 is_last = (item + 1).equals(k.last)
-                coming = self._block(
-                    is_last.pick(k.first, item + 1), is_last.pick(first + run, first)
+                coming = self._parts(
+                    panel, is_last.pick(k.first, item + 1), is_last.pick(first + run, first)
                 )
                 for start, size in self._each_tile():
                     totals = self._zeros(size)
@@ -124,11 +125,12 @@ class _Product:
                         self._load(totals, item, start)
                     share = start.min(isa.tile) // isa.tile * blocks * self._block_strips
                     for strip in k.loop(0, blocks * self._block_strips):
-                        _prefetch(
-                            coming + (share + strip) * fetched_per_strip,
-                            fetched_per_strip,
-                            near=False,
-                        )
+                        for part in coming:
+                            _prefetch(
+                                part + (share + strip) * fetched_per_strip,
+                                fetched_per_strip,
+                                near=False,
+                            )
                         records = self._records(start, first * self._block_strips + strip, size)
                         add_strip(isa, panel, unpacked.strip(strip), records, totals)
                     self._store(totals, item, start)
@@ -154,6 +156,12 @@ class _Product:
 
     def _block(self, item: Value, index: Value) -> Pointer:
         return self._weights + (item * self._blocks + index) * self._panel.block_bytes
+
+    def _parts(self, panel: IntegerPanel, item: Value, index: Value) -> list[Pointer]:
+        return [
+            panel.part(self._weights, self._panels, self._blocks, n, item, index)
+            for n in range(VECTORS)
+        ]
 
     def _records(self, start: Index, strip: Value, size: int) -> list[Pointer]:
         """Of the tile whose first token is `start`."""

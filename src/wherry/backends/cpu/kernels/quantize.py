@@ -1,8 +1,8 @@
 """Lays rows of activations out in tiles for a product, as signed bytes where its weights are."""
 
 from wherry.backends.cpu.isa import Codes, Isa
-from wherry.backends.cpu.kernels.elementary import nearest_integer
-from wherry.backends.cpu.lang import F32, I8, I32, Kernel, Pointer, Value
+from wherry.backends.cpu.kernels.elementary import to_bytes
+from wherry.backends.cpu.lang import F32, I8, Kernel, Pointer, Value
 from wherry.backends.cpu.panels import SCALE_AT, STRIP, Activations
 
 
@@ -26,15 +26,8 @@ def quantize(isa: Isa, layout: Activations) -> Kernel:
 def _write_record(
     isa: Isa, layout: Activations, codes: Codes, values: Value, record: Pointer
 ) -> None:
-    # Compared as integers, a NaN is the largest of all, so it reaches the scale and the result.
-    magnitudes = values.view(I32) & 0x7FFFFFFF
-    if isa.limits_pairs(codes):
-        pairs = values + values.shuffle([lane ^ 1 for lane in range(STRIP)])
-        magnitudes = magnitudes.max(pairs.view(I32) & 0x7FFFFFFF)
-    largest = magnitudes.fold(Value.max).view(F32)
-    scale = largest * (1 / 127)
-    whole = nearest_integer(values * (largest > 1e-30).pick(largest.like(127) / largest, 0))
-    record.store(whole.max(-128).min(127).to(I8))
+    whole, scale = to_bytes(values, isa.limits_pairs(codes))
+    record.store(whole.to(I8))
     record.store(scale, SCALE_AT)
     for group in range(layout.groups):
         members = whole.shuffle(range(group * codes.size, (group + 1) * codes.size))

@@ -13,20 +13,24 @@ def repack(isa: Isa, panel: Panel) -> Kernel:
     start, rows, columns, panel_bytes = k.integers("start", "rows", "columns", "panel_bytes")
     blocks, block_bytes = columns // panel.format.block, panel.format.block_bytes
 
+    panels = (rows + (panel.rows - 1)) // panel.rows
+
     def starts(first: Value, count: int) -> list[Pointer]:
         return [source + (first + n).min(rows - 1) * blocks * block_bytes for n in range(count)]
 
     for item in k.items():
-        first_row, target = (start + item) * panel.rows, out + (start + item) * panel_bytes
+        first_row = (start + item) * panel.rows
         if isinstance(panel, FloatPanel):
-            _write_floats(k, panel, starts(first_row, panel.rows), blocks, target)
+            _write_floats(
+                k, panel, starts(first_row, panel.rows), blocks, out + (start + item) * panel_bytes
+            )
         else:
             for vector in k.loop(0, VECTORS):
                 sources = starts(first_row + vector * isa.lanes, isa.lanes)
                 for block in k.loop(0, blocks):
                     reader = BlockReader([row + block * block_bytes for row in sources])
                     _write_part(
-                        panel, reader, target + (block * VECTORS + vector) * panel.part_bytes
+                        panel, reader, panel.part(out, panels, blocks, vector, start + item, block)
                     )
     return k
 

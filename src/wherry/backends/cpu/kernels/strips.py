@@ -61,9 +61,8 @@ def _factor_count(panel: IntegerPanel) -> int:
 class PackedBlock:
     """A block as it lies in its panel. Making one works out its groups' scales and offsets."""
 
-    def __init__(self, isa: Isa, k: Kernel, panel: IntegerPanel, address: Pointer) -> None:
-        self._isa, self._panel = isa, panel
-        self._parts = [address + vector * panel.part_bytes for vector in range(VECTORS)]
+    def __init__(self, isa: Isa, k: Kernel, panel: IntegerPanel, parts: list[Pointer]) -> None:
+        self._isa, self._panel, self._parts = isa, panel, parts
         count = panel.columns // STRIP * VECTORS * _factor_count(panel)
         self._factors = k.stack(F32[isa.lanes], count)
         for vector, part in enumerate(self._parts):
@@ -93,7 +92,9 @@ class PackedBlock:
 
         def number(field: Field, group: int) -> Value:
             index, byte = divmod(panel.group_fields.index(field) * field.count + group, 4)
-            return ((quad(index) >> 8 * byte & 0xFF).view(I32) - field.zero).to(F32)
+            numbers, count = quad(index).view(U8), 4 * isa.lanes
+            order = [count if lane % 4 else lane + byte for lane in range(count)]
+            return (numbers.shuffle(order, numbers.like(0)).view(I32) - field.zero).to(F32)
 
         groups, middle = panel.activations.groups, panel.codes.zero - panel.format.codes.zero
         for group in range(panel.format.groups):
