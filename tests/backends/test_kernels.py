@@ -85,6 +85,19 @@ def test_keys_and_values_in_bytes_take_half_the_room_and_change_little(tmp_path,
     assert np.array_equal(cpu_outputs(small, tokens, 1), cpu_outputs(small, tokens, 77))
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_many_threads_share_one_tokens_attention_and_change_no_bit(window, tmp_path):
+    graph = graph_of(
+        random_llama(tmp_path / "m.gguf", width=64, **{"attention.sliding_window": window})
+    )
+    tokens = np.random.default_rng(4).integers(0, 260, 900).tolist()
+    wanted = cpu_outputs(graph, tokens, threads=1)
+    backend = CpuBackend(graph, roomy_limits(graph), threads=64)
+    assert np.array_equal(all_outputs(backend, graph, tokens, 15), wanted)
+    assert backend._lowered.inputs.splits.memory.bytes[0] == 4
+    backend.close()
+
+
 def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
     graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F32, 64))
     rows = np.random.default_rng(3).normal(size=(3, 64)).astype(np.float32)
@@ -149,3 +162,8 @@ def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
     for file, (_, whole) in first.items():
         file.write_bytes(whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:])
     assert all(data == first[file][1] for file, (_, data) in load().items())
+
+
+@pytest.mark.skipif("EXPECTED_ISA" not in os.environ, reason="only an emulator's is known")
+def test_the_expected_instruction_set_is_chosen():
+    assert next(iter(host_isas())) == os.environ["EXPECTED_ISA"]

@@ -12,6 +12,8 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 CONTROL = ["<|im_start|>", "<|im_end|>", "<s>"]
+# As in Qwen3, the tags of thinking are added tokens but not control tokens.
+KINDS = dict.fromkeys(CONTROL, 3) | dict.fromkeys(["<think>", "</think>"], 4)
 
 
 def random_rows(random, kind, rows, columns):
@@ -57,7 +59,7 @@ def write_llama(path, tensors, keys, pieces=(), architecture="llama"):
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list([*tokens, "\u0100\u0100"])
-    writer.add_token_types([3 if token in CONTROL else 1 for token in tokens] + [1])
+    writer.add_token_types([KINDS.get(token, 1) for token in tokens] + [1])
     writer.add_token_merges(["\u0100 \u0100"])
     writer.add_eos_token_id(len(tokens) - 2)
     writer.add_bos_token_id(len(tokens) - 1)

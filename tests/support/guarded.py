@@ -52,8 +52,9 @@ def run(path, at_end, shortfall):
     for isa in host_isas().values():
         # Exactly enough of everything, so that the last row and the last page are used.
         stride = sum(group.page_bytes for group in graph.cache_groups)
-        backend = CpuBackend(graph, Limits(41, 41, 1, 287, 18 * stride), 2, isa)
-        assert np.isfinite(all_outputs(backend, graph, [259] * 287, 41)).all()
+        backend = CpuBackend(graph, Limits(41, 41, 1, 287, 18 * stride), 3, isa)
+        for chunk_size in (41, 16):
+            assert np.isfinite(all_outputs(backend, graph, [259] * 287, chunk_size)).all()
         backend.close()
 
 

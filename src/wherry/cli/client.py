@@ -12,7 +12,7 @@ from wherry.errors import WherryError, error_with_status
 from wherry.settings import Address
 
 Json = dict[str, Any]
-_LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
+LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
 _CONNECT_SECONDS = 10
 
 
@@ -22,7 +22,7 @@ class NoServerError(WherryError):
 
 class Client:
     def __init__(self, address: Address) -> None:
-        self._address = address
+        self.address = address
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
         with self._open(method, path, _encoded(body)) as response:
@@ -45,7 +45,7 @@ class Client:
     def _open(
         self, method: str, path: str, body: bytes | Iterable[bytes] | None
     ) -> Iterator[http.client.HTTPResponse]:
-        address = self._address
+        address = self.address
         kind = (
             http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         )
@@ -79,7 +79,7 @@ class Client:
             document: Json = dict(json.loads(data))
         except (ValueError, TypeError):
             raise WherryError(
-                f"{self._address.url} is not a wherry server; check WHERRY_HOST"
+                f"{self.address.url} is not a wherry server; check WHERRY_HOST"
             ) from None
         if "error" in document:
             raise WherryError(str(document["error"]))
@@ -108,7 +108,7 @@ def any_server() -> Iterator[Client]:
     try:
         is_ours = "wherry" in client.call("GET", "/api/version")
     except NoServerError:
-        if address.host not in _LOCAL_HOSTS:
+        if address.host not in LOCAL_HOSTS:
             raise
     else:
         if is_ours or settings.is_address_chosen():

@@ -180,6 +180,31 @@ def stop(model: Model) -> None:
 
 
 @app.command()
+def bench(
+    model: Model,
+    url: Annotated[
+        list[str] | None,
+        Option(help="An Ollama or OpenAI server to time, as URL or URL#MODEL. May be repeated."),
+    ] = None,
+    parallel: Annotated[str, Option(help="The numbers of concurrent requests.")] = "1,4,16",
+    prompt_tokens: Annotated[int, Option(min=16, help="About how long each prompt is.")] = 128,
+    tokens: Annotated[int, Option(min=2, help="The most tokens in each reply.")] = 64,
+    rounds: Annotated[int, Option(min=1, help="Servers take turns; medians are shown.")] = 3,
+    long_prompt: Annotated[
+        int, Option(min=0, help="Also time one stream while a prompt of this length is read.")
+    ] = 0,
+    api_key: Annotated[str | None, Option(help="Sent to every server.")] = None,
+    json: Annotated[Path | None, Option(help="Write the results to this file.")] = None,
+    chart: Annotated[Path | None, Option(help="Draw them in this SVG file.")] = None,
+) -> None:
+    """Time a model under load, on wherry or on other servers side by side."""
+    from wherry.cli.bench import command
+
+    workload = command.workload(parallel, prompt_tokens, tokens, rounds, long_prompt)
+    command.bench(model, url or [], api_key, workload, json, chart)
+
+
+@app.command()
 def cp(
     source: Annotated[str, Argument(metavar="SOURCE", autocompletion=_model_names)],
     destination: Annotated[str, Argument(metavar="DESTINATION")],

@@ -1,10 +1,13 @@
 """Builds the `tokenizers` library's models from a vocabulary. They encode plain text only."""
 
+import msgspec
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
+from wherry.disk_cache import cached
 from wherry.errors import ModelFileError
 from wherry.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
 from wherry.text.vocabulary import SPACE_MARK, Kind, Vocabulary
+from wherry.version import VERSION
 
 
 def build_encoder(vocabulary: Vocabulary) -> Tokenizer:
@@ -42,14 +45,20 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     """SentencePiece joins the neighbours whose union scores best: BPE with ranked merges."""
     scores = vocabulary.settings.items("scores", float, [0.0] * len(vocabulary))
     ids = {token: n for n, token in enumerate(vocabulary.tokens)}
-    ranked = sorted(
-        (-scores[n], n, -cut, token)
-        for token, n in ids.items()
-        if vocabulary.kinds[n] == Kind.NORMAL
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    )
-    merges = [(token[:-back], token[-back:]) for _, _, back, token in ranked]
+
+    def ranked_merges() -> bytes:
+        ranked = sorted(
+            (-scores[n], n, -cut, token)
+            for token, n in ids.items()
+            if vocabulary.kinds[n] == Kind.NORMAL
+            for cut in range(1, len(token))
+            if token[:cut] in ids and token[cut:] in ids
+        )
+        return msgspec.json.encode([(token[:-back], token[-back:]) for _, _, back, token in ranked])
+
+    # Files of the other kinds list all that is needed, and build as fast as a copy would load.
+    key = msgspec.json.encode((VERSION, vocabulary.tokens, vocabulary.kinds, scores)).decode()
+    merges = msgspec.json.decode(cached("merges", key, ranked_merges), type=list[tuple[str, str]])
     unknown = vocabulary.tokens[vocabulary.unknown or 0]
     encoder = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     encoder.normalizer = normalizers.Replace(" ", SPACE_MARK)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 
 import llguidance
 import numpy as np
@@ -19,6 +20,14 @@ from wherry.text.vocabulary import Vocabulary
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
+def _splitter(vocabulary: Vocabulary, *, control: bool) -> re.Pattern[str]:
+    """Its odd parts are the added tokens that are control tokens, or those that are not."""
+    tags = (
+        tag for tag, token in vocabulary.added.items() if vocabulary.is_control(token) == control
+    )
+    return re.compile(f"({any_of(tags).pattern})")
+
+
 class _Tokens:
     """A vocabulary as llguidance reads one."""
 
@@ -29,16 +38,23 @@ class _Tokens:
         self.tokens = [vocabulary.piece(token) for token in range(len(vocabulary))]
         self.special_token_ids = [n for n in range(len(vocabulary)) if vocabulary.is_control(n)]
         self._tokenizer = tokenizer
+        self._tags = _splitter(vocabulary, control=False)
 
     def __call__(self, text: str) -> list[int]:
         if not isinstance(text, str):
             raise TypeError("llguidance tries bytes first, to learn that text is wanted")
-        return self._tokenizer.encode_plain(text, space_prefix=False)
+        # Text that a grammar forces must come in the tokens that the model would write.
+        parts, added = self._tags.split(text), self._tokenizer.vocabulary.added
+        encode = partial(self._tokenizer.encode_plain, space_prefix=False)
+        return [
+            t for n, part in enumerate(parts) for t in ([added[part]] if n % 2 else encode(part))
+        ]
 
 
 class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._vocabulary = tokenizer.vocabulary
+        self._control = _splitter(tokenizer.vocabulary, control=True)
         self._tokens = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(tokenizer)))
 
     def for_schema(self, schema: Json, thinking: ThinkingTags | None, is_open: bool) -> "Grammar":
@@ -83,8 +99,7 @@ class Grammars:
     def _terminals(self, text: str) -> str:
         """Control tokens are named by their ids, since no text matches them."""
         added = self._vocabulary.added
-        control = any_of(tag for tag in added if self._vocabulary.is_control(added[tag]))
-        parts = enumerate(re.split(f"({control.pattern})", text))
+        parts = enumerate(self._control.split(text))
         return " ".join(f"<[{added[p]}]>" if n % 2 else json.dumps(p) for n, p in parts if p)
 
     def _thought(self, closing: str) -> str:

@@ -20,7 +20,7 @@ class CpuBackend:
         try:
             weights = (op.weight for op in graph.ops if isinstance(op, Linear))
             matrices = load_matrices(weights, self.isa, self._team)
-            self._lowered = Lowering(graph, limits, self.isa, matrices)
+            self._lowered = Lowering(graph, limits, self.isa, matrices, self.threads)
         except BaseException:
             self._team.close()
             raise

@@ -2,13 +2,16 @@
 
 import numpy as np
 
-from wherry.backends.cpu.kernels.pages import SPAN_FIELDS
+from wherry.backends.cpu.kernels.pages import SEGMENT, SPAN_FIELDS
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Count
 from wherry.graph.ops import Graph, Rows
 from wherry.step import PAGE_TOKENS, Chunk, Floats, Limits, SlidingWindow, Step
 from wherry.units import ceil_div
+
+# Attention is split by segments only in steps of up to this many tokens.
+SPLIT_TOKENS = 16
 
 
 def float_rows(memory: Memory, width: int) -> Floats:
@@ -45,7 +48,10 @@ class GroupPages:
 
 
 class StepInputs:
-    def __init__(self, graph: Graph, limits: Limits, span_tokens: int) -> None:
+    def __init__(self, graph: Graph, limits: Limits, span_tokens: int, ample_spans: int) -> None:
+        """`ample_spans` are enough to keep every thread busy in attention."""
+        self._ample_spans = ample_spans
+        self.splits, self.attended_spans, self.merged_tokens = Count(), Count(), Count()
         self._graph, self._limits, self._span_tokens = graph, limits, span_tokens
         self._vocabulary_size, self._width = graph.vocabulary_size, graph.ops[0].out.width
         self.counts = {rows: Count() for rows in Rows}
@@ -89,13 +95,23 @@ class StepInputs:
         self.is_given.fill(is_given)
         self.output_rows.fill(outputs)
         self.spans.fill(spans)
-        self.span_count.set(len(spans) // SPAN_FIELDS)
+        self._divide_attention(step, len(spans) // SPAN_FIELDS, len(ids))
         for rows, count in ((Rows.TOKENS, len(ids)), (Rows.OUTPUTS, len(outputs))):
             self.counts[rows].set(count)
             self.any[rows].set(count > 0)
         for group in range(len(self.groups)):
             self._write_tables(group, step)
         return len(outputs)
+
+    def _divide_attention(self, step: Step, spans: int, tokens: int) -> None:
+        longest = max(chunk.start + len(chunk.tokens) for chunk in step.chunks)
+        _require(longest <= self._limits.context, "a sequence that is too long")
+        is_split = spans < self._ample_spans and tokens <= SPLIT_TOKENS and longest > SEGMENT
+        splits = ceil_div(longest, SEGMENT) if is_split else 0
+        self.span_count.set(spans)
+        self.splits.set(splits)
+        self.attended_spans.set(spans * max(1, splits))
+        self.merged_tokens.set(tokens * is_split)
 
     def _write_tables(self, group: int, step: Step) -> None:
         tables: list[int] = []

@@ -22,6 +22,7 @@ from wherry.backends.cpu.lang import (
     Type,
     Value,
 )
+from wherry.backends.cpu.system import has_arm_dot_product
 from wherry.errors import WherryError
 
 
@@ -216,6 +217,7 @@ def _pin(x: Value) -> Value:
     return x.function.emit(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
 
 
+_ARM = ("aarch64", "arm64")
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The features that each needs, the fastest first.
@@ -239,7 +241,7 @@ def isa_named(name: str, triple: str, cpu: str) -> Isa:
         return kind(name, Target(triple, cpu, f"{features},-avx512f"), lanes=8, tile=4)
     if name == "neon":
         return Neon(name, Target(triple, cpu, features))
-    if triple.startswith(("aarch64", "arm64")):
+    if triple.startswith(_ARM):
         return Isa(name, Target(triple, "", ""), registers=32, has_fma=True, has_half=True)
     return Isa(name, Target(triple, "", ""))
 
@@ -254,8 +256,8 @@ def host_isas() -> dict[str, Isa]:
         features = {}
     # A virtual machine may hide features that the processor's name implies.
     hidden = "".join(f",-{name}" for name, is_there in features.items() if not is_there)
-    if cpu.startswith("apple-m"):
-        features = {**features, "neon": True, "dotprod": True}
+    if triple.startswith(_ARM):
+        features = {**features, "neon": True, "dotprod": has_arm_dot_product()}
     names = [name for name, needed in FEATURES.items() if all(map(features.get, needed))]
     isas = [isa_named(name, triple, cpu) for name in names]
     return {isa.name: _without(isa, hidden) if isa.target.cpu else isa for isa in isas}

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from wherry.backends.cpu.inputs import StepInputs
+from wherry.backends.cpu.inputs import SPLIT_TOKENS, StepInputs
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import Code, compiled
 from wherry.backends.cpu.kernels import attention, rows
 from wherry.backends.cpu.kernels.embed import embed
-from wherry.backends.cpu.kernels.pages import Heads, remember
+from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, remember
 from wherry.backends.cpu.kernels.product import product
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
@@ -22,7 +22,7 @@ from wherry.graph import ops
 from wherry.graph.memory import row_capacity, share_buffers
 from wherry.graph.ops import Graph, Op, Rotation, Rows, Tensor
 from wherry.step import Limits, SlidingWindow
-from wherry.units import round_up
+from wherry.units import ceil_div, round_up
 from wherry.weights.tensor import Bytes, Weight
 
 # The most weights that a thread takes at once. Floats are read again for each tile of tokens, so
@@ -33,11 +33,19 @@ _UNBOUNDED = 1 << 31
 
 class Lowering:
     def __init__(
-        self, graph: Graph, limits: Limits, isa: Isa, matrices: dict[Weight, Matrix]
+        self, graph: Graph, limits: Limits, isa: Isa, matrices: dict[Weight, Matrix], threads: int
     ) -> None:
         self._graph, self._limits, self._isa, self._matrices = graph, limits, isa, matrices
-        spans = (_heads(op).span_tokens for op in graph.ops if isinstance(op, ops.Attention))
-        self.inputs = StepInputs(graph, limits, min(spans, default=1))
+        shapes = {_heads(op) for op in graph.ops if isinstance(op, ops.Attention)}
+        span_tokens = min((heads.span_tokens for heads in shapes), default=1)
+        fewest_heads = min((heads.count for heads in shapes), default=1)
+        self.inputs = StepInputs(
+            graph, limits, span_tokens, ceil_div(2 * threads - 1, fewest_heads)
+        )
+        partials = SPLIT_TOKENS * ceil_div(limits.context, SEGMENT)
+        self._partials = {
+            h: Memory(partials * h.count * h.sharing * attention.partial_bytes(h)) for h in shapes
+        }
         owners = share_buffers(graph)
         memory = {owner: self._rows(owner.width, owner.rows) for owner in set(owners.values())}
         self.buffers = {tensor: memory[owner] for tensor, owner in owners.items()}
@@ -147,17 +155,22 @@ class Lowering:
         work = Work(self.inputs.span_count, heads.count)
         code = self._code(remember, heads)
         self._call(code, work, group.memory, keys=op.keys, values=op.values, **paging)
+        out = self.buffers[op.out]
+        splitting = {"partials": self._partials[heads], "splits": self.inputs.splits.memory}
         self._call(
             self._code(attention.attend, heads),
-            work,
-            self.buffers[op.out],
+            Work(self.inputs.attended_spans, heads.count),
+            out,
             queries=op.queries,
             pages=group.memory,
             window=retention.tokens if isinstance(retention, SlidingWindow) else _UNBOUNDED,
             ahead=0 if op.causal else _UNBOUNDED,
             scale=op.scale,
             **paging,
+            **splitting,
         )
+        work = Work(self.inputs.merged_tokens, heads.count * heads.sharing)
+        self._call(self._code(attention.merge, heads), work, out, **splitting)
 
     def _each_row(self, op: Op, code: Code, /, **arguments: Argument | Tensor) -> None:
         self._call(code, Work(self.inputs.counts[op.out.rows]), self.buffers[op.out], **arguments)

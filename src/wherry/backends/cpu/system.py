@@ -11,6 +11,7 @@ from wherry.errors import NoRoomError
 from wherry.units import format_size, round_up
 
 _HUGE_PAGE = 2 << 20
+_LINUX_CAPABILITIES, _LINUX_DOT_PRODUCT, _WINDOWS_DOT_PRODUCT = 16, 1 << 20, 43
 
 
 class Memory:
@@ -63,3 +64,12 @@ def waiting_calls() -> tuple[int, int, int]:
 
 def _address(function: "ctypes._NamedFuncPointer") -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def has_arm_dot_product() -> bool:
+    """For a 64-bit ARM processor. LLVM does not report this feature."""
+    if sys.platform == "win32":
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_WINDOWS_DOT_PRODUCT))
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(_LINUX_CAPABILITIES) & _LINUX_DOT_PRODUCT)
+    return sys.platform == "darwin"

@@ -2,18 +2,21 @@
 
 The past is cut into segments at absolute positions. Each segment gets a softmax of its own, and
 segments are merged first to last, so a query's result does not depend on the queries beside it.
+
+When a step has too few heads and tokens for its threads, each segment is an item of its own. It
+then leaves a *partial* (its mix, peak and sum), and `merge` joins those by the same arithmetic.
 """
 
 from typing import NamedTuple
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.elementary import exp
-from wherry.backends.cpu.kernels.pages import Heads, Span, Spans
-from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.lang import F32, I32, U16, Kernel, Pointer, Value, Variable
+from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, Span, Spans
+from wherry.backends.cpu.kernels.rows import copy_row, row_stride
+from wherry.backends.cpu.lang import F32, I32, I64, U16, Kernel, Pointer, Value, Variable
 from wherry.step import CACHE_BLOCK, PAGE_TOKENS
+from wherry.units import round_up
 
-SEGMENT = 256
 # Finite, so that the difference of two such scores is zero and not NaN.
 _HIDDEN = -1e30
 _LINE = 64
@@ -23,6 +26,35 @@ def attend(isa: Isa, heads: Heads) -> Kernel:
     k = Kernel("attend")
     _Attention(isa, k, heads).write()
     return k
+
+
+def merge(isa: Isa, heads: Heads) -> Kernel:
+    """An item is one query head of one token."""
+    k = Kernel("merge")
+    out, partials, splits = k.pointers("out", "partials", "splits")
+    query_heads, count, size = heads.count * heads.sharing, splits.load(I64), 4 * heads.size
+    for item in k.items():
+        row = out + item // query_heads * row_stride(query_heads * heads.size)
+        for at, lanes in k.strips(heads.size, 4 * isa.lanes):
+            mix, total, peak = k.zero(F32[lanes]), k.zero(F32), Variable(k.constant(F32, _HIDDEN))
+            for segment in k.loop(0, count):
+                partial = partials + (item * count + segment) * partial_bytes(heads)
+                peak.value, old, new = _shares(isa, peak.value, partial.load(F32, size))
+                total.value = total.value * old + partial.load(F32, size + 4) * new
+                mix.value = mix.value * old + partial.load(F32[lanes], at * 4) * new
+            row.store(mix.value / total.value, item % query_heads * size + at * 4)
+    return k
+
+
+def partial_bytes(heads: Heads) -> int:
+    return round_up(4 * (heads.size + 2), _LINE)
+
+
+def _shares(isa: Isa, old_peak: Value, peak: Value) -> tuple[Value, Value, Value]:
+    """The peak of two softmaxes, and what each one's weights must be multiplied by."""
+    new_peak = old_peak.max(peak)
+    shares = exp(isa, peak.function.vector([old_peak, peak]) - new_peak)
+    return new_peak, shares[0], shares[1]
 
 
 class _Keys(NamedTuple):
@@ -39,6 +71,9 @@ class _Attention:
     def __init__(self, isa: Isa, k: Kernel, heads: Heads) -> None:
         self._isa, self._k, self._heads = isa, k, heads
         self._out, self._given = k.pointers("out", "queries")
+        self._partials, splits = k.pointers("partials", "splits")
+        # How many segments are items of their own, or 0.
+        self._splits = splits.load(I64)
         self._spans = Spans(k, heads, "pages")
         # How many tokens a query sees up to itself, and after itself.
         self._window, self._ahead = k.integers("window", "ahead")
@@ -57,18 +92,24 @@ class _Attention:
     def write(self) -> None:
         k, sharing = self._k, self._heads.sharing
         for item in k.items():
-            span = self._spans[item]
+            is_split, ways = self._splits > 0, self._splits.max(1)
+            span, own = self._spans[item // ways], item % ways
             rows = span.length * sharing
             self._begin(span, rows)
-            earliest = self._earliest(span.start) // SEGMENT * SEGMENT
-            for segment in k.loop(earliest, self._end_of_keys(span, rows - 1), SEGMENT):
+            first = is_split.pick(own, self._earliest(span.start) // SEGMENT) * SEGMENT
+            for segment in k.loop(
+                first, is_split.pick(first + 1, self._end_of_keys(span, rows - 1)), SEGMENT
+            ):
                 for row in k.loop(0, rows, self._tile):
                     count = (rows - row).min(self._tile)
                     start = self._earliest(span.start + row // sharing).max(segment)
                     stop = self._end_of_keys(span, row + count - 1).min(segment + SEGMENT)
                     with k.when(start < stop):
                         self._tile_of_rows(span, row, count, _Keys(segment, start, stop))
-            self._end(span, rows)
+            with k.when(is_split):
+                self._leave_partials(span, rows, own)
+            with k.when(self._splits.equals(0)):
+                self._end(span, rows)
 
     def _earliest(self, index: Value) -> Value:
         return (index - self._window + 1).max(0)
@@ -101,6 +142,16 @@ class _Attention:
                 mix = self._mixes.load(F32[lanes], row * self._row_bytes + at * 4)
                 out.store(mix / total, at * 4)
 
+    def _leave_partials(self, span: Span, rows: Value, segment: Value) -> None:
+        heads = self._heads
+        for row in self._k.loop(0, rows):
+            token = span.first_row + row // heads.sharing
+            head = (token * heads.count + span.head) * heads.sharing + row % heads.sharing
+            partial = self._partials + (head * self._splits + segment) * partial_bytes(heads)
+            copy_row(self._isa, self._k, partial, self._mixes + row * self._row_bytes, heads.size)
+            partial.store(self._peaks.load(F32, row * 4), self._row_bytes)
+            partial.store(self._sums.load(F32, row * 4), self._row_bytes + 4)
+
     def _tile_of_rows(self, span: Span, first_row: Value, count: Value, keys: _Keys) -> None:
         k = self._k
         for rows in k.cases(count, self._tile):
@@ -127,30 +178,34 @@ class _Attention:
                 page = span.page(index.max(keys.start).min(keys.stop - 1) // PAGE_TOKENS)
                 columns.append((page, index % PAGE_TOKENS))
             totals = [[k.zero(F32[isa.lanes]) for _ in columns] for _ in range(rows)]
-            at_once = _LINE // (PAGE_TOKENS * heads.number.size)
-            for first, count in k.strips(
-                heads.size, heads.size if heads.format == "f16" else CACHE_BLOCK
-            ):
-                scales = [
-                    self._scales(heads.key_scale(*column, first), isa.lanes) for column in columns
-                ]
-                for offset, numbers in k.strips(count, at_once):
-                    places = [heads.key(*column, first + offset) for column in columns]
-                    for place in places[:: PAGE_TOKENS // isa.lanes]:
-                        place.prefetch(heads.half_bytes, near=False)
-                    for n in range(numbers):
-                        pairs = zip(places, scales, strict=True)
-                        step = n * PAGE_TOKENS * heads.number.size
-                        stored = [
-                            heads.floats(isa, p + step, isa.lanes, scale) for p, scale in pairs
-                        ]
-                        self._accumulate(
-                            totals, stored, queries + (first + offset + n) * 4, self._row_bytes
-                        )
+            block = heads.size if heads.format == "f16" else CACHE_BLOCK
+            for first, count in k.strips(heads.size, block):
+                self._add_scores(totals, columns, queries, first, count)
             scores = self._scores + (start - keys.segment) * 4
             for row in range(rows):
                 for vector, total in enumerate(totals[row]):
                     scores.store(total.value, (row * SEGMENT + vector * isa.lanes) * 4)
+
+    def _add_scores(
+        self,
+        totals: list[list[Variable]],
+        columns: list[tuple[Pointer, Value]],
+        queries: Pointer,
+        first: Value,
+        count: int,
+    ) -> None:
+        """For `count` numbers of each key, from `first` on. A column is a page and a slot."""
+        isa, heads = self._isa, self._heads
+        step = PAGE_TOKENS * heads.number.size
+        scales = [self._scales(heads.key_scale(*column, first), isa.lanes) for column in columns]
+        for offset, numbers in self._k.strips(count, _LINE // step):
+            places = [heads.key(*column, first + offset) for column in columns]
+            for place in places[:: PAGE_TOKENS // isa.lanes]:
+                place.prefetch(heads.half_bytes, near=False)
+            for n in range(numbers):
+                pairs = zip(places, scales, strict=True)
+                keys = [heads.floats(isa, at + n * step, isa.lanes, scale) for at, scale in pairs]
+                self._accumulate(totals, keys, queries + (first + offset + n) * 4, self._row_bytes)
 
     def _weigh(self, span: Span, first_row: Value, row: Value, keys: _Keys) -> None:
         """Turn a row's scores into weights, and merge its peak and sum."""
@@ -178,15 +233,11 @@ class _Attention:
             sums.value += weights
 
         place = (first_row + row) * 4
-        old_peak = self._peaks.load(F32, place)
-        new_peak = old_peak.max(peak)
-        shares = exp(isa, k.vector([old_peak, peak]) - new_peak)
+        new_peak, old, new = _shares(isa, self._peaks.load(F32, place), peak)
         self._peaks.store(new_peak, place)
-        self._sums.store(
-            self._sums.load(F32, place) * shares[0] + sums.value.sum() * shares[1], place
-        )
-        self._old_shares.store(shares[0], row * 4)
-        self._new_shares.store(shares[1], row * 4)
+        self._sums.store(self._sums.load(F32, place) * old + sums.value.sum() * new, place)
+        self._old_shares.store(old, row * 4)
+        self._new_shares.store(new, row * 4)
 
     def _mix(self, span: Span, first_row: Value, rows: int, keys: _Keys) -> None:
         isa, k, heads = self._isa, self._k, self._heads

@@ -14,6 +14,7 @@ from wherry.backends.cpu.lang import F32, I8, I32, I64, U16, Index, Kernel, Poin
 from wherry.step import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, head_bytes
 from wherry.units import ceil_div
 
+SEGMENT = 256
 # A span's record: its first row in the step, its length, its first index in the cache, and the
 # index at which its chunk ends.
 SPAN_FIELDS = 4

@@ -1,0 +1,1 @@
+"""`wherry bench`: times servers under load."""

@@ -1,0 +1,105 @@
+"""Instruction sets that the machine at hand may lack."""
+
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.backends.cpu import isa as isas
+from wherry.backends.cpu import jit
+from wherry.backends.cpu.isa import PairedX86, chosen_isa, host_isas, isa_named
+from wherry.backends.cpu.kernels.attention import attend
+from wherry.backends.cpu.kernels.pages import Heads
+from wherry.backends.cpu.kernels.product import product
+from wherry.backends.cpu.panels import panel_for
+from wherry.backends.reference import ReferenceBackend
+from wherry.errors import WherryError
+from wherry.weights.formats import F16, IQ4_NL, Q5_K, Q8_0
+
+from support.ggufs import random_llama
+from support.products import ProductCase
+from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "multiply", "look_up", "register"),
+    [
+        ("avx2", X86, "haswell", "vpmaddubsw", "vpshufb", "%ymm"),
+        ("avx-vnni", X86, "alderlake", "vpdpbusd", "vpshufb", "%ymm"),
+        ("avx512", X86, "skylake-avx512", "vpmaddubsw", "vpshufb", "%zmm"),
+        ("avx512-vnni", X86, "icelake-server", "vpdpbusd", "vpshufb", "%zmm"),
+        ("avx512-vnni", "x86_64-pc-windows-msvc", "znver4", "vpdpbusd", "vpshufb", "%zmm"),
+        ("neon", ARM, "generic", "sdot", "tbl", ""),
+        ("neon", "arm64-apple-darwin", "apple-m1", "sdot", "tbl", ""),
+    ],
+)
+def test_they_compile_to_the_intended_instructions(name, triple, cpu, multiply, look_up, register):
+    if triple.startswith("x86") and not llvm.get_process_triple().startswith("x86"):
+        pytest.skip("llvmlite parses inline assembly only for the processor that it runs on")
+    isa = isa_named(name, triple, cpu)
+    lines = jit.assembly(product(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
+    products = [line for line in lines if multiply in line]
+    # On both paths, for each size of tile: 8 steps for 2 vectors of rows.
+    assert len(products) == 2 * 16 * sum(range(isa.tile + 1))
+    assert all(register in line for line in products) and any(look_up in line for line in lines)
+    text = jit.assembly(attend(isa, Heads(8, 128, 4, "f16")), isa.target)
+    assert "fmla" in text or any("vfmadd" in x and register in x for x in text.splitlines())
+
+
+class TwoHalves(PairedX86):
+    """AVX-512's arithmetic, with each of its instructions made of two of AVX2's."""
+
+    def _call(self, narrow, wide, result, *arguments):
+        def half(value, index):
+            lanes = value.type.lanes // 2
+            return value.shuffle(range(index * lanes, (index + 1) * lanes))
+
+        call, type = arguments[0].function.call, result[result.lanes // 2]
+        low, high = (
+            call(f"llvm.x86.{narrow}", type, *(half(a, n) for a in arguments)) for n in (0, 1)
+        )
+        return low.shuffle(range(result.lanes), high)
+
+
+@pytest.fixture(params=["avx512", "avx512-vnni", "avx-vnni"])
+def stand_in(request, monkeypatch):
+    """The same widths and tiles. Portable products are sums of four, as VNNI's are."""
+    real, host = isa_named(request.param, X86, ""), next(iter(host_isas().values()))
+    shape = {"lanes": real.lanes, "registers": real.registers, "tile": real.tile}
+    if request.param != "avx512":
+        return replace(
+            isas.Isa("wide", host.target, has_fma=host.has_fma, has_half=host.has_half), **shape
+        )
+    if "avx2" not in host_isas():
+        pytest.skip("this processor has no AVX2")
+    monkeypatch.setattr(isas, "_pin", lambda value: value)
+    return TwoHalves("halves", host_isas()["avx2"].target, **shape)
+
+
+@pytest.mark.parametrize("format", [F16, Q8_0, Q5_K], ids=lambda format: format.name)
+def test_products_are_right_at_their_width(stand_in, format):
+    case = ProductCase(stand_in, format)
+    together = cpu_outputs(case.graph, case.tokens, isa=stand_in)
+    case.check(together)
+    assert np.array_equal(cpu_outputs(case.graph, case.tokens, 3, isa=stand_in), together)
+
+
+def test_a_whole_model_is_right_at_their_width(stand_in, tmp_path):
+    graph, tokens = (
+        graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 160, (4, 1))),
+        [*range(260)] * 2,
+    )
+    wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
+    assert relative_error(cpu_outputs(graph, tokens, isa=stand_in), wanted) < 1e-3
+
+
+def test_one_can_be_forced(monkeypatch):
+    monkeypatch.setenv("WHERRY_CPU_ISA", "Portable")
+    assert chosen_isa().name == "portable"
+    monkeypatch.setenv("WHERRY_CPU_ISA", "mmx")
+    with pytest.raises(WherryError, match=r"runs only .*portable"):
+        chosen_isa()
