@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from gguf import LlamaFileType
 
 from wherry.text.vocabulary import Kind, Vocabulary, byte_alphabet
+from wherry.weights.formats import RUNNABLE, BlockFormat
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.quantize import encode
-from wherry.weights.recipes import Recipe, recipe_named
+from wherry.weights.recipes import RECIPES, Recipe, recipe_named
 from wherry.weights.tensor import Bytes, Weight
 
 # A tensor's blocks are drawn from this many, since quantizing billions of weights takes minutes.
@@ -33,6 +35,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
+    "smollm2-1.7b": Shape("llama", 24, 2048, 8192, 49152, 8192, 130000.0, 32, 32, 64),
     "llama3.1-8b": Shape("llama", 32, 4096, 14336, 128256, 131072, 500000.0),
     "qwen3-8b": Shape("qwen3", 36, 4096, 12288, 151936, 40960, 1000000.0),
 }
@@ -44,10 +47,37 @@ class RandomWeight(Weight):
         if len(self.shape) == 1:
             return encode(np.ones((1, self.columns), np.float32), self.format)
         random = np.random.default_rng(list(self.name.encode()))
-        floats = random.normal(0, self.columns**-0.5, (_POOL_WEIGHTS // 256, 256))
-        pool = encode(floats.astype(np.float32), self.format)
+        format, spread = self.format, self.columns**-0.5
+        if isinstance(format, BlockFormat) and format.codes.levels:
+            pool = _random_codes(random, format, spread)
+        else:
+            floats = random.normal(0, spread, (_POOL_WEIGHTS // 256, 256))
+            pool = encode(floats.astype(np.float32), format)
         drawn = random.integers(0, len(pool), math.prod(self.shape) // 256)
         return pool[drawn].reshape(self.rows, -1)
+
+
+def _random_codes(random: np.random.Generator, format: BlockFormat, spread: float) -> Bytes:
+    """For the formats that wherry reads but cannot write."""
+    blocks = random.integers(0, 256, (_POOL_WEIGHTS // format.block, format.block_bytes), np.uint8)
+    # Random scales of groups have a spread of about 18.
+    step = spread / float(np.std(format.codes.levels)) / (18 if format.group_scales else 1)
+    for real in format.scales:
+        stored = {
+            "float16": np.float16(step),
+            "e8m0": np.uint8(128 + round(math.log2(step))),
+            "e4m3": np.uint8(max(1, round(step * 1024))),
+        }[real.kind]
+        blocks[:, real.byte : real.byte + real.size] = list(stored.tobytes())
+    return blocks.reshape(-1, format.row_bytes(256))
+
+
+def _recipe(name: str) -> Recipe:
+    """One of wherry's mixes, or one format for every matrix."""
+    formats = {format.name: format for format in RUNNABLE if format.name not in RECIPES}
+    if format := formats.get(name.upper()):
+        return Recipe(format.name, LlamaFileType.GUESSED.value, format)
+    return recipe_named(name)
 
 
 def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
@@ -126,14 +156,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--quantize", default="q4_K_M", type=recipe_named)
+    parser.add_argument(
+        "--quantize", default="q4_K_M", type=_recipe, help="a mix, or any one format"
+    )
+    parser.add_argument("--layers", type=int, help="fewer, for a quicker run")
     parser.add_argument(
         "--vocabulary",
         type=Path,
         help="a GGUF file whose tokenizer to use, so that a word is a token",
     )
     given = parser.parse_args()
-    write_model(given.out, SHAPES[given.shape], given.quantize, given.vocabulary)
+    shape = SHAPES[given.shape]
+    write_model(
+        given.out,
+        shape._replace(layers=given.layers or shape.layers),
+        given.quantize,
+        given.vocabulary,
+    )
 
 
 if __name__ == "__main__":

@@ -88,13 +88,14 @@ def test_thinking_flags(server):
 
 
 def test_the_shell_completes_commands_and_models(server):
+    assert b"_WHERRY_COMPLETE=bash_complete" in server.cli("completion", "bash").stdout
     server.scripted("a", name="completable")
     for words, wanted in (
-        ("wherry pu", b"pull\npush\n"),
-        ("wherry run comp", b"completable:latest\n"),
+        ("wherry pu", b"plain,pull\nplain,push\n"),
+        ("wherry run comp", b"plain,completable:latest\n"),
     ):
         env = {
-            "_WHERRY_COMPLETE": "complete_bash",
+            "_WHERRY_COMPLETE": "bash_complete",
             "COMP_WORDS": words,
             "COMP_CWORD": str(words.count(" ")),
         }
@@ -105,7 +106,7 @@ def test_ps_imports_nothing_heavy(server):
     command = [sys.executable, "-X", "importtime", "-m", "wherry", "ps"]
     done = subprocess.run(command, env=server.env, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "typer" in imported and not imported & {"numpy", "rich", "httpx", "starlette", "jinja2"}
+    assert "click" in imported and not imported & {"numpy", "rich", "httpx", "starlette", "jinja2"}
 
 
 def test_a_models_text_cannot_command_the_terminal():

@@ -1,11 +1,11 @@
 """The commands and their flags. Each imports what it needs only when it runs."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
-import typer
-from typer import Argument, Option
+import click
+from click import argument, option
 
 from wherry.cli import describe
 from wherry.cli.client import Json, any_server, running_server
@@ -13,44 +13,38 @@ from wherry.cli.terminal import note, say
 from wherry.errors import RequestError, WherryError
 from wherry.version import OLLAMA_API_VERSION, VERSION
 
-app = typer.Typer(
-    name="wherry",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+_ALIASES = {"ls": "list", "start": "serve"}
+_FILE = click.Path(path_type=Path)
 
 
-def _model_names(incomplete: str) -> list[str]:
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, _ALIASES.get(cmd_name, cmd_name))
+
+
+def _model_names(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
     with suppress(WherryError), any_server() as client:
         names = (model["name"] for model in client.call("GET", "/api/tags")["models"])
         return [name for name in names if name.startswith(incomplete)]
     return []
 
 
-def _print_version(is_wanted: bool) -> None:
-    if is_wanted:
-        say(f"wherry version is {VERSION} (Ollama API {OLLAMA_API_VERSION})")
-        raise typer.Exit
+_model = argument("model", shell_complete=_model_names)
+_prefix = argument("prefix", default="")
+_insecure = option("--insecure", is_flag=True, help="Use a registry over plain HTTP.")
 
 
-Model = Annotated[str, Argument(metavar="MODEL", autocompletion=_model_names, show_default=False)]
-Prefix = Annotated[str, Argument(metavar="[PREFIX]", show_default=False)]
-Insecure = Annotated[bool, Option("--insecure", help="Use a registry over plain HTTP.")]
-
-
-@app.callback()
-def _wherry(
-    version: Annotated[
-        bool,
-        Option("--version", "-v", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(
+    VERSION,
+    "-v",
+    "--version",
+    message=f"wherry version is {VERSION} (Ollama API {OLLAMA_API_VERSION})",
+)
+def app() -> None:
     """Runs language models on your own machine."""
 
 
-@app.command("start", hidden=True)
 @app.command()
 def serve() -> None:
     """Start the server."""
@@ -59,46 +53,49 @@ def serve() -> None:
     server.serve()
 
 
-@app.command()
+@app.command(short_help="Run a model.")
+@_model
+@argument("prompt", nargs=-1)
+@option("--format", help="json, or a JSON schema.")
+@option("--keepalive", help="How long to stay loaded, such as 5m.")
+@option("--think", metavar="[=LEVEL]", help="Alone, or =true, false, low, medium or high.")
+@option("--hidethinking", is_flag=True, help="Print the answer alone.")
+@option("--nowordwrap", is_flag=True, help="Do not break lines.")
+@option("--verbose", is_flag=True, help="Show timings.")
+@_insecure
+@option("--dimensions", type=int, help="Cut embeddings to this length.")
+@option("--truncate", type=bool, help="=false refuses a text that is too long to embed.")
 def run(
-    model: Model,
-    prompt: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", show_default=False)] = None,
-    format: Annotated[str | None, Option(help="json, or a JSON schema.")] = None,
-    keepalive: Annotated[str | None, Option(help="How long to stay loaded, such as 5m.")] = None,
-    think: Annotated[
-        str | None, Option(help="Alone, or =true, false, low, medium or high.")
-    ] = None,
-    hidethinking: Annotated[bool, Option("--hidethinking", help="Print the answer alone.")] = False,
-    nowordwrap: Annotated[bool, Option("--nowordwrap", help="Do not break lines.")] = False,
-    verbose: Annotated[bool, Option("--verbose", help="Show timings.")] = False,
-    insecure: Insecure = False,
-    dimensions: Annotated[int | None, Option(help="Cut embeddings to this length.")] = None,
-    truncate: Annotated[str | None, Option(help="=false refuses a text too long to embed.")] = None,
+    model: str,
+    prompt: tuple[str, ...],
+    format: str | None,
+    keepalive: str | None,
+    think: str | None,
+    hidethinking: bool,
+    nowordwrap: bool,
+    verbose: bool,
+    insecure: bool,
+    dimensions: int | None,
+    truncate: bool | None,
 ) -> None:
     """Run a model: a name, a GGUF file, a folder of safetensors, or hf.co/USER/REPO[:QUANT]."""
     from wherry.cli import run as running
     from wherry.cli.answer import Asker
 
-    text = running.read_prompt(prompt or [])
-    fields = _given(format=_format(format), keep_alive=keepalive, think=_truth(think))
-    embedding = _given(dimensions=dimensions, truncate=_truth(truncate))
+    text = running.read_prompt(list(prompt))
+    level = {"true": True, "false": False}.get(think.lower(), think) if think else None
+    fields = _given(format=_format(format), keep_alive=keepalive, think=level)
     with any_server() as client:
         name, shown = running.find_model(client, model, insecure)
         asker = Asker(client, name, fields, {}, verbose, hidethinking, not nowordwrap)
-        running.run(asker, shown, text, embedding)
+        running.run(asker, shown, text, _given(dimensions=dimensions, truncate=truncate))
 
 
 def _given(**values: object) -> Json:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _truth(text: str | None) -> bool | str | None:
-    return {"true": True, "false": False}.get(text.lower(), text) if text else None
-
-
 def _format(text: str | None) -> object:
-    import json
-
     try:
         return json.loads(text) if text and text.lstrip().startswith("{") else text
     except ValueError as error:
@@ -106,13 +103,10 @@ def _format(text: str | None) -> object:
 
 
 @app.command()
-def create(
-    name: Annotated[str, Argument(metavar="NAME", show_default=False)],
-    file: Annotated[Path | None, Option("--file", "-f", help="The Modelfile.")] = None,
-    quantize: Annotated[
-        str | None, Option("--quantize", "-q", help="q8_0, q6_K, q4_K_M or q4_K_S.")
-    ] = None,
-) -> None:
+@argument("name")
+@option("--file", "-f", type=_FILE, help="The Modelfile.")
+@option("--quantize", "-q", help="q8_0, q6_K, q4_K_M or q4_K_S.")
+def create(name: str, file: Path | None, quantize: str | None) -> None:
     """Create a model from a Modelfile."""
     from wherry.cli import importing
 
@@ -121,18 +115,16 @@ def create(
 
 
 @app.command()
-def show(
-    model: Model,
-    license: Annotated[bool, Option("--license", help="Only its license.")] = False,
-    modelfile: Annotated[bool, Option("--modelfile", help="Only its Modelfile.")] = False,
-    parameters: Annotated[bool, Option("--parameters", help="Only its parameters.")] = False,
-    system: Annotated[bool, Option("--system", help="Only its system message.")] = False,
-    template: Annotated[bool, Option("--template", help="Only its template.")] = False,
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Also its keys and tensors.")] = False,
-) -> None:
+@_model
+@option("--license", is_flag=True, help="Only its license.")
+@option("--modelfile", is_flag=True, help="Only its Modelfile.")
+@option("--parameters", is_flag=True, help="Only its parameters.")
+@option("--system", is_flag=True, help="Only its system message.")
+@option("--template", is_flag=True, help="Only its template.")
+@option("--verbose", "-v", is_flag=True, help="Also its keys and tensors.")
+def show(model: str, verbose: bool, **flags: bool) -> None:
     """Describe a model."""
-    flags = (license, modelfile, parameters, system, template)
-    parts = [part for part, is_set in zip(describe.PARTS, flags, strict=True) if is_set]
+    parts = [part for part, is_set in flags.items() if is_set]
     if len(parts) > 1:
         raise RequestError(f"give only one of --{' and --'.join(parts)}")
     with any_server() as client:
@@ -141,13 +133,17 @@ def show(
 
 
 @app.command()
-def pull(model: Model, insecure: Insecure = False) -> None:
+@_model
+@_insecure
+def pull(model: str, insecure: bool) -> None:
     """Download a model from a registry or from Hugging Face."""
     _transfer("/api/pull", model, insecure)
 
 
 @app.command()
-def push(model: Model, insecure: Insecure = False) -> None:
+@_model
+@_insecure
+def push(model: str, insecure: bool) -> None:
     """Upload a model to a registry."""
     _transfer("/api/push", model, insecure)
 
@@ -159,56 +155,32 @@ def _transfer(path: str, model: str, insecure: bool) -> None:
         follow(client.stream(path, {"model": model, "insecure": insecure}))
 
 
-@app.command("ls", hidden=True)
 @app.command("list")
-def list_models(prefix: Prefix = "") -> None:
+@_prefix
+def list_models(prefix: str) -> None:
     """List the stored models."""
     with any_server() as client:
         say(describe.stored_table(client.call("GET", "/api/tags")["models"], prefix))
 
 
 @app.command()
-def ps(prefix: Prefix = "") -> None:
+@_prefix
+def ps(prefix: str) -> None:
     """List the loaded models."""
     say(describe.loaded_table(running_server().call("GET", "/api/ps")["models"], prefix))
 
 
 @app.command()
-def stop(model: Model) -> None:
+@_model
+def stop(model: str) -> None:
     """Unload a model."""
     running_server().call("POST", "/api/generate", {"model": model, "keep_alive": 0})
 
 
 @app.command()
-def bench(
-    model: Model,
-    url: Annotated[
-        list[str] | None,
-        Option(help="An Ollama or OpenAI server to time, as URL or URL#MODEL. May be repeated."),
-    ] = None,
-    parallel: Annotated[str, Option(help="The numbers of concurrent requests.")] = "1,4,16",
-    prompt_tokens: Annotated[int, Option(min=16, help="About how long each prompt is.")] = 128,
-    tokens: Annotated[int, Option(min=2, help="The most tokens in each reply.")] = 64,
-    rounds: Annotated[int, Option(min=1, help="Servers take turns; medians are shown.")] = 3,
-    long_prompt: Annotated[
-        int, Option(min=0, help="Also time one stream while a prompt of this length is read.")
-    ] = 0,
-    api_key: Annotated[str | None, Option(help="Sent to every server.")] = None,
-    json: Annotated[Path | None, Option(help="Write the results to this file.")] = None,
-    chart: Annotated[Path | None, Option(help="Draw them in this SVG file.")] = None,
-) -> None:
-    """Time a model under load, on wherry or on other servers side by side."""
-    from wherry.cli.bench import command
-
-    workload = command.workload(parallel, prompt_tokens, tokens, rounds, long_prompt)
-    command.bench(model, url or [], api_key, workload, json, chart)
-
-
-@app.command()
-def cp(
-    source: Annotated[str, Argument(metavar="SOURCE", autocompletion=_model_names)],
-    destination: Annotated[str, Argument(metavar="DESTINATION")],
-) -> None:
+@argument("source", shell_complete=_model_names)
+@argument("destination")
+def cp(source: str, destination: str) -> None:
     """Give a model a second name."""
     with any_server() as client:
         client.call("POST", "/api/copy", {"source": source, "destination": destination})
@@ -216,9 +188,8 @@ def cp(
 
 
 @app.command()
-def rm(
-    models: Annotated[list[str], Argument(metavar="MODEL...", autocompletion=_model_names)],
-) -> None:
+@argument("models", nargs=-1, required=True, shell_complete=_model_names)
+def rm(models: tuple[str, ...]) -> None:
     """Remove models."""
     has_failed = False
     with any_server() as client:
@@ -229,4 +200,39 @@ def rm(
             except WherryError as error:
                 note(f"Error: {error}")
                 has_failed = True
-    raise typer.Exit(int(has_failed))
+    raise SystemExit(int(has_failed))
+
+
+@app.command(context_settings={"show_default": True})
+@_model
+@option("--url", multiple=True, help="An Ollama or OpenAI server, as URL or URL#MODEL. May repeat.")
+@option("--parallel", default="1,4,16", help="The numbers of concurrent requests.")
+@option("--prompt-tokens", type=click.IntRange(16), default=128, help="About each prompt's length.")
+@option("--tokens", type=click.IntRange(2), default=64, help="The most tokens in each reply.")
+@option("--rounds", type=click.IntRange(1), default=3, help="Servers take turns; medians count.")
+@option("--long-prompt", type=click.IntRange(0), default=0, help="Also time a stream beside one.")
+@option("--api-key", help="Sent to every server.")
+@option("--json", "json_path", type=_FILE, help="Write the results to this file.")
+@option("--chart", type=_FILE, help="Draw them in this SVG file.")
+def bench(
+    model: str,
+    url: tuple[str, ...],
+    parallel: str,
+    api_key: str | None,
+    json_path: Path | None,
+    chart: Path | None,
+    **sizes: int,
+) -> None:
+    """Time a model under load, here or on other servers."""
+    from wherry.cli.bench import command
+
+    command.bench(model, list(url), api_key, command.workload(parallel, **sizes), json_path, chart)
+
+
+@app.command(short_help="Print a script for shell completion.")
+@argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a script for shell completion. In ~/.bashrc: eval "$(wherry completion bash)"."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(app, {}, "wherry", "_WHERRY_COMPLETE", f"{shell}_source")

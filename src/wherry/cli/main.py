@@ -2,12 +2,15 @@
 
 import sys
 
+import click
+
 from wherry.cli.commands import app
 from wherry.cli.terminal import note
 from wherry.errors import WherryError
 
 # As in Go, these stand alone or take their value after an equals sign.
 _OPTIONAL_VALUES = ("--think", "--truncate")
+_INTERRUPTED = 130
 
 
 def main() -> None:
@@ -15,7 +18,12 @@ def main() -> None:
     end = given.index("--") if "--" in given else len(given)
     flagged = [f"{word}=true" if word in _OPTIONAL_VALUES else word for word in given[:end]]
     try:
-        app(flagged + given[end:], prog_name="wherry")
+        app(flagged + given[end:], prog_name="wherry", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(1)
     except WherryError as error:
         note(f"Error: {error}")
         sys.exit(1)
+    except click.Abort:
+        sys.exit(_INTERRUPTED)

@@ -3,10 +3,10 @@
 from wherry.engine.scheduler import Plan
 
 # A step that also reads a prompt aims at this many of the streams' usual gaps.
-_GAPS = 4.0
+_GAPS = 3.0
 # Until there are measurements. On usual processors, reading the weights takes about as long as
 # computing six tokens.
-_FIRST_BUDGET = 18.0
+_FIRST_BUDGET = 8.0
 _LEAST_BUDGET = 4.0
 _SMOOTHING = 0.25
 

@@ -23,6 +23,8 @@ from wherry.store.stored import StoredModel
 from wherry.units import format_size
 
 _log = logging.getLogger(__name__)
+# One request is often followed at once by another.
+_QUIET_SECONDS = 10
 
 
 class Lease:
@@ -61,6 +63,7 @@ class Residency:
         self._residents: list[Resident] = []
         self._turn_to_load = asyncio.Lock()
         self._spare: asyncio.Task[Runner] | None = None
+        self._quiet_timer: asyncio.TimerHandle | None = None
         self._is_closed = False
 
     def prepare(self) -> None:
@@ -91,7 +94,10 @@ class Residency:
         tenancy.requests -= 1
         tenancy.idle_since = time.time()
         self._review(resident, tenancy)
-        self.prepare()
+        if not self._spare:
+            if self._quiet_timer:
+                self._quiet_timer.cancel()
+            self._quiet_timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self.prepare)
 
     def unload(self, name: ModelName, spare: Resident | None = None) -> None:
         """Once the model's running requests are answered."""
@@ -172,6 +178,7 @@ class Residency:
             self._residents.remove(resident)
             if resident.loaded:
                 _log.info("unloaded %s", resident.profile.label)
+                self.prepare()
 
     async def _load(self, resident: Resident) -> None:
         profile, timeout = resident.profile, settings.load_timeout()

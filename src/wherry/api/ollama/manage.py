@@ -53,8 +53,7 @@ async def blob(exchange: Exchange) -> Response:
     blobs, request = exchange.store.blobs, exchange.request
     digest = file_name(request.path_params["digest"]).replace("-", ":")
     if request.method == "HEAD":
-        blobs.path(digest)
-        return Response()
+        return Response(status_code=200 if blobs.find(digest) else 404)
     if blobs.find(digest):
         # A client that is still sending would meet a closed connection, and never see the reply.
         async for _ in request.stream():
