@@ -63,12 +63,12 @@ def _random_codes(random: np.random.Generator, format: BlockFormat, spread: floa
     # Random scales of groups have a spread of about 18.
     step = spread / float(np.std(format.codes.levels)) / (18 if format.group_scales else 1)
     for real in format.scales:
-        stored = {
+        stored: dict[str, np.generic] = {
             "float16": np.float16(step),
             "e8m0": np.uint8(128 + round(math.log2(step))),
             "e4m3": np.uint8(max(1, round(step * 1024))),
-        }[real.kind]
-        blocks[:, real.byte : real.byte + real.size] = list(stored.tobytes())
+        }
+        blocks[:, real.byte : real.byte + real.size] = list(stored[real.kind].tobytes())
     return blocks.reshape(-1, format.row_bytes(256))
 
 

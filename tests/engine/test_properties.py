@@ -219,6 +219,16 @@ def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     raise AssertionError("the prompt was never finished")
 
 
+def test_short_prompts_are_paced_only_beside_a_stream_that_is_under_way():
+    for steps, read in ((1, 40), (2, 10)):
+        engine = toy_engine()
+        engine.scheduler.add(Follower([1] * 99, 5))
+        for _ in range(steps):
+            engine.step()
+        engine.scheduler.add(Follower([2] * 40, 40))
+        assert len(engine.scheduler.plan(prompt_budget=10).step.chunks[1].tokens) == read
+
+
 def test_prompts_that_arrive_together_compute_their_shared_start_once():
     engine = toy_engine()
     sequences = [Follower([7] * 160 + [n] * 5, 165) for n in range(4)]

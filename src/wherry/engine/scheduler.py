@@ -88,7 +88,11 @@ class Scheduler:
         if not prompts:
             return shares
         room = self._limits.step_tokens - len(shares)
-        budget = prompt_budget if shares else float("inf")
+        # Requests sent together arrive a moment apart, and the first should not slow the others.
+        is_burst = sum(len(s.tokens) for s in prompts) <= room and not any(
+            s.has_rhythm for s in shares
+        )
+        budget = float("inf") if is_burst or not shares else prompt_budget
         turns = [(prompts[0], 2), *((s, 1) for s in sorted(prompts, key=lambda s: s.backlog))]
         for sequence, divisor in turns:
             affordable = int(min(room, budget / self._token_cost(sequence))) // divisor

@@ -34,6 +34,7 @@ class Sequence(ABC):
         self.cached_tokens: int | None = None
         self.started_ns: int | None = None
         self.preemptions = 0
+        self._first_length = len(tokens)
 
     @property
     def backlog(self) -> int:
@@ -42,6 +43,11 @@ class Sequence(ABC):
     @property
     def is_answering(self) -> bool:
         return self.backlog == 1
+
+    @property
+    def has_rhythm(self) -> bool:
+        """Whether it has given more than its first token, so that a pause would show."""
+        return len(self.tokens) - self._first_length not in (0, 1)
 
     @abstractmethod
     def accept(self, rows: Floats) -> list[int] | None:

@@ -27,7 +27,7 @@ from wherry.weights.tensor import Bytes, Weight
 
 # The most weights that a thread takes at once. Floats are read again for each tile of tokens, so
 # they must stay in its second-level cache. Integers are read once, and long streams are faster.
-_SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 1 << 20}
+_SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 4 << 20}
 _UNBOUNDED = 1 << 31
 
 

@@ -127,7 +127,7 @@ def _play(isa: Isa, f: Function, control: Pointer) -> None:
             left = items - (entry + TAKEN).atomic_load()
             proceed_while(left > 0)
             # Shares shrink as the work runs out, so that the threads end together.
-            share = (left // (2 * threads)).max(1).min(most)
+            share = (2 * left // (3 * threads)).max(1).min(most)
             first = (entry + TAKEN).atomic_add(share)
             proceed_while(first < items)
             last = (first + share).min(items)

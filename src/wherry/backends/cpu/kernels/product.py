@@ -96,7 +96,7 @@ class _Product:
                 block = PackedBlock(isa, k, panel, parts)
                 for strip in self._each_strip():
                     for part in parts:
-                        _prefetch(part + _AHEAD // VECTORS + strip * strip_share, strip_share)
+                        _prefetch(part + _AHEAD + strip * strip_share, strip_share)
                     records = self._records(0, index * self._block_strips + strip, size)
                     add_strip(isa, panel, block.strip(strip), records, totals)
             self._store(totals, item, 0)
