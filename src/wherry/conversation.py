@@ -10,6 +10,7 @@ from wherry.messages import MAX_TOP_LOGPROBS, Json, Message, Think, ToolCall
 
 T = TypeVar("T")
 
+MAX_DEPTH = 100
 _ROLES = {"developer": "system", "function": "tool"}
 _THINK_LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"} | {
     level: level for level in ("low", "medium", "high", "max")
@@ -56,6 +57,18 @@ def read(value: object, type: type[T], thing: str = "request") -> T:
         raise RequestError(f"the {thing} is not valid: {error}") from None
 
 
+def within_depth(document: T) -> T:
+    """Templates, grammars and the runner's protocol all walk a document by recursion."""
+    level: list[object] = [document]
+    for _ in range(MAX_DEPTH):
+        inner = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return document
+    raise RequestError(f"the JSON is nested more than {MAX_DEPTH} deep; flatten it")
+
+
 def not_supported(things: str) -> RequestError:
     return RequestError(f"{things} are not supported yet; send text alone")
 
@@ -68,7 +81,7 @@ def call_arguments(arguments: Json | str | None) -> Json:
     if not isinstance(arguments, str) or not arguments.strip():
         return arguments if isinstance(arguments, dict) else {}
     try:
-        return msgspec.json.decode(arguments, type=Json)
+        return within_depth(msgspec.json.decode(arguments, type=Json))
     except (msgspec.DecodeError, RecursionError) as error:
         raise RequestError(f"a tool call's arguments are not a JSON object: {error}") from None
 

@@ -63,6 +63,19 @@ def test_losses_are_reported(server):
     assert "tmeperature" in warnings[0] and "lowered from 1000000 to the 4096" in warnings[1]
 
 
+def test_a_field_that_is_not_used_is_named(server):
+    reply = server.generate(server.scripted("a"), temperature=0.2, user=None)
+    assert reply["warnings"] == ["field temperature was not used"]
+
+
+def test_deep_nesting_is_refused_and_the_runner_lives(server):
+    model, schema = server.scripted("a"), {"type": "integer"}
+    for _ in range(60):
+        schema = {"allOf": [schema]}
+    assert "nested" in server.refusal("/api/generate", model=model, prompt="x", format=schema)
+    assert server.generate(model)["response"] == "a"
+
+
 def test_zero_tokens_is_none_and_not_unlimited(server):
     reply = server.generate(server.scripted("a", loops=True), options={"num_predict": 0})
     assert (reply["response"], reply["eval_count"], reply["done_reason"]) == ("", 0, "length")

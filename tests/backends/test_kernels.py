@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -14,7 +15,9 @@ from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.isa import host_isas
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
+from wherry.models import build_graph
 from wherry.step import Chunk, PageTable, Step
+from wherry.weights.gguf_file import open_gguf
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
@@ -167,3 +170,10 @@ def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path):
 @pytest.mark.skipif("EXPECTED_ISA" not in os.environ, reason="only an emulator's is known")
 def test_the_expected_instruction_set_is_chosen():
     assert next(iter(host_isas())) == os.environ["EXPECTED_ISA"]
+
+
+def test_a_matrixs_own_scale_is_applied(tmp_path):
+    file = open_gguf(random_llama(tmp_path / "m.gguf", Kind.NVFP4))
+    scales = {f"token_embd.{kind}": floats(np.array([0.25])) for kind in ("scale", "input_scale")}
+    plain, scaled = build_graph(file), build_graph(replace(file, weights=file.weights | scales))
+    assert np.array_equal(cpu_outputs(scaled, [1, 2]), cpu_outputs(plain, [1, 2]) / 4)

@@ -1,6 +1,7 @@
 """The chat prompt, on a pseudo-terminal."""
 
 import os
+import re
 import sys
 
 import pexpect
@@ -86,3 +87,14 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(server, open_terminal):
     terminal.type("\x03")
     terminal.type("\x03", "Ctrl+D")
     terminal.leave("\x04")
+
+
+def test_a_terminal_gets_bars_with_speed_and_time(server, smol_folder, tmp_path):
+    (tmp_path / "Modelfile").write_text(f"FROM {smol_folder}")
+    command, env = f"{sys.executable} -m wherry create barred -q q8_0", os.environ | server.env
+    screen = pexpect.run(
+        command, env=env | {"TERM": "xterm", "COLUMNS": "120"}, cwd=tmp_path, timeout=200
+    )
+    text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", screen.decode())
+    assert re.search(r"converting to Q8_0 \S+ +\d+% [\d./]+ MB +[\d.]+ .B/s \d:\d\d:\d\d", text)
+    assert text.split()[-1] == "success"

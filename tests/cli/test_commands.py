@@ -41,12 +41,13 @@ def test_run_imports_a_file_once_and_again_when_it_changes(alone, tmp_path):
 
 
 def test_a_folder_of_safetensors_runs_and_creates_at_its_own_precision(alone, tmp_path):
-    random_checkpoint(tmp_path / "boat", "qwen2", max_position_embeddings=16)
+    random_checkpoint(tmp_path / "boat", "qwen2", max_position_embeddings=16, hidden_size=192)
     assert b"eval rate" in alone("run", "boat", "hi", "--verbose").stderr
     (tmp_path / "Modelfile").write_bytes("from ./boat\r\n".encode("utf-16"))
-    for flags, level in (((), b"F32"), (("-q", "q8_0"), b"Q8_0")):
+    for flags, level in (((), b"F32"), (("-q", "fp8"), b"FP8")):
         assert alone("create", "made", *flags).returncode == 0
         assert level in alone("show", "made").stdout
+    assert b"eval rate" in alone("run", "made", "hi", "--verbose").stderr
 
 
 def test_failures_are_one_line(alone, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.server import Server, user
+from support.server import WHERRY, Server, user
 from support.shared import PEERS, SHARED
 
 OLLAMA = [str(PEERS / "ollama/bin/ollama")]
@@ -75,3 +75,68 @@ def test_wherry_runs_what_ollama_wrote_in_place(tmp_path):
     assert np.dot(vector, their_vector) > 0.999
     assert before == {path: path.stat().st_mtime_ns for path in store.rglob("*")}
     assert not (tmp_path / ".wherry/models").exists()
+
+
+# It has the constructs of the templates that Ollama's library gives Qwen3 and Llama 3.1.
+AGENT = """{{- $asked := -1 -}}
+{{- range $n, $m := .Messages -}}{{- if eq $m.Role "user" }}{{ $asked = $n }}{{ end -}}{{- end }}
+{{- if or .System .Tools }}S:{{ if .System }}
+{{ .System }}
+{{- end }}{{ range .Tools }}
+{"type": "function", "function": {{ json .Function }}} {{ $.Tools }}
+{{- range $name, $p := .Function.Parameters.Properties }} {{ $name }}={{ $p.Type }}
+{{- "/" }}{{ toTypeScriptType $p }}/{{ $p.Description }}{{ end }}
+{{- end }}
+{{ end }}
+{{- range $n, $_ := .Messages }}
+{{- $last := eq (len (slice $.Messages $n)) 1 -}}
+{{- if eq .Role "user" }}U:{{ .Content }}{{ if and $.Tools $last }} with tools{{ end }}
+{{- if and $.IsThinkSet (eq $n $asked) }}
+{{- if $.Think -}} {{ " " }}/on{{ else }} /off{{ end }}{{ end }}
+{{ else if eq .Role "assistant" }}A:
+{{ if (and $.IsThinkSet (and .Thinking (or $last (gt $n $asked)))) -}}
+<think>{{ .Thinking }}</think>
+{{ end -}}
+{{ if .Content }}{{ .Content }}
+{{- else if .ToolCalls }}<tool_call>
+{{ range .ToolCalls }}{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}
+{{ end }}</tool_call>
+{{- end }}{{ if not $last }}.{{ end }}
+{{- else if eq .Role "tool" }}T:{{ .ToolName }}={{ .Content }}
+{{ end }}
+{{- if and (ne .Role "assistant") $last }}A:{{ if and $.IsThinkSet (not $.Think) -}}
+<think></think>{{ end }}{{ end }}
+{{- end }}"""
+
+
+def test_an_agents_prompts_are_the_ones_that_ollama_renders(tmp_path):
+    days = {"type": "array", "items": {"type": "integer"}}
+    properties = {"city": {"type": "string", "description": "Où <&>", "enum": ["a"]}, "days": days}
+    parameters = {"type": "object", "required": ["city"], "properties": properties}
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "f", "description": "d", "parameters": parameters},
+        }
+    ]
+    call = {"function": {"name": "f", "arguments": {"city": "é<", "days": [1, 2.5, None]}}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        user("one"),
+        {"role": "assistant", "thinking": "old", "content": "1"},
+        user("two"),
+        {"role": "assistant", "thinking": "new", "tool_calls": [call, call]},
+        {"role": "tool", "tool_name": "f", "content": "rain"},
+    ]
+    found = []
+    for name, command in (("ours", WHERRY), ("theirs", OLLAMA)):
+        with Server(tmp_path / name, command, OLLAMA_NO_CLOUD="1") as server:
+            model = server.create(CHAT, template=AGENT)
+            prompts = [
+                server.render(model, messages[first:last], tools=offered, think=think)
+                for first, last in ((0, 2), (1, 3), (0, 4), (0, 6))
+                for offered, think in ((tools, None), ([], False))
+            ]
+            found.append([sorted(server.ok("/api/show", model=model)["capabilities"]), *prompts])
+    for ours, theirs in zip(*found, strict=True):
+        assert ours == theirs

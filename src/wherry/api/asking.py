@@ -94,7 +94,8 @@ class Target:
         keep_alive: float | str | None,
     ) -> None:
         self.model, self.profile = model, profile
-        self.options, self.warnings = profile.options(options)
+        self.options, warnings = profile.options(options)
+        self.warnings = exchange.warnings + warnings
         self.keep_alive = None if keep_alive is None else parse_keep_alive(keep_alive)
         self.load_ns = 0
         self._exchange = exchange

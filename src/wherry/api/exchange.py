@@ -14,14 +14,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from wherry.conversation import read
+from wherry.conversation import read, within_depth
 from wherry.errors import BusyError, RequestError, TooLargeError, WherryError
 from wherry.messages import Failed, Json
 from wherry.residency.residency import Residency
 from wherry.store.store import Store
 from wherry.units import format_size
 
-T = TypeVar("T")
+T = TypeVar("T", bound=msgspec.Struct)
 
 _log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 128_000_000
@@ -49,6 +49,7 @@ class Exchange:
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
     arrived_ns: int = field(default_factory=time.monotonic_ns)
     is_read: asyncio.Event = field(default_factory=asyncio.Event)
+    warnings: list[str] = field(default_factory=list)
 
     async def body(self, type: type[T]) -> T:
         """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
@@ -58,8 +59,15 @@ class Exchange:
             if len(data) > MAX_BODY_BYTES:
                 raise TooLargeError(f"the request is over {format_size(MAX_BODY_BYTES)}; send less")
         self.is_read.set()
-        document = read(_decoded(data), Json)
-        return read({k.lower(): value for k, value in document.items() if value is not None}, type)
+        document = read(within_depth(_decoded(data)), Json)
+        given = {key.lower(): value for key, value in document.items() if value is not None}
+        unknown = (
+            key
+            for key, value in given.items()
+            if value and key not in type.__struct_encode_fields__
+        )
+        self.warnings += [f"field {key} was not used" for key in unknown]
+        return read(given, type)
 
 
 def _decoded(data: bytearray) -> object:

@@ -1,12 +1,15 @@
 """Listens for requests, as `wherry serve` or for the lifetime of one command."""
 
+import asyncio
 import errno
 import ipaddress
 import logging
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from types import FrameType
 
 import uvicorn
 
@@ -22,6 +25,25 @@ from wherry.version import VERSION
 _log = logging.getLogger(__name__)
 # How long open requests may go on after the server is told to stop.
 _GRACE_SECONDS = 5
+
+
+class _Server(uvicorn.Server):
+    """It sleeps until it is stopped, where uvicorn's own wakes ten times a second to look."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._stopped: Future[None] = Future()
+
+    async def main_loop(self) -> None:
+        await asyncio.wrap_future(self._stopped)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self.stop()
+
+    def stop(self) -> None:
+        with suppress(InvalidStateError):
+            self._stopped.set_result(None)
 
 
 def serve() -> None:
@@ -48,7 +70,7 @@ def private_server() -> Iterator[Address]:
     try:
         yield Address(port=listener.getsockname()[1])
     finally:
-        server.should_exit = True
+        server.stop()
         thread.join()
 
 
@@ -72,7 +94,7 @@ def _is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def _server(listener: socket.socket, store: Store) -> uvicorn.Server:
+def _server(listener: socket.socket, store: Store) -> _Server:
     settings.check()
     config = uvicorn.Config(
         Guard(make_app(store), settings.origins(), _is_loopback(listener)),
@@ -85,4 +107,4 @@ def _server(listener: socket.socket, store: Store) -> uvicorn.Server:
         timeout_keep_alive=120,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)

@@ -25,5 +25,8 @@ def main() -> None:
     except WherryError as error:
         note(f"Error: {error}")
         sys.exit(1)
+    except OSError as error:
+        note(f"Error: {error.filename or 'a file'} cannot be used: {error.strerror or error}")
+        sys.exit(1)
     except click.Abort:
         sys.exit(_INTERRUPTED)

@@ -85,4 +85,5 @@ class _Bars(Progress):
         if self._current[1] is not None:
             finished = self.make_tasks_table(self.tasks)
             self.remove_task(self._current[1])
+            self.refresh()
             self.console.print(finished)

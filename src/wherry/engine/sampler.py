@@ -13,7 +13,6 @@ from wherry.options import Options
 from wherry.step import Floats
 
 Ids = NDArray[np.intp]
-_Probabilities = NDArray[np.float64]
 _COLUMNS = 512
 
 
@@ -46,7 +45,7 @@ class Sampler:
         if options.min_p > 0:
             kept = scores - scores.max() >= np.log(options.min_p)
             ids, scores = ids[kept], scores[kept]
-        ladder = _softmax(scores, options.temperature).cumsum()
+        ladder = _softmax(scores, options.temperature).cumsum(dtype=np.float64)
         return int(ids[ladder.searchsorted(self._uniform(position) * ladder[-1], "right")])
 
     def _penalize(self, logits: Floats, history: list[int]) -> None:
@@ -83,25 +82,22 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
-def _softmax(scores: Floats, temperature: float = 1.0) -> _Probabilities:
+def _softmax(scores: Floats, temperature: float = 1.0) -> Floats:
     with np.errstate(over="ignore"):
-        weights: _Probabilities = np.exp((scores - scores.max()).astype(np.float64) / temperature)
-    return weights / float(weights.sum())
+        weights: Floats = np.exp((scores - scores.max()) / np.float32(max(temperature, 1e-30)))
+    return weights / np.float32(weights.sum())
 
 
-def _nucleus(probabilities: _Probabilities, mass: float) -> Ids:
-    # Those below this bound hold less than 1 - mass together, so they need no sorting.
-    bound = min((1 - mass) / len(probabilities), probabilities.max())
-    ids = np.flatnonzero(probabilities >= bound)
-    return _leading(ids[np.argsort(-probabilities[ids], kind="stable")], probabilities, mass)
+def _nucleus(probabilities: Floats, mass: float) -> Ids:
+    # Sorting the numbers alone is many times faster than sorting their ids.
+    falling = np.sort(probabilities)[::-1]
+    last = min(int(falling.cumsum(dtype=np.float64).searchsorted(mass)), len(falling) - 1)
+    return np.flatnonzero(probabilities >= falling[last])
 
 
-def _typical(probabilities: _Probabilities, mass: float) -> Ids:
+def _typical(probabilities: Floats, mass: float) -> Ids:
     ids = np.flatnonzero(probabilities)
     surprise = -np.log(probabilities[ids])
     distance = np.abs(surprise - probabilities[ids] @ surprise)
-    return _leading(ids[np.argsort(distance, kind="stable")], probabilities, mass)
-
-
-def _leading(order: Ids, probabilities: _Probabilities, mass: float) -> Ids:
-    return order[: probabilities[order].cumsum().searchsorted(mass) + 1]
+    order = ids[np.argsort(distance, kind="stable")]
+    return order[: probabilities[order].cumsum(dtype=np.float64).searchsorted(mass) + 1]

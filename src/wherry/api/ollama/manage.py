@@ -145,6 +145,8 @@ async def _statuses(exchange: Exchange, job: Callable[[Report], None]) -> AsyncI
 
     def work() -> None:
         try:
+            for warning in exchange.warnings:
+                report(Status(WARNING + warning))
             job(report)
             report(None)
         except Exception as error:
