@@ -78,6 +78,11 @@ def test_a_cut_prompt_is_warned_of(server):
     assert done.stdout == b"ok\n" and b"warning: " in done.stderr and b"num_ctx" in done.stderr
 
 
+def test_output_is_utf8_in_any_locale(server):
+    env = server.env | {"PYTHONIOENCODING": "ascii"}
+    assert run_cli("run", server.scripted("水"), "hi", env=env).stdout.decode() == "水\n"
+
+
 def test_thinking_flags(server):
     model = server.scripted("<think>", "hm", "</think>", "yes", template=AGENT_TEMPLATE)
     assert (

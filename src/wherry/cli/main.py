@@ -1,5 +1,6 @@
 """The entry point, which turns failures into one line and an exit status."""
 
+import io
 import sys
 
 import click
@@ -14,6 +15,9 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
+    # A model writes any character, whatever the locale can hold.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     given = sys.argv[1:]
     end = given.index("--") if "--" in given else len(given)
     flagged = [f"{word}=true" if word in _OPTIONAL_VALUES else word for word in given[:end]]
