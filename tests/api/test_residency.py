@@ -2,7 +2,8 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from select import select
 from urllib.parse import urlsplit
 
 import psutil
@@ -114,10 +115,17 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_it(small_server, strea
         assert response.status_code == 200 or response.headers["Retry-After"]
         return response.status_code
 
-    with abandoned(server, model, stream), abandoned(server, model, stream):
-        with abandoned(server, model, stream), abandoned(server, model, stream, "x" * 4000):
-            wait_until(lambda: status() == 503)
-        wait_until(lambda: status() == 200)
+    with ExitStack() as clients:
+        prompts = ["x", "x" * 4000, "x", "x", "x"]
+        sockets = [clients.enter_context(abandoned(server, model, stream, p)) for p in prompts]
+        # One runs and three wait, so the fifth to arrive is refused.
+        wait_until(
+            lambda: any(
+                s.recv(12, socket.MSG_PEEK).endswith(b"503") for s in select(sockets, [], [], 0)[0]
+            )
+        )
+        assert status() == 503
+    wait_until(lambda: status() == 200)
     # With one request at a time, this is answered only if all of those were cancelled.
     assert server.generate(model, options={"num_predict": 2})["response"] == "aa"
 
