@@ -2,8 +2,9 @@
 
 from wherry.engine.scheduler import Plan
 
-# A step that also reads a prompt aims at this many of the streams' usual gaps.
-_GAPS = 3.0
+# A step that also reads a prompt aims at this many of the streams' usual gaps. That leaves room
+# for a step to take twice as long as foreseen, and still stay under five.
+_GAPS = 2.5
 # Until there are measurements. On usual processors, reading the weights takes about as long as
 # computing six tokens.
 _FIRST_BUDGET = 8.0
