@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,6 +116,8 @@ def traffic(engine, chance, scripts, cancels=0.0):
     """Runs each script from a random point on. Returns the sequences that were not cancelled."""
     coming = [Follower(script, chance.randint(1, len(script))) for script in scripts]
     kept, scheduler = list(coming), engine.scheduler
+    # The real pacer reads a clock, which would make each run a different one.
+    engine._pacer = SimpleNamespace(prompt_budget=chance.choice([4, 9, 30]), record=lambda *_: None)
     for _ in range(20_000):
         while coming and (chance.random() < 0.3 or not engine.has_work):
             scheduler.add(coming.pop())
