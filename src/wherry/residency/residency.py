@@ -82,7 +82,7 @@ class Residency:
                 "try again shortly, or raise WHERRY_MAX_QUEUE"
             )
         resident, key = self._resident_for(model, profile, options), model.name.key
-        self.unload(model.name, spare=resident)
+        self.unload(model.name, except_in=resident)
         tenancy = resident.tenancies.setdefault(key, Tenancy(model, options, settings.keep_alive()))
         tenancy.model, tenancy.options = model, options
         tenancy.keep_alive = tenancy.keep_alive if keep_alive is None else keep_alive
@@ -99,10 +99,10 @@ class Residency:
                 self._quiet_timer.cancel()
             self._quiet_timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self.prepare)
 
-    def unload(self, name: ModelName, spare: Resident | None = None) -> None:
+    def unload(self, name: ModelName, except_in: Resident | None = None) -> None:
         """Once the model's running requests are answered."""
         for resident in list(self._residents):
-            if resident is not spare and (tenancy := resident.tenancies.get(name.key)):
+            if resident is not except_in and (tenancy := resident.tenancies.get(name.key)):
                 tenancy.keep_alive = 0
                 self._review(resident, tenancy)
 
