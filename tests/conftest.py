@@ -15,6 +15,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Triton reads this as it is imported, which transformers may do.
+if "ON_A_CARD" not in os.environ:
+    os.environ["TRITON_INTERPRET"] = "1"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_home(tmp_path_factory):
@@ -22,6 +26,7 @@ def own_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("WHERRY_", "OLLAMA_"))]:
             patch.delenv(name)
+        patch.setenv("WHERRY_BACKEND", "cuda" if "ON_A_CARD" in os.environ else "cpu")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("WHERRY_CACHE", str(tmp_path_factory.mktemp("cache")))

@@ -12,6 +12,8 @@ from warnings import warn
 from msgspec.structs import replace
 
 from wherry import machine, settings
+from wherry.backends.cuda.cards import usable_cards
+from wherry.backends.placement import Room, Wishes
 from wherry.conversation import read_format, read_messages, read_think, read_tools
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.files import as_path
@@ -31,6 +33,7 @@ from wherry.messages import (
 )
 from wherry.runner.pipeline import Pipeline
 from wherry.runner.profile import Profile
+from wherry.runner.protocol import Load
 from wherry.store.create import Blueprint, create
 from wherry.store.local import known_digest, local_name, model_files
 from wherry.store.names import ModelName
@@ -98,15 +101,16 @@ class Model:
     """Made by `load`. Replies that are under way together, from any threads, are batched."""
 
     def __init__(self, profile: Profile, threads: int | None) -> None:
-        plan, (options, _) = profile.plan, profile.options({})
-        room = settings.memory_limit() or machine.available_memory()
-        plan.require(room, profile.label)
-        limits = plan.limits(plan.grant(room, options.num_ctx or settings.context_length()))
+        options, _ = profile.options({})
+        profile.require_runnable()
+        cards, hints = usable_cards()
+        room = Room(settings.memory_limit() or machine.available_memory(), tuple(cards))
+        threads = threads or options.num_thread or None
         self._profile = profile
         self._pipeline: Pipeline | None = Pipeline(
-            profile.weights, profile.label, limits, threads or options.num_thread or None
+            Load(str(profile.weights), profile.label, room, Wishes.of(options), threads)
         )
-        for note in self._pipeline.notes:
+        for note in (*hints, *self._pipeline.loaded.notes):
             warn(f"{profile.label}: {note}", stacklevel=3)
 
     def generate(

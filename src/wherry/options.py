@@ -31,14 +31,15 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     num_ctx: _Count = 0
     num_thread: Annotated[int, Meta(ge=0, le=1024)] = 0
+    # Negative ones leave the choice to wherry.
+    num_gpu: _Integer = -1
+    main_gpu: _Integer = -1
 
 
 class _WithoutEffect(msgspec.Struct):
     """Valid in Ollama, where they tune parts that wherry does not have."""
 
     num_batch: int = 0
-    num_gpu: int = 0
-    main_gpu: int = 0
     use_mmap: bool = True
     draft_num_predict: int = 0
 

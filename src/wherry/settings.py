@@ -13,7 +13,7 @@ from wherry.units import parse_keep_alive, parse_size
 T = TypeVar("T")
 
 _WITHOUT_EFFECT = (
-    *("FLASH_ATTENTION", "GPU_OVERHEAD", "SCHED_SPREAD", "LLM_LIBRARY", "VULKAN"),
+    *("FLASH_ATTENTION", "SCHED_SPREAD", "LLM_LIBRARY", "VULKAN"),
     *("NEW_ENGINE", "MULTIUSER_CACHE", "REMOTES", "MAX_TRANSFER_STREAMS", "DEBUG_LOG_REQUESTS"),
 )
 
@@ -133,6 +133,21 @@ def _cache_type(text: str) -> str:
     return text.lower()
 
 
+def backend() -> str | None:
+    """The back end that the user insists on, if any."""
+    return _read("BACKEND", _backend_name, None)
+
+
+def _backend_name(text: str) -> str:
+    if text.lower() not in ("cpu", "cuda"):
+        raise ValueError(f"{text!r} is neither cpu nor cuda")
+    return text.lower()
+
+
+def gpu_overhead() -> int:
+    return _read("GPU_OVERHEAD", parse_size, 0)
+
+
 def cpu_isa() -> str | None:
     return _read("CPU_ISA", str.lower, None)
 
@@ -153,7 +168,7 @@ def check() -> None:
     """A setting that is wrong stops the server as it starts, not some request much later."""
     for setting in (
         *(keep_alive, load_timeout, context_length, max_parallel, max_loaded_models),
-        *(max_queue, memory_limit, threads, cache_format),
+        *(max_queue, memory_limit, threads, cache_format, backend, gpu_overhead),
     ):
         setting()
 

@@ -1,8 +1,8 @@
 """What the engine asks of a back end: one step over a flat batch of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,10 @@ class CacheGroup:
 
     retention: Retention
     page_bytes: int
+
+    def pages_within(self, limits: "Limits") -> int:
+        """Its pages have numbers below this."""
+        return limits.cache_bytes // self.page_bytes
 
     def most_pages(self, tokens: int, step_tokens: int) -> int:
         """The most that one sequence holds on its way to `tokens`, with one to spare for a copy."""
@@ -118,11 +122,41 @@ class Limits:
     cache_bytes: int
 
 
+class Shortlist(NamedTuple):
+    """The best of a row of logits that lies on a device."""
+
+    # In rising order.
+    ids: NDArray[np.intp]
+    scores: Floats
+    # No other token's score is higher.
+    floor: float
+    whole: Callable[[], Floats]
+
+
+Logits = Floats | Shortlist
+Outputs = Floats | list[Shortlist]
+
+
+def whole_row(logits: Logits) -> Floats:
+    return logits.whole() if isinstance(logits, Shortlist) else logits
+
+
 class Backend(Protocol):
     def submit(self, step: Step) -> None:
         """Start a step."""
 
-    def collect(self) -> Floats:
+    def collect(self) -> Outputs:
         """Its output rows, in the order of the chunks. They are valid until the next step."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class AsynchronousBackend(Backend, Protocol):
+    """Its `submit` returns at once, so the host can work while the step runs."""
+
+    def foresee(self, step: Step) -> None:
+        """Get ready for a step that has no edits. Its tokens may be changed before it is submitted.
+
+        Another step may be submitted instead.
+        """

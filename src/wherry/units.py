@@ -19,6 +19,11 @@ def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
 
 
+def power_of_two(count: int, least: int = 1, most: int = 1 << 62) -> int:
+    """The first that is not below `count`, kept within the bounds."""
+    return max(least, min(most, 1 << max(0, count - 1).bit_length()))
+
+
 def parse_keep_alive(value: float | str) -> float:
     """Seconds, from a number or a Go duration. Negative means forever, which is infinity."""
     if isinstance(value, str):

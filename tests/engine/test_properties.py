@@ -1,8 +1,6 @@
 """Random traffic, with an exact oracle for every output."""
 
 import random
-from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +10,6 @@ from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.cache import Cache
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.engine.sequence import Sequence
 from wherry.step import (
     PAGE_TOKENS,
     CacheGroup,
@@ -25,6 +22,7 @@ from wherry.step import (
 
 from support.ggufs import random_llama
 from support.stepping import cpu_outputs, graph_of
+from support.traffic import Follower, related_scripts, traffic
 
 WINDOW = 21
 FULL, SLIDING, RECURRENT = (
@@ -32,24 +30,6 @@ FULL, SLIDING, RECURRENT = (
     CacheGroup(SlidingWindow(WINDOW), 70),
     CacheGroup(RecurrentState(), 30),
 )
-
-
-class Follower(Sequence):
-    """Goes on with tokens that were chosen beforehand, and keeps each output."""
-
-    def __init__(self, script, start):
-        super().__init__(script[:start])
-        self.script, self.outputs, self.checkpoints = script, {}, {start - 1}
-
-    def accept(self, rows):
-        self.outputs[len(self.tokens)] = rows[0].copy()
-        if len(self.tokens) == len(self.script):
-            return None
-        self.tokens.append(self.script[len(self.tokens)])
-        return self.tokens
-
-    def fail(self, error):
-        raise error
 
 
 def summary(retention, tokens):
@@ -92,54 +72,13 @@ class ToyBackend:
     def collect(self):
         return self.rows
 
-
-def audit(scheduler):
-    pool, groups = scheduler.cache.pool, scheduler.cache.groups
-    holders = Counter(p for s in scheduler.running for holding in s.holdings for p in holding.pages)
-    free = [page for pages in pool.free for page in pages]
-    everything = [*holders, *pool.cached, *free]
-    assert len({(page.group, page.number) for page in everything}) == len(everything)
-    assert all(page.holders == holders[page] for page in everything)
-    assert pool.held_bytes == sum(groups[page.group].page_bytes for page in holders)
-    assert (
-        pool.budget >= pool.committed_bytes == sum(groups[p.group].page_bytes for p in everything)
-    )
-    listed, spans = set(), [scheduler.cache.root]
-    while spans:
-        span = spans.pop()
-        listed |= set(span.pages.values())
-        spans += span.children.values()
-    assert listed == set(pool.cached) | {page for page in holders if page.unlist}
+    def close(self):
+        self.pages.clear()
 
 
-def traffic(engine, chance, scripts, cancels=0.0):
-    """Runs each script from a random point on. Returns the sequences that were not cancelled."""
-    coming = [Follower(script, chance.randint(1, len(script))) for script in scripts]
-    kept, scheduler = list(coming), engine.scheduler
-    # The real pacer reads a clock, which would make each run a different one.
-    engine._pacer = SimpleNamespace(prompt_budget=chance.choice([4, 9, 30]), record=lambda *_: None)
-    for _ in range(20_000):
-        while coming and (chance.random() < 0.3 or not engine.has_work):
-            scheduler.add(coming.pop())
-        if not engine.has_work:
-            assert scheduler.cache.pool.held_bytes == 0
-            assert all(len(sequence.script) in sequence.outputs for sequence in kept)
-            return kept
-        engine.step()
-        if engine.has_work and chance.random() < cancels:
-            kept.remove(victim := chance.choice([*scheduler.running, *scheduler.waiting]))
-            scheduler.remove(victim)
-        audit(scheduler)
-    raise AssertionError("the sequences never finished")
-
-
-def related_scripts(chance, count, longest):
-    scripts = [[]]
-    for _ in range(count):
-        parent, length = chance.choice(scripts), chance.randint(1, longest)
-        shared = parent[: chance.choice([len(parent), chance.randint(0, len(parent))])]
-        scripts.append((shared + chance.choices(range(200), k=longest))[:length])
-    return scripts[1:]
+class AsynchronousToy(ToyBackend):
+    def foresee(self, step):
+        assert not step.edits
 
 
 @pytest.mark.parametrize(
@@ -154,7 +93,8 @@ def related_scripts(chance, count, longest):
     ],
     ids=lambda groups: "+".join(type(group.retention).__name__ for group in groups),
 )
-def test_every_output_is_right_and_the_books_balance(groups):
+@pytest.mark.parametrize("toy", [ToyBackend, AsynchronousToy])
+def test_every_output_is_right_and_the_books_balance(groups, toy):
     hits = preemptions = 0
     for seed in range(25):
         chance = random.Random(seed)
@@ -164,7 +104,7 @@ def test_every_output_is_right_and_the_books_balance(groups):
         limits = Limits(
             step_tokens, sequences, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
         )
-        engine = Engine(ToyBackend(groups), Scheduler(Cache(groups, limits), limits, 0.01))
+        engine = Engine(toy(groups), Scheduler(Cache(groups, limits), limits, 0.01))
         for sequence in traffic(engine, chance, related_scripts(chance, 14, 120), cancels=0.02):
             hits, preemptions = (
                 hits + bool(sequence.cached_tokens),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from wherry.engine.sampler import Sampler, best
 from wherry.errors import WherryError
 from wherry.options import Options
+from wherry.step import Shortlist
 
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repeat_penalty": 1, "seed": 1}
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
@@ -67,3 +68,27 @@ def test_best_is_a_stable_sort(seed, size, count):
 def test_scores_that_are_no_numbers_are_an_error():
     with pytest.raises(WherryError, match="damaged"):
         Sampler(Options(), {}).choose(np.full(9, np.nan, np.float32), [1], 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "bias", "is_enough"),
+    [
+        ({}, {}, True),
+        ({"temperature": 0, "frequency_penalty": 0.5}, {}, True),
+        ({"temperature": 5, "top_k": 60, "min_p": 0.01, "typical_p": 0.9}, {}, True),
+        ({"temperature": 5, "top_k": 100, "presence_penalty": 9}, {}, False),
+        ({"temperature": 5, "top_k": 0}, {}, False),
+        ({"repeat_penalty": 0.1}, {}, False),
+        ({}, {7: 5.0}, False),
+    ],
+)
+def test_a_shortlist_gives_the_token_that_the_whole_row_would(options, bias, is_enough):
+    random, fetched = np.random.default_rng(0), []
+    sampler = Sampler(Options(seed=1, **options), bias)
+    for position in range(100):
+        row = random.normal(0, 2, 3000).round(1).astype(np.float32)
+        top = best(row, 128)
+        ids, history = np.sort(top), random.choice(best(row, 140), 64).tolist()
+        listed = Shortlist(ids, row[ids], row[top[-1]], lambda r=row: fetched.append(1) or r.copy())
+        assert sampler.choose(listed, history, position) == sampler.choose(row, history, position)
+    assert (not fetched) == is_enough

@@ -19,7 +19,7 @@ def lookup_graph(table, *later):
     made = [ops.Embed(ops.Tensor(table.columns), table)]
     for make in later:
         made.append(make(made[-1].out))
-    return ops.Graph(tuple(made), 1024, (), {})
+    return ops.Graph(tuple(made), 1024, ())
 
 
 def floats(array):

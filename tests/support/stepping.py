@@ -4,7 +4,7 @@ import numpy as np
 
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.models import build_graph
-from wherry.step import PAGE_TOKENS, Chunk, Limits, PageTable, Step
+from wherry.step import PAGE_TOKENS, Chunk, Limits, PageTable, Step, whole_row
 from wherry.weights.gguf_file import open_gguf
 
 
@@ -25,7 +25,7 @@ def all_outputs(backend, graph, tokens, chunk_size=128):
     for start in range(0, len(tokens), chunk_size):
         part = tokens[start : start + chunk_size]
         backend.submit(Step([Chunk(part, start, tables, len(part))]))
-        rows.append(backend.collect().copy())
+        rows.append(np.array([whole_row(row) for row in backend.collect()]))
     return np.concatenate(rows)
 
 

@@ -83,7 +83,7 @@ class ReferenceBackend:
 
     def _slots(self, cache: KeyValueCache, chunk: Chunk, indexes: range) -> Iterator[Floats]:
         """For each index, a view of that token's key and value."""
-        group = self._graph.cache_places[cache].group
+        group = self._graph.group_of(cache)
         table = chunk.tables[group]
         for index in indexes:
             number, slot = divmod(index, PAGE_TOKENS)

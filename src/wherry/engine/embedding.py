@@ -7,7 +7,7 @@ import numpy as np
 from wherry.engine.sequence import Sequence
 from wherry.errors import WherryError
 from wherry.graph.ops import Pooling
-from wherry.step import Floats
+from wherry.step import Outputs
 
 
 class Embedding(Sequence):
@@ -23,7 +23,8 @@ class Embedding(Sequence):
         super().__init__(tokens)
         self._pooling, self._on_vector, self._on_error = pooling, on_vector, on_error
 
-    def accept(self, rows: Floats) -> None:
+    def accept(self, rows: Outputs) -> None:
+        assert isinstance(rows, np.ndarray), "only logits are shortlisted"
         vector = {"mean": rows, "first": rows[:1], "last": rows[-1:]}[self._pooling].mean(0)
         if not np.isfinite(vector).all():
             raise WherryError("the model gave values that are not numbers; download it again")

@@ -1,11 +1,10 @@
 """The loop: plan a step, run it, commit it, and hand each sequence its output."""
 
 import logging
-import queue
-import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from wherry.engine.cache import Cache
 from wherry.engine.pacer import Pacer
@@ -13,8 +12,9 @@ from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
 from wherry.errors import WherryError
 from wherry.graph.ops import Graph
-from wherry.step import Backend, Floats, Limits
+from wherry.step import AsynchronousBackend, Backend, Limits, Outputs
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
 
@@ -25,6 +25,8 @@ class Engine:
         self.scheduler = scheduler
         self._backend = backend
         self._pacer = Pacer()
+        self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
+        self._foreseen: Plan | None = None
 
     @classmethod
     def for_graph(cls, backend: Backend, graph: Graph, limits: Limits) -> "Engine":
@@ -36,81 +38,45 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> None:
-        started = time.monotonic_ns()
-        plan = self.scheduler.plan(self._pacer.prompt_budget)
+        started, scheduler = time.monotonic_ns(), self.scheduler
+        plan, self._foreseen = self._foreseen, None
+        if not (plan and scheduler.confirm(plan)):
+            plan = scheduler.plan(self._pacer.prompt_budget)
         for sequence in plan.sequences:
             sequence.started_ns = sequence.started_ns or started
         self._backend.submit(plan.step)
-        rows = self._backend.collect()
-        self.scheduler.commit(plan)
-        self._deliver(plan, rows)
+        scheduler.commit(plan)
+        if self._asynchronous:
+            self._announce()
+            if foreseen := scheduler.foresee():
+                self._asynchronous.foresee(foreseen.step)
+            self._foreseen = foreseen
+        self._deliver(plan, self._backend.collect())
+        if not self._asynchronous:
+            self._announce()
         self._pacer.record(plan, (time.monotonic_ns() - started) / 1e9)
 
-    def _deliver(self, plan: Plan, rows: Floats) -> None:
+    def _deliver(self, plan: Plan, rows: Outputs) -> None:
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
-            if not chunk.outputs:
-                continue
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
-            try:
-                tokens = sequence.accept(own)
-            except Exception as error:  # One request's fault must not reach its neighbours.
-                _log.error("a request failed", exc_info=not isinstance(error, WherryError))
-                tokens = None
-                sequence.fail(error)
-            if tokens is None:
+            if chunk.outputs and sequence.is_running:
+                tokens = _guarded(sequence, partial(sequence.accept, own))
+                if tokens is None:
+                    self.scheduler.remove(sequence)
+                elif tokens is not sequence.tokens:
+                    self.scheduler.restart(sequence, tokens)
+
+    def _announce(self) -> None:
+        for sequence in list(self.scheduler.running):
+            if not _guarded(sequence, sequence.announce):
                 self.scheduler.remove(sequence)
-            elif tokens is not sequence.tokens:
-                self.scheduler.restart(sequence, tokens)
 
 
-class EngineThread:
-    """Keeps an engine stepping. Its methods may be called from any thread."""
-
-    def __init__(self, make_engine: Callable[[], Engine]) -> None:
-        self._make_engine = make_engine
-        self._engine = make_engine()
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="wherry-engine", daemon=True)
-        self._thread.start()
-
-    def add(self, sequences: list[Sequence]) -> None:
-        self._orders.put(partial(self._add, sequences))
-
-    def cancel(self, sequences: list[Sequence]) -> None:
-        """Takes effect before the next step. The sequences hear no more."""
-        self._orders.put(partial(self._remove, sequences))
-
-    def close(self) -> None:
-        self._orders.put(None)
-        self._thread.join()
-
-    def _add(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._engine.scheduler.add(sequence)
-
-    def _remove(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._engine.scheduler.remove(sequence)
-
-    def _run(self) -> None:
-        while self._obey_orders():
-            try:
-                self._engine.step()
-            except Exception as error:
-                _log.exception("a step failed")
-                # Pages may be half written, so nothing that is cached can be trusted.
-                self._fail_all(error)
-                self._engine = self._make_engine()
-        self._fail_all(WherryError("the model was closed before it could finish"))
-
-    def _obey_orders(self) -> bool:
-        """Returns once there is a step to run, or with False once closed."""
-        while not (self._orders.empty() and self._engine.has_work):
-            if (order := self._orders.get()) is None:
-                return False
-            order()
-        return True
-
-    def _fail_all(self, error: Exception) -> None:
-        for sequence in (*self._engine.scheduler.running, *self._engine.scheduler.waiting):
-            sequence.fail(error)
+def _guarded(sequence: Sequence, action: Callable[[], T]) -> T | None:
+    """One request's fault must not reach its neighbours."""
+    try:
+        return action()
+    except Exception as error:
+        _log.error("a request failed", exc_info=not isinstance(error, WherryError))
+        sequence.fail(error)
+        return None

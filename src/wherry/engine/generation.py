@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from wherry.engine.sampler import Sampler, best, log_softmax
 from wherry.engine.sequence import Sequence
-from wherry.step import Floats
+from wherry.step import Floats, Logits, Outputs, whole_row
 
 Reason = Literal["stop", "length"]
 
@@ -59,34 +59,50 @@ class Generation(Sequence):
         super().__init__(list(prompt))
         self.checkpoints = {len(prompt) - 1}
         self.generated = 0
+        self._sampled = 0
+        self._unannounced: list[tuple[int, Scores | None]] = []
         self.shifted_out = 0
         self.first_output_ns = 0
         self._bounds, self._sampler, self._listener = bounds, sampler, listener
         self._constraint, self._top_logprobs = constraint, top_logprobs
 
-    def accept(self, rows: Floats) -> list[int] | None:
+    def accept(self, rows: Outputs) -> list[int] | None:
         bounds = self._bounds
         self.first_output_ns = self.first_output_ns or time.monotonic_ns()
         if bounds.max_tokens == 0:
             return self._finish("length")
         token, scores = self._sample(rows[0])
-        self.generated += 1
-        if token in bounds.end_tokens or not self._listener.on_token(token, scores):
-            return self._finish("stop")
+        self._sampled += 1
+        self._unannounced.append((token, scores))
         self.tokens.append(token)
         is_full = len(self.tokens) > bounds.context
-        if self.generated == bounds.max_tokens or (is_full and bounds.keep_on_shift is None):
+        is_last = token in bounds.end_tokens or self._sampled == bounds.max_tokens
+        if (is_last or is_full or self._sampled == 1) and not self.announce():
+            return None
+        if is_last or (is_full and bounds.keep_on_shift is None):
             return self._finish("length")
         return self._shifted() if is_full else self.tokens
 
-    def fail(self, error: Exception) -> None:
-        self._listener.on_error(error)
+    def announce(self) -> bool:
+        accepted, self._unannounced = self._unannounced, []
+        for token, scores in accepted:
+            self.generated += 1
+            if token in self._bounds.end_tokens or not self._listener.on_token(token, scores):
+                self._finish("stop")
+                return False
+        return True
 
-    def _sample(self, logits: Floats) -> tuple[int, Scores | None]:
-        logprobs = None if self._top_logprobs is None else log_softmax(logits)
+    def fail(self, error: Exception) -> None:
+        if self.announce():
+            self._listener.on_error(error)
+
+    def _sample(self, logits: Logits) -> tuple[int, Scores | None]:
+        logprobs = None
+        if self._top_logprobs is not None:
+            logprobs = log_softmax(logits := whole_row(logits))
         if self._constraint:
-            self._constraint.mask(logits)
-        token = self._sampler.choose(logits, self.tokens, self.generated)
+            self._constraint.mask(logits := whole_row(logits))
+        token = self._sampler.choose(logits, self.tokens, self._sampled)
         if self._constraint and token not in self._bounds.end_tokens:
             self._constraint.advance(token)
         if logprobs is None:

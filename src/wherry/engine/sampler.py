@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from wherry.errors import WherryError
 from wherry.options import Options
-from wherry.step import Floats
+from wherry.step import Floats, Logits, Shortlist
 
 Ids = NDArray[np.intp]
 _COLUMNS = 512
@@ -22,12 +23,36 @@ class Sampler:
         self._seed = secrets.randbits(63) if options.seed == -1 else options.seed
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
+        # Clients that send zeros for unset fields mean no penalty.
+        self._repeat = options.repeat_penalty or 1
+        # How many of the best tokens can be drawn, or 0 if any token may rise among them.
+        penalties = self._repeat - 1, options.presence_penalty, options.frequency_penalty
+        self._candidates = 1 if options.temperature == 0 else options.top_k
+        self._candidates *= not bias and min(penalties) >= 0
 
-    def choose(self, logits: Floats, history: list[int], position: int) -> int:
+    def choose(self, logits: Logits, history: list[int], position: int) -> int:
         """The draw depends on the seed and `position` alone. `logits` is changed."""
-        options = self._options
+        repeats = self._repeats(history)
+        if isinstance(logits, Shortlist):
+            if (token := self._from_shortlist(logits, repeats, position)) is not None:
+                return token
+            logits = logits.whole()
         logits[self._biased] += self._bias
-        self._penalize(logits, history)
+        self._penalize(logits, repeats)
+        return self._draw(logits, position)
+
+    def _from_shortlist(self, row: Shortlist, repeats: dict[int, int], position: int) -> int | None:
+        """The token that the whole row would give, if the list is enough to tell."""
+        if not 0 < self._candidates <= len(row.ids):
+            return None
+        scores, ids = row.scores.copy(), row.ids.tolist()
+        self._penalize(scores, {bisect_left(ids, n): repeats[n] for n in repeats.keys() & ids})
+        if np.count_nonzero(scores > row.floor) < self._candidates:
+            return None
+        return int(ids[self._draw(scores, position)])
+
+    def _draw(self, logits: Floats, position: int) -> int:
+        options = self._options
         likeliest = int(logits.argmax())
         if not np.isfinite(logits[likeliest]):
             raise WherryError(
@@ -48,17 +73,23 @@ class Sampler:
         ladder = _softmax(scores, options.temperature).cumsum(dtype=np.float64)
         return int(ids[ladder.searchsorted(self._uniform(position) * ladder[-1], "right")])
 
-    def _penalize(self, logits: Floats, history: list[int]) -> None:
+    def _repeats(self, history: list[int]) -> dict[int, int]:
         options, window = self._options, self._options.repeat_last_n
-        # Clients that send zeros for unset fields mean no penalty.
-        repeat = options.repeat_penalty or 1
-        if not window or (repeat, options.presence_penalty, options.frequency_penalty) == (1, 0, 0):
-            return
-        counts = Counter(history[-window:] if window > 0 else history)
-        ids, times = np.array(list(counts)), np.array(list(counts.values()))
-        scores = logits[ids]
-        scores = np.where(scores > 0, scores / repeat, scores * repeat)
-        logits[ids] = scores - times * options.frequency_penalty - options.presence_penalty
+        if not window or (self._repeat, options.presence_penalty, options.frequency_penalty) == (
+            1,
+            0,
+            0,
+        ):
+            return {}
+        return Counter(history[-window:] if window > 0 else history)
+
+    def _penalize(self, logits: Floats, repeats: dict[int, int]) -> None:
+        if repeats:
+            options, ids, times = self._options, np.array(list(repeats)), list(repeats.values())
+            scores = logits[ids]
+            scores = np.where(scores > 0, scores / self._repeat, scores * self._repeat)
+            penalties = np.array(times) * options.frequency_penalty + options.presence_penalty
+            logits[ids] = scores - penalties
 
     def _uniform(self, position: int) -> float:
         digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=6).digest()

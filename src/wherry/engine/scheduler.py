@@ -59,6 +59,28 @@ class Scheduler:
         edits, self.cache.pool.edits = self.cache.pool.edits, []
         return Plan(Step(chunks, edits), sequences, cost)
 
+    def foresee(self) -> Plan | None:
+        """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""
+        cache, context = self.cache, self._limits.context
+        chunks = []
+        for sequence in self.running:
+            if sequence.backlog or sequence.computed == context or not cache.reserve(sequence, 1):
+                return None
+            chunks.append(Chunk([0], sequence.computed, cache.tables(sequence), 1))
+        cost = sum(map(self._token_cost, self.running))
+        is_sound = chunks and not cache.pool.edits
+        return Plan(Step(chunks), list(self.running), cost) if is_sound else None
+
+    def confirm(self, foreseen: Plan) -> bool:
+        """Whether the plan still holds, now that the tokens are known."""
+        may_admit = self.waiting and len(self.running) < self._limits.sequences
+        if may_admit or self.cache.pool.edits or foreseen.sequences != self.running:
+            return False
+        for sequence, chunk in zip(self.running, foreseen.step.chunks, strict=True):
+            assert isinstance(chunk.tokens, list)
+            chunk.tokens[:] = sequence.tokens[-1:]
+        return True
+
     def commit(self, plan: Plan) -> None:
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             self.cache.commit(sequence, len(chunk.tokens))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from wherry.engine.pool import Page
 from wherry.engine.prefix import Span
-from wherry.step import Floats
+from wherry.step import Outputs
 
 
 @dataclass
@@ -41,6 +41,10 @@ class Sequence(ABC):
         return len(self.tokens) - self.computed
 
     @property
+    def is_running(self) -> bool:
+        return self.tip is not None
+
+    @property
     def is_answering(self) -> bool:
         return self.backlog == 1
 
@@ -50,11 +54,18 @@ class Sequence(ABC):
         return len(self.tokens) - self._first_length not in (0, 1)
 
     @abstractmethod
-    def accept(self, rows: Floats) -> list[int] | None:
+    def accept(self, rows: Outputs) -> list[int] | None:
         """Take the output for the last token. Returns the tokens to go on with, or None to end.
 
         They are `self.tokens` itself, grown, or a new list that must be computed afresh.
         """
+
+    def announce(self) -> bool:
+        """Pass on what has been accepted, which may wait until the next step is under way.
+
+        Returns whether to go on.
+        """
+        return True
 
     @abstractmethod
     def fail(self, error: Exception) -> None: ...

@@ -1,5 +1,7 @@
 """Builds a graph from a file's tensors, checking every shape before a kernel can see it."""
 
+from collections import Counter
+
 from wherry.errors import ModelFileError
 from wherry.graph import ops
 from wherry.graph.fusion import fuse_residuals
@@ -125,17 +127,14 @@ class GraphBuilder:
                 f"{self.metadata.source} has tensors that its family does not use, such as "
                 f"{min(self._unused)}, so its answers would be wrong; use a plain model"
             )
-        sizes: dict[Retention, int] = {}
-        places: dict[KeyValueCache, ops.CachePlace] = {}
+        sizes: Counter[Retention] = Counter()
         for cache in dict.fromkeys(cache for op in self._ops for cache in op.parts(KeyValueCache)):
-            offset = sizes.setdefault(cache.retention, 0)
-            places[cache] = ops.CachePlace(list(sizes).index(cache.retention), offset)
             sizes[cache.retention] += cache.page_bytes
         groups = tuple(CacheGroup(retention, size) for retention, size in sizes.items())
         context_length = self.metadata.size("context_length")
         notes = widening_notes(weight for op in self._ops for weight in op.parts(Weight))
         fused = tuple(fuse_residuals(self._ops))
-        return Graph(fused, context_length, groups, places, self.pooling, notes)
+        return Graph(fused, context_length, groups, self.pooling, notes)
 
     def _add(self, op: Op) -> Tensor:
         self._ops.append(op)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from enum import Enum
+from functools import cached_property
 from typing import Literal, TypeVar
 
 from wherry.step import PAGE_TOKENS, CacheFormat, CacheGroup, Retention, head_bytes
@@ -130,28 +131,27 @@ Op = Embed | Norm | Linear | Rope | Attention | Activation | Add | PickOutputs
 
 
 @dataclass(frozen=True)
-class CachePlace:
-    group: int
-    # Bytes from the start of a page.
-    offset: int
-
-
-@dataclass(frozen=True)
 class Graph:
     ops: tuple[Op, ...]
     context_length: int
     cache_groups: tuple[CacheGroup, ...]
-    cache_places: dict[KeyValueCache, CachePlace]
     # An embedding model's output has a row for every token, and this makes them one.
     pooling: Pooling | None = None
     # What whoever loads the model should know.
     notes: tuple[str, ...] = ()
+
+    def group_of(self, cache: KeyValueCache) -> int:
+        return [group.retention for group in self.cache_groups].index(cache.retention)
 
     @property
     def output(self) -> Tensor:
         return self.ops[-1].out
 
     @property
+    def gives_logits(self) -> bool:
+        return self.pooling is None and self.output.rows is Rows.OUTPUTS
+
+    @cached_property
     def vocabulary_size(self) -> int:
         return next(op.table.rows for op in self.ops if isinstance(op, Embed))
 

@@ -9,15 +9,19 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 
-from wherry import machine, settings
+from wherry import settings
+from wherry.backends.cuda.cards import usable_cards
+from wherry.backends.placement import HOST, Room, Wishes
 from wherry.errors import BusyError, WherryError
 from wherry.options import Options
+from wherry.residency.budget import Budget
 from wherry.residency.resident import Resident, Tenancy
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
-from wherry.runner.protocol import Load
+from wherry.runner.protocol import Load, Loaded
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
 from wherry.units import format_size
@@ -33,7 +37,7 @@ class Lease:
     def __init__(self, residency: "Residency", resident: Resident, tenancy: Tenancy) -> None:
         self._residency, self._resident = residency, resident
         self._tenancy: Tenancy | None = tenancy
-        self._threads = tenancy.options.num_thread
+        self._options = tenancy.options
         self.warnings: list[str] = []
 
     async def runner(self) -> Runner:
@@ -43,11 +47,17 @@ class Lease:
         await asyncio.shield(resident.loading)
         assert resident.runner and resident.loaded
         self.warnings += [] if was_loaded else resident.loaded.notes
-        if self._threads not in (0, resident.loaded.threads):
-            self.warnings.append(
-                f"option num_thread was not used, since these weights are in use on "
-                f"{resident.loaded.threads} threads; stop the models that share them first"
-            )
+        self.warnings += [
+            f"option {name} was not used, since these weights are in use with another value; "
+            "stop the models that share them first"
+            for name in resident.unmet(self._options)
+        ]
+        if not resident.had_cards:
+            self.warnings += [
+                f"option {name} has no effect, since no GPU is in use"
+                for name in ("num_gpu", "main_gpu")
+                if getattr(self._options, name) > 0
+            ]
         return resident.runner
 
     def release(self) -> None:
@@ -126,11 +136,7 @@ class Residency:
             if resident.profile.weights.name != profile.weights.name or resident.is_leaving:
                 continue
             is_unshared = not resident.requests and set(resident.tenancies) == {model.name.key}
-            if (
-                is_unshared
-                and resident.loaded
-                and options.num_thread not in (0, resident.loaded.threads)
-            ):
+            if is_unshared and resident.loaded and resident.unmet(options):
                 self._end(resident)
             else:
                 return resident
@@ -185,25 +191,24 @@ class Residency:
         try:
             async with self._turn_to_load:
                 started = time.monotonic()
-                resident.grant = await self._make_room(resident)
+                wishes = Wishes.of(resident.options)
+                room, hints = await self._make_room(resident, wishes)
                 runner = resident.runner = await self._take_spare()
                 runner.ended.add_done_callback(lambda _: self._forget(resident))
-                limits, threads = resident.plan.limits(resident.grant), resident.options.num_thread
+                threads = resident.options.num_thread or None
                 async with asyncio.timeout(timeout if timeout < math.inf else None):
-                    order = Load(str(profile.weights), profile.label, limits, threads or None)
+                    order = Load(str(profile.weights), profile.label, room, wishes, threads)
                     resident.loaded = loaded = await runner.load(order)
+                resident.placement, resident.had_cards = loaded.placement, bool(room.cards)
+                loaded.notes += hints
         except TimeoutError:
             raise WherryError(
                 f"{profile.label} did not load within {timeout:g} s; raise WHERRY_LOAD_TIMEOUT"
             ) from None
         finally:
             resident.is_leaving = resident.is_leaving or not resident.loaded
-        _log.info(
-            "loaded %s in %.1f s: %d threads, %s, a context of up to %d tokens, up to %s of memory",
-            *(profile.label, time.monotonic() - started, loaded.threads, loaded.isa),
-            *(limits.context, format_size(resident.grant)),
-        )
-
+        seconds = time.monotonic() - started
+        _log.info("loaded %s in %.1f s: %s", profile.label, seconds, _described(loaded, room))
         for note in loaded.notes:
             _log.warning("%s: %s", profile.label, note)
 
@@ -213,23 +218,29 @@ class Residency:
         self._spare = None
         return await Runner.start() if runner.ended.done() else runner
 
-    async def _make_room(self, newcomer: Resident) -> int:
-        plan = newcomer.plan
-        context = newcomer.options.num_ctx or settings.context_length()
+    async def _make_room(self, newcomer: Resident, wishes: Wishes) -> tuple[Room, list[str]]:
+        """Evicts until the newcomer is placed as well as it would be alone. Gives any hints too."""
         while True:
             others = [resident for resident in self._residents if resident.runner]
-            granted = sum(resident.grant for resident in others)
-            total = settings.memory_limit() or machine.available_memory() + sum(
-                min(resident.held_bytes, resident.grant) for resident in others
-            )
-            plan.require(total, newcomer.profile.label)
-            wanted = min(total, max(plan.least_bytes, plan.bytes_for(context or 0)))
-            if total - granted >= wanted and len(others) < (
-                settings.max_loaded_models() or math.inf
-            ):
-                return plan.grant(total - granted, context)
-            victim = min(others, key=Resident.eviction_order)
+            cards, hints = await asyncio.to_thread(usable_cards)
+            budget = Budget(others, cards)
+            asked = newcomer.needs, wishes, newcomer.profile.label
+            newcomer.placement, rivals = budget.offer(*asked)
+            if newcomer.placement and len(others) < (settings.max_loaded_models() or math.inf):
+                return budget.free, hints
+            victim = min(rivals, key=Resident.eviction_order)
             assert victim.runner
             self._evict(victim)
             await asyncio.shield(victim.runner.ended)
             self._forget(victim)
+
+
+def _described(loaded: Loaded, room: Room) -> str:
+    placement = loaded.placement
+    names = {card.index: card.name for card in room.cards}
+    names[HOST] = f"{loaded.threads} threads, {loaded.isa}"
+    parts = [
+        f"{count} layers on {names[device]}, in up to {format_size(placement.grants[device])}"
+        for device, count in Counter(placement.devices).items()
+    ]
+    return "; ".join([*parts, f"a context of up to {placement.limits.context} tokens"])

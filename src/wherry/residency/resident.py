@@ -5,12 +5,18 @@ import math
 import time
 from dataclasses import dataclass
 
+import msgspec
+
 from wherry import settings
+from wherry.backends.placement import Placement
 from wherry.options import Options
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
 from wherry.runner.protocol import Loaded
 from wherry.store.stored import StoredModel
+
+# With the least value of each that asks for something.
+_SET_AT_LOAD = {"num_thread": 1, "num_gpu": 0, "main_gpu": 0}
 
 
 @dataclass(eq=False)
@@ -38,11 +44,12 @@ class Resident:
     loading: asyncio.Task[None]
 
     def __init__(self, profile: Profile, options: Options) -> None:
-        self.profile, self.plan, self.options = profile, profile.plan, options
+        self.profile, self.needs, self.options = profile, profile.needs, options
         # By the key of the model's name.
         self.tenancies: dict[str, Tenancy] = {}
-        # Bytes of the memory budget, from the start of the load until the process has ended.
-        self.grant = 0
+        # What it is granted, from the start of the load until the process has ended.
+        self.placement: Placement | None = None
+        self.had_cards = False
         self.runner: Runner | None = None
         self.loaded: Loaded | None = None
         # It takes no new requests, and ends after its last.
@@ -61,9 +68,16 @@ class Resident:
     def held_bytes(self) -> int:
         return self.runner.held_bytes if self.runner else 0
 
-    @property
-    def most_context(self) -> int:
-        return self.plan.limits(self.grant).context
+    def unmet(self, options: Options) -> list[str]:
+        """Those of the options that only another load could meet."""
+        assert self.loaded
+        own = msgspec.structs.replace(self.options, num_thread=self.loaded.threads)
+        return [
+            name
+            for name, least in _SET_AT_LOAD.items()
+            if least <= getattr(options, name) != getattr(own, name)
+            and (name == "num_thread" or self.had_cards)
+        ]
 
     def eviction_order(self) -> tuple[bool, int, float]:
         expiries = (tenancy.expires for tenancy in self.tenancies.values())

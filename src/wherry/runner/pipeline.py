@@ -6,15 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from wherry.backends.cpu.backend import CpuBackend
-from wherry.engine.engine import Engine, EngineThread
+from wherry import settings
+from wherry.backends.cpu.backend import thread_count
+from wherry.backends.cpu.isa import chosen_isa
+from wherry.backends.loading import load_graph
+from wherry.backends.needs import Needs
+from wherry.backends.placement import place
+from wherry.engine.engine import Engine
 from wherry.engine.sequence import Sequence
+from wherry.engine.thread import EngineThread
 from wherry.errors import WherryError
 from wherry.messages import Failed, Job
 from wherry.models import build_graph
 from wherry.runner.jobs import JobPlanner
+from wherry.runner.protocol import Load, Loaded
 from wherry.runner.writer import Sink
-from wherry.step import Limits
 from wherry.weights.gguf_file import open_gguf
 
 _log = logging.getLogger(__name__)
@@ -45,20 +51,27 @@ class Ticket:
 class Pipeline:
     """Its methods may be called from any thread."""
 
-    def __init__(self, path: Path, label: str, limits: Limits, threads: int | None) -> None:
-        file = open_gguf(path, label)
-        graph = build_graph(file)
-        self.notes = list(graph.notes)
+    def __init__(self, order: Load) -> None:
+        file = open_gguf(Path(order.path), order.label)
+        graph, threads = build_graph(file), thread_count(order.threads)
+        asked = Needs.of(graph, settings.max_parallel()), order.room, order.wishes, order.label
+        context = place(*asked).limits.context
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
-        planner = self._preparers.submit(JobPlanner, file.metadata, graph, limits.context)
-        self.backend = CpuBackend(graph, limits, threads)
+        planner = self._preparers.submit(JobPlanner, file.metadata, graph, context)
+        self._backend, placement = load_graph(graph, *asked, threads)
+        limits = placement.limits
         try:
             self._planner = planner.result()
+            if limits.context != context:
+                self._planner = JobPlanner(file.metadata, graph, limits.context)
         except BaseException:
-            self.backend.close()
+            self._backend.close()
             raise
-        self._engine = EngineThread(partial(Engine.for_graph, self.backend, graph, limits))
+        self.loaded = Loaded(
+            threads, chosen_isa().name, placement, [*graph.notes, *placement.notes]
+        )
+        self._engine = EngineThread(partial(Engine.for_graph, self._backend, graph, limits))
 
     def submit(self, job: Job, sink: Sink) -> Ticket:
         """`sink` is called from other threads, and must not block."""
@@ -69,7 +82,7 @@ class Pipeline:
     def close(self) -> None:
         self._preparers.shutdown()
         self._engine.close()
-        self.backend.close()
+        self._backend.close()
 
     def _prepare(self, job: Job, sink: Sink, ticket: Ticket) -> None:
         try:

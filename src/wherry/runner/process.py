@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import BinaryIO
 
 from wherry.errors import WherryError
@@ -21,7 +20,6 @@ from wherry.runner.protocol import (
     Answer,
     Cancel,
     Load,
-    Loaded,
     Order,
     Submit,
     decode_order,
@@ -59,7 +57,7 @@ class _Runner:
         # A load makes many objects that last, and collections would only walk over them.
         gc.disable()
         try:
-            self._pipeline = Pipeline(Path(order.path), order.label, order.limits, order.threads)
+            self._pipeline = Pipeline(order)
         except Exception as error:
             if not isinstance(error, WherryError):
                 _log.exception("the model could not be loaded")
@@ -67,10 +65,7 @@ class _Runner:
         else:
             gc.freeze()
             gc.enable()
-            backend = self._pipeline.backend
-            self._answers.put(
-                (LOAD_ID, Loaded(backend.threads, backend.isa.name, self._pipeline.notes))
-            )
+            self._answers.put((LOAD_ID, self._pipeline.loaded))
 
     def _answer(self, id: int, event: Event) -> None:
         self._answers.put((id, event))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from wherry import settings
+from wherry.backends.needs import Needs
 from wherry.errors import ModelFileError, RequestError
-from wherry.graph.memory import MemoryPlan, plan_memory
 from wherry.messages import Json, Message, Request
 from wherry.models import build_graph
 from wherry.options import Options, resolve_options
@@ -26,7 +26,7 @@ class _Header(NamedTuple):
     embeds: bool
     jinja: JinjaSource | None
     # Or why the model cannot run. It can still be shown, copied and pushed.
-    plan: MemoryPlan | str
+    needs: Needs | str
 
 
 @lru_cache(maxsize=64)
@@ -36,8 +36,8 @@ def _read_header(path: Path, version: int, label: str) -> _Header:
     embeds = "pooling_type" in file.metadata.under(file.architecture)
     try:
         graph = build_graph(file)
-        plan = plan_memory(graph, settings.max_parallel())
-        return _Header(graph.pooling is not None, JinjaSource.of(file.metadata), plan)
+        needs = Needs.of(graph, settings.max_parallel())
+        return _Header(graph.pooling is not None, JinjaSource.of(file.metadata), needs)
     except ModelFileError as error:
         return _Header(embeds, None, str(error))
 
@@ -74,15 +74,19 @@ class Profile:
         return _read_header(self.weights, self.weights.stat().st_mtime_ns, self.label)
 
     @property
-    def plan(self) -> MemoryPlan:
+    def needs(self) -> Needs:
+        self.require_runnable()
+        assert isinstance(self._header.needs, Needs)
+        return self._header.needs
+
+    def require_runnable(self) -> None:
         if self.has_adapter:
             raise RequestError(
                 f"{self.label} has an adapter, and adapters are not supported yet; "
                 "use a model that has it merged in"
             )
-        if isinstance(self._header.plan, str):
-            raise ModelFileError(self._header.plan)
-        return self._header.plan
+        if isinstance(self._header.needs, str):
+            raise ModelFileError(self._header.needs)
 
     @property
     def capabilities(self) -> list[str]:

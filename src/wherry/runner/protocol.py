@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
+from wherry.backends.placement import Placement, Room, Wishes
 from wherry.messages import Event, Job
-from wherry.step import Limits
 
 HEADER_BYTES = 4
 # The id under which a load is answered.
@@ -17,7 +17,8 @@ class Load(msgspec.Struct, tag=True):
 
     path: str
     label: str
-    limits: Limits
+    room: Room
+    wishes: Wishes
     threads: int | None
 
 
@@ -33,6 +34,7 @@ class Cancel(msgspec.Struct, tag=True):
 class Loaded(msgspec.Struct, tag=True):
     threads: int
     isa: str
+    placement: Placement
     notes: list[str]
 
 

@@ -191,15 +191,15 @@ IQ4_XS = BlockFormat(
 )
 
 # The 4-bit floats, doubled to make them whole.
-_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 MXFP4 = BlockFormat(
     *("MXFP4", 39, 32, 17),
-    codes=_looked_up(_field(32, _slices(1, 4, 16)), _E2M1),
+    codes=_looked_up(_field(32, _slices(1, 4, 16)), E2M1),
     scales=(Real(0, "e8m0"),),
 )
 NVFP4 = BlockFormat(
     *("NVFP4", 40, 64, 36),
-    codes=_looked_up(_field(64, _slices(4, 4, 8)), _E2M1),
+    codes=_looked_up(_field(64, _slices(4, 4, 8)), E2M1),
     scales=tuple(Real(byte, "e4m3") for byte in range(4)),
 )
 

@@ -50,13 +50,18 @@ async def ps(exchange: Exchange) -> Json:
     entries = []
     for resident, tenancy in exchange.residency.loaded():
         expires = min(tenancy.expires, datetime.now().timestamp() + _FOREVER_SECONDS)
+        assert resident.loaded
+        placement = resident.loaded.placement
         entries.append(
             _entry(tenancy.model)
             | {
-                "size": resident.held_bytes,
-                "size_vram": 0,
+                # Clients compare the two, so on a GPU both count only the model's own bytes.
+                "size": sum(placement.grants.values())
+                if placement.card_bytes
+                else resident.held_bytes,
+                "size_vram": placement.card_bytes,
                 "expires_at": datetime.fromtimestamp(expires).astimezone().isoformat(),
-                "context_length": context_for(tenancy.options, resident.most_context),
+                "context_length": context_for(tenancy.options, placement.limits.context),
             }
         )
     return {"models": entries}

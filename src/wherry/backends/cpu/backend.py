@@ -1,44 +1,73 @@
-"""Runs a graph on this machine's processor."""
+"""Runs a graph, or some stages of one, on this machine's processor."""
+
+from collections.abc import Sequence
 
 from wherry import machine, settings
+from wherry.backends.batch import Batch
 from wherry.backends.cpu.inputs import float_rows
 from wherry.backends.cpu.isa import Isa, chosen_isa
 from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.team import Team
 from wherry.backends.cpu.weights import load_matrices
-from wherry.graph.ops import Graph, Linear
+from wherry.graph.ops import Graph, Linear, Tensor
+from wherry.graph.stages import Stage
 from wherry.step import CopyPage, Floats, Limits, Step
+
+
+def thread_count(wanted: int | None) -> int:
+    return wanted or settings.threads() or machine.usable_cores()
 
 
 class CpuBackend:
     def __init__(
-        self, graph: Graph, limits: Limits, threads: int | None = None, isa: Isa | None = None
+        self,
+        graph: Graph,
+        limits: Limits,
+        threads: int | None = None,
+        isa: Isa | None = None,
+        stages: Sequence[Stage] = (),
     ) -> None:
-        self.isa = isa or chosen_isa()
-        self.threads = threads or settings.threads() or machine.usable_cores()
-        self._team = Team(self.isa, self.threads)
+        isa, threads = isa or chosen_isa(), thread_count(threads)
+        self._graph, self._limits = graph, limits
+        self._stages = stages or [Stage(0, graph.ops)]
+        self._team = Team(isa, threads)
         try:
-            weights = (op.weight for op in graph.ops if isinstance(op, Linear))
-            matrices = load_matrices(weights, self.isa, self._team)
-            self._lowered = Lowering(graph, limits, self.isa, matrices, self.threads)
+            weights = (op.weight for s in self._stages for op in s.ops if isinstance(op, Linear))
+            matrices = load_matrices(weights, isa, self._team)
+            self._lowered = Lowering(graph, self._stages, limits, isa, matrices, threads)
         except BaseException:
             self._team.close()
             raise
-        self._output = float_rows(self._lowered.buffers[graph.output], graph.output.width)
-        self._output_count = 0
 
     def submit(self, step: Step) -> None:
+        self.begin(Batch(step, self._graph, self._limits))
+        self.run(self._stages[0])
+
+    def collect(self) -> Floats:
+        return self._rows(self._graph.output)
+
+    def close(self) -> None:
+        self._team.close()
+
+    def begin(self, batch: Batch) -> None:
         inputs = self._lowered.inputs
-        for edit in step.edits:
+        for edit in batch.step.edits:
             if isinstance(edit, CopyPage):
                 inputs.groups[edit.group].copy(edit.source, edit.target)
             else:
                 inputs.groups[edit.group].discard(edit.page)
-        self._output_count = inputs.write(step)
-        self._team.play(self._lowered.tape)
+        inputs.write(batch)
+        self._batch = batch
 
-    def collect(self) -> Floats:
-        return self._output[: self._output_count]
+    def run(self, stage: Stage) -> None:
+        self._team.play(self._lowered.tapes[stage])
 
-    def close(self) -> None:
-        self._team.close()
+    def read(self, tensor: Tensor) -> Floats:
+        return self._rows(tensor).copy()
+
+    def write(self, tensor: Tensor, rows: Floats) -> None:
+        self._rows(tensor)[:] = rows
+
+    def _rows(self, tensor: Tensor) -> Floats:
+        rows = float_rows(self._lowered.buffers[tensor], tensor.width)
+        return rows[: self._batch.count(tensor.rows)]

@@ -1,6 +1,6 @@
 """Turns a graph's ops into kernel calls on fixed buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
 from wherry.graph.memory import row_capacity, share_buffers
 from wherry.graph.ops import Graph, Op, Rotation, Rows, Tensor
+from wherry.graph.stages import Stage, page_layout
 from wherry.step import Limits, SlidingWindow
 from wherry.units import ceil_div, round_up
 from wherry.weights.tensor import Bytes, Weight
@@ -33,14 +34,22 @@ _UNBOUNDED = 1 << 31
 
 class Lowering:
     def __init__(
-        self, graph: Graph, limits: Limits, isa: Isa, matrices: dict[Weight, Matrix], threads: int
+        self,
+        graph: Graph,
+        stages: Sequence[Stage],
+        limits: Limits,
+        isa: Isa,
+        matrices: dict[Weight, Matrix],
+        threads: int,
     ) -> None:
         self._graph, self._limits, self._isa, self._matrices = graph, limits, isa, matrices
-        shapes = {_heads(op) for op in graph.ops if isinstance(op, ops.Attention)}
+        own = [op for stage in stages for op in stage.ops]
+        self._layout = page_layout(graph, own)
+        shapes = {_heads(op) for op in own if isinstance(op, ops.Attention)}
         span_tokens = min((heads.span_tokens for heads in shapes), default=1)
         fewest_heads = min((heads.count for heads in shapes), default=1)
         self.inputs = StepInputs(
-            graph, limits, span_tokens, ceil_div(2 * threads - 1, fewest_heads)
+            graph, self._layout, limits, span_tokens, ceil_div(2 * threads - 1, fewest_heads)
         )
         partials = SPLIT_TOKENS * ceil_div(limits.context, SEGMENT)
         self._partials = {
@@ -56,9 +65,13 @@ class Lowering:
         # For each shape of tiles, their buffer and the tensor that it holds at present.
         self._tiles: dict[tuple[Activations, int], Memory] = {}
         self._tiled: dict[Memory, Tensor] = {}
-        for op in graph.ops:
+        self.tapes = {stage: self._tape(stage) for stage in stages}
+
+    def _tape(self, stage: Stage) -> Tape:
+        self._calls = []
+        for op in stage.ops:
             self._lower(op)
-        self.tape = Tape(self._calls)
+        return Tape(self._calls)
 
     def _lower(self, op: Op) -> None:
         inputs, width = self.inputs, op.out.width
@@ -142,14 +155,14 @@ class Lowering:
         return self._angles[rotation]
 
     def _attention(self, op: ops.Attention) -> None:
-        heads, place = _heads(op), self._graph.cache_places[op.cache]
-        group, retention = self.inputs.groups[place.group], op.cache.retention
+        heads, retention = _heads(op), op.cache.retention
+        group = self.inputs.groups[self._graph.group_of(op.cache)]
         paging: dict[str, Argument] = {
             "spans": self.inputs.spans,
             "span_count": self.inputs.span_count.memory,
             "table_starts": group.table_starts,
             "tables": group.tables,
-            "cache_offset": place.offset,
+            "cache_offset": self._layout.offsets[op.cache],
             "page_stride": group.stride,
         }
         work = Work(self.inputs.span_count, heads.count)

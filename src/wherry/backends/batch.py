@@ -1,0 +1,72 @@
+"""A step as flat lists. Every index is checked here, before a kernel can see it."""
+
+from collections.abc import Iterator
+
+from wherry.graph.ops import Graph, Rows
+from wherry.step import PAGE_TOKENS, CacheGroup, Chunk, Limits, SlidingWindow, Step
+from wherry.units import ceil_div
+
+
+class Batch:
+    def __init__(self, step: Step, graph: Graph, limits: Limits) -> None:
+        self.step = step
+        self.ids: list[int] = []
+        self.positions: list[int] = []
+        self.is_given: list[int] = []
+        # The tokens whose output is wanted.
+        self.outputs: list[int] = []
+        for chunk in step.chunks:
+            count = len(chunk.tokens)
+            _require(0 <= chunk.outputs <= count and chunk.start >= 0, "an impossible chunk")
+            self.ids += chunk.tokens
+            self.positions += chunk.positions or range(chunk.start, chunk.start + count)
+            self.is_given += [chunk.embeddings is not None] * count
+            self.outputs += range(len(self.ids) - chunk.outputs, len(self.ids))
+        _require(
+            0 < len(self.ids) == len(self.positions) <= limits.step_tokens, "a bad token count"
+        )
+        self.longest = max(chunk.start + len(chunk.tokens) for chunk in step.chunks)
+        _require(len(step.chunks) <= limits.sequences, "too many sequences")
+        _require(len(self.outputs) <= limits.step_outputs, "too many outputs")
+        _require(self.longest <= limits.context, "a sequence that is too long")
+        check_tokens(self.ids, graph)
+        _require(_are_below(self.positions, graph.context_length), "a bad position")
+        # For each group: the chunks' pages end to end, and where each chunk's page 0 would be.
+        self.tables = [self._tables(n, group, limits) for n, group in enumerate(graph.cache_groups)]
+
+    def count(self, rows: Rows) -> int:
+        return len(self.ids if rows is Rows.TOKENS else self.outputs)
+
+    def chunks(self) -> Iterator[tuple[int, Chunk]]:
+        """With the row of each one's first token."""
+        row = 0
+        for chunk in self.step.chunks:
+            yield row, chunk
+            row += len(chunk.tokens)
+
+    def _tables(self, n: int, group: CacheGroup, limits: Limits) -> tuple[list[int], list[int]]:
+        joined: list[int] = []
+        starts: list[int] = []
+        for chunk in self.step.chunks:
+            (first, pages), retention = chunk.tables[n], group.retention
+            begin = retention.first_page(chunk.start) if isinstance(retention, SlidingWindow) else 0
+            end = ceil_div(chunk.start + len(chunk.tokens), PAGE_TOKENS)
+            is_covered = first <= begin and end <= first + len(pages)
+            _require(is_covered, "a page table that does not cover its tokens")
+            starts.append(len(joined) - first)
+            joined += pages[: end - first]
+        _require(_are_below(joined, group.pages_within(limits)), "an unknown page")
+        return joined, starts
+
+
+def check_tokens(ids: list[int], graph: Graph) -> None:
+    _require(_are_below(ids, graph.vocabulary_size), "an unknown token")
+
+
+def _are_below(numbers: list[int], end: int) -> bool:
+    return min(numbers) >= 0 and max(numbers) < end
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(f"the step has {fault}")

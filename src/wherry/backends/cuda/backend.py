@@ -1,0 +1,155 @@
+"""Runs a graph, or some stages of one, on one card."""
+
+import gc
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from wherry.backends.batch import Batch, check_tokens
+from wherry.backends.cuda.cards import Card, CardFullError
+from wherry.backends.cuda.device import Launch, launch_all, open_device
+from wherry.backends.cuda.inputs import Shape
+from wherry.backends.cuda.lowering import Lowering
+from wherry.backends.cuda.shortlists import Shortlister
+from wherry.graph.ops import Graph, Rows, Tensor
+from wherry.graph.stages import Stage
+from wherry.step import Floats, Limits, Outputs, Step
+from wherry.units import power_of_two
+
+# A recording takes some of the card's memory.
+_MOST_RECORDED_SHAPES = 48
+
+
+class CudaBackend:
+    def __init__(
+        self, graph: Graph, limits: Limits, card: Card, stages: Sequence[Stage] = ()
+    ) -> None:
+        self._graph, self._limits = graph, limits
+        self._stages = stages or [Stage(0, graph.ops)]
+        self._shortlister: Shortlister | None = None
+        self._foreseen: tuple[Batch, Shape] | None = None
+        # The least recently used comes first.
+        self._recordings: OrderedDict[Shape, dict[Stage, Callable[[], None]]] = OrderedDict()
+        if not self._try_to_load(card):
+            # Only now that the error is gone do its frames let go of their memory.
+            vars(self).clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+            raise CardFullError(card)
+
+    def submit(self, step: Step) -> None:
+        foreseen, self._foreseen = self._foreseen, None
+        with self._device.in_use():
+            if foreseen and foreseen[0].step is step:
+                self._batch, self._shape = foreseen
+                ids = [token for chunk in step.chunks for token in chunk.tokens]
+                check_tokens(ids, self._graph)
+                self._lowered.inputs.set_ids(ids)
+                self._send()
+            else:
+                self.begin(Batch(step, self._graph, self._limits))
+            self.run(self._stages[0])
+
+    def foresee(self, step: Step) -> None:
+        batch = Batch(step, self._graph, self._limits)
+        self._foreseen = batch, self._lowered.inputs.fill(batch, self._lowered.arena)
+
+    def collect(self) -> Outputs:
+        self._wait()
+        if self._shortlister:
+            return self._shortlister.lists(self._batch.count(Rows.OUTPUTS), self._whole_row)
+        return self.read(self._graph.output)
+
+    def close(self) -> None:
+        with self._device.in_use():
+            self._device.mark()()
+            self._recordings.clear()
+            self._shortlister = None
+            self._lowered.close()
+            del self._lowered
+            self._device.release_spare_memory()
+
+    def begin(self, batch: Batch) -> None:
+        lowered = self._lowered
+        with self._device.in_use():
+            for edit in batch.step.edits:
+                lowered.arena.apply(edit)
+            self._batch, self._shape = batch, lowered.inputs.fill(batch, lowered.arena)
+            for row, chunk in batch.chunks():
+                if chunk.embeddings is not None:
+                    lowered.given[row : row + len(chunk.tokens)] = torch.tensor(chunk.embeddings)
+            self._send()
+
+    def run(self, stage: Stage) -> None:
+        with self._device.in_use():
+            recordings = self._recordings[self._shape]
+            if self._is_new_shape:
+                launch_all(self.launches(stage, self._shape))
+            else:
+                if stage not in recordings:
+                    recordings[stage] = self._device.record(self.launches(stage, self._shape))
+                recordings[stage]()
+            if self._shortlister and stage is self._stages[-1]:
+                self._shortlister.fetch(self._batch.count(Rows.OUTPUTS))
+            self._wait = self._device.mark()
+
+    def read(self, tensor: Tensor) -> Floats:
+        with self._device.in_use():
+            return self._rows(tensor).to("cpu", copy=True).numpy()
+
+    def write(self, tensor: Tensor, rows: Floats) -> None:
+        with self._device.in_use():
+            self._rows(tensor).copy_(torch.from_numpy(rows))
+
+    def launches(self, stage: Stage, shape: Shape) -> list[Launch]:
+        launches = self._lowered.launches(stage, shape)
+        if self._shortlister and stage is self._stages[-1]:
+            launches += self._shortlister.launches(shape.outputs)
+        return launches
+
+    def every_launch(self) -> Iterator[Launch]:
+        """Enough of them to need every kernel that any step can."""
+        most = power_of_two(self._limits.step_tokens)
+        for tokens in (1 << n for n in range(3, max(4, most.bit_length()))):
+            shape = Shape(tokens, min(tokens, power_of_two(self._limits.step_outputs)), (1, 1))
+            for stage in self._stages:
+                yield from self.launches(stage, shape)
+
+    def _try_to_load(self, card: Card) -> bool:
+        try:
+            self._load(card)
+        except RuntimeError as error:
+            # PyTorch's allocator, the driver and Triton each raise a kind of their own.
+            if "out of memory" not in str(error).lower():
+                raise
+            return False
+        return True
+
+    def _load(self, card: Card) -> None:
+        graph = self._graph
+        self._device = device = open_device(card)
+        with device.in_use():
+            self._lowered = lowered = Lowering(graph, self._stages, self._limits, device)
+            if self._stages[-1].ops[-1] is graph.ops[-1] and graph.gives_logits:
+                logits = lowered.buffers.wide(graph.output)
+                self._shortlister = Shortlister(logits, lowered.inputs[Rows.OUTPUTS], device)
+            device.compile(list(self.every_launch()))
+            self._wait = device.mark()
+            self._wait()
+            device.release_spare_memory()
+
+    def _send(self) -> None:
+        """A shape is recorded when it comes again, since many that prompts have never do."""
+        self._lowered.inputs.send()
+        self._is_new_shape = self._shape not in self._recordings
+        self._recordings[self._shape] = self._recordings.pop(self._shape, {})
+        if len(self._recordings) > _MOST_RECORDED_SHAPES:
+            self._recordings.popitem(last=False)
+
+    def _whole_row(self, row: int) -> Floats:
+        with self._device.in_use():
+            return self._rows(self._graph.output)[row].to("cpu", copy=True).numpy()
+
+    def _rows(self, tensor: Tensor) -> torch.Tensor:
+        return self._lowered.buffers.wide(tensor)[0][: self._batch.count(tensor.rows)]

@@ -1,0 +1,145 @@
+"""All that differs between a real card and Triton's interpreter."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+import triton
+
+from wherry import machine, settings
+from wherry.backends.cuda.cards import Card, CardError, is_interpreted
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, object]
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](**self.arguments)
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(grid=self.grid, **self.arguments)
+
+
+class Device(Protocol):
+    card: Card
+    place: torch.device
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """A context within which this thread's work goes to the device, in order."""
+
+    def pinned(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that the device can copy while the host does other work."""
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a function that waits for all of the work so far."""
+
+    def compile(self, launches: Sequence[Launch]) -> None: ...
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """Gives a function that launches all of them."""
+
+    def release_spare_memory(self) -> None: ...
+
+
+def open_device(card: Card) -> Device:
+    return Interpreter(card) if is_interpreted() else Gpu(card)
+
+
+def launch_all(launches: Sequence[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
+class Gpu:
+    # PyTorch lets a process record one graph at a time.
+    _recording = threading.Lock()
+
+    def __init__(self, card: Card) -> None:
+        if not torch.cuda.is_available():
+            raise CardError(
+                f"PyTorch {torch.__version__} cannot use it; install a build of PyTorch for the "
+                "version of CUDA that nvidia-smi shows"
+            )
+        self.card, self.place = card, torch.device("cuda", card.index)
+        self._stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
+        if "TRITON_CACHE_DIR" not in os.environ:
+            triton.knobs.cache.dir = str(settings.cache_folder() / "triton")
+        try:
+            with self.in_use():
+                triton.runtime.driver.active.get_current_target()
+        except Exception as error:
+            raise CardError(
+                f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
+            ) from None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with torch.cuda.device(self.place), torch.cuda.stream(self._stream):
+            yield
+
+    def pinned(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, pin_memory=True)
+
+    def mark(self) -> Callable[[], None]:
+        wait: Callable[[], None] = self._stream.record_event().synchronize
+        return wait
+
+    def compile(self, launches: Sequence[Launch]) -> None:
+        compile_together(launches)
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with self._recording:
+            # Other threads may be loading another model meanwhile.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                launch_all(launches)
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+    def release_spare_memory(self) -> None:
+        torch.cuda.empty_cache()
+
+
+def compile_together(launches: Sequence[Launch]) -> None:
+    with ThreadPoolExecutor(machine.usable_cores()) as pool, triton.AsyncCompileMode(pool):
+        for launch in launches:
+            launch.compile()
+
+
+class Interpreter:
+    # It patches Triton's language while a kernel runs, for every thread.
+    _turn = threading.RLock()
+
+    def __init__(self, card: Card) -> None:
+        self.card, self.place = card, torch.device("cpu")
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        # Lanes that are masked off compute with whatever they hold.
+        with self._turn, np.errstate(all="ignore"):
+            yield
+
+    def pinned(self, count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype)
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None
+
+    def compile(self, launches: Sequence[Launch]) -> None:
+        """It runs their source."""
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        return partial(launch_all, launches)
+
+    def release_spare_memory(self) -> None:
+        """The host's allocator keeps none."""

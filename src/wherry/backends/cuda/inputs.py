@@ -1,0 +1,115 @@
+"""A step as one array of integers, which reaches the card in one copy."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from wherry.backends.batch import Batch
+from wherry.backends.cuda.arena import Arena
+from wherry.backends.cuda.device import Device
+from wherry.graph.ops import Rows
+from wherry.step import PAGE_TOKENS, Limits
+from wherry.units import ceil_div, power_of_two, round_up
+
+# Its first row, its length, its first index in the cache, the end of its chunk, and where its
+# page table starts. One that is not in use has no length.
+SPAN_FIELDS = 5
+_FEWEST_ROWS = 8
+
+
+class Shape(NamedTuple):
+    """A step's counts, rounded up. Steps of one shape launch the same kernels on the same grids."""
+
+    tokens: int
+    outputs: int
+    # Of streams, and of prompts.
+    spans: tuple[int, int]
+
+    def count(self, rows: Rows) -> int:
+        return self.tokens if rows is Rows.TOKENS else self.outputs
+
+
+class StepInputs:
+    def __init__(
+        self, limits: Limits, groups: int, span_tokens: tuple[int, int], device: Device
+    ) -> None:
+        """A chunk is one short span if it fits in one, and else is cut into long spans."""
+        self._groups, self._span_tokens = groups, span_tokens
+        most_spans = limits.sequences, limits.sequences + limits.step_tokens // span_tokens[1]
+        sizes: dict[Hashable, int] = dict.fromkeys(Rows, 1) | {"outputs": limits.step_outputs}
+        sizes |= dict.fromkeys(("ids", "positions", "is_given", "slots"), limits.step_tokens)
+        for group in range(groups):
+            sizes["pages", group] = limits.step_tokens
+            for kind, count in enumerate(most_spans):
+                sizes["spans", group, kind] = power_of_two(count) * SPAN_FIELDS
+        # They come last, since only the part that is in use is copied.
+        sizes["tables"] = groups * limits.sequences * ceil_div(limits.context, PAGE_TOKENS)
+        self._places: dict[Hashable, slice] = {}
+        end = 0
+        for name, size in sizes.items():
+            # Triton compiles anew for an address that is not a multiple of 16.
+            self._places[name], end = slice(end, end + size), round_up(end + size + 1, 4)
+        self._on_card = torch.zeros(end, dtype=torch.int32, device=device.place)
+        # One may still be on its way to the card while the other is filled.
+        self._filling, self._sent = (device.pinned(end, torch.int32) for _ in range(2))
+        self._length = 0
+
+    def __getitem__(self, name: Hashable) -> torch.Tensor:
+        return self._on_card[self._places[name]]
+
+    def fill(self, batch: Batch, arena: Arena) -> Shape:
+        self._array = self._filling.numpy()
+        self._length = self._places["tables"].start
+        self._array[: self._length] = 0
+        for rows in Rows:
+            self._put(rows, [batch.count(rows)])
+        self.set_ids(batch.ids)
+        self._put("positions", batch.positions)
+        self._put("is_given", batch.is_given)
+        self._put("outputs", batch.outputs)
+        chunks = batch.step.chunks
+        indexes = np.array([n for c in chunks for n in range(c.start, c.start + len(c.tokens))])
+        self._put("slots", indexes % PAGE_TOKENS)
+        spans = self._spans(batch)
+        for group, (pages, starts) in enumerate(batch.tables):
+            table = arena.places(group, pages)
+            own_starts = np.repeat(starts, [len(chunk.tokens) for chunk in chunks])
+            self._put(("pages", group), table[own_starts + indexes // PAGE_TOKENS])
+            before = self._length - self._places["tables"].start
+            for kind, listed in enumerate(spans):
+                fields = [n for *span, chunk in listed for n in (*span, before + starts[chunk])]
+                self._put(("spans", group, kind), fields)
+            self._array[self._length : self._length + len(table)] = table
+            self._length += len(table)
+        tokens, outputs = (_rounded(batch.count(rows), _FEWEST_ROWS) for rows in Rows)
+        return Shape(tokens, outputs, (_rounded(len(spans[0])), _rounded(len(spans[1]))))
+
+    def set_ids(self, ids: list[int]) -> None:
+        self._put("ids", ids)
+
+    def send(self) -> None:
+        self._on_card[: self._length].copy_(self._filling[: self._length], non_blocking=True)
+        self._filling, self._sent = self._sent, self._filling
+
+    def _spans(self, batch: Batch) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """Each ends with the number of its chunk."""
+        spans: tuple[list[tuple[int, ...]], list[tuple[int, ...]]] = [], []
+        for n, (row, chunk) in enumerate(batch.chunks()):
+            count = len(chunk.tokens)
+            kind = count > self._span_tokens[0]
+            # The latest spans have the most keys, so they start first.
+            for at in reversed(range(0, count, self._span_tokens[kind])):
+                length = min(self._span_tokens[kind], count - at)
+                spans[kind].append((row + at, length, chunk.start + at, chunk.start + count, n))
+        return spans
+
+    def _put(self, name: Hashable, values: ArrayLike) -> None:
+        numbers = np.asarray(values, np.int32)
+        self._array[self._places[name]][: len(numbers)] = numbers
+
+
+def _rounded(count: int, least: int = 1) -> int:
+    return count and power_of_two(count, least)

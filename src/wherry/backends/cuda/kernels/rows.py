@@ -1,0 +1,90 @@
+"""Kernels in which a token's row depends on no other."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from wherry.backends.cuda.kernels.values import activated, get, inverse_rms, own_tokens, put
+
+_TURN = tl.constexpr(math.tau)
+
+
+@triton.jit(do_not_specialize=["size"])
+def norm(
+    out: tl.tuple,
+    x: tl.tuple,
+    gain: tl.tensor,
+    bias: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    epsilon: tl.tensor,
+    IS_CENTRED: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Each `size` values of a row are normalized by themselves. Layer norm is the centred kind."""
+    token, is_token = own_tokens(count, TOKENS)
+    at = tl.arange(0, COLUMNS)
+    column, mask = tl.program_id(1) * size + at, is_token & (at < size)
+    values = get(x, token, column, mask)
+    if IS_CENTRED:
+        values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / size, 0.0)
+    values *= inverse_rms(values, size, epsilon) * tl.load(gain + at, at < size, other=0.0)
+    if IS_CENTRED:
+        values += tl.load(bias + at, at < size, other=0.0)
+    put(out, token, column, values, mask)
+
+
+@triton.jit(do_not_specialize=["width", "activation"])
+def combine(
+    out: tl.tuple,
+    x: tl.tuple,
+    other: tl.tuple,
+    sources: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    activation: tl.tensor,
+    HOW: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The rows of `x` that `sources` names, perhaps activated, and "plus" or "times" another's."""
+    token, is_token = own_tokens(count, TOKENS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    mask = is_token & (column < width)
+    values = get(x, tl.load(sources + token, is_token, other=0), column, mask)
+    if activation != 0:
+        values = activated(values, activation)
+    if HOW == "plus":
+        values += get(other, token, column, mask)
+    if HOW == "times":
+        values *= get(other, token, column, mask)
+    put(out, token, column, values, mask)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def angles(
+    out: tl.tuple,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    count: tl.tensor,
+    pairs: tl.tensor,
+    gain: tl.tensor,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """For each token, the cosines of its pairs and then their sines."""
+    token, is_token = own_tokens(count, TOKENS)
+    pair = tl.arange(0, COLUMNS)
+    position = tl.load(positions + token, is_token, other=0).to(tl.float32)
+    angle = (position * tl.load(frequencies + pair, pair < pairs, other=0.0)).to(tl.float64)
+    turn = tl.full((), _TURN, tl.float64)
+    x = (angle - tl.floor(angle / turn + 0.5) * turn).to(tl.float32)
+    # The library's cosine keeps a table on the stack. Within half a turn, the series is as good.
+    cos, sin = tl.full(x.shape, 1.0, tl.float32), tl.full(x.shape, 1.0, tl.float32)
+    for n in tl.static_range(18, 0, -2):
+        cos = 1 - cos * x * x * (1 / (n * (n - 1)))
+        sin = 1 - sin * x * x * (1 / (n * (n + 1)))
+    put(out, token, pair, cos * gain, is_token & (pair < pairs))
+    put(out, token, pairs + pair, sin * x * gain, is_token & (pair < pairs))

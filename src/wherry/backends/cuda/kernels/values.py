@@ -1,0 +1,67 @@
+"""Arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from wherry.backends.cuda import packing
+
+STRIP = tl.constexpr(packing.STRIP)
+NARROWING = tl.constexpr(packing.NARROWING)
+# Lower than any score. Infinity would give NaN where two of them are subtracted.
+HIDDEN = tl.constexpr(-1e30)
+ACTIVATIONS = (None, "silu", "gelu")
+_SILU = tl.constexpr(ACTIVATIONS.index("silu"))
+
+
+@triton.jit
+def to_half(values: tl.tensor) -> tl.tensor:
+    return tl.clamp(values, -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+
+
+@triton.jit
+def put(
+    buffer: tl.tuple, token: tl.tensor, column: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
+    if buffer[0].dtype.element_ty == tl.float16:
+        values = to_half(values * (1 / NARROWING))
+    tl.store(_places(buffer, token, column), values, mask)
+
+
+@triton.jit
+def get(buffer: tl.tuple, token: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    values = tl.load(_places(buffer, token, column), mask, other=0.0).to(tl.float32)
+    if buffer[0].dtype.element_ty == tl.float16:
+        values *= NARROWING
+    return values
+
+
+@triton.jit
+def _places(buffer: tl.tuple, token: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """A wide buffer goes row by row. A narrow one goes strip by strip, as a product reads it."""
+    start, stride = buffer
+    if start.dtype.element_ty == tl.float16:
+        places = start + column // STRIP * stride + token * STRIP + column % STRIP
+    else:
+        places = start + token * stride + column
+    return places
+
+
+@triton.jit
+def own_tokens(count: tl.tensor, TOKENS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows of the step, as a column, and which of them there are."""
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    return token, token < tl.load(count)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, size: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + epsilon)
+
+
+@triton.jit
+def activated(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
+    if kind == _SILU:
+        gate = tl.sigmoid(tl.maximum(x, -80.0))
+    else:
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    return x * gate

@@ -1,0 +1,154 @@
+"""Decides which device runs each layer, and how large the cache is. It touches no device."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+
+from wherry import settings
+from wherry.backends.cuda.cards import Card
+from wherry.backends.needs import CUDA_RUNTIME_BYTES, RUNTIME_BYTES, Cost, Needs, Stepping
+from wherry.errors import NoRoomError, RequestError
+from wherry.options import Options
+from wherry.step import Limits
+from wherry.units import format_size
+
+# The processor's number, among those of the cards.
+HOST = -1
+# A model that cannot hold this much of its context is not worth loading.
+_LEAST_CONTEXT = 2048
+# A model runs whole on cards if this much of its context fits beside it.
+_WHOLE_CONTEXT = 4096
+# A card's memory is taken at load. A split leaves room for this much, and so does any placement
+# on a card that can.
+_USUAL_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class Room:
+    host_bytes: int
+    cards: tuple[Card, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wishes:
+    # Each is None if the user has left it open.
+    context: int | None = None
+    layers_on_cards: int | None = None
+    main_card: int | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> "Wishes":
+        layers, main = (None if n < 0 else n for n in (options.num_gpu, options.main_gpu))
+        return cls(options.num_ctx or settings.context_length(), layers, main)
+
+
+@dataclass(frozen=True)
+class Placement:
+    # For each layer.
+    devices: tuple[int, ...]
+    limits: Limits
+    # The bytes that each device gives to its layers, their workspace and their part of the cache.
+    grants: dict[int, int]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def layers_on_cards(self) -> int:
+        return len(self.devices) - self.devices.count(HOST)
+
+    @property
+    def card_bytes(self) -> int:
+        return sum(self.grants.values()) - self.grants[HOST]
+
+    @property
+    def host_bytes(self) -> int:
+        return self.grants[HOST] + _runtime_bytes(self.devices)
+
+
+def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
+    devices = _devices(needs, _in_order(room.cards, wishes.main_card), wishes)
+    stepping = needs.host_stepping if HOST in devices else needs.card_stepping
+    free = {card.index: card.free_bytes for card in room.cards if card.index in devices}
+    free[HOST] = room.host_bytes - _runtime_bytes(devices)
+    costs = {device: _cost(needs, devices, device, stepping) for device in free}
+    least = needs.cache_bytes(_LEAST_CONTEXT, stepping)
+    if costs[HOST].total(least) > free[HOST]:
+        raise NoRoomError(
+            f"{label} needs {format_size(costs[HOST].total(least) + _runtime_bytes(devices))} of "
+            f"memory and only {format_size(room.host_bytes)} is available; use a smaller model or "
+            "quantization, or free some memory"
+        )
+    spare = min(cost.cache_within(free[d]) for d, cost in costs.items() if d in devices)
+    context = max(wishes.context or 0, _USUAL_CONTEXT if len(free) > 1 else _LEAST_CONTEXT)
+    # Unless the context needs it, half of what is spare stays free for other models.
+    wanted = max(min(needs.ample_cache_bytes, spare / 2), needs.cache_bytes(context, stepping))
+    cache = int(min(spare, wanted))
+    longest = bisect_right(
+        range(1, needs.trained_context + 1), cache, key=lambda n: needs.cache_bytes(n, stepping)
+    )
+    return Placement(
+        devices,
+        replace(stepping.limits, context=longest, cache_bytes=cache),
+        {device: cost.total(cache) for device, cost in costs.items()},
+        _notes(devices, room, wishes),
+    )
+
+
+def _in_order(cards: tuple[Card, ...], main: int | None) -> list[Card]:
+    if cards and main is not None and all(card.index != main for card in cards):
+        listed = ", ".join(f"{card.index} ({card.name})" for card in cards)
+        raise RequestError(f"option main_gpu cannot be {main}; choose among {listed}")
+    return sorted(cards, key=lambda card: (card.index != main, -card.free_bytes))
+
+
+def _devices(needs: Needs, cards: list[Card], wishes: Wishes) -> tuple[int, ...]:
+    total, asked = len(needs.layers), wishes.layers_on_cards
+    wanted = total if asked is None else min(asked, total)
+    stepping = needs.card_stepping if wanted == total else needs.host_stepping
+    # One who names a number of layers would rather have those than a long context.
+    least = max(_LEAST_CONTEXT, wishes.context or (_WHOLE_CONTEXT if asked is None else 0))
+    contexts = [
+        least,
+        *takewhile(lambda n: n <= needs.trained_context, (least << n for n in count(1))),
+    ]
+    for used in range(1, len(cards) + 1):
+        # The longest context that fits shares the layers out most evenly.
+        for context in reversed(contexts):
+            if len(found := _fill(needs, cards[:used], wanted, context, stepping)) == wanted:
+                return (HOST,) * (total - wanted) + found
+    context = least if wishes.context or asked is not None else _USUAL_CONTEXT
+    found = _fill(needs, cards, min(wanted, total - 1), context, needs.host_stepping)
+    return (HOST,) * (total - len(found)) + found
+
+
+def _fill(
+    needs: Needs, cards: list[Card], most: int, context: int, stepping: Stepping
+) -> tuple[int, ...]:
+    """The cards of the last layers. From the end, each card takes as many as it can hold."""
+    found: tuple[int, ...] = ()
+    cache = needs.cache_bytes(context, stepping)
+    for card in cards:
+        left = needs.layers[: len(needs.layers) - len(found)]
+        counts = range(1, most - len(found) + 1)
+        sizes = [needs.cost(left[-n:], stepping, is_card=True).total(cache) for n in counts]
+        found = (card.index,) * bisect_right(sizes, card.free_bytes) + found
+    return found
+
+
+def _cost(needs: Needs, devices: tuple[int, ...], device: int, stepping: Stepping) -> Cost:
+    layers = [layer for layer, own in zip(needs.layers, devices, strict=True) if own == device]
+    return needs.cost(layers, stepping, is_card=device != HOST)
+
+
+def _runtime_bytes(devices: tuple[int, ...]) -> int:
+    return RUNTIME_BYTES + CUDA_RUNTIME_BYTES * (set(devices) != {HOST})
+
+
+def _notes(devices: tuple[int, ...], room: Room, wishes: Wishes) -> tuple[str, ...]:
+    placed, asked = len(devices) - devices.count(HOST), wishes.layers_on_cards
+    if not room.cards or placed == min(len(devices), len(devices) if asked is None else asked):
+        return ()
+    free = format_size(max(0, sum(card.free_bytes for card in room.cards)))
+    return (
+        f"only {placed} of the {len(devices)} layers fit in the {free} that is free on the GPU, "
+        "and the CPU runs the rest; a smaller quantization or num_ctx would be faster",
+    )

@@ -1,0 +1,66 @@
+"""The thread on which an engine steps."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from wherry.engine.engine import Engine
+from wherry.engine.sequence import Sequence
+from wherry.errors import WherryError
+
+_log = logging.getLogger(__name__)
+
+
+class EngineThread:
+    """Keeps an engine stepping. Its methods may be called from any thread."""
+
+    def __init__(self, make_engine: Callable[[], Engine]) -> None:
+        self._make_engine = make_engine
+        self._engine = make_engine()
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="wherry-engine", daemon=True)
+        self._thread.start()
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self._orders.put(partial(self._add, sequences))
+
+    def cancel(self, sequences: list[Sequence]) -> None:
+        """Takes effect before the next step. The sequences hear no more."""
+        self._orders.put(partial(self._remove, sequences))
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _add(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._engine.scheduler.add(sequence)
+
+    def _remove(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._engine.scheduler.remove(sequence)
+
+    def _run(self) -> None:
+        while self._obey_orders():
+            try:
+                self._engine.step()
+            except Exception as error:
+                _log.exception("a step failed")
+                # Pages may be half written, so nothing that is cached can be trusted.
+                self._fail_all(error)
+                self._engine = self._make_engine()
+        self._fail_all(WherryError("the model was closed before it could finish"))
+
+    def _obey_orders(self) -> bool:
+        """Returns once there is a step to run, or with False once closed."""
+        while not (self._orders.empty() and self._engine.has_work):
+            if (order := self._orders.get()) is None:
+                return False
+            order()
+        return True
+
+    def _fail_all(self, error: Exception) -> None:
+        for sequence in (*self._engine.scheduler.running, *self._engine.scheduler.waiting):
+            sequence.fail(error)

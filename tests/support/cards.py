@@ -1,0 +1,40 @@
+"""Cards as their drivers describe them, and back ends on them."""
+
+from wherry.backends.cuda.cards import Card, is_interpreted, usable_cards
+from wherry.backends.loading import backend_for
+from wherry.backends.placement import Placement
+
+from support.stepping import all_outputs, roomy_limits
+
+GIB = 1 << 30
+RTX_3060 = Card(0, "RTX 3060", 86, 28, 99 << 10, 12 * GIB, 11 * GIB)
+H100 = Card(0, "H100", 90, 132, 227 << 10, 80 * GIB, 78 * GIB)
+RTX_5090 = Card(0, "RTX 5090", 120, 170, 99 << 10, 32 * GIB, 31 * GIB)
+DESCRIBED = RTX_3060, H100, RTX_5090
+INTERPRETER = Card(0, "Triton interpreter", 0, 1, GIB, GIB, GIB)
+
+
+def card_for(described=INTERPRETER):
+    """The real card if there is one. The interpreter cuts its work up as `described` would."""
+    return described if is_interpreted() else usable_cards()[0][0]
+
+
+def backend_on(graph, devices=(0,), limits=None, card=INTERPRETER):
+    """Each number but the host's stands for the same card."""
+    import msgspec
+
+    from wherry.backends.cuda.backend import CudaBackend
+
+    limits = limits or roomy_limits(graph)
+    if devices == (0,):
+        return CudaBackend(graph, limits, card_for(card))
+    cards = tuple(msgspec.structs.replace(card_for(card), index=n) for n in (0, 1))
+    return backend_for(graph, Placement(devices, limits, {}), cards, 2)
+
+
+def cuda_outputs(graph, tokens, chunk_size=128, **settings):
+    backend = backend_on(graph, **settings)
+    try:
+        return all_outputs(backend, graph, tokens, chunk_size)
+    finally:
+        backend.close()

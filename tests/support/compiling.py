@@ -1,0 +1,112 @@
+"""Compiles a load's kernels for a card that is not there, and prints what each one needs.
+
+It is a program of its own, since Triton cannot both interpret and compile in one process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from wherry.backends.cuda import backend
+from wherry.backends.cuda.device import Interpreter, compile_together
+from wherry.graph import ops
+from wherry.step import CacheGroup, FullHistory, Limits
+from wherry.weights.formats import F32, Q4_K, Q6_K
+from wherry.weights.tensor import Weight
+from wherry.weights.widen import WIDER
+
+from support.cards import DESCRIBED
+from support.products import FORMATS
+
+
+def zeros(format, *shape):
+    weight = Weight("zeros", format, shape, b"")
+    return replace(weight, buffer=bytes(weight.size))
+
+
+class Ops(list):
+    def add(self, kind, width, *parts, rows=ops.Rows.TOKENS, **named):
+        self.append(kind(ops.Tensor(width, rows), *parts, **named))
+        return self[-1].out
+
+    def linear(self, x, width, format=Q4_K):
+        return self.add(ops.Linear, width, x, zeros(format, width, x.width), rows=x.rows)
+
+    def attention(self, x, heads, sharing, size, cache="f16", neighbours=False, has_norms=False):
+        q, k, v = (self.linear(x, heads * size * n) for n in (sharing, 1, 1))
+        if has_norms:
+            q, k = (self.add(ops.Norm, t.width, t, zeros(F32, size), 1e-6) for t in (q, k))
+        rotation = ops.Rotation((1.0,) * (size // 2), neighbours)
+        q, k = (self.add(ops.Rope, t.width, t, size, rotation) for t in (q, k))
+        kept = ops.KeyValueCache("cache", heads, size, FullHistory(), cache)
+        return self.linear(self.add(ops.Attention, q.width, q, k, v, kept, 1.0), 256)
+
+
+def every_kernel():
+    """With the heads, widths and vocabularies of Llama 3.1, Qwen3, SmolLM2 and BERT."""
+    made = Ops()
+    x = made.add(ops.Embed, 256, zeros(Q4_K, 16, 256))
+    x = made.attention(x, 8, 4, 128, neighbours=True)
+    x = made.attention(x, 8, 4, 128, "q8_0", has_norms=True)
+    x = made.attention(x, 4, 3, 64)
+    for width, bias in ((4096, None), (768, zeros(F32, 768))):
+        x = made.add(ops.Norm, width, made.linear(x, width), zeros(F32, width), 1e-6, bias)
+    x = made.add(ops.Add, 768, x, made.add(ops.Activation, 768, x, "gelu", x))
+    x = made.add(ops.PickOutputs, 256, made.linear(x, 256), rows=ops.Rows.OUTPUTS)
+    made.linear(x, 151936, Q6_K)
+    return made
+
+
+def every_format():
+    made = Ops()
+    for format in FORMATS:
+        format = WIDER.get(format.name, format)
+        made.linear(made.add(ops.Embed, 256, zeros(format, 16, 256)), 16, format)
+    return made
+
+
+def needs_of(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {
+        "name": kernel.name,
+        "constants": str(list(kernel.src.constants.values())),
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "uses_tensor_cores": "mma" in kernel.asm["ptx"],
+    }
+
+
+class Compiler(Interpreter):
+    def compile(self, launches):
+        compile_together(launches)
+        kernels = {launch.compile() for launch in launches}
+        print(json.dumps([needs_of(kernel) for kernel in kernels]))
+
+
+def main(capability, subject):
+    card = next(card for card in DESCRIBED if card.capability == capability)
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda _: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    backend.open_device = Compiler
+    graph = ops.Graph(tuple(globals()[subject]()), 1024, (CacheGroup(FullHistory(), 1 << 20),))
+    backend.CudaBackend(graph, Limits(1024, 8, 8, 1024, 1 << 22), card)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,77 @@
+"""Random traffic for an engine, whose books are audited after every step."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+from wherry.engine.sequence import Sequence
+from wherry.step import whole_row
+
+
+class Follower(Sequence):
+    """Goes on with tokens that were chosen beforehand, and keeps each output."""
+
+    def __init__(self, script, start):
+        super().__init__(script[:start])
+        self.script, self.outputs, self.checkpoints = script, {}, {start - 1}
+
+    def accept(self, rows):
+        self.outputs[len(self.tokens)] = whole_row(rows[0]).copy()
+        if len(self.tokens) == len(self.script):
+            return None
+        self.tokens.append(self.script[len(self.tokens)])
+        return self.tokens
+
+    def fail(self, error):
+        raise error
+
+
+def audit(scheduler):
+    pool, groups = scheduler.cache.pool, scheduler.cache.groups
+    holders = Counter(p for s in scheduler.running for holding in s.holdings for p in holding.pages)
+    free = [page for pages in pool.free for page in pages]
+    everything = [*holders, *pool.cached, *free]
+    assert len({(page.group, page.number) for page in everything}) == len(everything)
+    assert all(page.holders == holders[page] for page in everything)
+    assert pool.held_bytes == sum(groups[page.group].page_bytes for page in holders)
+    assert (
+        pool.budget >= pool.committed_bytes == sum(groups[p.group].page_bytes for p in everything)
+    )
+    listed, spans = set(), [scheduler.cache.root]
+    while spans:
+        span = spans.pop()
+        listed |= set(span.pages.values())
+        spans += span.children.values()
+    assert listed == set(pool.cached) | {page for page in holders if page.unlist}
+
+
+def traffic(engine, chance, scripts, cancels=0.0, longest_reply=10**6):
+    """Runs each script from a random point on. Returns the sequences that were not cancelled."""
+    coming = [
+        Follower(script, chance.randint(max(1, len(script) - longest_reply), len(script)))
+        for script in scripts
+    ]
+    kept, scheduler = list(coming), engine.scheduler
+    # The real pacer reads a clock, which would make each run a different one.
+    engine._pacer = SimpleNamespace(prompt_budget=chance.choice([4, 9, 30]), record=lambda *_: None)
+    for _ in range(20_000):
+        while coming and (chance.random() < 0.3 or not engine.has_work):
+            scheduler.add(coming.pop())
+        if not engine.has_work:
+            assert scheduler.cache.pool.held_bytes == 0
+            assert all(len(sequence.script) in sequence.outputs for sequence in kept)
+            return kept
+        engine.step()
+        if engine.has_work and chance.random() < cancels:
+            kept.remove(victim := chance.choice([*scheduler.running, *scheduler.waiting]))
+            scheduler.remove(victim)
+        audit(scheduler)
+    raise AssertionError("the sequences never finished")
+
+
+def related_scripts(chance, count, longest):
+    scripts = [[]]
+    for _ in range(count):
+        parent, length = chance.choice(scripts), chance.randint(1, longest)
+        shared = parent[: chance.choice([len(parent), chance.randint(0, len(parent))])]
+        scripts.append((shared + chance.choices(range(200), k=longest))[:length])
+    return scripts[1:]
