@@ -1,6 +1,7 @@
 """All that differs between a real card and Triton's interpreter."""
 
 import os
+import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -93,7 +94,16 @@ class Gpu:
         return wait
 
     def compile(self, launches: Sequence[Launch]) -> None:
-        compile_together(launches)
+        try:
+            compile_together(launches)
+            # Their counts are still zero. This loads them onto the card, which a recording may not.
+            launch_all(launches)
+        except (triton.TritonError, subprocess.CalledProcessError) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise CardError(
+                f"Triton {triton.__version__} cannot build a kernel for it ({cause}); "
+                "install Triton 3.7, or report this"
+            ) from error
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

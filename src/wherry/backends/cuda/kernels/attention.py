@@ -53,7 +53,7 @@ def attend(
         begin = earliest + tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
         peak = tl.full((ROWS, 1), HIDDEN, tl.float32)
-        total, mix = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, H.columns), tl.float32)
+        total, mix = tl.zeros((ROWS, 1), tl.float32), tl.full((ROWS, H.columns), 0.0, tl.float32)
         for first in range(begin, end, KEYS):
             key = first + tl.arange(0, KEYS)
             slot, is_there = key[:, None] % PAGE_TOKENS, key[:, None] < end
