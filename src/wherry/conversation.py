@@ -1,17 +1,18 @@
 """Reads messages, tools and formats in Ollama's JSON, which the library and the API both take."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
 from wherry.errors import RequestError
-from wherry.messages import MAX_TOP_LOGPROBS, Json, Message, Think, ToolCall
+from wherry.messages import MAX_TOP_LOGPROBS, Json, Message, Request, Think, ToolCall
 
 T = TypeVar("T")
 
 MAX_DEPTH = 100
 _ROLES = {"developer": "system", "function": "tool"}
+_SHORT_FORMS = ({"regex"}, {"lark"})
 _THINK_LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"} | {
     level: level for level in ("low", "medium", "high", "max")
 }
@@ -44,10 +45,26 @@ class _Signature(msgspec.Struct):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class _Tool(msgspec.Struct):
     function: _Signature
+
+
+class _Choice(msgspec.Struct):
+    """Chat completions nest the fields that responses write flat."""
+
+    name: str = ""
+    function: "_Choice | None" = None
+    mode: str = "auto"
+    tools: "list[_Choice] | None" = None
+    allowed_tools: "_Choice | None" = None
+
+
+class _Grammar(msgspec.Struct):
+    syntax: Literal["regex", "lark"]
+    definition: str
 
 
 def read(value: object, type: type[T], thing: str = "request") -> T:
@@ -57,16 +74,22 @@ def read(value: object, type: type[T], thing: str = "request") -> T:
         raise RequestError(f"the {thing} is not valid: {error}") from None
 
 
-def within_depth(document: T) -> T:
-    """Templates, grammars and the runner's protocol all walk a document by recursion."""
-    level: list[object] = [document]
-    for _ in range(MAX_DEPTH):
+def is_deeper(document: object, depth: int) -> bool:
+    level = [document]
+    for _ in range(depth):
         inner = (
             x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
         )
         if not (level := [item for items in inner for item in items]):
-            return document
-    raise RequestError(f"the JSON is nested more than {MAX_DEPTH} deep; flatten it")
+            return False
+    return True
+
+
+def within_depth(document: T) -> T:
+    """Templates, grammars and the runner's protocol all walk a document by recursion."""
+    if is_deeper(document, MAX_DEPTH):
+        raise RequestError(f"the JSON is nested more than {MAX_DEPTH} deep; flatten it")
+    return document
 
 
 def not_supported(things: str) -> RequestError:
@@ -120,6 +143,31 @@ def read_tools(tools: list[Json]) -> tuple[Json, ...]:
     return tuple({"type": "function"} | tool for tool in tools)
 
 
+def with_tool_choice(request: Request, choice: str | Json, parallel: bool) -> Request:
+    """`choice` is OpenAI's `tool_choice`: a word, one tool, or a list of allowed tools."""
+    given = (
+        _Choice(mode=choice) if isinstance(choice, str) else read(choice, _Choice, "tool_choice")
+    )
+    given = given.allowed_tools or given.function or given
+    if given.name:
+        given, parallel = _Choice(mode="required", tools=[given]), False
+    if given.mode not in ("auto", "none", "required") or (
+        isinstance(choice, dict) and given.tools is None
+    ):
+        raise RequestError(f"tool_choice cannot be {choice!r}; use auto, none, required or a tool")
+    names = None if given.tools is None else tuple((t.function or t).name for t in given.tools)
+    offered = {tool["function"]["name"] for tool in request.tools}
+    allowed = offered if names is None else set(names)
+    if not allowed <= offered or (given.mode == "required" and not allowed):
+        raise RequestError("tool_choice asks for a tool that is not in tools; add it there")
+    return msgspec.structs.replace(
+        request,
+        callable_tools=() if given.mode == "none" else names,
+        must_call=given.mode == "required",
+        one_call=not parallel,
+    )
+
+
 def read_think(think: Think) -> Think:
     if not isinstance(think, str):
         return think
@@ -128,14 +176,26 @@ def read_think(think: Think) -> Think:
     return _THINK_LEVELS[think]
 
 
+def grammar_format(syntax: str, definition: object) -> Json:
+    """OpenAI's spelling of a grammar. No JSON schema has this type."""
+    format = {"type": "grammar", "syntax": syntax, "definition": definition}
+    read(format, _Grammar, "grammar")
+    return format
+
+
 def read_format(format: object) -> Json | None:
     if format in (None, ""):
         return None
     if format == "json" or format == {}:
         return {"type": "object"}
-    if isinstance(format, dict):
-        return format
-    raise RequestError(f'format cannot be {format!r}; use "json" or a JSON schema')
+    if not isinstance(format, dict):
+        raise RequestError(
+            f'format cannot be {format!r}; use "json", a JSON schema, '
+            '{"regex": ...} or {"lark": ...}'
+        )
+    if format.get("type") == "grammar":
+        return grammar_format(format.get("syntax", ""), format.get("definition"))
+    return grammar_format(*next(iter(format.items()))) if set(format) in _SHORT_FORMS else format
 
 
 def read_logprobs(is_wanted: bool, alternatives: int) -> int | None:

@@ -18,6 +18,16 @@ class ToolCall(Struct, frozen=True):
     arguments: Json
 
 
+class CallPiece(Struct, frozen=True):
+    """More of a call's arguments, as JSON text. A call's pieces always add up to an object."""
+
+    id: str
+    name: str
+    text: str
+    # A call that is broken is none, and what the model wrote of it follows as text.
+    state: Literal["open", "whole", "broken"] = "open"
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str = ""
@@ -36,13 +46,19 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     raw: str | None = None
     # A Go template. Without one, the model file's own template is used.
     template: str | None = None
+    # Ollama's names for built-in formats, of the prompt and of the reply.
+    renderer: str = ""
+    parser: str = ""
     suffix: str = ""
     # Tokens to go before the prompt. If given, even empty, the reply carries the longer list.
     context: list[int] | None = None
     tools: tuple[Json, ...] = ()
-    # If there are any, the reply is a call of one of these tools.
-    required_tools: tuple[str, ...] = ()
+    # The only tools that may be called, if not all of them.
+    callable_tools: tuple[str, ...] | None = None
+    must_call: bool = False
+    one_call: bool = False
     think: Think = None
+    # A JSON schema, or what `grammar_format` gives.
     schema: Json | None = None
     options: Options = field(default_factory=Options)
     logit_bias: dict[int, float] = field(default_factory=dict)
@@ -92,9 +108,8 @@ class Delta(Struct, tag=True, omit_defaults=True):
     thinking: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.text or self.thinking or self.tool_calls or self.logprobs)
+    # The calls again, as they are written, for the dialects that stream arguments.
+    call_pieces: tuple[CallPiece, ...] = ()
 
 
 def join_deltas(deltas: list[Delta]) -> Delta:
@@ -103,6 +118,7 @@ def join_deltas(deltas: list[Delta]) -> Delta:
         "".join(delta.thinking for delta in deltas),
         tuple(call for delta in deltas for call in delta.tool_calls),
         tuple(entry for delta in deltas for entry in delta.logprobs),
+        tuple(piece for delta in deltas for piece in delta.call_pieces),
     )
 
 

@@ -110,9 +110,10 @@ def test_tool_choice_is_enforced(server, gpt, claude, smol, caller):
         == "tool_use"
     )
     reply = gpt.chat.completions.create(
-        model=caller, messages=HELLO, tools=TOOLS, tool_choice="none"
+        model=caller, messages=HELLO, tools=TOOLS, tool_choice="none", max_tokens=20
     )
     assert not reply.choices[0].message.tool_calls
+    assert "<call>" not in reply.choices[0].message.content
 
 
 def test_a_prompt_that_is_too_long_is_refused_not_cut(server, gpt, claude, minilm):

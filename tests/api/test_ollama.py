@@ -130,14 +130,6 @@ def test_thinking_sent_back_inside_the_content_is_the_templates_to_place(server)
     assert server.render(model, messages) == "q|yes|<t>x</t>|"
 
 
-def test_a_placeholder_beside_a_renderer_is_never_run(server):
-    fields = {"template": "{{ .Prompt }}", "renderer": "qwen3-coder"}
-    assert server.render(server.scripted("a", **fields), [user("q")]).startswith("<|im_start|>user")
-    bare = server.scripted("a", keys={"tokenizer.chat_template": None}, **fields)
-    assert "qwen3-coder" in server.refusal("/api/chat", model=bare, messages=[user("q")])
-    assert server.generate(bare, raw=True)["response"] == "a"
-
-
 def test_tokenize_and_detokenize(server, smol, minilm):
     text = "<|im_start|>naïve 🦊"
     tokens = server.ok("/api/tokenize", model=smol, text=text)["tokens"]

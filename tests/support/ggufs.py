@@ -13,7 +13,14 @@ CHATML = (
 )
 CONTROL = ["<|im_start|>", "<|im_end|>", "<s>"]
 # As in Qwen3, the tags of thinking are added tokens but not control tokens.
-KINDS = dict.fromkeys(CONTROL, 3) | dict.fromkeys(["<think>", "</think>"], 4)
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+# The control tokens of other families, for a script or a vocabulary that needs them.
+MARKERS = [
+    *("<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>"),
+    *("<|return|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("<|tool_response>", "<turn|>", "<|python_tag|>", "<|eot_id|>", "[TOOL_CALLS]", "[ARGS]"),
+]
+KINDS = dict.fromkeys(CONTROL + MARKERS, 3) | dict.fromkeys(TAGS, 4)
 
 
 def random_rows(random, kind, rows, columns):

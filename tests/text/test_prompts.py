@@ -3,6 +3,7 @@ import pytest
 from wherry.errors import RequestError
 from wherry.messages import Message, Request
 from wherry.options import Options
+from wherry.text import budget
 from wherry.text.formats import choose_template, go_stand_in
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
@@ -99,12 +100,22 @@ def test_a_later_system_message_leaves_the_earlier_prefix_unchanged():
         "{{ 'x'.ljust(10**10) }}",
         "{% set n=namespace(s='a') %}{% for _ in range(99) %}{% set n.s=n.s~n.s %}{% endfor %}",
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% set s='x'*10**8 %}{% set t %}{% for _ in range(9) %}{{ s }}{% endfor %}{% endset %}",
+        "{% set n=namespace(s=[]) %}{% for _ in range(99) %}{% set n.s=[n.s,n.s] %}{% endfor %}",
+        "{{ ['x' * 10**6] * 10**6 }}",
         "{% include 'other' %}",
         "{% if %}",
     ],
 )
 def test_a_hostile_template_is_refused(source):
     with pytest.raises(RequestError, match="template"):
+        jinja(source).render(Conversation((Message("user", "x"),)))
+
+
+def test_few_steps_that_each_take_long_are_refused(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_SECONDS", 0.05)
+    source = "{% set s='x'*10**7 %}{% for _ in range(99999) %}{{ 'xy' in s }}{% endfor %}"
+    with pytest.raises(RequestError, match="seconds"):
         jinja(source).render(Conversation((Message("user", "x"),)))
 
 

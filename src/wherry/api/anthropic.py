@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.api.exchange import Dialect, Exchange, Result
 from wherry.api.foreign import (
-    arguments_text,
     make_request,
     named_event,
     new_id,
@@ -22,7 +21,7 @@ from wherry.api.foreign import (
 from wherry.api.openai.wire import error_type
 from wherry.conversation import read, role_named
 from wherry.errors import RequestError
-from wherry.messages import Failed, Json, Message, Request, ToolCall
+from wherry.messages import CallPiece, Failed, Json, Message, Request, ToolCall
 
 # Claude Code opens its system prompt with this and a nonce, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -56,12 +55,19 @@ class _Tool(Struct):
     name: str
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Json:
+        function = {"name": self.name, "description": self.description or ""}
+        strict = {"strict": True} if self.strict else {}
+        return {"function": function | {"parameters": self.input_schema} | strict}
 
 
 class _Typed(Struct):
     type: str = "auto"
     name: str | None = None
     schema: Json | None = None
+    disable_parallel_tool_use: bool | None = None
 
 
 class _OutputConfig(Struct):
@@ -121,20 +127,15 @@ async def _translated(exchange: Exchange, body: _Body) -> tuple[Target, Request]
         system = system.partition("\n")[2].lstrip()
     history = [Message("system", system)] if system else []
     history += [message for entry in body.messages for message in _messages(entry)]
-    tools = [
-        {
-            "function": {
-                "name": t.name,
-                "description": t.description or "",
-                "parameters": t.input_schema,
-            }
-        }
-        for t in body.tools
-        if t.input_schema is not None
-    ]
+    tools = [tool.tool() for tool in body.tools if tool.input_schema is not None]
     choice = body.tool_choice
-    kind = "required" if choice.type in ("any", "tool") else choice.type
-    request = make_request(history, tools, kind, choice.name)
+    spellings: dict[str, str | Json] = {"any": "required", "tool": {"name": choice.name}}
+    request = make_request(
+        history,
+        tools,
+        spellings.get(choice.type, choice.type),
+        not choice.disable_parallel_tool_use,
+    )
     if body.output_config.format:
         request = replace(request, schema=body.output_config.format.schema)
     options = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k")}
@@ -174,20 +175,21 @@ async def _events(reply: Reply, body: _Body, head: Json) -> AsyncIterator[Json]:
     usage = {"input_tokens": reply.prompt_tokens, "output_tokens": 0}
     opening: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
     yield {"type": "message_start", "message": head | opening}
-    index, open_kind = -1, ""
+    # The block that is being written, known by its kind or its call's id.
+    index, current = -1, ""
     async for kind, piece in pieces(reply):
-        if kind != open_kind or kind == "call":
-            if open_kind:
+        if (name := piece.id if isinstance(piece, CallPiece) else kind) != current:
+            if current:
                 yield {"type": "content_block_stop", "index": index}
-            index, open_kind = index + 1, kind
-            block = _call_block(piece) if isinstance(piece, ToolCall) else _block(kind, "")
+            index, current = index + 1, name
+            block = _call_block(piece) if isinstance(piece, CallPiece) else _block(kind, "")
             yield {"type": "content_block_start", "index": index, "content_block": block}
-        if isinstance(piece, ToolCall):
-            delta = {"type": "input_json_delta", "partial_json": arguments_text(piece)}
+        if isinstance(piece, CallPiece):
+            delta = {"type": "input_json_delta", "partial_json": piece.text}
         else:
             delta = {"type": f"{kind}_delta", kind: piece}
         yield {"type": "content_block_delta", "index": index, "delta": delta}
-    if open_kind:
+    if current:
         yield {"type": "content_block_stop", "index": index}
     yield {
         "type": "message_delta",
@@ -202,7 +204,7 @@ def _block(kind: str, text: str) -> Json:
     return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
 
 
-def _call_block(call: ToolCall) -> Json:
+def _call_block(call: ToolCall | CallPiece) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
 
 

@@ -74,6 +74,9 @@ class Reply:
     async def __aiter__(self) -> AsyncIterator[Delta]:
         while isinstance(event := await self._events.next(), Delta):
             self.has_calls = self.has_calls or bool(event.tool_calls)
+            if broken := [piece.name for piece in event.call_pieces if piece.state == "broken"]:
+                warning = f"a call of {broken[0]} broke off, and is given as text; do not run it"
+                self._warnings = [*self._warnings, warning]
             yield event
         assert isinstance(event, Finished)
         self.finished = event

@@ -8,15 +8,15 @@ import msgspec
 from msgspec.structs import replace
 
 from wherry.api.asking import Reply, Target
-from wherry.conversation import not_supported, read_tools, with_tool_names
+from wherry.conversation import not_supported, read_tools, with_tool_choice, with_tool_names
 from wherry.errors import RequestError
-from wherry.messages import Json, Message, Request, Think, ToolCall
+from wherry.messages import CallPiece, Delta, Json, Message, Request, Think
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _MEDIA = {"image": "images", "audio": "audio inputs", "file": "files", "document": "documents"}
 
-# A reply as these dialects tell it: runs of thinking and of text, and whole calls.
-Piece = tuple[Literal["thinking", "text"], str] | tuple[Literal["call"], ToolCall]
+# A reply as these dialects tell it: runs of thinking and of text, and pieces of calls.
+Piece = tuple[Literal["thinking", "text"], str] | tuple[Literal["call"], CallPiece]
 
 
 def new_id(prefix: str) -> str:
@@ -25,10 +25,6 @@ def new_id(prefix: str) -> str:
 
 def named_event(document: Json) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (document["type"].encode(), msgspec.json.encode(document))
-
-
-def arguments_text(call: ToolCall) -> str:
-    return msgspec.json.encode(call.arguments).decode()
 
 
 def text_of(content: str | list[Json] | None) -> str:
@@ -50,26 +46,15 @@ def part_text(part: Json) -> str:
 
 
 def make_request(
-    messages: list[Message], tools: list[Json], choice: str, chosen: str | None = None
+    messages: list[Message], tools: list[Json], choice: str | Json = "auto", parallel: bool = True
 ) -> Request:
-    """`choice` is auto, none or required. `chosen` names the one tool that must be called."""
     if not messages:
         raise RequestError("there are no messages; give at least one")
-    if choice not in ("auto", "none", "required"):
-        raise RequestError(f"tool_choice cannot be {choice!r}; use auto, none, required or a tool")
-    offered = read_tools(tools)
-    names = tuple(tool["function"]["name"] for tool in offered)
-    required = (chosen,) if chosen else names if choice == "required" else ()
-    if (chosen and chosen not in names) or (choice == "required" and not names):
-        raise RequestError("tool_choice asks for a tool that is not in tools; add it there")
-    return Request(
-        messages=with_tool_names(messages),
-        tools=() if choice == "none" else offered,
-        required_tools=required,
-        # These APIs refuse a prompt that is too long, and end a reply that fills the context.
-        truncate=False,
-        shift=False,
+    # These APIs refuse a prompt that is too long, and end a reply that fills the context.
+    request = Request(
+        messages=with_tool_names(messages), tools=read_tools(tools), truncate=False, shift=False
     )
+    return with_tool_choice(request, choice, parallel)
 
 
 def with_thinking(request: Request, target: Target, think: Think) -> Request:
@@ -84,11 +69,17 @@ def warnings_field(reply: Reply) -> Json:
     return {"warnings": reply.warnings} if reply.warnings else {}
 
 
-async def pieces(reply: Reply) -> AsyncIterator[Piece]:
+def whole_calls(delta: Delta) -> list[CallPiece]:
+    texts = ((call, msgspec.json.encode(call.arguments).decode()) for call in delta.tool_calls)
+    return [CallPiece(call.id, call.name, text, "whole") for call, text in texts]
+
+
+async def pieces(reply: Reply, is_streamed: bool = True) -> AsyncIterator[Piece]:
+    """Unless it is streamed, a call comes in one piece, and a broken one only as text."""
     async for delta in reply:
         if delta.thinking:
             yield "thinking", delta.thinking
         if delta.text:
             yield "text", delta.text
-        for call in delta.tool_calls:
-            yield "call", call
+        for piece in delta.call_pieces if is_streamed else whole_calls(delta):
+            yield "call", piece

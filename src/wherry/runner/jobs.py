@@ -1,6 +1,5 @@
 """Turns each kind of job into sequences for the engine."""
 
-import threading
 from dataclasses import replace
 from functools import partial
 
@@ -23,15 +22,14 @@ from wherry.messages import (
 )
 from wherry.options import Options, context_for
 from wherry.runner.writer import ReplyWriter, Sink
+from wherry.text.constraints.grammars import Grammars
 from wherry.text.formats import choose_template
-from wherry.text.grammar import Grammar, Grammars
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.output import OutputStream
 from wherry.text.prompt import Prompt, PromptMaker, tokens_to_keep
+from wherry.text.reply.parser import Expected
 from wherry.text.template import Features
-from wherry.text.thinking import ThinkingSplitter, ThinkingTags
 from wherry.text.tokenizer import Tokenizer
-from wherry.text.tool_calls import ToolCallParser
 from wherry.weights.metadata import Metadata
 
 # With no num_predict, a model that never ends its reply is stopped after this many contexts.
@@ -49,8 +47,7 @@ class JobPlanner:
         self._prompts = PromptMaker(self._tokenizer)
         self._pooling, self._trained_context = graph.pooling, graph.context_length
         self._most_context = most_context
-        self._grammars: Grammars | None = None
-        self._grammars_lock = threading.Lock()
+        self._grammars = Grammars(self._tokenizer)
 
     def sequences(self, job: Job, sink: Sink) -> list[Sequence]:
         """A job that needs none is answered at once."""
@@ -73,18 +70,20 @@ class JobPlanner:
         options, tokenizer = request.options, self._tokenizer
         context, warnings = self._context(options)
         tokenizer.check(request.logit_bias)
-        needs_template = request.raw is None or request.think
-        template = choose_template(request.template, self._jinja) if needs_template else None
+        template = None
+        if request.raw is None or request.think:
+            names = request.renderer, request.parser
+            template = choose_template(request.template, self._jinja, *names)
         prompt = self._prompts.make(request, template if request.raw is None else None, context)
         if request.render_only:
             sink(Tokenized(prompt.text, prompt.tokens))
             return []
         if len(prompt.tokens) > context:
             raise _too_long("prompt", len(prompt.tokens), context)
-        prompt = replace(prompt, warnings=warnings + prompt.warnings)
-        features = template.features if template else Features()
-        thinking = features.thinking if request.think else None
-        output = _output_stream(request, prompt, features, thinking)
+        expected = _expected(request, prompt, template.features if template else Features())
+        grammar, unenforced = self._grammars.for_request(request, expected)
+        prompt = replace(prompt, warnings=warnings + prompt.warnings + unenforced)
+        output = OutputStream(options.stop, expected)
         bounds = Bounds(
             tokenizer.vocabulary.end_tokens,
             options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context,
@@ -96,28 +95,11 @@ class JobPlanner:
             bounds,
             Sampler(options, request.logit_bias),
             ReplyWriter(tokenizer, prompt, output, sink, request.context is not None),
-            self._grammar(request, prompt, features, thinking),
+            grammar,
             request.top_logprobs,
         )
         sink(Started(len(prompt.tokens)))
         return [generation]
-
-    def _grammar(
-        self, request: Request, prompt: Prompt, features: Features, thinking: ThinkingTags | None
-    ) -> Grammar | None:
-        is_open = bool(thinking and thinking.opened_by(prompt.text))
-        if request.required_tools and features.calls:
-            tools = [t for t in request.tools if t["function"]["name"] in request.required_tools]
-            return self._ready_grammars().for_call(tools, features.calls, thinking, is_open)
-        if request.schema is not None:
-            return self._ready_grammars().for_schema(request.schema, thinking, is_open)
-        return None
-
-    def _ready_grammars(self) -> Grammars:
-        """Indexing the vocabulary takes a moment, which most models' users never need spent."""
-        with self._grammars_lock:
-            self._grammars = self._grammars or Grammars(self._tokenizer)
-            return self._grammars
 
     def _embed(self, job: Embed, sink: Sink) -> list[Sequence]:
         assert self._pooling, "the model's profile admits only jobs that it can do"
@@ -172,14 +154,20 @@ class _Batch:
             self._sink(Failed.of(error))
 
 
-def _output_stream(
-    request: Request, prompt: Prompt, features: Features, thinking: ThinkingTags | None
-) -> OutputStream:
-    names = [tool["function"]["name"] for tool in request.tools]
-    return OutputStream(
-        request.options.stop,
-        ThinkingSplitter(thinking, is_open=thinking.opened_by(prompt.text)) if thinking else None,
-        ToolCallParser(features.calls, names) if names and features.calls else None,
+def _expected(request: Request, prompt: Prompt, features: Features) -> Expected:
+    thinking, allowed = features.thinking if request.think else None, request.callable_tools
+    functions = (tool["function"] for tool in request.tools)
+    return Expected(
+        thinking,
+        bool(thinking and thinking.opened_by(prompt.text)),
+        features.channels,
+        features.calls if request.tools else None,
+        {
+            function["name"]: function.get("parameters") or {}
+            for function in functions
+            if allowed is None or function["name"] in allowed
+        },
+        request.one_call,
     )
 
 

@@ -1,5 +1,6 @@
 """What is known of a model without loading it: its defaults, its abilities and its needs."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -17,8 +18,8 @@ from wherry.options import Options, resolve_options
 from wherry.store.stored import StoredModel
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
+from wherry.text.reply.syntax import Tags
 from wherry.text.template import Features
-from wherry.text.thinking import ThinkingTags
 from wherry.weights.gguf_file import open_gguf
 
 
@@ -50,13 +51,14 @@ class Profile:
     system: str = ""
     messages: tuple[Message, ...] = ()
     parameters: Json = field(default_factory=dict)
-    # Ollama's name for a prompt format that is built into it.
+    # Ollama's names for formats that are built into it, of the prompt and of the reply.
     renderer: str = ""
+    parser: str = ""
     has_adapter: bool = False
 
     @classmethod
     def of(cls, model: StoredModel) -> "Profile":
-        renderer = str(model.config.get("renderer") or "")
+        renderer = _renderer(model)
         return cls(
             str(model.name),
             model.weights_path,
@@ -66,6 +68,7 @@ class Profile:
             tuple(model.messages),
             model.parameters,
             renderer,
+            str(model.config.get("parser") or ""),
             bool(model.manifest.of_kind("adapter")),
         )
 
@@ -89,7 +92,7 @@ class Profile:
         if self._header.embeds:
             return ["embedding"]
         try:
-            return _capabilities(self._features(None))
+            return _capabilities(self._features(self._with_format(Request())))
         except RequestError:  # Raw prompts still work, and others are told what is wrong.
             return ["completion"]
 
@@ -103,10 +106,13 @@ class Profile:
     def complete(self, request: Request) -> Request:
         """The request with the model's own template, system prompt and messages."""
         self.require("completion")
+        request = self._with_format(request)
         if request.raw is not None and "thinking" not in self.capabilities:
             features = Features()
         else:
-            features = self._features(request.template)
+            features = self._features(request)
+        if request.callable_tools == () and not features.calls:
+            request = replace(request, tools=())
         wanted = {"tools": request.tools, "thinking": request.think, "insert": request.suffix}
         for capability, is_wanted in wanted.items():
             if is_wanted and capability not in _capabilities(features):
@@ -114,18 +120,20 @@ class Profile:
         messages = self._with_defaults(request) if request.raw is None else ()
         return replace(
             request,
-            template=request.template or self.go_template,
             messages=_with_thinking_apart(messages, features.thinking),
             think=True if request.think is None and features.thinking else request.think,
         )
 
-    def _features(self, override: str | None) -> Features:
-        if self.renderer and not (override or self._header.jinja):
-            raise RequestError(
-                f"{self.label} needs Ollama's built-in prompt format {self.renderer!r}, which is "
-                "not supported yet; pull the model's GGUF from hf.co, which carries a template"
-            )
-        return choose_template(override or self.go_template, self._header.jinja).features
+    def _with_format(self, request: Request) -> Request:
+        if request.template:
+            return request
+        return replace(
+            request, template=self.go_template, renderer=self.renderer, parser=self.parser
+        )
+
+    def _features(self, request: Request) -> Features:
+        jinja = self._header.jinja
+        return choose_template(request.template, jinja, request.renderer, request.parser).features
 
     def _with_defaults(self, request: Request) -> tuple[Message, ...]:
         given = request.messages
@@ -145,14 +153,19 @@ class Profile:
         return RequestError(f"{self.label} does not support {thing}; {remedy}")
 
 
+def _renderer(model: StoredModel) -> str:
+    """The name gemma4 stands for one of two formats, by the model's size."""
+    name = str(model.config.get("renderer") or "")
+    billions = re.fullmatch(r"(\d+)(\.\d+)?B", str(model.config.get("model_type")))
+    return "gemma4-large" if name == "gemma4" and billions and int(billions[1]) >= 11 else name
+
+
 def _capabilities(features: Features) -> list[str]:
     found = {"tools": features.calls, "insert": features.inserts, "thinking": features.thinking}
     return ["completion", *(name for name, is_there in found.items() if is_there)]
 
 
-def _with_thinking_apart(
-    messages: tuple[Message, ...], tags: ThinkingTags | None
-) -> tuple[Message, ...]:
+def _with_thinking_apart(messages: tuple[Message, ...], tags: Tags | None) -> tuple[Message, ...]:
     """Some clients send thinking back inside the content, where a template cannot leave it out."""
 
     def split(message: Message) -> Message:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from wherry.engine.generation import Generation, Reason, Scores
-from wherry.messages import Event, Failed, Finished, Logprob
+from wherry.messages import Delta, Event, Failed, Finished, Logprob
 from wherry.text.output import OutputStream
 from wherry.text.prompt import Prompt
 from wherry.text.tokenizer import Tokenizer
@@ -33,15 +33,11 @@ class ReplyWriter:
             others = tuple(Logprob(piece_of(other), score) for other, score in scores.alternatives)
             logprob = Logprob(piece, scores.chosen, others)
         self._tokens.append(token)
-        if delta := self._output.feed(piece, logprob):
-            self._sink(delta)
-        if delta.thinking:
-            self._thinking_tokens = len(self._tokens)
-        return self._output.stop_string is None
+        self._send(self._output.feed(piece, logprob))
+        return not self._output.is_done
 
     def on_finish(self, generation: Generation, reason: Reason) -> None:
-        if delta := self._output.finish():
-            self._sink(delta)
+        self._send(self._output.finish())
         warnings = list(self._prompt.warnings)
         if generation.shifted_out:
             warnings.append(
@@ -67,6 +63,12 @@ class ReplyWriter:
 
     def on_error(self, error: Exception) -> None:
         self._sink(Failed.of(error))
+
+    def _send(self, deltas: list[Delta]) -> None:
+        for delta in deltas:
+            self._sink(delta)
+            if delta.thinking:
+                self._thinking_tokens = len(self._tokens)
 
     def _shown_tokens(self) -> list[int]:
         if self._output.stop_string is None:

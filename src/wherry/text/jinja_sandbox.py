@@ -9,17 +9,20 @@ from functools import wraps
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import nodes, pass_context
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 from wherry.errors import RequestError
 from wherry.text.budget import MAX_CHARACTERS, Budget
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 _MAX_INTEGER_BITS = 4096
+_ITEM_WEIGHT = 64
 # These make a text as long as a number that they are given.
 _PADDERS = ("center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice")
 
@@ -32,6 +35,22 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> str:
+        # It can change after it has been weighed.
+        return "<Namespace>"
+
+
+class _Weigher(NodeTransformer):
+    """Has every list, tuple and dictionary that a template writes out weighed when it is made."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        is_made = getattr(node, "ctx", "load") == "load"
+        is_container = isinstance(node, nodes.List | nodes.Tuple | nodes.Dict)
+        return _filtered(node, "_measured") if is_container and is_made else node
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -48,7 +67,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             if max(bits, right.bit_length()) > _MAX_INTEGER_BITS:
                 raise OverflowError("a number is too large")
         elif operator == "*":
-            _ensure_room(_extent(left) * _extent(right))
+            _ensure_room(_weight(left) * _weight(right))
         elif operator == "%":
             _check_call("format", (left,))
         return _measured(super().call_binop(context, operator, left, right))
@@ -56,6 +75,23 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 def _extent(value: object) -> int:
     return len(value) if isinstance(value, Sized) else value if isinstance(value, int) else 1
+
+
+def _weight(value: object) -> int:
+    """About its printed length. A short list can hold a long text, or a list, many times."""
+    if not isinstance(value, list | tuple | dict):
+        return _extent(value)
+    total, waiting = 0, [value]
+    while waiting and total <= MAX_CHARACTERS:
+        _budget.get().check_time()
+        container = waiting.pop()
+        total += _ITEM_WEIGHT * len(container)
+        for item in (*container, *container.values()) if isinstance(container, dict) else container:
+            if isinstance(item, list | tuple | dict):
+                waiting.append(item)
+            elif isinstance(item, str):
+                total += len(item)
+    return total
 
 
 def _ensure_room(characters: int) -> None:
@@ -78,7 +114,13 @@ def _check_call(name: str, arguments: tuple[Any, ...]) -> None:
 
 def _measured(value: Any) -> Any:
     # Templates build a prompt by adding to it, so lengths are bounded but not summed.
-    _ensure_room(_extent(value) if isinstance(value, Sized) else 0)
+    _ensure_room(_weight(value) if isinstance(value, Sized) else 0)
+    return value
+
+
+def _written(value: Any) -> Any:
+    """Macros and blocks gather their output before anything else sees it."""
+    _budget.get().spend(len(value) if isinstance(value, str) else 0)
     return value
 
 
@@ -115,9 +157,12 @@ def _environment() -> _Sandbox:
     )
     filters: dict[str, Any] = {**sandbox.filters, "tojson": _to_json}
     sandbox.filters = {name: _guarded(name, apply) for name, apply in filters.items()}
-    sandbox.filters |= {"_counted": _counted, "_measured": _measured}
+    # Jinja runs a filter on a constant while compiling, unless it takes the context.
+    for hook in (_counted, _measured, _written):
+        sandbox.filters[hook.__name__] = pass_context(lambda _, value, hook=hook: hook(value))
     del sandbox.globals["lipsum"]
     sandbox.globals |= {
+        "namespace": _Namespace,
         "raise_exception": _refuse,
         "strftime_now": lambda format: datetime.now().strftime(format),
     }
@@ -127,28 +172,26 @@ def _environment() -> _Sandbox:
 def compile_jinja(source: str) -> Callable[[Mapping[str, object]], str]:
     sandbox = _environment()
     try:
-        tree = sandbox.parse(source)
+        tree = _Weigher().visit(sandbox.parse(source))
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = _filtered(loop.iter, "_counted")
         for join in list(tree.find_all(nodes.Concat)):
             join.nodes = [_filtered(part, "_measured") for part in join.nodes]
+        for output in list(tree.find_all(nodes.Output)):
+            output.nodes = [_filtered(part, "_written") for part in output.nodes]
         tree.set_environment(sandbox)
         template = sandbox.from_string(tree)
     except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
         raise _broken(error) from None
 
     def render(variables: Mapping[str, object]) -> str:
-        _budget.set(budget := Budget())
-        pieces = []
+        _budget.set(Budget())
         try:
-            for piece in template.generate(variables):
-                budget.spend(len(piece))
-                pieces.append(piece)
+            return template.render(variables)
         except RequestError:
             raise
         except Exception as error:  # A template can raise whatever Python can.
             raise _broken(error) from None
-        return "".join(pieces)
 
     return render
 

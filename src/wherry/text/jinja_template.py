@@ -1,18 +1,21 @@
 """The chat template that a model's own file carries."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from wherry.errors import RequestError
 from wherry.messages import Json, Message
+from wherry.text import history
+from wherry.text.budget import OverBudgetError
 from wherry.text.jinja_sandbox import compile_jinja
+from wherry.text.reply import known
 from wherry.text.template import Conversation, Features
-from wherry.text.thinking import ThinkingTags
-from wherry.text.tool_calls import CallSyntax
 from wherry.text.vocabulary import Vocabulary
 from wherry.weights.metadata import Metadata
 
-# Stands for the text after a last assistant message, which the model is to continue.
-_CONTINUE_HERE = "\ufdef"
+_USES_TOOLS = re.compile(r"\b(if|in|set|not|and|or)\s+\(?tools\b|\btools\s*(\||is\b)")
 
 
 @dataclass(frozen=True)
@@ -34,43 +37,75 @@ class JinjaTemplate:
     def __init__(self, source: JinjaSource) -> None:
         self._source = source
         self._render = compile_jinja(source.text)
-        has_json_calls = "<tool_call>" in source.text and "<function=" not in source.text
-        self.features = Features(
-            calls=CallSyntax("<tool_call>", ("</tool_call>",)) if has_json_calls else None,
-            thinking=ThinkingTags("<think>", "</think>") if "</think>" in source.text else None,
-        )
+        # A template that never lists the tools could not tell the model of them.
+        calls = known.calls_in(source.text) if _USES_TOOLS.search(source.text) else None
+        self.features = Features(calls, *known.thinking_in(source.text))
 
     def render(self, conversation: Conversation) -> str:
-        messages = [_as_json(message) for message in conversation.messages]
-        try:
-            return self._text(conversation, messages)
-        except RequestError:
-            if all(message["role"] != "system" for message in messages[1:]):
+        refusals = []
+        for attempt, tools in self._attempts(conversation):
+            try:
+                return history.continued(partial(self._text, tools=tools), attempt)
+            except OverBudgetError:
                 raise
-        # Some templates allow a system message only at the start. Moving a later one there would
-        # change the prefix that is cached, so it stays where it is, as the user's.
-        for message in messages[1:]:
-            message["role"] = "user" if message["role"] == "system" else message["role"]
-        return self._text(conversation, messages)
+            except RequestError as error:
+                refusals.append(error)
+        raise refusals[0]
 
-    def _text(self, conversation: Conversation, messages: list[Json]) -> str:
-        last = conversation.messages[-1]
-        continues = last.role == "assistant" and not last.tool_calls
-        if continues:
-            messages = [*messages[:-1], messages[-1] | {"content": last.content + _CONTINUE_HERE}]
+    def _attempts(self, given: Conversation) -> Iterator[tuple[Conversation, list[Json] | None]]:
+        """As it was given, and then in the plainer shapes that some templates insist on."""
+        messages = self._fitted(history.paired(given.messages))
+        yield replace(given, messages=messages), list(given.tools) or None
+        tools = [t | {"function": _completed(t["function"])} for t in given.tools]
+        plain = (history.merged(history.systems_as_user(messages, start)) for start in (1, 0))
+        for shape in (messages, *plain):
+            yield replace(given, messages=shape), tools or None
+        # A template made for tools alone may not expect there to be none.
+        yield replace(given, messages=messages), tools
+
+    def _fitted(self, messages: history.Messages) -> history.Messages:
+        """What a template would drop in silence cannot wait for a refusal."""
+        calls = self.features.calls
+        if calls and calls.separator is None:
+            messages = history.one_call_a_turn(messages)
+        if calls == known.HARMONY:
+            messages = history.with_preambles_as_thinking(messages)
+        if calls == known.MISTRAL_LIST:
+            messages = history.with_short_ids(messages)
+        if any(m.role == "system" for m in messages[1:]) and not self._takes_later_systems:
+            messages = history.systems_as_user(messages, 1)
+        return messages
+
+    @cached_property
+    def _takes_later_systems(self) -> bool:
+        roles = ("system", "user", "assistant", "system", "user")
+        messages = tuple(Message(role, f"\ufdee{n}") for n, role in enumerate(roles))
+        try:
+            text = self._text(Conversation(messages), None)
+        except RequestError:
+            return False
+        return all(message.content in text for message in messages)
+
+    def _text(self, conversation: Conversation, tools: list[Json] | None) -> str:
+        messages, think = conversation.messages, conversation.think
         variables: dict[str, object] = {
-            "messages": messages,
-            "tools": list(conversation.tools) or None,
-            "add_generation_prompt": not continues,
+            "messages": list(map(_as_json, messages)),
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": not messages[-1].content.endswith(history.CONTINUE_HERE),
             "bos_token": self._source.start_token,
             "eos_token": self._source.end_token,
         }
-        if conversation.think is not None:
-            variables["enable_thinking"] = bool(conversation.think)
-        if isinstance(conversation.think, str):
-            variables["reasoning_effort"] = conversation.think
-        text = self._render(variables)
-        return text.rsplit(_CONTINUE_HERE, 1)[0] if continues else text
+        if think is not None:
+            variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(think))
+        if isinstance(think, str):
+            variables["reasoning_effort"] = history.reasoning_effort(think)
+        return self._render(variables)
+
+
+def _completed(function: Json) -> Json:
+    missing = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return function | {key: function.get(key) or value for key, value in missing.items()}
 
 
 def _as_json(message: Message) -> Json:
@@ -80,6 +115,7 @@ def _as_json(message: Message) -> Json:
     ]
     optional = {
         "reasoning_content": message.thinking,
+        "thinking": message.thinking,
         "tool_calls": calls,
         "name": message.tool_name,
         "tool_call_id": message.tool_call_id,

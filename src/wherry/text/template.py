@@ -1,11 +1,10 @@
 """What every kind of chat template takes and gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from wherry.messages import Json, Message, Think
-from wherry.text.thinking import ThinkingTags
-from wherry.text.tool_calls import CallSyntax
+from wherry.text.reply.syntax import CallSyntax, Channels, Tags
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,8 @@ class Conversation:
 @dataclass(frozen=True)
 class Features:
     calls: CallSyntax | None = None
-    thinking: ThinkingTags | None = None
+    thinking: Tags | None = None
+    channels: Channels = field(default_factory=Channels)
     inserts: bool = False
     # It adds nothing to the prompt, so the user writes the control tokens.
     passes_through: bool = False

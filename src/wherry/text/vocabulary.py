@@ -8,7 +8,10 @@ from wherry.weights.metadata import Metadata
 
 SPACE_MARK = "▁"
 # Many files name only one end token, though the model ends its turn with another.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>")
+_TURN_ENDS = (
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+)
 
 
 class Kind(IntEnum):
@@ -73,7 +76,10 @@ class Vocabulary:
         ends = [self.named(name) for name in ("eos", "eot", "eom")]
         ends += self.settings.items("eos_token_ids", int, [])
         ends += map(self.added.get, _TURN_ENDS)
-        return frozenset(token for token in ends if token is not None and 0 <= token < len(self))
+        # In Harmony this ends only one channel of a reply, though some files list it.
+        channel_end = self.added.get("<|end|>") if "<|call|>" in self.added else None
+        named = (token for token in ends if token is not None and token != channel_end)
+        return frozenset(token for token in named if 0 <= token < len(self))
 
     def is_control(self, token: int) -> bool:
         return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)

@@ -18,6 +18,7 @@ from wherry.conversation import (
     read_messages,
     read_think,
     read_tools,
+    with_tool_choice,
 )
 from wherry.errors import RequestError
 from wherry.messages import Delta, Json, Message, Request, Tokenized
@@ -47,6 +48,9 @@ class _Generate(_TextBody, kw_only=True):
 class _Chat(_TextBody, kw_only=True):
     messages: list[Any] = msgspec.field(default_factory=list)
     tools: list[Json] = msgspec.field(default_factory=list)
+    # OpenAI's fields, for what this dialect has no word for.
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
 
 
 async def generate(exchange: Exchange) -> Result:
@@ -73,6 +77,7 @@ async def generate(exchange: Exchange) -> Result:
 async def chat(exchange: Exchange) -> Result:
     body = await exchange.body(_Chat)
     request = Request(messages=read_messages(body.messages), tools=read_tools(body.tools))
+    request = with_tool_choice(request, body.tool_choice, body.parallel_tool_calls)
     indexes = count()
 
     def shape(delta: Delta) -> Json:
@@ -125,7 +130,9 @@ async def _respond(
 
     async def lines() -> AsyncIterator[Json]:
         async for delta in reply:
-            yield line(delta, done=False)
+            # Here a call is sent whole, so its pieces show nothing.
+            if delta.tool_calls or delta.logprobs or not delta.call_pieces:
+                yield line(delta, done=False)
         yield line(Delta(), **_summary(target, reply))
 
     return lines()

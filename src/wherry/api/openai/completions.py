@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from itertools import count
-from typing import Annotated, Protocol
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,16 +12,15 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.api.exchange import Exchange, Result
 from wherry.api.foreign import (
-    arguments_text,
     make_request,
     new_id,
     text_of,
     warnings_field,
     with_thinking,
 )
-from wherry.api.logprobs import logprob_entries
 from wherry.api.ollama.text import debug_info
-from wherry.api.openai.wire import schema_for, think_for
+from wherry.api.openai.shapes import ChatShape, Shape, TextShape
+from wherry.api.openai.wire import Guided, schema_for, think_for
 from wherry.conversation import WireCall, not_supported, read_logprobs, role_named
 from wherry.errors import RequestError
 from wherry.messages import Delta, Json, Message, Request
@@ -31,11 +29,20 @@ MAX_CHOICES = 128
 _SAMPLING = ("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty")
 
 
+class _Schema(Struct):
+    schema: Json | None = None
+
+
+class _Format(Struct):
+    type: str = "text"
+    json_schema: _Schema | None = None
+
+
 class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Body(Struct, kw_only=True):
+class _Body(Guided, Struct, kw_only=True):
     model: str = ""
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -49,6 +56,7 @@ class _Body(Struct, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    response_format: _Format = msgspec.field(default_factory=_Format)
     # Ollama's own fields, for what this dialect has no word for, such as num_ctx.
     options: Json = {}
     keep_alive: float | str | None = None
@@ -60,6 +68,11 @@ class _Body(Struct, kw_only=True):
         given["num_predict"] = self.max_tokens if limit is None else limit
         options = self.options | {name: value for name, value in given.items() if value is not None}
         return await Target.named(exchange, self.model, options, self.keep_alive)
+
+    def format(self) -> Json | None:
+        given = self.response_format
+        schema = given.json_schema.schema if given.json_schema else None
+        return self.only_format(schema_for(given.type, schema))
 
     def bias(self) -> dict[int, float]:
         if not all(token.isdecimal() and len(token) < 10 for token in self.logit_bias):
@@ -88,23 +101,6 @@ class _Message(Struct):
         )
 
 
-class _Named(Struct):
-    name: str
-
-
-class _Choice(Struct):
-    function: _Named
-
-
-class _Schema(Struct):
-    schema: Json | None = None
-
-
-class _Format(Struct):
-    type: str = "text"
-    json_schema: _Schema | None = None
-
-
 class _Reasoning(Struct):
     effort: str | None = None
 
@@ -112,8 +108,8 @@ class _Reasoning(Struct):
 class _Chat(_Body, kw_only=True):
     messages: list[_Message] = []
     tools: list[Json] = []
-    tool_choice: str | _Choice = "auto"
-    response_format: _Format = msgspec.field(default_factory=_Format)
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     reasoning: _Reasoning | None = None
     logprobs: bool = False
@@ -128,63 +124,14 @@ class _Completion(_Body, kw_only=True):
     echo: bool = False
 
 
-class _Shape(Protocol):
-    """Writes one choice, whole or in pieces."""
-
-    def __call__(self, delta: Delta, is_whole: bool) -> Json: ...
-
-
-class _ChatShape:
-    def __init__(self) -> None:
-        self._indexes = count()
-        self._opening = {"role": "assistant"}
-
-    def __call__(self, delta: Delta, is_whole: bool) -> Json:
-        message: Json = {**self._opening, "content": delta.text}
-        self._opening = {}
-        if delta.thinking:
-            message["reasoning"] = delta.thinking
-        for call in delta.tool_calls:
-            function = {"name": call.name, "arguments": arguments_text(call)}
-            entry = {"index": next(self._indexes), "id": call.id, "type": "function"}
-            message.setdefault("tool_calls", []).append(entry | {"function": function})
-        logprobs = {"content": logprob_entries(delta.logprobs)} if delta.logprobs else None
-        return {"message" if is_whole else "delta": message, "logprobs": logprobs}
-
-
-class _TextShape:
-    def __init__(self, echo: str) -> None:
-        self._echo, self._offset = echo, len(echo)
-
-    def __call__(self, delta: Delta, is_whole: bool) -> Json:
-        offsets = []
-        for entry in delta.logprobs:
-            offsets.append(self._offset)
-            self._offset += len(entry.token)
-        logprobs = {
-            "tokens": [entry.token for entry in delta.logprobs],
-            "token_logprobs": [entry.logprob for entry in delta.logprobs],
-            "top_logprobs": [{x.token: x.logprob for x in e.alternatives} for e in delta.logprobs],
-            "text_offset": offsets,
-        }
-        text, self._echo = self._echo + delta.text, ""
-        thinking = {"reasoning": delta.thinking} if delta.thinking else {}
-        return {"text": text, **thinking, "logprobs": logprobs if offsets else None}
-
-
 async def chat(exchange: Exchange) -> Result:
     body = await exchange.body(_Chat)
     if "audio" in body.modalities:
         raise not_supported("audio outputs")
-    messages, choice = [message.message() for message in body.messages], body.tool_choice
-    if isinstance(choice, str):
-        request = make_request(messages, body.tools, choice)
-    else:
-        request = make_request(messages, body.tools, "required", choice.function.name)
-    format = body.response_format
+    messages = [message.message() for message in body.messages]
     request = replace(
-        request,
-        schema=schema_for(format.type, format.json_schema.schema if format.json_schema else None),
+        make_request(messages, body.tools, body.tool_choice, body.parallel_tool_calls),
+        schema=body.format(),
         top_logprobs=read_logprobs(body.logprobs, body.top_logprobs),
         logit_bias=body.bias(),
     )
@@ -192,7 +139,7 @@ async def chat(exchange: Exchange) -> Result:
     effort = body.reasoning_effort or (body.reasoning.effort if body.reasoning else None)
     request = with_thinking(request, target, think_for(effort))
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    choices = [(request, _ChatShape()) for _ in range(body.n)]
+    choices = [(request, ChatShape()) for _ in range(body.n)]
     return await _respond(
         exchange, body, target, list(choices), {"id": new_id("chatcmpl-"), "object": kind}
     )
@@ -206,13 +153,16 @@ async def complete(exchange: Exchange) -> Result:
     if body.echo and body.logprobs is not None:
         raise RequestError("a prompt's own logprobs are not supported yet; leave out echo")
     top_logprobs = read_logprobs(body.logprobs is not None, body.logprobs or 0)
-    choices: list[tuple[Request, _Shape]] = []
+    choices: list[tuple[Request, Shape]] = []
     for prompt in prompts:
-        request = make_request([Message("user", prompt)], [], "auto")
         request = replace(
-            request, suffix=body.suffix, top_logprobs=top_logprobs, logit_bias=body.bias()
+            make_request([Message("user", prompt)], []),
+            suffix=body.suffix,
+            schema=body.format(),
+            top_logprobs=top_logprobs,
+            logit_bias=body.bias(),
         )
-        choices += [(request, _TextShape(prompt if body.echo else "")) for _ in range(body.n)]
+        choices += [(request, TextShape(prompt if body.echo else "")) for _ in range(body.n)]
     head = {"id": new_id("cmpl-"), "object": "text_completion"}
     return await _respond(exchange, body, await body.target(exchange), choices, head)
 
@@ -221,7 +171,7 @@ async def _respond(
     exchange: Exchange,
     body: _Body,
     target: Target,
-    choices: list[tuple[Request, _Shape]],
+    choices: list[tuple[Request, Shape]],
     head: Json,
 ) -> Result:
     head |= {"created": int(time.time()), "model": body.model}

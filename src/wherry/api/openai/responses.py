@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.api.exchange import Dialect, Exchange, Result
 from wherry.api.foreign import (
-    arguments_text,
     make_request,
     named_event,
     new_id,
@@ -20,10 +19,10 @@ from wherry.api.foreign import (
     warnings_field,
     with_thinking,
 )
-from wherry.api.openai.wire import error_document, schema_for, think_for
+from wherry.api.openai.wire import Guided, error_document, schema_for, think_for
 from wherry.conversation import call_arguments, role_named
 from wherry.errors import RequestError
-from wherry.messages import Json, Message, ToolCall
+from wherry.messages import CallPiece, Json, Message, ToolCall
 
 # One document serves as the body of a refusal and as the last event of a stream that fails.
 DIALECT = Dialect(
@@ -57,11 +56,7 @@ class _Reasoning(Struct):
     effort: str | None = None
 
 
-class _Choice(Struct):
-    name: str
-
-
-class _Body(Struct, kw_only=True):
+class _Body(Guided, Struct, kw_only=True):
     model: str = ""
     input: str | list[_Item] = ""
     instructions: str | None = None
@@ -69,7 +64,8 @@ class _Body(Struct, kw_only=True):
     temperature: float | None = None
     top_p: float | None = None
     tools: list[Json] = []
-    tool_choice: str | _Choice = "auto"
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
     text: _Text = msgspec.field(default_factory=_Text)
     reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
     stream: bool = False
@@ -82,13 +78,11 @@ async def respond(exchange: Exchange) -> Result:
     if body.previous_response_id or body.conversation:
         raise RequestError("wherry stores no responses; send the whole conversation as input")
     functions = [tool for tool in body.tools if tool.get("type") == "function"]
-    keys = ("name", "description", "parameters")
+    keys = ("name", "description", "parameters", "strict")
     tools = [{"function": {key: tool[key] for key in keys if tool.get(key)}} for tool in functions]
-    choice = body.tool_choice
-    choosing = (choice,) if isinstance(choice, str) else ("required", choice.name)
-    request = make_request(_messages(body), tools, *choosing)
+    request = make_request(_messages(body), tools, body.tool_choice, body.parallel_tool_calls)
     format = body.text.format or _Format()
-    request = replace(request, schema=schema_for(format.type, format.schema))
+    request = replace(request, schema=body.only_format(schema_for(format.type, format.schema)))
     options = {
         "num_predict": body.max_output_tokens,
         "temperature": body.temperature,
@@ -144,6 +138,9 @@ class _Response:
         self._output: list[Json] = []
         # The item that is being written: its kind, its id and its text so far.
         self._open: tuple[str, str, list[str]] | None = None
+        # The same for a call.
+        self._open_call: tuple[str, list[str]] | None = None
+        self._is_streamed = body.stream
         self._fields = {
             "id": new_id("resp_"),
             "object": "response",
@@ -152,10 +149,8 @@ class _Response:
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "tools": body.tools,
-            "tool_choice": body.tool_choice
-            if isinstance(body.tool_choice, str)
-            else {"type": "function", "name": body.tool_choice.name},
-            "parallel_tool_calls": True,
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls,
             "store": False,
             "error": None,
             "incomplete_details": None,
@@ -164,9 +159,9 @@ class _Response:
     async def events(self) -> AsyncIterator[Json]:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._fields | {"status": "in_progress", "output": []})
-        async for kind, piece in pieces(self._reply):
+        async for kind, piece in pieces(self._reply, self._is_streamed):
             for event in (
-                self._call(piece) if isinstance(piece, ToolCall) else self._text(kind, piece)
+                self._call(piece) if isinstance(piece, CallPiece) else self._text(kind, piece)
             ):
                 yield event
         for event in self._close():
@@ -193,17 +188,21 @@ class _Response:
             self._open = None
             yield self._finish_item(_item(kind, id, text))
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
+    def _call(self, piece: CallPiece) -> Iterator[Json]:
         yield from self._close()
-        item = {"type": "function_call", "id": new_id("fc_"), "call_id": call.id, "name": call.name}
-        place, text = (
-            {"item_id": item["id"], "output_index": len(self._output)},
-            arguments_text(call),
-        )
-        yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
-        yield self._event("function_call_arguments.delta", **place, delta=text)
-        yield self._event("function_call_arguments.done", **place, name=call.name, arguments=text)
-        yield self._finish_item(item | {"arguments": text, "status": "completed"})
+        id, texts = self._open_call or (new_id("fc_"), [])
+        item = {"type": "function_call", "id": id, "call_id": piece.id, "name": piece.name}
+        if not self._open_call:
+            yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
+        texts.append(piece.text)
+        self._open_call = (id, texts) if piece.state == "open" else None
+        place = {"item_id": id, "output_index": len(self._output)}
+        yield self._event("function_call_arguments.delta", **place, delta=piece.text)
+        if not self._open_call:
+            whole = {"name": piece.name, "arguments": "".join(texts)}
+            status = "completed" if piece.state == "whole" else "incomplete"
+            yield self._event("function_call_arguments.done", **place, **whole)
+            yield self._finish_item(item | whole | {"status": status})
 
     def _summary(self) -> Json:
         finished = self._reply.finished

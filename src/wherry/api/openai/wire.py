@@ -1,9 +1,11 @@
 """What OpenAI's routes have in common."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from wherry.api.exchange import Dialect
-from wherry.conversation import read_think
+from wherry.conversation import grammar_format, read_format, read_think, within_depth
 from wherry.errors import TOO_LONG, RequestError
 from wherry.messages import Failed, Json, Think
 
@@ -37,4 +39,55 @@ def schema_for(kind: str, schema: Json | None) -> Json | None:
         raise RequestError(f"the format cannot be {kind!r}; use text, json_object or json_schema")
     if kind == "json_schema" and schema is None:
         raise RequestError("the format json_schema lacks its schema; add one")
-    return None if kind == "text" else schema or {"type": "object"}
+    return None if kind == "text" else read_format(schema or "json")
+
+
+class _Outputs(msgspec.Struct, forbid_unknown_fields=True):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+    def formats(self) -> Iterator[Json | None]:
+        if self.json is not None:
+            yield read_format(_schema_in(self.json) if isinstance(self.json, str) else self.json)
+        if self.json_object:
+            yield read_format("json")
+        if self.regex is not None:
+            yield grammar_format("regex", self.regex)
+        if self.choice is not None:
+            if not self.choice:
+                raise RequestError("the list of choices is empty; give at least one")
+            literals = (msgspec.json.encode(text).decode() for text in self.choice)
+            yield grammar_format("lark", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
+        if self.grammar is not None:
+            yield grammar_format("lark", self.grammar)
+
+
+def _schema_in(text: str) -> Json:
+    try:
+        return within_depth(msgspec.json.decode(text, type=Json))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"the schema is not a JSON object: {error}") from None
+
+
+class Guided(msgspec.Struct, kw_only=True):
+    """The fields by which other servers' users ask for a format."""
+
+    # vLLM's, and then its older ones.
+    structured_outputs: _Outputs = msgspec.field(default_factory=_Outputs)
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    # llama.cpp's.
+    grammar: str = ""
+
+    def only_format(self, standard: Json | None) -> Json | None:
+        grammar = self.guided_grammar or self.grammar or None
+        older = _Outputs(self.guided_json, None, self.guided_regex, self.guided_choice, grammar)
+        given = list(filter(None, [standard, *self.structured_outputs.formats(), *older.formats()]))
+        if len(given) > 1:
+            raise RequestError("the request asks for more than one format; keep one")
+        return given[0] if given else None

@@ -3,9 +3,14 @@
 import re
 
 from wherry.text.go.syntax import Block, Node, Tree, fields_in, walk
+from wherry.text.reply.known import ARGUMENTS, HARMONY, HARMONY_CHANNELS, HARMONY_THINK, NAME
+from wherry.text.reply.syntax import CallSyntax, Head, Tags
 from wherry.text.template import Features
-from wherry.text.thinking import ThinkingTags
-from wherry.text.tool_calls import CallSyntax
+
+# In a sketch of what a template writes, these stand for a name, arguments and the loop's bounds.
+_NAME, _ARGUMENTS, _EACH, _END = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
+_CALL = f"{NAME}{_NAME}{ARGUMENTS}{_ARGUMENTS}}}"
+_MARKS = re.compile("([\ufdd0-\ufdd3])")
 
 
 def fields_used(tree: Tree) -> set[str]:
@@ -15,6 +20,9 @@ def fields_used(tree: Tree) -> set[str]:
 
 def infer_features(tree: Tree) -> Features:
     used = fields_used(tree)
+    text = " ".join(_texts(tree.nodes))
+    if "<|start|>" in text and "<|channel|>" in text:
+        return Features(HARMONY if "Tools" in used else None, HARMONY_THINK, HARMONY_CHANNELS)
     return Features(
         calls=_call_syntax(tree.nodes) if "Tools" in used else None,
         thinking=_thinking_tags(tree.nodes),
@@ -34,21 +42,45 @@ def _blocks(nodes: tuple[Node, ...], keyword: str, field: str) -> list[Block]:
 
 def _call_syntax(nodes: tuple[Node, ...]) -> CallSyntax:
     blocks = _blocks(nodes, "if", "ToolCalls")
-    body = blocks[0].body if blocks else ()
-    first = next((n for n in walk(body) if not isinstance(n, Block) and str(n).strip()), "")
-    tag = first.partition("{")[0].strip() if isinstance(first, str) else ""
-    # What stands outside the braces of the JSON is markup.
-    outside = (re.sub(r'^.*\}|\{.*$|^.*".*$', " ", text, flags=re.DOTALL) for text in _texts(body))
-    return CallSyntax(tag or "{", tuple(word for text in outside for word in text.split()))
+    sketch = _sketch(blocks[0].body if blocks else tuple(_blocks(nodes, "range", "ToolCalls")[:1]))
+    parts = _MARKS.split(sketch)
+    if parts[1::2] != [_EACH, _NAME, _ARGUMENTS, _END]:
+        parts = _MARKS.split(f"{parts[0].partition('{')[0]}{_EACH}{_CALL}{_END}")
+    opening, before_name, after_name, closing, ending = parts[::2]
+    start = (opening + before_name).lstrip()
+    tag = start.partition("{")[0].strip()
+    trigger = tag.removesuffix("[").strip() or tag or "{"
+    if not start.startswith(trigger):  # Nothing marks a call that begins with its name.
+        return _call_syntax(())
+    comma = ", " if opening.rstrip().endswith("[") and "," not in closing else ""
+    head = Head(trigger, start.removeprefix(trigger), after_name)
+    return CallSyntax((head,), closing, comma + before_name, ending.rstrip())
 
 
-def _thinking_tags(nodes: tuple[Node, ...]) -> ThinkingTags | None:
+def _sketch(nodes: tuple[Node, ...]) -> str:
+    return "".join(map(_sketch_of, nodes))
+
+
+def _sketch_of(node: Node) -> str:
+    if isinstance(node, str):
+        return node
+    fields = fields_in(node)
+    if isinstance(node, Block):
+        if node.keyword == "range" and "ToolCalls" in fields:
+            return _EACH + _sketch(node.body) + _END
+        # What depends on a condition, such as a comma after all but the last, is left out.
+        return _sketch(node.body) if node.keyword == "with" else ""
+    marks = {"Name": _NAME, "Arguments": _ARGUMENTS, "Function": _CALL}
+    return next((mark for field, mark in marks.items() if field in fields), "")
+
+
+def _thinking_tags(nodes: tuple[Node, ...]) -> Tags | None:
     for loop in _blocks(nodes, "range", "Messages"):
         for block in (node for node in walk((loop,)) if isinstance(node, Block)):
             for body in (block.body, block.otherwise):
                 if any(not isinstance(n, Block) and "Thinking" in fields_in(n) for n in body):
                     first, last = body[0], body[-1]
                     if isinstance(first, str) and isinstance(last, str):
-                        tags = ThinkingTags(first.strip(), last.strip())
+                        tags = Tags(first.strip(), last.strip())
                         return tags if all(tags) else None
     return None

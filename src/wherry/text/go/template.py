@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import msgspec
-
 from wherry.messages import Message
 from wherry.text.budget import Budget
 from wherry.text.go.data import message_record, tool_records
@@ -12,6 +10,7 @@ from wherry.text.go.features import fields_used, infer_features
 from wherry.text.go.interpreter import execute
 from wherry.text.go.parser import parse
 from wherry.text.go.syntax import Block, Node, Path, Pipeline, fields_in, walk
+from wherry.text.history import merged
 from wherry.text.template import Conversation
 
 
@@ -26,7 +25,7 @@ class GoTemplate:
         self._tree = tree
 
     def render(self, conversation: Conversation) -> str:
-        messages, think, budget = _merged(conversation.messages), conversation.think, Budget()
+        messages, think, budget = merged(conversation.messages), conversation.think, Budget()
         common = {
             **dict.fromkeys(("System", "Prompt", "Response", "Suffix"), ""),
             "Think": bool(think),
@@ -49,24 +48,7 @@ class GoTemplate:
         return "".join(execute(tree, common | turn, budget) for tree, turn in runs)
 
 
-def _merged(messages: tuple[Message, ...]) -> list[Message]:
-    """Neighbours of one role become one message, unless they are tool results."""
-    merged: list[Message] = []
-    for message in messages:
-        if merged and merged[-1].role == message.role != "tool":
-            last = merged[-1]
-            merged[-1] = msgspec.structs.replace(
-                last,
-                content=f"{last.content}\n\n{message.content}",
-                thinking="\n\n".join(filter(None, (last.thinking, message.thinking))),
-                tool_calls=last.tool_calls + message.tool_calls,
-            )
-        else:
-            merged.append(message)
-    return merged
-
-
-def _turns(messages: list[Message]) -> Iterator[dict[str, str]]:
+def _turns(messages: tuple[Message, ...]) -> Iterator[dict[str, str]]:
     """For a template that knows only one exchange. A tool's result is given as the user's text."""
     turn: dict[str, str] = {}
     for message in messages:

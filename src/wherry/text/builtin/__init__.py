@@ -1,0 +1,1 @@
+"""Prompt formats that Ollama has built in, for its models that carry no template."""

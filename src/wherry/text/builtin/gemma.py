@@ -1,0 +1,99 @@
+"""Gemma 4's format, in which calls, their results and the answer share one turn of the model's."""
+
+from collections.abc import Iterator
+
+from wherry.messages import Json, Message
+from wherry.text.builtin.turns import runs, split_system, to_json
+from wherry.text.reply.values import GEMMA_QUOTE
+from wherry.text.schemas import properties
+from wherry.text.template import Conversation
+
+_TURN_END = "<turn|>\n"
+
+
+class _Written(str):
+    """Text that is already in Gemma's notation."""
+
+
+def gemma4(conversation: Conversation, *, is_large: bool) -> str:
+    """The large models are told not to think by an empty thought."""
+    system, messages = split_system(conversation)
+    parts = ["<bos>"]
+    if conversation.think or conversation.tools or system is not None:
+        parts += [
+            "<|turn>system\n",
+            "<|think|>\n" * bool(conversation.think),
+            (system or "").strip(),
+        ]
+        parts += [*(_declaration(tool["function"]) for tool in conversation.tools), _TURN_END]
+    parts += _history(messages)
+    if not messages or (messages[-1].role != "tool" and not messages[-1].tool_calls):
+        parts.append("<|turn>model\n")
+        parts.append("<|channel>thought\n<channel|>" * (is_large and not conversation.think))
+    return "".join(parts)
+
+
+def _history(messages: tuple[Message, ...]) -> Iterator[str]:
+    is_models_turn = False
+    for run, is_current in runs(messages):
+        message = run[0]
+        if (is_model := message.role in ("assistant", "tool")) != is_models_turn:
+            yield "<|turn>model\n" if is_model else _TURN_END
+        is_models_turn = message.role == "tool" or bool(message.tool_calls)
+        if message.role == "tool":
+            for result in run:
+                value = _value({"value": result.content})
+                yield f"<|tool_response>response:{result.tool_name}{value}<tool_response|>"
+        elif message.tool_calls:
+            if message.thinking and is_current:
+                yield f"<|channel>thought\n{message.thinking}\n<channel|>"
+            yield message.content.strip()
+            for call in message.tool_calls:
+                yield f"<|tool_call>call:{call.name}{_value(call.arguments)}<tool_call|>"
+        else:
+            yield ("" if is_model else f"<|turn>{message.role}\n") + message.content.strip()
+            yield _TURN_END
+    if messages and messages[-1].tool_calls:
+        yield "<|tool_response>"
+
+
+def _value(value: object) -> str:
+    match value:
+        case _Written():
+            return value
+        case str():
+            return GEMMA_QUOTE + value + GEMMA_QUOTE
+        case dict():
+            return _in_order({key: value[key] for key in sorted(value, key=str.lower)})
+        case list():
+            return f"[{','.join(map(_value, value))}]"
+    return to_json(value)
+
+
+def _in_order(fields: Json) -> _Written:
+    return _Written("{" + ",".join(f"{key}:{_value(item)}" for key, item in fields.items()) + "}")
+
+
+def _declaration(function: Json) -> str:
+    fields = {"description": function.get("description") or ""}
+    if schema := function.get("parameters"):
+        fields["parameters"] = _schema({"type": "object"} | schema)
+    return f"<|tool>declaration:{function['name']}{_in_order(fields)}<tool|>"
+
+
+def _schema(schema: object) -> object:
+    """Its keys are in alphabetical order, and its types in capitals."""
+    if not isinstance(schema, dict):
+        return schema
+    fields = {
+        key: value
+        for key, value in schema.items()
+        if key != "additionalProperties" and (value or key not in ("properties", "required"))
+    }
+    if "properties" in fields:
+        fields["properties"] = {key: _schema(value) for key, value in properties(schema).items()}
+    if "items" in fields:
+        fields["items"] = _schema(fields["items"])
+    if isinstance(kind := fields.get("type"), str | list):
+        fields["type"] = kind.upper() if isinstance(kind, str) else [str(k).upper() for k in kind]
+    return fields

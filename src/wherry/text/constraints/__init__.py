@@ -1,0 +1,1 @@
+"""Holds a reply to a schema, a grammar or well-formed tool calls, through llguidance."""

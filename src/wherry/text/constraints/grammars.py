@@ -1,0 +1,111 @@
+"""Makes the grammar that a request needs, if it needs one."""
+
+import re
+import threading
+from dataclasses import replace
+
+import llguidance
+
+from wherry.errors import RequestError
+from wherry.messages import Request
+from wherry.text.constraints.masks import Grammar, token_index
+from wherry.text.constraints.replies import Demands, ReplyGrammars
+from wherry.text.reply.parser import Expected
+from wherry.text.reply.values import GEMMA_QUOTE
+from wherry.text.tokenizer import Tokenizer, any_of
+
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+# Requests can bring templates of their own, and each index is large.
+_MOST_INDEXES = 4
+
+
+class Grammars:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, vocabulary = tokenizer, tokenizer.vocabulary
+        self._ends = any_of(t for t, n in vocabulary.added.items() if n in vocabulary.end_tokens)
+        self._indexes: dict[frozenset[int], llguidance.LLTokenizer] = {}
+        self._lock = threading.Lock()
+
+    def for_request(self, request: Request, expected: Expected) -> tuple[Grammar | None, list[str]]:
+        """Also returns warnings."""
+        strict = {t["function"]["name"] for t in request.tools if t["function"].get("strict")}
+        limits_calls = request.must_call or strict or request.callable_tools is not None
+        if request.schema is None and not (limits_calls and expected.calls):
+            return None, []
+        demands = Demands(request.schema, request.must_call)
+        try:
+            return self._grammar(expected, demands), []
+        except RequestError:
+            loose = self._unenforceable(expected, strict)
+        tools = {**expected.tools, **dict.fromkeys(loose, _ANY_ARGUMENTS)}
+        try:
+            return self._grammar(replace(expected, tools=tools), demands), list(loose.values())
+        except RequestError as error:
+            is_grammar = request.schema and request.schema.get("type") == "grammar"
+            thing = "grammar" if is_grammar else "JSON schema"
+            raise RequestError(f"the {thing} is not one that can be enforced: {error}") from None
+
+    def _unenforceable(self, expected: Expected, strict: set[str]) -> dict[str, str]:
+        """A warning for each such tool. For one that is strict, it is an error."""
+        warnings = {}
+        for name, schema in expected.tools.items():
+            try:
+                self._grammar(replace(expected, tools={name: schema}), Demands(must_call=True))
+            except RequestError as error:
+                problem = f"the schema of the tool {name} cannot be enforced ({error})"
+                if name in strict:
+                    raise RequestError(f"{problem}; simplify it, or leave out strict") from None
+                warnings[name] = f"{problem}, so its arguments may be any object"
+        return warnings
+
+    def _grammar(self, expected: Expected, demands: Demands) -> Grammar:
+        index, tags = self._index(expected), expected.thinking
+        try:
+            grammars = ReplyGrammars(expected, demands, self._ends)
+        except RecursionError:
+            raise RequestError("its references run too deep") from None
+        at_once = [] if expected.is_thinking else grammars.at_once()
+        return Grammar(
+            self._tokenizer.vocabulary,
+            [_matcher(index, grammar) for grammar in at_once],
+            [_matcher(index, grammar) for grammar in grammars.after_thinking()] if tags else [],
+            tags.opening if tags else "",
+        )
+
+    def _index(self, expected: Expected) -> llguidance.LLTokenizer:
+        """Indexing the vocabulary takes a moment, which most models' users never need spent."""
+        text, added = "\0".join(_markup(expected)), self._tokenizer.vocabulary.added
+        is_control = self._tokenizer.vocabulary.is_control
+        markup = frozenset(n for tag, n in added.items() if tag in text and is_control(n))
+        with self._lock:
+            if markup not in self._indexes:
+                if len(self._indexes) == _MOST_INDEXES:
+                    del self._indexes[next(iter(self._indexes))]
+                self._indexes[markup] = token_index(self._tokenizer, markup)
+            return self._indexes[markup]
+
+
+def _markup(expected: Expected) -> list[str]:
+    channels = expected.channels
+    tags = [expected.thinking or (), *channels.thoughts, *channels.answers]
+    texts = [channels.gap, *(text for pair in tags for text in pair)]
+    if syntax := expected.calls:
+        texts += [*syntax.leading_words, *syntax.trailing_words]
+        texts += [GEMMA_QUOTE] if syntax.notation == "gemma" else []
+    return texts
+
+
+def _matcher(index: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(index, grammar, log_level=0)
+    if matcher.is_error():
+        raise RequestError(_problem(matcher.get_error()))
+    return matcher
+
+
+def _problem(report: str) -> str:
+    """One line of a report that also quotes the grammar, most of which the user did not write."""
+    lines = report.splitlines()
+    details = [line.removeprefix("error: ") for line in lines[1:] if line.startswith("error: ")]
+    return " ".join([re.sub(r"^at \d+\(\d+\): ", "", lines[0]), *details])

@@ -1,0 +1,111 @@
+"""Turns grammars into masks over a model's tokens."""
+
+import re
+
+import llguidance
+import numpy as np
+
+from wherry.errors import RequestError
+from wherry.step import Floats
+from wherry.text.tokenizer import Tokenizer, any_of
+from wherry.text.vocabulary import Vocabulary
+
+# For each byte of a mask, the highest logit that each of its eight tokens may keep.
+_CEILINGS = np.where(
+    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"),
+    np.float32(np.inf),
+    np.float32(-np.inf),
+)
+
+
+class _Tokens:
+    """A vocabulary as llguidance reads one."""
+
+    def __init__(self, tokenizer: Tokenizer, markup: frozenset[int]) -> None:
+        vocabulary = tokenizer.vocabulary
+        special = {n for n in vocabulary.added.values() if vocabulary.is_control(n)} - markup
+        special |= vocabulary.end_tokens
+        self.eos_token_id = min(vocabulary.end_tokens, default=0)
+        self.bos_token_id = vocabulary.start
+        self.tokens = [vocabulary.piece(token) for token in range(len(vocabulary))]
+        self.special_token_ids = sorted(special)
+        self._tokenizer = tokenizer
+        tags = (tag for tag, token in vocabulary.added.items() if token not in special)
+        self._tags = re.compile(f"({any_of(tags).pattern})")
+
+    def __call__(self, text: str) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError("llguidance tries bytes first, to learn that text is wanted")
+        # Text that a grammar forces must come in the tokens that the model would write.
+        added, tokens = self._tokenizer.vocabulary.added, []
+        for n, part in enumerate(self._tags.split(text)):
+            tokens += (
+                [added[part]] if n % 2 else self._tokenizer.encode_plain(part, space_prefix=False)
+            )
+        return tokens
+
+
+def token_index(tokenizer: Tokenizer, markup: frozenset[int]) -> llguidance.LLTokenizer:
+    """The control tokens in `markup` match their own text, and no others match any.
+
+    The parser sees only text. So a grammar must treat a marker alike however it is spelt.
+    """
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(tokenizer, markup)))
+
+
+class Grammar:
+    """Allows what any of its matchers allows. `opening` is the tag that begins `after_thinking`."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        at_once: list[llguidance.LLMatcher],
+        after_thinking: list[llguidance.LLMatcher],
+        opening: str,
+    ) -> None:
+        self._vocabulary, self._ends = vocabulary, sorted(vocabulary.end_tokens)
+        self._matchers, self._undecided, self._opening = at_once, after_thinking, opening.encode()
+        self._masks: list[bytes] = []
+        self._ceilings: Floats = np.empty(0, np.float32)
+
+    def mask(self, logits: Floats) -> None:
+        if self._undecided:
+            self._decide(int(logits.argmax()))
+        masks = [matcher.compute_bitmask() for matcher in self._matchers]
+        self._check()
+        # Inside a string or a thought, the mask seldom changes.
+        if masks != self._masks:
+            self._masks, self._ceilings = masks, self._ceilings_of(masks, len(logits))
+        np.minimum(logits, self._ceilings, out=logits)
+
+    def advance(self, token: int) -> None:
+        allowing = (mask[token // 8] >> token % 8 & 1 for mask in self._masks)
+        self._matchers = [m for m, allows in zip(self._matchers, allowing, strict=True) if allows]
+        for matcher in self._matchers:
+            matcher.consume_token(token)
+        self._check()
+
+    def _decide(self, likeliest: int) -> None:
+        """Offered both, a model that wants neither could be pushed into thinking."""
+        piece = self._vocabulary.piece(likeliest).strip()
+        if piece.startswith(self._opening) or not self._matchers:
+            self._matchers = self._undecided
+        elif piece and self._opening.startswith(piece):
+            self._matchers = self._matchers + self._undecided
+        self._undecided = []
+
+    def _ceilings_of(self, masks: list[bytes], count: int) -> Floats:
+        # A model's output may be padded beyond its vocabulary.
+        bits = np.zeros(max(len(masks[0]), count // 8 + 1), np.uint8)
+        for mask in masks:
+            bits[: len(mask)] |= np.frombuffer(mask, np.uint8)
+        ceilings: Floats = _CEILINGS.take(bits, axis=0).reshape(-1)[:count]
+        # The matchers know only the first of the tokens that end a reply.
+        ceilings[self._ends] = ceilings[self._ends[:1]]
+        return ceilings
+
+    def _check(self) -> None:
+        for matcher in self._matchers:
+            if matcher.is_error():
+                problem = matcher.get_error().splitlines()[0]
+                raise RequestError(f"the format could not be enforced ({problem}); simplify it")

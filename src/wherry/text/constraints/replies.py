@@ -1,0 +1,110 @@
+"""The grammars of a whole reply: thinking, and then an answer or calls."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import llguidance
+
+from wherry.errors import RequestError
+from wherry.messages import Json
+from wherry.text.constraints.arguments import arguments_rule
+from wherry.text.constraints.lark import ANY_TEXT, Rules, either, literal, without
+from wherry.text.reply.parser import Expected
+from wherry.text.reply.syntax import CallSyntax, Head
+
+
+@dataclass(frozen=True)
+class Demands:
+    # A JSON schema or a grammar, for a reply that is no call.
+    format: Json | None = None
+    must_call: bool = False
+
+
+class ReplyGrammars:
+    """A reply must fit any one of them.
+
+    One grammar with alternatives would not do: its lexer never backs up, so an answer that began
+    as a call does could not go on.
+    """
+
+    def __init__(self, expected: Expected, demands: Demands, ends: re.Pattern[str]) -> None:
+        """`ends` finds the tokens that end a reply, which a template writes after a call."""
+        self._expected, self._ends, self._rules = expected, ends, Rules()
+        self._nested: list[Json] = []
+        syntax = expected.calls
+        calls = self._calls(syntax, expected.tools) if syntax and expected.tools else ""
+        heads = syntax.heads if syntax else ()
+        if demands.must_call or demands.format is not None:
+            self._bodies = [self._opened(heads[0], calls)] if calls else []
+        else:
+            bare = [head for head in heads if head.only_first and calls]
+            self._bodies = [self._free(heads, calls), *(self._opened(h, calls) for h in bare)]
+        if demands.format is not None and not demands.must_call:
+            opening = literal(expected.channels.answer_opening)
+            self._bodies.append(f"{opening} {self._format(demands.format)}")
+
+    def at_once(self) -> list[str]:
+        return [self._grammar(body) for body in self._bodies]
+
+    def after_thinking(self) -> list[str]:
+        tags, gap = self._expected.thinking, self._expected.channels.gap
+        assert tags
+        opening = "" if self._expected.is_thinking else literal(tags.opening)
+        thought = self._rules.up_to(ANY_TEXT, tags.closing)
+        between = literal(gap) or r"/[ \n]{1,4}/?"
+        return [self._grammar(f"{opening} {thought} {between} {body}") for body in self._bodies]
+
+    def _grammar(self, start: str) -> str:
+        return json.dumps({"grammars": [{"lark_grammar": self._rules.text(start)}, *self._nested]})
+
+    def _format(self, format: Json) -> str:
+        if format.get("type") != "grammar":
+            return self._rules.json(format)
+        definition = format["definition"]
+        if format["syntax"] == "regex":
+            grammars = json.loads(llguidance.LLMatcher.grammar_from_regex(definition))["grammars"]
+            definition = grammars[0]["lark_grammar"]
+        elif "::=" in definition:
+            try:
+                definition = llguidance.grammar_from("gbnf", definition)
+            except ValueError as error:
+                raise RequestError(f"the grammar cannot be read ({error}); correct it") from None
+        self._nested.append({"name": "answer", "lark_grammar": definition})
+        return "@answer"
+
+    def _opened(self, head: Head, calls: str) -> str:
+        return f"{literal(head.trigger + head.before_name)} {calls}"
+
+    def _free(self, heads: tuple[Head, ...], calls: str) -> str:
+        """Any text, in which a trigger leads to calls or, if there may be none, never comes."""
+        rules, text = self._rules, ANY_TEXT
+        if bare := [literal(head.trigger) for head in heads if head.only_first]:
+            text = f"({ANY_TEXT} & ~(/\\s*/ {either(bare)} {ANY_TEXT}))"
+        marked = [head for head in heads if not head.only_first]
+        if not calls:
+            text = without((head.trigger for head in marked), text) if marked else text
+            return f"{literal(self._expected.channels.answer_opening)} {rules.terminal(text)}"
+        text = rules.terminal(text)
+        starts = (f"{rules.up_to(text, h.trigger)} {literal(h.before_name)}" for h in marked)
+        return rules.rule(either([text, *(f"{start} {calls}" for start in starts)]))
+
+    def _calls(self, syntax: CallSyntax, tools: Mapping[str, Json]) -> str:
+        """From the first name on."""
+        rules, middles = self._rules, dict.fromkeys(head.after_name for head in syntax.heads)
+        call = rules.rule(
+            either(
+                f"{rules.terminal(literal(name), either(map(literal, middles)))} "
+                + arguments_rule(rules, syntax.notation, schema)
+                for name, schema in tools.items()
+            )
+        )
+        closing, *is_final = self._ends.split(syntax.closing)
+        if is_final:
+            return rules.rule(call, literal(closing))
+        ending = literal(self._ends.split(syntax.ending)[0])
+        if syntax.separator is None or self._expected.one_call:
+            return rules.rule(call, literal(closing), ending)
+        call = rules.rule(call, literal(closing))
+        return rules.rule(call, f"({literal(syntax.separator)} {call})*", ending)

@@ -1,0 +1,119 @@
+"""Reshapes a conversation for templates that take only some shapes. No text is lost."""
+
+import base64
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace as with_fields
+
+from msgspec.structs import replace
+
+from wherry.messages import Message, Think, ToolCall
+from wherry.text.template import Conversation
+
+Messages = tuple[Message, ...]
+
+# Stands for the text after a last assistant message, which the model is to continue.
+CONTINUE_HERE = "\ufdef"
+
+
+def continued(write: Callable[[Conversation], str], conversation: Conversation) -> str:
+    *earlier, last = conversation.messages
+    if last.role != "assistant" or last.tool_calls:
+        return write(conversation)
+    marked = (*earlier, replace(last, content=last.content + CONTINUE_HERE))
+    return write(with_fields(conversation, messages=marked)).rsplit(CONTINUE_HERE, 1)[0]
+
+
+def reasoning_effort(think: Think) -> str:
+    return "medium" if not isinstance(think, str) else "high" if think == "max" else think
+
+
+def paired(messages: Messages) -> Messages:
+    """Every call has an id, and every result its call's id and name. Ollama's clients omit them."""
+    result, waiting = [], []
+    for place, message in enumerate(messages):
+        if message.tool_calls:
+            calls = enumerate(message.tool_calls)
+            waiting = [replace(call, id=call.id or f"call_{place}_{n}") for n, call in calls]
+            message = replace(message, tool_calls=tuple(waiting))
+        elif message.role == "tool" and waiting:
+            call = waiting.pop(_answered(message, waiting))
+            message = replace(
+                message, tool_call_id=call.id, tool_name=message.tool_name or call.name
+            )
+        result.append(message)
+    return tuple(result)
+
+
+def _answered(result: Message, calls: list[ToolCall]) -> int:
+    fits = [(call.id == result.tool_call_id, call.name == result.tool_name) for call in calls]
+    return fits.index(max(fits))
+
+
+def one_call_a_turn(messages: Messages) -> Messages:
+    """Calls made together become turns of their own, each before its result. They are `paired`."""
+
+    def turns() -> Iterator[Message]:
+        later: dict[str, Message] = {}
+        for message in messages:
+            if message.role != "tool":
+                yield from later.values()
+                later = {
+                    c.id: Message("assistant", tool_calls=(c,)) for c in message.tool_calls[1:]
+                }
+            elif message.tool_call_id in later:
+                yield later.pop(message.tool_call_id)
+            yield replace(message, tool_calls=message.tool_calls[:1])
+        yield from later.values()
+
+    return tuple(turns())
+
+
+def with_short_ids(messages: Messages) -> Messages:
+    """Mistral's ids are nine letters or digits."""
+
+    def short(id: str) -> str:
+        digest = base64.b32encode(hashlib.sha256(id.encode()).digest()).decode()
+        return id if len(id) == 9 and id.isalnum() else digest[:9]
+
+    return tuple(
+        replace(
+            m,
+            tool_calls=tuple(replace(call, id=short(call.id)) for call in m.tool_calls),
+            tool_call_id=short(m.tool_call_id) if m.role == "tool" else "",
+        )
+        for m in messages
+    )
+
+
+def with_preambles_as_thinking(messages: Messages) -> Messages:
+    """gpt-oss's template has one place for what comes before a call."""
+    return tuple(
+        replace(m, content="", thinking=f"{m.thinking}\n\n{m.content}")
+        if m.tool_calls and m.content and m.thinking
+        else m
+        for m in messages
+    )
+
+
+def systems_as_user(messages: Messages, start: int) -> Messages:
+    """Moving a system message to the front would change the prefix that is cached, so it stays."""
+    later = (replace(m, role="user") if m.role == "system" else m for m in messages[start:])
+    return (*messages[:start], *later)
+
+
+def merged(messages: Messages) -> Messages:
+    """Neighbours of one role become one message, unless they are tool results."""
+    result: list[Message] = []
+    for message in messages:
+        if result and result[-1].role == message.role != "tool":
+            last = result[-1]
+            result[-1] = replace(
+                last,
+                content=f"{last.content}\n\n{message.content}",
+                thinking="\n\n".join(filter(None, (last.thinking, message.thinking))),
+                tool_calls=last.tool_calls + message.tool_calls,
+            )
+        else:
+            result.append(message)
+    return tuple(result)

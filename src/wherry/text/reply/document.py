@@ -1,0 +1,112 @@
+"""A call's arguments as JSON text that grows, and that can be closed wherever it breaks off."""
+
+import secrets
+import string
+from collections.abc import Callable
+
+import msgspec
+
+from wherry.conversation import is_deeper
+from wherry.messages import CallPiece, Delta, ToolCall
+from wherry.text.reply.cursor import MalformedError
+
+# Clients send a call back inside a request, whose own depth is bounded.
+MAX_DEPTH = 64
+# What was sent cannot be taken back. So a call is sent only once it is whole or longer than this,
+# and a short one that breaks reaches the client as text alone.
+HELD_CHARACTERS = 64
+_CLOSERS = {"{": "}", "[": "]", '"': '"'}
+
+
+def decoded(text: str) -> object:
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        raise MalformedError from None
+    if is_deeper(value, MAX_DEPTH):
+        raise MalformedError
+    return value
+
+
+def _encoded(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+class Document:
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._closers: list[str] = []
+        # A comma and a key wait for their value, so that the text never ends between them.
+        self._lead = ""
+        self._is_first = True
+        self._next_key = self._last_key = ""
+
+    def member(self, key: str | None = None) -> None:
+        """Announces the next value of an object or, with no key, of an array."""
+        self._lead = ("" if self._is_first else ",") + ("" if key is None else f"{_encoded(key)}:")
+        if len(self._closers) == 1 and key is not None:
+            self._next_key = key
+
+    def open(self, bracket: str) -> None:
+        """A string opens with its quotation mark."""
+        if len(self._closers) >= MAX_DEPTH:
+            raise MalformedError
+        self._closers.append(_CLOSERS[bracket])
+        self._begin(bracket)
+        self._is_first = True
+
+    def characters(self, text: str) -> None:
+        self._write(_encoded(text)[1:-1])
+
+    def close(self) -> None:
+        self._write(self._closers.pop())
+        self._is_first = False
+
+    def put(self, value: object) -> None:
+        self._begin(_encoded(value))
+        self._is_first = False
+
+    def value(self) -> object:
+        return msgspec.json.decode("".join(self._pieces))
+
+    def _begin(self, text: str) -> None:
+        lead, self._lead, self._last_key = self._lead, "", self._next_key
+        self._write(lead + text)
+
+    def _write(self, text: str) -> None:
+        self._pieces.append(text)
+
+
+class CallInProgress(Document):
+    def __init__(self, name: str, emit: Callable[[Delta], None]) -> None:
+        super().__init__()
+        letters = (secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
+        self._id, self._name, self._emit = "call_" + "".join(letters), name, emit
+        self._length = self._pieces_sent = 0
+
+    def finish(self) -> None:
+        arguments = self.value()
+        assert isinstance(arguments, dict)
+        piece = CallPiece(self._id, self._name, self._unsent(), "whole")
+        call = ToolCall(self._id, self._name, arguments)
+        self._emit(Delta(tool_calls=(call,), call_pieces=(piece,)))
+
+    def abandon(self) -> None:
+        """If part was sent, closes it so that it parses.
+
+        Half a command or file must not be acted on, so the last argument is given again as null.
+        """
+        if self._pieces_sent:
+            closers = "".join(reversed(self._closers[1:]))
+            text = f"{closers},{_encoded(self._last_key)}:null}}"
+            self._emit(Delta(call_pieces=(CallPiece(self._id, self._name, text, "broken"),)))
+
+    def _write(self, text: str) -> None:
+        super()._write(text)
+        self._length += len(text)
+        if self._length > HELD_CHARACTERS and self._closers:
+            self._emit(Delta(call_pieces=(CallPiece(self._id, self._name, self._unsent()),)))
+
+    def _unsent(self) -> str:
+        start, self._pieces_sent = self._pieces_sent, len(self._pieces)
+        return "".join(self._pieces[start:])

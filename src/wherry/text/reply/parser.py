@@ -1,0 +1,139 @@
+"""The state machine that splits a reply into thinking, text and calls. What is no call is text."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from wherry.messages import Delta, Json, join_deltas
+from wherry.text.reply.calls import CallReader
+from wherry.text.reply.cursor import Cursor, Markers, Reading
+from wherry.text.reply.syntax import CallSyntax, Channels, Tags
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What one request's reply may hold."""
+
+    thinking: Tags | None = None
+    # Whether the prompt ends with the opening tag.
+    is_thinking: bool = False
+    channels: Channels = field(default_factory=Channels)
+    calls: CallSyntax | None = None
+    # The schema of each tool that may be called.
+    tools: Mapping[str, Json] = field(default_factory=dict)
+    one_call: bool = False
+
+
+class ReplyParser:
+    def __init__(self, expected: Expected) -> None:
+        self._expected, self._cursor = expected, Cursor()
+        self._deltas: list[Delta] = []
+        # White space that is dropped if markup follows it.
+        self._space: list[str] = []
+        syntax = expected.calls if expected.tools else None
+        self._heads = syntax.heads if syntax else ()
+        self._calls = syntax and CallReader(syntax, expected.tools, self._cursor, self._emit)
+        self._reading = self._reply()
+
+    @property
+    def is_done(self) -> bool:
+        """Whether the reply has made the only call that it may."""
+        return bool(self._expected.one_call and self._calls and self._calls.count)
+
+    def feed(self, text: str, is_last: bool = False) -> list[Delta]:
+        """Each delta is of one kind, so that their order is the reply's."""
+        self._cursor.feed(text, is_last)
+        next(self._reading, None)
+        deltas, self._deltas = self._deltas, []
+        return list(_joined(deltas)) if len(deltas) > 1 else deltas
+
+    def _emit(self, delta: Delta) -> None:
+        self._deltas.append(delta)
+
+    def _reply(self) -> Reading[None]:
+        """Parts in tags count only at the start, and after one another."""
+        expected, cursor = self._expected, self._cursor
+        thoughts = dict(filter(None, (expected.thinking, *expected.channels.thoughts)))
+        answers = dict(expected.channels.answers)
+        openings = Markers([*thoughts, *answers, expected.channels.gap])
+        if expected.thinking and expected.is_thinking:
+            yield from self._thought(expected.thinking.closing)
+        elif openings.texts:
+            self._space.append((yield from cursor.space()))
+        while opening := (yield from cursor.take(openings)):
+            self._space.clear()
+            if opening in thoughts:
+                yield from self._thought(thoughts[opening])
+            elif opening in answers:
+                yield from self._answer(answers[opening])
+            if self.is_done:
+                return
+            yield from cursor.space()
+        yield from self._answer(closing="")
+
+    def _thought(self, closing: str) -> Reading[None]:
+        def think(text: str) -> None:
+            if text := self._less_space(text):
+                self._emit(Delta(thinking=text))
+
+        yield from self._cursor.space()
+        yield from self._cursor.until(Markers([closing]), think)
+        self._space.clear()
+        self._cursor.advance(len(closing))
+        yield from self._cursor.space()
+
+    def _answer(self, closing: str) -> Reading[None]:
+        cursor = self._cursor
+        stops = Markers([closing, *(head.trigger for head in self._heads if not head.only_first)])
+        if bare := [head.trigger for head in self._heads if head.only_first]:
+            self._space.append((yield from cursor.space()))
+            if (yield from cursor.peek(Markers(bare))):
+                yield from self._call_run()
+        while not self.is_done:
+            stop = yield from cursor.until(stops, self._say)
+            if stop in ("", closing):
+                cursor.advance(len(stop))
+                break
+            yield from self._call_run()
+        if (text := "".join(self._space)) and not (self._calls and self._calls.count):
+            self._emit(Delta(text))
+        self._space.clear()
+
+    def _call_run(self) -> Reading[None]:
+        """Reads calls for as long as they follow one another."""
+        assert self._calls
+        self._cursor.passed()
+        while (yield from self._calls.read()):
+            if self.is_done:
+                return
+            self._say((yield from self._calls.skip_closing()))
+        self._say(self._cursor.passed())
+
+    def _say(self, text: str) -> None:
+        if self._calls:
+            text = self._less_space(text)
+        elif self._space:
+            text, self._space = "".join(self._space) + text, []
+        if text:
+            self._emit(Delta(text))
+
+    def _less_space(self, text: str) -> str:
+        """Templates write their own white space before a tag, and would double the model's."""
+        body = text.rstrip()
+        held, self._space = (self._space, []) if body else ([], self._space)
+        self._space.append(text[len(body) :])
+        return "".join(held) + body
+
+
+def _joined(deltas: list[Delta]) -> Iterator[Delta]:
+    def kind(delta: Delta) -> object:
+        return delta.call_pieces[0].id if delta.call_pieces else bool(delta.text)
+
+    for _, run in groupby(deltas, kind):
+        whole = join_deltas(list(run))
+        if pieces := whole.call_pieces:
+            piece = replace(pieces[-1], text="".join(piece.text for piece in pieces))
+            whole = replace(whole, call_pieces=(piece,))
+        yield whole

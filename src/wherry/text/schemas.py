@@ -1,0 +1,90 @@
+"""Looks into a tool's JSON schema, for the formats that do not write arguments as JSON."""
+
+from wherry.messages import Json
+
+_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+# Any other keyword only describes.
+_CONSTRAINTS = {
+    *("$ref", "allOf", "anyOf", "oneOf", "not", "if", "type", "enum", "const"),
+    *("format", "pattern", "minLength", "maxLength"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"),
+    *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+}
+
+
+def type_of(value: object) -> str:
+    return _TYPES[type(value)]
+
+
+def has_only(schema: Json, *keywords: str) -> bool:
+    return schema.keys() & _CONSTRAINTS <= set(keywords)
+
+
+def branches(schema: object, root: Json) -> list[Json]:
+    """Schemas of which a value must fit any one, with references and unions opened."""
+    found: list[Json] = []
+    waiting, seen = [schema], set()
+    while waiting:
+        if id(node := waiting.pop()) in seen:
+            continue
+        seen.add(id(node))
+        if not isinstance(node, dict):
+            found.append({"not": {}} if node is False else {})
+        elif parts := _parts(node, root):
+            waiting += reversed(parts)
+        else:
+            found.append(node)
+    return found
+
+
+def _parts(schema: Json, root: Json) -> list[object]:
+    match schema:
+        case {"anyOf": [*parts]} if has_only(schema, "anyOf"):
+            return parts
+        case {"allOf": [part]} if has_only(schema, "allOf"):
+            return [part]
+        case {"$ref": str(path)} if has_only(schema, "$ref") and path.startswith("#"):
+            target: object = root
+            for key in path.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            return [] if target is None else [target]
+    return []
+
+
+def choices(branch: Json) -> list[object] | None:
+    listed = [branch["const"]] if "const" in branch else branch.get("enum")
+    return listed if isinstance(listed, list) else None
+
+
+def types(*alternatives: Json) -> set[str]:
+    """An integer counts as a number."""
+    found: set[str] = set()
+    for branch in alternatives:
+        named = branch.get("type") or list(_TYPES.values())
+        names = map(str, named if isinstance(named, list) else [named])
+        allowed = {"number" if name == "integer" else name for name in names}
+        listed = choices(branch)
+        found |= allowed if listed is None else allowed & set(map(type_of, listed))
+    return found
+
+
+def is_plain_text(*alternatives: Json) -> bool:
+    """Whether a value is a string or null that a grammar can spell without JSON's quoting."""
+    simple = (has_only(b, "type", "enum", "const", "minLength", "maxLength") for b in alternatives)
+    return all(simple) and types(*alternatives) <= {"string", "null"}
+
+
+def properties(branch: Json) -> Json:
+    listed = branch.get("properties")
+    return listed if isinstance(listed, dict) else {}

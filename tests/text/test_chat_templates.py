@@ -1,0 +1,165 @@
+"""The vendors' templates against transformers, and our own templates against the vendors'."""
+
+import jinja2
+import pytest
+
+from wherry.conversation import read_messages
+from wherry.errors import RequestError
+from wherry.text.formats import choose_template
+from wherry.text.jinja_template import JinjaSource
+from wherry.text.reply import known
+from wherry.text.template import Conversation
+
+from support import replies
+from support.ggufs import CHATML
+from support.replies import by_transformers, call, tool, vendor
+from support.server import user
+from support.shared import needs_shared
+
+NAMES = sorted(path.stem for path in replies.FOLDER.glob("*.jinja"))
+FIELDS = {
+    "city": {"type": "string", "description": "Où <ça> & 'quoi'?"},
+    "days": {"type": "integer", "description": "How many"},
+    "Unit": {"type": "string", "enum": ["C", "F"]},
+    "tags": {"type": "array", "items": {"type": "string"}},
+    "wet": {"type": "boolean"},
+}
+TOOLS = [
+    tool("rain", {"type": "object", "properties": FIELDS, "required": ["city"]}),
+    tool("now", {"type": "object", "properties": {}}),
+]
+ARGUMENTS = {"city": 'Tromsø "N"\n', "days": 2, "tags": ["a", "b"], "wet": True}
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def answer(content="", thinking="", *calls):
+    optional = {"thinking": thinking, "reasoning_content": thinking, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": content} | {k: v for k, v in optional.items() if v}
+
+
+def result(text, name="rain", id="abcdefghi"):
+    return {"role": "tool", "content": text, "name": name, "tool_call_id": id}
+
+
+LOOP = [user("Rain?"), answer("", "I ask.", call("rain", ARGUMENTS)), result('{"mm": 3}')]
+TOGETHER = [
+    user("Rain?"),
+    answer("", "", call("rain", ARGUMENTS), call("now", {}, "jklmnopqr")),
+    result("wet"),
+    result("noon", "now", "jklmnopqr"),
+]
+CHATS = {
+    "one": ([user(" Hi ")], []),
+    "talk": ([SYSTEM, user("Hi"), answer("Hello.", "A greeting."), user("Bye")], []),
+    "tools": ([SYSTEM, user("Rain?")], TOOLS),
+    "result": (LOOP, TOOLS),
+    "later": ([SYSTEM, *LOOP, answer("Yes.", "It is wet."), user("Thanks")], TOOLS),
+    "together": (TOGETHER, TOOLS),
+}
+
+
+def conversation(messages, tools=(), think=None):
+    return Conversation(read_messages(messages), tuple(tools), think)
+
+
+def texts_of(messages):
+    return [m["content"].strip() for m in messages if '"' not in m["content"]]
+
+
+@needs_shared
+@pytest.mark.parametrize("name", NAMES)
+def test_a_vendors_template_renders_as_in_transformers(name):
+    compared = 0
+    for label, (messages, tools) in CHATS.items():
+        if (name, label) == (replies.GPT_OSS, "together"):
+            continue  # There, transformers loses the second call.
+        for think in (None, True, False, "high"):
+            variables = (
+                {} if think is None else dict.fromkeys(["enable_thinking", "thinking"], bool(think))
+            )
+            variables |= {"reasoning_effort": think} if think == "high" else {}
+            try:
+                wanted = by_transformers(name, messages, tools or None, **variables)
+            except (jinja2.TemplateError, TypeError):
+                continue
+            assert vendor(name).render(conversation(messages, tools, think)) == wanted, label
+            compared += 1
+    assert compared >= 4
+
+
+@needs_shared
+@pytest.mark.parametrize("name", NAMES)
+def test_what_a_template_would_refuse_or_drop_still_reaches_the_model(name):
+    later = {"role": "system", "content": "Now in French."}
+    messages = [SYSTEM, user("Hi"), answer("Hello."), later, user("Bye"), user("For now")]
+    text = vendor(name).render(conversation(messages))
+    assert all(part in text for part in texts_of(messages))
+    if vendor(name).features.calls and name != replies.GRANITE:
+        # As Ollama's clients send them: with no ids, and no names for the results.
+        calls = [{"function": {"name": "now", "arguments": {"at": f"zone{n}"}}} for n in (1, 2)]
+        results = [{"role": "tool", "content": f"hour{n}"} for n in (1, 2)]
+        bare = [{"type": "function", "function": {"name": "now"}}]
+        text = vendor(name).render(
+            conversation([user("?"), answer("a", "b", *calls), *results], bare)
+        )
+        assert all(part in text for part in ("zone1", "zone2", "hour1", "hour2"))
+
+
+@needs_shared
+def test_the_format_is_chosen_from_the_template():
+    features = {name: vendor(name).features for name in NAMES}
+    assert {name: each.calls for name, each in features.items() if each.calls} == {
+        **dict.fromkeys([replies.HERMES, replies.QWEN25, replies.QWEN3], known.HERMES),
+        **dict.fromkeys([replies.CODER, replies.QWEN35], known.QWEN_XML),
+        **dict.fromkeys([replies.LLAMA31, replies.LLAMA32], known.LLAMA),
+        replies.NEMO: known.MISTRAL_LIST,
+        replies.GRANITE: known.GRANITE,
+        replies.GEMMA4: known.GEMMA,
+        replies.GPT_OSS: known.HARMONY,
+    }
+    assert {name for name, each in features.items() if each.thinking} == {
+        *(replies.QWEN3, replies.QWEN35, replies.R1, replies.GRANITE, replies.GEMMA4),
+        *(replies.GPT_OSS, "HuggingFaceTB-SmolLM3-3B"),
+    }
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("renderer", "parser", "name", "thinks", "opening"),
+    [
+        ("qwen3-coder", "", replies.CODER, [None], ""),
+        ("qwen3.5", "", replies.QWEN35, [True, False], ""),
+        ("qwen3-vl-thinking", "", replies.QWEN3, [False], ""),
+        ("qwen3-vl-thinking", "", replies.QWEN3, [True], "<think>\n"),
+        ("gemma4-large", "", replies.GEMMA4, [True, False], ""),
+        ("", "harmony", replies.GPT_OSS, [True, "low"], ""),
+    ],
+)
+def test_our_own_template_writes_what_the_vendors_does(renderer, parser, name, thinks, opening):
+    ours = choose_template(None, None, renderer, parser)
+    for label, (messages, tools) in CHATS.items():
+        if (name, label) == (replies.GEMMA4, "later"):
+            assert ours.render(conversation(messages, tools)).count("<turn|>") == 4
+        for think in thinks:
+            given = conversation(messages, tools, think)
+            assert ours.render(given) == vendor(name, "<bos>").render(given) + opening, label
+
+
+@needs_shared
+def test_the_qwen_that_does_not_think_writes_what_qwen_2_5_does():
+    for messages, tools in CHATS.values():
+        given = conversation(messages if messages[0] is SYSTEM else [SYSTEM, *messages], tools)
+        ours = choose_template(None, None, "qwen3-vl-instruct")
+        assert ours.render(given) == vendor(replies.QWEN25).render(given)
+
+
+def test_a_parser_brings_its_prompt_only_where_the_model_has_none_that_fits():
+    given, chatml = conversation([user("q"), answer("Well,")]), JinjaSource(CHATML)
+    for go, jinja in (("{{ .Prompt }}", None), (None, None), (None, chatml)):
+        assert choose_template(go, jinja, "", "ministral").render(given) == "<s>[INST]q[/INST]Well,"
+    own = choose_template("Q: {{ .Prompt }} A: ", None, "", "ministral")
+    assert (own.render(given), own.features.calls) == ("Q: q A: Well,", known.MISTRAL)
+    placeholder = choose_template("{{ .Prompt }}", chatml, "", "deepseek3")
+    assert placeholder.render(given).startswith("<|im_start|>user")
+    with pytest.raises(RequestError, match="no template"):
+        choose_template("{{ .Prompt }}", None, "", "deepseek3")

@@ -1,0 +1,223 @@
+"""Whatever a grammar allows must parse and fit, by pydantic; and it must allow what models write."""
+
+import re
+from dataclasses import replace
+from typing import Annotated, Literal
+
+import numpy as np
+import pytest
+from pydantic import BaseModel, ConfigDict, Field
+
+from wherry.conversation import read_format
+from wherry.errors import RequestError
+from wherry.messages import Request
+from wherry.text.constraints.grammars import Grammars
+from wherry.text.go.template import GoTemplate
+from wherry.text.reply import known
+from wherry.text.reply.parser import Expected
+from wherry.text.tokenizer import Tokenizer
+from wherry.weights.gguf_file import open_gguf
+
+from support import replies
+from support.ggufs import MARKERS, TAGS, write_llama
+from support.replies import read, source, tool, written_reply
+from support.server import AGENT_TEMPLATE
+from support.shared import needs_shared
+
+Word = Annotated[str, Field(max_length=4)]
+
+
+class Stop(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    at: Annotated[int, Field(ge=1, le=99)]
+    then: "Stop | None" = None
+
+
+class Trip(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+    by: Literal["boat", "12"]
+    code: Annotated[str, Field(pattern="^[A-C]{2}$")] = "AA"
+    fast: bool
+    name: Word
+    note: Word | None = None
+    stop: Stop | None = None
+    tags: Annotated[list[Literal["a", 1]], Field(min_length=1)] = ["a"]
+
+
+MODELS = {"go": Trip, "go_on": Stop}
+SCHEMAS = {name: model.model_json_schema() for name, model in MODELS.items()}
+TRIP = {"by": "12", "fast": True, "name": "a<\n", "note": "7", "stop": {"at": 3}, "tags": ["a", 1]}
+GO_MISTRAL = (
+    '{{ .Tools }}{{ if .ToolCalls }}[TOOL_CALLS] [{{ range .ToolCalls }}{"name": '
+    '"{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}]<|im_end|>{{ end }}'
+)
+NAMES = ("HERMES", "QWEN_XML", "LLAMA", "MISTRAL", "MISTRAL_LIST", "GRANITE", "DEEPSEEK_R1")
+FORMATS = {
+    **{name: Expected(known.THINK, calls=getattr(known, name)) for name in NAMES},
+    "GEMMA": Expected(known.GEMMA_THINK, False, known.GEMMA_CHANNELS, known.GEMMA),
+    "HARMONY": Expected(known.HARMONY_THINK, False, known.HARMONY_CHANNELS, known.HARMONY),
+    "GO": Expected(known.THINK, calls=GoTemplate(AGENT_TEMPLATE).features.calls),
+    "GO_LIST": Expected(known.THINK, calls=GoTemplate(GO_MISTRAL).features.calls),
+}
+
+
+class Model:
+    """Writes what it is told for as long as that is allowed, and otherwise at random."""
+
+    def __init__(self, path):
+        pieces = [text.encode() for text in MARKERS + TAGS]
+        self.tokenizer = Tokenizer(open_gguf(write_llama(path, {}, {}, pieces)).metadata)
+        self.vocabulary, self.grammars = self.tokenizer.vocabulary, Grammars(self.tokenizer)
+
+    def reply(self, request, expected, wish="", seed=0, is_spelt=False):
+        grammar, _ = self.grammars.for_request(request, expected)
+        encode = self.tokenizer.encode_plain if is_spelt else self.tokenizer.encode
+        wanted, ends = encode(wish), sorted(self.vocabulary.end_tokens)
+        random, pieces = np.random.default_rng(seed), []
+        for place in range(2000):
+            logits = random.normal(size=len(self.vocabulary) + 70).astype(np.float32)
+            logits[wanted[place : place + 1] or ends] += 100
+            grammar.mask(logits)
+            assert np.isfinite(logits.max())
+            if (token := int(logits.argmax())) in ends:
+                return pieces
+            grammar.advance(token)
+            pieces.append(self.vocabulary.piece(token))
+        raise AssertionError(b"".join(pieces))
+
+    def text(self, *arguments, **settings):
+        return b"".join(self.reply(*arguments, **settings)).decode()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return Model(tmp_path_factory.mktemp("grammars") / "m.gguf")
+
+
+def asking(schemas=SCHEMAS, strict=False, **fields):
+    tools = tuple(tool(name, schema) for name, schema in schemas.items())
+    for each in tools:
+        each["function"]["strict"] = strict
+    return Request(tools=tools, **fields)
+
+
+def thought(expected):
+    return "Hm".join(expected.thinking) + expected.channels.gap
+
+
+def check(calls):
+    assert calls
+    for name, arguments in calls:
+        MODELS[name].model_validate(arguments)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_forced_call_fits_its_schema_with_thinking_or_without(model, name):
+    expected = replace(FORMATS[name], tools=SCHEMAS)
+    for seed in range(12):
+        wish = thought(expected) if seed % 2 else "Hello"
+        thinking, text, calls = read(
+            expected, model.reply(asking(must_call=True), expected, wish, seed)
+        )
+        assert (thinking, text) == ("Hm" if seed % 2 else "", "")
+        check(calls)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_with_strict_tools_text_is_free_but_a_call_that_starts_must_fit(model, name):
+    expected, request = replace(FORMATS[name], tools=SCHEMAS), asking(strict=True)
+    prose = expected.channels.answer_opening + "Any {text} <at> all: é"
+    for start in ("", thought(expected)):
+        assert model.text(request, expected, start + prose) == start + prose
+        for seed, head in enumerate(expected.calls.heads * 2):
+            before = " " if head.only_first or expected.channels.gap else "So. "
+            is_spelt = seed >= len(expected.calls.heads)
+            wish = start + before + head.trigger + "nonsense"
+            check(read(expected, model.reply(request, expected, wish, seed, is_spelt))[2])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_with_a_choice_of_none_no_call_can_start(model, name):
+    expected = FORMATS[name]
+    for head in expected.calls.heads:
+        text = model.text(asking(callable_tools=()), expected, head.trigger + "go")
+        assert not text.startswith(head.trigger)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_schema_holds_with_thinking_or_without_and_leaves_room_for_calls(model, name):
+    request, plain = Request(schema=SCHEMAS["go"]), replace(FORMATS[name], calls=None)
+    for expected, wish, wanted in (
+        (plain, thought(plain), "Hm"),
+        (plain, "Hello", ""),
+        (replace(plain, is_thinking=True), "Hm" + plain.thinking.closing, "Hm"),
+        (replace(plain, thinking=None), thought(plain), ""),
+    ):
+        thinking, text, _ = read(expected, model.reply(request, expected, wish))
+        assert thinking == wanted and Trip.model_validate_json(text)
+    expected = replace(FORMATS[name], tools=SCHEMAS)
+    request, head = asking(schema={"type": "object"}), expected.calls.heads[0]
+    wish = head.trigger + head.before_name + "go" + head.after_name
+    if not head.only_first:
+        check(read(expected, model.reply(request, expected, wish))[2])
+    wish = expected.channels.answer_opening + '{"name": "Bo"}'
+    assert read(expected, model.reply(request, expected, wish))[1] == '{"name": "Bo"}'
+
+
+@needs_shared
+@pytest.mark.parametrize("name", sorted(replies.REPLY_BOUNDS.keys() - {replies.NEMO}))
+def test_a_call_as_the_vendors_template_writes_it_is_allowed(model, name):
+    syntax, (tags, channels) = known.calls_in(source(name)), known.thinking_in(source(name))
+    calls = [("go", TRIP), ("go_on", {"at": 5})][: 1 if syntax.separator is None else 2]
+    wish, expected = (
+        written_reply(name, calls, "Hm"),
+        Expected(tags, False, channels, syntax, SCHEMAS),
+    )
+    assert model.text(asking(strict=True), expected, wish) == wish
+    single = replace(expected, one_call=True)
+    assert read(single, model.reply(asking(strict=True), single, wish))[2] == calls[:1]
+
+
+SUMS = 'start: sum\nsum: N | "(" sum "+" N ")"\nN: /[1-9]/'
+
+
+@pytest.mark.parametrize(
+    ("format", "pattern"),
+    [
+        ({"regex": r"\d{3}/[a-c]+\.\n?"}, r"\d{3}/[a-c]+\.\n?"),
+        ({"regex": "^(yes|no)$"}, "yes|no"),
+        ({"lark": SUMS}, r"\(*[1-9](\+[1-9]\))*"),
+        ({"lark": 'start: "a" N\nN: /[1-9]/\n%ignore "_"'}, "_*a_*[1-9]_*"),
+        ({"type": "grammar", "syntax": "lark", "definition": 'root ::= "x" [0-3]'}, "x[0-3]"),
+    ],
+)
+def test_regex_and_lark_grammars(model, format, pattern):
+    request = Request(schema=read_format(format))
+    for seed, expected in enumerate([Expected(), FORMATS["HARMONY"], FORMATS["GEMMA"]] * 2):
+        wish = thought(expected) if expected.thinking else ""
+        assert re.fullmatch(pattern, read(expected, model.reply(request, expected, wish, seed))[1])
+
+
+@pytest.mark.parametrize(
+    ("format", "clue"),
+    [
+        ({"regex": "(a"}, "grammar.*unclosed group"),
+        ({"lark": "start: missing"}, "grammar.*missing"),
+        ({"lark": "root ::= ("}, "grammar"),
+        ({"type": "boat"}, "JSON schema.*boat"),
+    ],
+)
+def test_a_format_that_is_wrong_is_refused_in_one_line(model, format, clue):
+    with pytest.raises(RequestError, match=clue) as caught:
+        model.grammars.for_request(Request(schema=read_format(format)), Expected())
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["HERMES", "QWEN_XML", "GEMMA"])
+def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_it_is_strict(model, name):
+    schemas = {"odd": {"properties": {"a": {"not": {"const": 1}}}}}
+    expected = replace(FORMATS[name], tools=schemas)
+    with pytest.raises(RequestError, match="tool odd cannot be enforced"):
+        model.grammars.for_request(asking(schemas, strict=True), expected)
+    grammar, (warning,) = model.grammars.for_request(asking(schemas, must_call=True), expected)
+    assert grammar and "odd" in warning

@@ -1,0 +1,259 @@
+"""The one parser of replies, in every format, with the stream cut at every byte."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from wherry.messages import join_deltas
+from wherry.text.go.template import GoTemplate
+from wherry.text.reply import known
+from wherry.text.reply.parser import Expected, ReplyParser
+
+from support import replies
+from support.replies import cuts, read, source, written_reply
+from support.shared import needs_shared
+
+TYPES = {"text": "string", "n": "integer", "x": "number", "on": "boolean", "more": "object"}
+SCHEMA = {
+    "properties": {name: {"type": kind} for name, kind in TYPES.items()}
+    | {"maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}},
+    "$defs": {"word": {"type": "string"}},
+}
+TOOLS = {"say": SCHEMA, "say_more": SCHEMA}
+
+
+def expecting(calls, **fields):
+    return Expected(calls=calls, tools=TOOLS, **fields)
+
+
+def go(calls):
+    return expecting(
+        GoTemplate("{{ .Tools }}{{ if .ToolCalls }}" + calls + "{{ end }}").features.calls
+    )
+
+
+EACH, END = "{{ range .ToolCalls }}", "{{ end }}"
+GO_CALL = '{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}'
+HERMES, XML, LLAMA = map(expecting, (known.HERMES, known.QWEN_XML, known.LLAMA))
+GEMMA = expecting(known.GEMMA, channels=known.GEMMA_CHANNELS)
+HARMONY = expecting(known.HARMONY, channels=known.HARMONY_CHANNELS)
+GO_LIST = go(f"[TOOL_CALLS] [{EACH}{GO_CALL}{END}]</s>")
+GO_NAMED = go(EACH + "<f>{{ .Function.Name }}[ARGS]{{ .Function.Arguments }}" + END)
+FORMATS = {
+    **{name: expecting(getattr(known, name)) for name in ("MISTRAL", "GRANITE", "DEEPSEEK")},
+    "HERMES": HERMES, "XML": XML, "LLAMA": LLAMA, "GEMMA": expecting(known.GEMMA),
+    "HARMONY": expecting(known.HARMONY), "GO_LIST": GO_LIST, "GO_NAMED": GO_NAMED,
+}
+
+CALL = '{"name": "say", "arguments": {"text": "x}y\\\\\\"é\\ud83e\\udd8a"}}'
+SAID, ONE = ("say", {"text": 'x}y\\"é🦊'}), ("say", {"n": 1})
+
+
+def xml(*parts):
+    return "\n".join(["<tool_call>", "<function=say>", *parts, "</function>", "</tool_call>"])
+
+
+@pytest.mark.parametrize(
+    ("expected", "output", "text", "calls"),
+    [
+        (HERMES, f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n", "Sure.", [SAID]),
+        (HERMES, f"<tool_call>{CALL}</tool_call>\n<tool_call>{CALL}</tool_call>", "", [SAID] * 2),
+        (HERMES, f"<tool_call>{CALL}</tool_call> [1] Done.", "[1] Done.", [SAID]),
+        (HERMES, f"<tool_call>[{CALL},\n{CALL}]</tool_call>", "", [SAID] * 2),
+        (HERMES, f"<tool_call>{CALL[:-1]}\n</tool_call>", "", [SAID]),
+        (HERMES, f"a <tool_call> b <tool_call>{CALL}", "a <tool_call> b", [SAID]),
+        (HERMES, '<tool_call>{"name": "say_more"}</tool_call>', "", [("say_more", {})]),
+        (HERMES, '<tool_call>{"name": "say", "arguments": "{\\"n\\": 1}"}', "", [ONE]),
+        (HERMES, '<tool_call>{"arguments": {"n": 1,}, "name": "say"}', "", [ONE]),
+        (HERMES, '<tool_call>{"function": {"name": "say", "arguments": {"n": 1}}}', "", [ONE]),
+        (HERMES, '<tool_call>{"say": {"text": "a\nb"}}', "", [("say", {"text": "a\nb"})]),
+        (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"text": "' + "cut " * 20, None, []),
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"n": 12', None, []),
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"text": "\\ud83e!"}}', None, []),
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"x": 1e999}}', None, []),
+        (HERMES, " a <tool b \n", None, []),
+        (LLAMA, ' {"name": "say", "parameters": {"n": 1}}; {"say": {"n": 1}}', "", [ONE] * 2),
+        (
+            LLAMA,
+            '<|python_tag|>{"type": "function", "name": "say", "n": 1}'.replace(
+                '"n": 1', '"parameters": {"n": 1}'
+            ),
+            "",
+            [ONE],
+        ),
+        (LLAMA, '{"answer": 42} and more', None, []),
+        (LLAMA, f"for example {CALL}", None, []),
+        (FORMATS["MISTRAL"], '[TOOL_CALLS]say[ARGS]{"n": 1}' * 2, "", [ONE] * 2),
+        (FORMATS["GRANITE"], f"<|tool_call|>[{CALL}, {CALL}]", "", [SAID] * 2),
+        (GO_LIST, f"[TOOL_CALLS][{CALL} {CALL}]", "", [SAID] * 2),
+        (GO_NAMED, '<f>say[ARGS]{"n": 1}', "", [ONE]),
+        (go(EACH + "{{ json .Function }}" + END), CALL, "", [SAID]),
+        (go(f"```json\n{EACH}{GO_CALL}{END}\n```"), f"```json\n{CALL}\n```", "", [SAID]),
+        (
+            XML,
+            xml("<parameter=text>", "a<b && c", "<parameter=n>", "7"),
+            "",
+            [("say", {"text": "a<b && c", "n": 7})],
+        ),
+        (
+            XML,
+            "Let me see.\n" + xml("<parameter=n>1</parameter>").removeprefix("<tool_call>"),
+            "Let me see.",
+            [ONE],
+        ),
+        (
+            XML,
+            xml("<parameter=text>", "</parameter>", "</parameter>", "<parameter=n>", "many"),
+            "",
+            [("say", {"text": "</parameter>", "n": "many"})],
+        ),
+        (
+            XML,
+            xml("<parameter=text>", "\n1 <parameter=q> </function> \n", "</parameter>"),
+            "",
+            [("say", {"text": "\n1 <parameter=q> </function> \n"})],
+        ),
+        (XML, "<tool_call>\n<function=say>\n<parameter=text>\n" + "cut " * 20, None, []),
+        (XML, xml().replace("say", "sayings"), None, []),
+        (GEMMA, '<|tool_call>call:say{"n": 1}<tool_call|>', "", [ONE]),
+        (GEMMA, "<|tool_call>call:say{text:bare}<tool_call|>", None, []),
+        (HARMONY, '<|channel|>commentary to=functions.say json<|message|>{"n":1}', "", [ONE]),
+        (
+            HARMONY,
+            "<|channel|>commentary<|message|>On it.<|end|><|start|>assistant<|channel|>commentary"
+            ' to=functions.say <|constrain|>json<|message|>{"n":1}',
+            "On it.",
+            [ONE],
+        ),
+        (HARMONY, "<|channel|>analysis to=python code<|message|>print(1)", None, []),
+    ],
+)
+def test_calls(expected, output, text, calls):
+    """A text of None means that all of the output comes back as text."""
+    for pieces in cuts(output):
+        assert read(expected, pieces) == ("", output if text is None else text, calls)
+
+
+THINKS = Expected(known.THINK)
+
+
+@pytest.mark.parametrize(
+    ("expected", "output", "thinking", "answer"),
+    [
+        (THINKS, "\n<think>\n a < b\n</think>\n\nc </think>", "a < b", "c </think>"),
+        (Expected(known.THINK, is_thinking=True), "a</think> b", "a", "b"),
+        (THINKS, "<think>never closed </thi", "never closed </thi", ""),
+        (THINKS, "say <think>x</think>", "", "say <think>x</think>"),
+        (THINKS, " <thin", "", " <thin"),
+        (Expected(known.MISTRAL_THINK), "[THINK]a[/THINK]b", "a", "b"),
+        (GEMMA, "<|channel>thought\n<channel|>b", "", "b"),
+        (
+            Expected(known.THINK, channels=known.GRANITE_CHANNELS),
+            "<think>a</think><response>b</response>",
+            "a",
+            "b",
+        ),
+        (
+            HARMONY,
+            "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b",
+            "a",
+            "b",
+        ),
+    ],
+)
+def test_thinking(expected, output, thinking, answer):
+    for pieces in cuts(output):
+        assert read(expected, pieces) == (thinking, answer, [])
+
+
+TEXTS = st.lists(
+    st.sampled_from(
+        [*'{}[]",:\\ \n\t<>é🦊', "a<b", "12", "true", "say", "<tool_call>", "</think>"]
+    ),
+    max_size=8,
+).map("".join)
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
+VALUES = st.recursive(
+    TEXTS | st.integers() | NUMBERS | st.booleans() | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abé"), inner),
+    max_leaves=4,
+)
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": TEXTS, "n": st.integers(), "x": NUMBERS, "on": st.booleans(),
+        "more": st.fixed_dictionaries({"k": VALUES}), "maybe": TEXTS | st.none(),
+    },
+)
+CALLS = st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1, max_size=2)
+
+
+@needs_shared
+@pytest.mark.parametrize("name", replies.REPLY_BOUNDS)
+@settings(max_examples=10)
+@given(CALLS, st.sampled_from(["", "Hm, {a} < b."]))
+def test_calls_come_back_as_the_vendors_template_wrote_them(name, calls, thinking):
+    syntax, (tags, channels) = known.calls_in(source(name)), known.thinking_in(source(name))
+    calls = calls[:1] if syntax.separator is None else calls
+    output = written_reply(name, calls, thinking)
+    expected = expecting(syntax, thinking=tags, channels=channels)
+    for pieces in cuts(output):
+        assert read(expected, pieces) == (thinking if thinking in output else "", "", calls)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=40)
+@given(st.data())
+def test_any_output_is_read_alike_however_it_is_cut_and_none_is_lost(name, data):
+    syntax = FORMATS[name].calls
+    starts = [h.trigger + h.before_name + "say" + h.after_name for h in syntax.heads]
+    words = [*sorted(syntax.leading_words), syntax.closing, *'{}[]":,\\ \n1é', "{}", "x" * 70]
+    words += ['{"text": "', "<parameter=text>", "</parameter>", "</function>", '<|"|>', "{n:"]
+    parts = st.sampled_from(starts) | st.sampled_from(words)
+    output = "".join(data.draw(st.lists(parts, max_size=7)))
+    _, text, calls = whole = read(FORMATS[name], [output.encode()])
+    assert calls or text == output
+    assert all(read(FORMATS[name], pieces) == whole for pieces in cuts(output))
+
+
+def test_a_call_that_breaks_after_part_was_sent_parses_but_cannot_be_run():
+    output = '<tool_call>{"name": "say", "arguments": {"n": 1, "more": {"a": ["' + "rm " * 30
+    parser = ReplyParser(HERMES)
+    whole = join_deltas(parser.feed(output) + parser.feed("", is_last=True))
+    assert json.loads("".join(piece.text for piece in whole.call_pieces)) == {"n": 1, "more": None}
+    assert (whole.text, whole.tool_calls, whole.call_pieces[-1].state) == (output, (), "broken")
+
+
+DEEP = "[" * 100_000 + "]" * 100_000
+
+
+@pytest.mark.parametrize(
+    ("expected", "output", "calls"),
+    [
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"more": ' + DEEP + "}}", []),
+        (HERMES, '<tool_call>{"name": "say", "arguments": "' + DEEP + '"}', []),
+        (XML, xml("<parameter=more>", DEEP, "</parameter>"), [("say", {"more": DEEP})]),
+    ],
+    ids=["json", "quoted", "xml"],
+)
+def test_deep_nesting_is_text(expected, output, calls):
+    assert read(expected, [output.encode()]) == ("", "" if calls else output, calls)
+
+
+@pytest.mark.parametrize("unit", ["a", " ", "<tool_call>", "\\n", "</parameter> "])
+@pytest.mark.parametrize(
+    ("expected", "start"),
+    [
+        (HERMES, ""),
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"text": "'),
+        (XML, "<function=say><parameter=text>"),
+    ],
+)
+def test_what_was_read_is_not_read_again(expected, start, unit):
+    parser = ReplyParser(expected)
+    for text in [start, *[unit] * 200]:
+        parser.feed(text)
+    assert len(parser._cursor._text) < 40
