@@ -1,7 +1,7 @@
 """Reads messages, tools and formats in Ollama's JSON, which the library and the API both take."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -60,11 +60,6 @@ class _Choice(msgspec.Struct):
     mode: str = "auto"
     tools: "list[_Choice] | None" = None
     allowed_tools: "_Choice | None" = None
-
-
-class _Grammar(msgspec.Struct):
-    syntax: Literal["regex", "lark"]
-    definition: str
 
 
 def read(value: object, type: type[T], thing: str = "request") -> T:
@@ -179,7 +174,8 @@ def read_think(think: Think) -> Think:
 def grammar_format(syntax: str, definition: object) -> Json:
     """OpenAI's spelling of a grammar. No JSON schema has this type."""
     format = {"type": "grammar", "syntax": syntax, "definition": definition}
-    read(format, _Grammar, "grammar")
+    if syntax not in ("regex", "lark") or not isinstance(definition, str):
+        raise RequestError("a grammar needs a syntax, regex or lark, and a text as its definition")
     return format
 
 

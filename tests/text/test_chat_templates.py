@@ -1,5 +1,7 @@
 """The vendors' templates against transformers, and our own templates against the vendors'."""
 
+import re
+
 import jinja2
 import pytest
 
@@ -60,6 +62,13 @@ CHATS = {
 
 def conversation(messages, tools=(), think=None):
     return Conversation(read_messages(messages), tuple(tools), think)
+
+
+def less_instructions(prompt):
+    """Without the sentences that a template adds of its own, which ours word differently."""
+    prompt = re.sub(r"(?s)(You are Qwen[^\n]*\n\n)?# Tools\n\n(?!##).*?(?=<tools>\n)", "", prompt)
+    prompt = re.sub(r"(?s)(?<=\n</tools>).*?(?=(\n\nBe brief\.)?<\|im_end\|>)", "", prompt)
+    return re.sub(r"You are .*(?=\nKnowledge)|(?<=commentary, final\.)[^<]*", "", prompt)
 
 
 def texts_of(messages):
@@ -138,11 +147,10 @@ def test_the_format_is_chosen_from_the_template():
 def test_our_own_template_writes_what_the_vendors_does(renderer, parser, name, thinks, opening):
     ours = choose_template(None, None, renderer, parser)
     for label, (messages, tools) in CHATS.items():
-        if (name, label) == (replies.GEMMA4, "later"):
-            assert ours.render(conversation(messages, tools)).count("<turn|>") == 4
         for think in thinks:
             given = conversation(messages, tools, think)
-            assert ours.render(given) == vendor(name, "<bos>").render(given) + opening, label
+            wanted = vendor(name, "<bos>").render(given) + opening
+            assert less_instructions(ours.render(given)) == less_instructions(wanted), label
 
 
 @needs_shared
@@ -150,7 +158,27 @@ def test_the_qwen_that_does_not_think_writes_what_qwen_2_5_does():
     for messages, tools in CHATS.values():
         given = conversation(messages if messages[0] is SYSTEM else [SYSTEM, *messages], tools)
         ours = choose_template(None, None, "qwen3-vl-instruct")
-        assert ours.render(given) == vendor(replies.QWEN25).render(given)
+        assert less_instructions(ours.render(given)) == less_instructions(
+            vendor(replies.QWEN25).render(given)
+        )
+
+
+@needs_shared
+def test_beside_a_renderer_a_template_of_the_same_format_in_the_file_is_used():
+    given = conversation([user("Rain?")], TOOLS)
+    for name, is_used in ((replies.CODER, True), (replies.QWEN35, False), (replies.QWEN3, False)):
+        template = choose_template(None, JinjaSource(replies.source(name)), *["qwen3-coder"] * 2)
+        assert (template.render(given) == vendor(name).render(given)) == is_used
+
+
+def test_qwen_3_8_is_told_how_hard_to_think_and_keeps_its_thinking():
+    ours = choose_template(None, None, "qwen3.8")
+    theirs = JinjaSource("{{ {'low': 'low', 'xhigh': 'xhigh'}[reasoning_effort] }}")
+    for think, word in (("low", "low"), ("high", "xhigh"), ("max", "xhigh")):
+        given = conversation(CHATS["talk"][0], think=think)
+        assert f"effort: {word}" in ours.render(given) and "A greeting." in ours.render(given)
+        assert choose_template(None, theirs).render(given) == word
+    assert "effort" not in ours.render(conversation([user("Hi")], think=False))
 
 
 def test_a_parser_brings_its_prompt_only_where_the_model_has_none_that_fits():

@@ -77,7 +77,8 @@ def test_features_are_learnt_from_the_template():
         "{{ end }}{{ end }}"
     )
     features = GoTemplate(source).features
-    assert (features.thinking, features.calls.tag) == (("<t>", "</t>"), "[CALLS] [")
+    assert features.thinking == ("<t>", "</t>")
+    assert features.calls.heads == (("[CALLS]", ' [{"name": "', '", "arguments": '),)
     assert not features.passes_through and GoTemplate("{{ .Prompt }}").features.passes_through
     call = Message("assistant", tool_calls=(ToolCall("1", "f", {}),))
     assert render(source, call).endswith('[CALLS] [{"name": f}]')

@@ -1,4 +1,4 @@
-"""Whatever a grammar allows must parse and fit, by pydantic; and it must allow what models write."""
+"""What a grammar allows must parse and fit, by pydantic. And it must allow what models write."""
 
 import re
 from dataclasses import replace
@@ -131,7 +131,7 @@ def test_with_strict_tools_text_is_free_but_a_call_that_starts_must_fit(model, n
         assert model.text(request, expected, start + prose) == start + prose
         for seed, head in enumerate(expected.calls.heads * 2):
             before = " " if head.only_first or expected.channels.gap else "So. "
-            is_spelt = seed >= len(expected.calls.heads)
+            is_spelt = seed >= len(expected.calls.heads) and not (start and head.only_first)
             wish = start + before + head.trigger + "nonsense"
             check(read(expected, model.reply(request, expected, wish, seed, is_spelt))[2])
 
@@ -164,6 +164,23 @@ def test_a_schema_holds_with_thinking_or_without_and_leaves_room_for_calls(model
     assert read(expected, model.reply(request, expected, wish))[1] == '{"name": "Bo"}'
 
 
+@pytest.mark.parametrize("tags", [known.THINK, known.HARMONY_THINK, known.MISTRAL_THINK])
+def test_a_model_that_would_end_its_turn_while_thinking_still_answers(model, tags):
+    request = Request(schema=SCHEMAS["go_on"])
+    for expected, wish in ((Expected(tags), tags.opening + "Hm"), (Expected(tags, True), "Hm")):
+        thinking, text, _ = read(expected, model.reply(request, expected, wish))
+        assert thinking == "Hm" and Stop.model_validate_json(text)
+
+
+@pytest.mark.parametrize("name", ["HERMES", "QWEN_XML", "GEMMA"])
+def test_a_call_has_only_the_arguments_that_its_tool_lists(model, name):
+    schemas = {"now": {"type": "object", "properties": {}}}
+    expected, head = replace(FORMATS[name], tools=schemas), FORMATS[name].calls.heads[0]
+    wish = head.trigger + head.before_name + "now" + head.after_name + '{"zone": 1}'
+    pieces = model.reply(asking(schemas, must_call=True), expected, wish)
+    assert read(expected, pieces)[2][0] == ("now", {})
+
+
 @needs_shared
 @pytest.mark.parametrize("name", sorted(replies.REPLY_BOUNDS.keys() - {replies.NEMO}))
 def test_a_call_as_the_vendors_template_writes_it_is_allowed(model, name):
@@ -184,11 +201,12 @@ SUMS = 'start: sum\nsum: N | "(" sum "+" N ")"\nN: /[1-9]/'
 @pytest.mark.parametrize(
     ("format", "pattern"),
     [
-        ({"regex": r"\d{3}/[a-c]+\.\n?"}, r"\d{3}/[a-c]+\.\n?"),
+        ({"regex": r"\d{3}/[a-c]+\.\n?"}, r"[0-9]{3}/[a-c]+\.\n?"),
         ({"regex": "^(yes|no)$"}, "yes|no"),
         ({"lark": SUMS}, r"\(*[1-9](\+[1-9]\))*"),
         ({"lark": 'start: "a" N\nN: /[1-9]/\n%ignore "_"'}, "_*a_*[1-9]_*"),
         ({"type": "grammar", "syntax": "lark", "definition": 'root ::= "x" [0-3]'}, "x[0-3]"),
+        ({"lark": 'start: "a ::= b"'}, "a ::= b"),
     ],
 )
 def test_regex_and_lark_grammars(model, format, pattern):

@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wherry.messages import Logprob, join_deltas
+from wherry.text.output import OutputStream
 from wherry.text.reply.parser import Expected
 
 

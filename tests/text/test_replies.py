@@ -43,8 +43,13 @@ GO_LIST = go(f"[TOOL_CALLS] [{EACH}{GO_CALL}{END}]</s>")
 GO_NAMED = go(EACH + "<f>{{ .Function.Name }}[ARGS]{{ .Function.Arguments }}" + END)
 FORMATS = {
     **{name: expecting(getattr(known, name)) for name in ("MISTRAL", "GRANITE", "DEEPSEEK")},
-    "HERMES": HERMES, "XML": XML, "LLAMA": LLAMA, "GEMMA": expecting(known.GEMMA),
-    "HARMONY": expecting(known.HARMONY), "GO_LIST": GO_LIST, "GO_NAMED": GO_NAMED,
+    "HERMES": HERMES,
+    "XML": XML,
+    "LLAMA": LLAMA,
+    "GEMMA": expecting(known.GEMMA),
+    "HARMONY": expecting(known.HARMONY),
+    "GO_LIST": GO_LIST,
+    "GO_NAMED": GO_NAMED,
 }
 
 CALL = '{"name": "say", "arguments": {"text": "x}y\\\\\\"é\\ud83e\\udd8a"}}'
@@ -184,8 +189,12 @@ VALUES = st.recursive(
 ARGUMENTS = st.fixed_dictionaries(
     {},
     optional={
-        "text": TEXTS, "n": st.integers(), "x": NUMBERS, "on": st.booleans(),
-        "more": st.fixed_dictionaries({"k": VALUES}), "maybe": TEXTS | st.none(),
+        "text": TEXTS,
+        "n": st.integers(),
+        "x": NUMBERS,
+        "on": st.booleans(),
+        "more": st.fixed_dictionaries({"k": VALUES}),
+        "maybe": TEXTS | st.none(),
     },
 )
 CALLS = st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1, max_size=2)

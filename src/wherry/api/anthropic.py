@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.api.exchange import Dialect, Exchange, Result
 from wherry.api.foreign import (
+    Format,
     make_request,
     named_event,
     new_id,
@@ -66,12 +67,11 @@ class _Tool(Struct):
 class _Typed(Struct):
     type: str = "auto"
     name: str | None = None
-    schema: Json | None = None
     disable_parallel_tool_use: bool | None = None
 
 
 class _OutputConfig(Struct):
-    format: _Typed | None = None
+    format: Format | None = None
 
 
 class _Body(Struct, kw_only=True):
@@ -137,7 +137,7 @@ async def _translated(exchange: Exchange, body: _Body) -> tuple[Target, Request]
         not choice.disable_parallel_tool_use,
     )
     if body.output_config.format:
-        request = replace(request, schema=body.output_config.format.schema)
+        request = replace(request, schema=body.output_config.format.read())
     options = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k")}
     options |= {"num_predict": body.max_tokens, "stop": body.stop_sequences}
     target = await Target.named(exchange, body.model, options)

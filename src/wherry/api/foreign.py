@@ -8,7 +8,14 @@ import msgspec
 from msgspec.structs import replace
 
 from wherry.api.asking import Reply, Target
-from wherry.conversation import not_supported, read_tools, with_tool_choice, with_tool_names
+from wherry.conversation import (
+    grammar_format,
+    not_supported,
+    read_format,
+    read_tools,
+    with_tool_choice,
+    with_tool_names,
+)
 from wherry.errors import RequestError
 from wherry.messages import CallPiece, Delta, Json, Message, Request, Think
 
@@ -17,6 +24,36 @@ _MEDIA = {"image": "images", "audio": "audio inputs", "file": "files", "document
 
 # A reply as these dialects tell it: runs of thinking and of text, and pieces of calls.
 Piece = tuple[Literal["thinking", "text"], str] | tuple[Literal["call"], CallPiece]
+
+
+class _Schema(msgspec.Struct):
+    schema: Json | None = None
+
+
+class Format(msgspec.Struct):
+    """Chat completions nest the schema, which the other routes write flat."""
+
+    type: str = "text"
+    schema: Json | None = None
+    json_schema: _Schema | None = None
+    syntax: str = ""
+    definition: str | None = None
+
+    def read(self) -> Json | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        match self.type:
+            case "text" if schema is None:
+                return None
+            case "grammar":
+                return grammar_format(self.syntax, self.definition)
+            case "json_schema" if schema is None:
+                raise RequestError("the format json_schema lacks its schema; add one")
+            case "json_schema" | "json_object":
+                return read_format(schema or "json")
+        raise RequestError(
+            f"the format's type cannot be {self.type!r} here; "
+            "use text, json_object, json_schema with a schema, or grammar"
+        )
 
 
 def new_id(prefix: str) -> str:

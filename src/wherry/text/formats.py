@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from wherry.errors import RequestError
 from wherry.messages import Message
-from wherry.text.builtin.names import PARSERS, RENDERERS, check_names
+from wherry.text.builtin.names import PARSERS, RENDERERS, BuiltinTemplate, check_names
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
 from wherry.text.template import Conversation, Features, Template
@@ -31,27 +31,39 @@ def choose_template(
     go_source: str | None, jinja: JinjaSource | None, renderer: str = "", parser: str = ""
 ) -> Template:
     check_names(renderer, parser)
-    template = RENDERERS[renderer] if renderer else _own_template(go_source, jinja)
+    if go_source and jinja and is_stand_in(go_source):
+        go_source = None
+    if renderer:
+        template = _vendors_or_ours(jinja, RENDERERS[renderer])
+    else:
+        template = GoTemplate(go_source) if go_source else _plain(jinja)
+        if parser and (not go_source or template.features.passes_through):
+            template = _for_parser(jinja, parser, template)
     if not parser:
         return template
     named, own = PARSERS[parser], template.features
-    if isinstance(named, Features):
-        if own.passes_through and named != Features():
-            template = _in_place_of_placeholder(jinja, parser)
-    else:
-        is_foreign = isinstance(template, JinjaTemplate) and own.calls != named.features.calls
-        template, named = named if own.passes_through or is_foreign else template, named.features
-    passes_through = template.features.passes_through
-    return _WithParser(template, replace(named, inserts=own.inserts, passes_through=passes_through))
+    read = named if isinstance(named, Features) else named.features
+    return _WithParser(
+        template, replace(read, inserts=own.inserts, passes_through=own.passes_through)
+    )
 
 
-def _own_template(go_source: str | None, jinja: JinjaSource | None) -> Template:
-    if jinja and (not go_source or is_stand_in(go_source)):
-        return JinjaTemplate(jinja)
-    return GoTemplate(go_source or PASS_THROUGH)
+def _plain(jinja: JinjaSource | None) -> Template:
+    return JinjaTemplate(jinja) if jinja else GoTemplate(PASS_THROUGH)
 
 
-def _in_place_of_placeholder(jinja: JinjaSource | None, parser: str) -> Template:
+def _vendors_or_ours(jinja: JinjaSource | None, ours: BuiltinTemplate) -> Template:
+    """A template of the same format in the file has the very words that the model knows."""
+    vendors = _plain(jinja)
+    found, wanted = vendors.features, ours.features
+    return vendors if (found.calls, found.thinking) == (wanted.calls, wanted.thinking) else ours
+
+
+def _for_parser(jinja: JinjaSource | None, parser: str, placeholder: Template) -> Template:
+    if isinstance(named := PARSERS[parser], BuiltinTemplate):
+        return _vendors_or_ours(jinja, named)
+    if named == Features():
+        return placeholder
     if not jinja:
         raise RequestError(
             f"the model has the PARSER {parser!r}, but no template to go with it; "

@@ -13,15 +13,19 @@ from wherry.text.template import Conversation
 Messages = tuple[Message, ...]
 
 # Stands for the text after a last assistant message, which the model is to continue.
-CONTINUE_HERE = "\ufdef"
+_CONTINUE_HERE = "\ufdef"
+
+
+def is_unfinished(last: Message) -> bool:
+    return last.role == "assistant" and not last.tool_calls
 
 
 def continued(write: Callable[[Conversation], str], conversation: Conversation) -> str:
     *earlier, last = conversation.messages
-    if last.role != "assistant" or last.tool_calls:
+    if not is_unfinished(last):
         return write(conversation)
-    marked = (*earlier, replace(last, content=last.content + CONTINUE_HERE))
-    return write(with_fields(conversation, messages=marked)).rsplit(CONTINUE_HERE, 1)[0]
+    marked = (*earlier, replace(last, content=last.content + _CONTINUE_HERE))
+    return write(with_fields(conversation, messages=marked)).rsplit(_CONTINUE_HERE, 1)[0]
 
 
 def reasoning_effort(think: Think) -> str:

@@ -92,14 +92,17 @@ class JinjaTemplate:
             "messages": list(map(_as_json, messages)),
             "tools": tools,
             "documents": None,
-            "add_generation_prompt": not messages[-1].content.endswith(history.CONTINUE_HERE),
+            "add_generation_prompt": not history.is_unfinished(messages[-1]),
             "bos_token": self._source.start_token,
             "eos_token": self._source.end_token,
         }
         if think is not None:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(think))
         if isinstance(think, str):
-            variables["reasoning_effort"] = history.reasoning_effort(think)
+            effort = history.reasoning_effort(think)
+            # Qwen3.8 has its own word for the highest level, and refuses the usual one.
+            is_extra = effort == "high" and "xhigh" in self._source.text
+            variables["reasoning_effort"] = "xhigh" if is_extra else effort
         return self._render(variables)
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.api.exchange import Exchange, Result
 from wherry.api.foreign import (
+    Format,
     make_request,
     new_id,
     text_of,
@@ -20,7 +21,7 @@ from wherry.api.foreign import (
 )
 from wherry.api.ollama.text import debug_info
 from wherry.api.openai.shapes import ChatShape, Shape, TextShape
-from wherry.api.openai.wire import Guided, schema_for, think_for
+from wherry.api.openai.wire import StructuredOutputs, only_format, think_for
 from wherry.conversation import WireCall, not_supported, read_logprobs, role_named
 from wherry.errors import RequestError
 from wherry.messages import Delta, Json, Message, Request
@@ -29,20 +30,11 @@ MAX_CHOICES = 128
 _SAMPLING = ("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty")
 
 
-class _Schema(Struct):
-    schema: Json | None = None
-
-
-class _Format(Struct):
-    type: str = "text"
-    json_schema: _Schema | None = None
-
-
 class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Body(Guided, Struct, kw_only=True):
+class _Body(Struct, kw_only=True):
     model: str = ""
     stream: bool = False
     stream_options: _StreamOptions | None = None
@@ -56,7 +48,8 @@ class _Body(Guided, Struct, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
-    response_format: _Format = msgspec.field(default_factory=_Format)
+    response_format: Format = msgspec.field(default_factory=Format)
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
     # Ollama's own fields, for what this dialect has no word for, such as num_ctx.
     options: Json = {}
     keep_alive: float | str | None = None
@@ -70,9 +63,7 @@ class _Body(Guided, Struct, kw_only=True):
         return await Target.named(exchange, self.model, options, self.keep_alive)
 
     def format(self) -> Json | None:
-        given = self.response_format
-        schema = given.json_schema.schema if given.json_schema else None
-        return self.only_format(schema_for(given.type, schema))
+        return only_format(self.response_format.read(), self.structured_outputs)
 
     def bias(self) -> dict[int, float]:
         if not all(token.isdecimal() and len(token) < 10 for token in self.logit_bias):

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.api.exchange import Dialect, Exchange, Result
 from wherry.api.foreign import (
+    Format,
     make_request,
     named_event,
     new_id,
@@ -19,7 +20,7 @@ from wherry.api.foreign import (
     warnings_field,
     with_thinking,
 )
-from wherry.api.openai.wire import Guided, error_document, schema_for, think_for
+from wherry.api.openai.wire import error_document, think_for
 from wherry.conversation import call_arguments, role_named
 from wherry.errors import RequestError
 from wherry.messages import CallPiece, Json, Message, ToolCall
@@ -43,20 +44,15 @@ class _Item(Struct):
     output: str | list[Json] | None = None
 
 
-class _Format(Struct):
-    type: str = "text"
-    schema: Json | None = None
-
-
 class _Text(Struct):
-    format: _Format | None = None
+    format: Format | None = None
 
 
 class _Reasoning(Struct):
     effort: str | None = None
 
 
-class _Body(Guided, Struct, kw_only=True):
+class _Body(Struct, kw_only=True):
     model: str = ""
     input: str | list[_Item] = ""
     instructions: str | None = None
@@ -81,8 +77,7 @@ async def respond(exchange: Exchange) -> Result:
     keys = ("name", "description", "parameters", "strict")
     tools = [{"function": {key: tool[key] for key in keys if tool.get(key)}} for tool in functions]
     request = make_request(_messages(body), tools, body.tool_choice, body.parallel_tool_calls)
-    format = body.text.format or _Format()
-    request = replace(request, schema=body.only_format(schema_for(format.type, format.schema)))
+    request = replace(request, schema=(body.text.format or Format()).read())
     options = {
         "num_predict": body.max_output_tokens,
         "temperature": body.temperature,

@@ -34,15 +34,9 @@ def think_for(effort: str | None) -> Think:
     return False if effort == "none" else read_think(effort)
 
 
-def schema_for(kind: str, schema: Json | None) -> Json | None:
-    if kind not in ("text", "json_object", "json_schema"):
-        raise RequestError(f"the format cannot be {kind!r}; use text, json_object or json_schema")
-    if kind == "json_schema" and schema is None:
-        raise RequestError("the format json_schema lacks its schema; add one")
-    return None if kind == "text" else read_format(schema or "json")
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    """How vLLM's users ask for a format."""
 
-
-class _Outputs(msgspec.Struct, forbid_unknown_fields=True):
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -72,22 +66,8 @@ def _schema_in(text: str) -> Json:
         raise RequestError(f"the schema is not a JSON object: {error}") from None
 
 
-class Guided(msgspec.Struct, kw_only=True):
-    """The fields by which other servers' users ask for a format."""
-
-    # vLLM's, and then its older ones.
-    structured_outputs: _Outputs = msgspec.field(default_factory=_Outputs)
-    guided_json: Json | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    # llama.cpp's.
-    grammar: str = ""
-
-    def only_format(self, standard: Json | None) -> Json | None:
-        grammar = self.guided_grammar or self.grammar or None
-        older = _Outputs(self.guided_json, None, self.guided_regex, self.guided_choice, grammar)
-        given = list(filter(None, [standard, *self.structured_outputs.formats(), *older.formats()]))
-        if len(given) > 1:
-            raise RequestError("the request asks for more than one format; keep one")
-        return given[0] if given else None
+def only_format(standard: Json | None, outputs: StructuredOutputs) -> Json | None:
+    given = list(filter(None, [standard, *outputs.formats()]))
+    if len(given) > 1:
+        raise RequestError("the request asks for more than one format; keep one")
+    return given[0] if given else None

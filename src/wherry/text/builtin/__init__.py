@@ -1,1 +1,4 @@
-"""Prompt formats that Ollama has built in, for its models that carry no template."""
+"""Prompts for the models that name one of Ollama's built-in formats and carry no template.
+
+The markup is each vendor's. The instructions inside it are in our own words.
+"""

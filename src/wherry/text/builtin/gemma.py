@@ -42,14 +42,14 @@ def _history(messages: tuple[Message, ...]) -> Iterator[str]:
         is_models_turn = message.role == "tool" or bool(message.tool_calls)
         if message.role == "tool":
             for result in run:
-                value = _value({"value": result.content})
+                value = to_gemma({"value": result.content})
                 yield f"<|tool_response>response:{result.tool_name}{value}<tool_response|>"
         elif message.tool_calls:
             if message.thinking and is_current:
                 yield f"<|channel>thought\n{message.thinking}\n<channel|>"
             yield message.content.strip()
             for call in message.tool_calls:
-                yield f"<|tool_call>call:{call.name}{_value(call.arguments)}<tool_call|>"
+                yield f"<|tool_call>call:{call.name}{to_gemma(call.arguments)}<tool_call|>"
         else:
             yield ("" if is_model else f"<|turn>{message.role}\n") + message.content.strip()
             yield _TURN_END
@@ -57,7 +57,7 @@ def _history(messages: tuple[Message, ...]) -> Iterator[str]:
         yield "<|tool_response>"
 
 
-def _value(value: object) -> str:
+def to_gemma(value: object) -> str:
     match value:
         case _Written():
             return value
@@ -66,12 +66,12 @@ def _value(value: object) -> str:
         case dict():
             return _in_order({key: value[key] for key in sorted(value, key=str.lower)})
         case list():
-            return f"[{','.join(map(_value, value))}]"
+            return f"[{','.join(map(to_gemma, value))}]"
     return to_json(value)
 
 
 def _in_order(fields: Json) -> _Written:
-    return _Written("{" + ",".join(f"{key}:{_value(item)}" for key, item in fields.items()) + "}")
+    return _Written("{" + ",".join(f"{key}:{to_gemma(item)}" for key, item in fields.items()) + "}")
 
 
 def _declaration(function: Json) -> str:

@@ -10,11 +10,11 @@ from wherry.text.schemas import branches, choices, properties
 from wherry.text.template import Conversation
 
 _SYSTEM = (
-    "You are ChatGPT, a large language model trained by OpenAI.\nKnowledge cutoff: 2024-06\n"
-    "Current date: {today}\n\nReasoning: {effort}\n\n"
-    "# Valid channels: analysis, commentary, final. Channel must be included for every message."
+    "You are a helpful assistant.\nKnowledge cutoff: 2024-06\nCurrent date: {today}\n\n"
+    "Reasoning: {effort}\n\n"
+    "# Valid channels: analysis, commentary, final. Each message names one."
 )
-_CALL_RULE = "\nCalls to these tools must go to the commentary channel: 'functions'."
+_CALL_RULE = "\nSend calls of 'functions' on the commentary channel."
 # Deeper types are declared as any, which also ends those that refer to themselves.
 _MOST_LEVELS = 4
 

@@ -8,7 +8,7 @@ from wherry.errors import RequestError
 from wherry.text.builtin.gemma import gemma4
 from wherry.text.builtin.harmony import harmony
 from wherry.text.builtin.mistral import ministral
-from wherry.text.builtin.qwen import qwen3, qwen3_coder, qwen35
+from wherry.text.builtin.qwen import qwen3, qwen3_coder, qwen35, qwen38
 from wherry.text.history import continued, paired
 from wherry.text.reply import known
 from wherry.text.template import Conversation, Features
@@ -26,9 +26,7 @@ class BuiltinTemplate:
 _XML_THINKING = Features(known.QWEN_XML, known.THINK)
 _GEMMA = Features(known.GEMMA, known.GEMMA_THINK, known.GEMMA_CHANNELS)
 _QWEN = BuiltinTemplate(partial(qwen3, thinks=False), Features(known.HERMES))
-_QWEN_THINKING = BuiltinTemplate(
-    partial(qwen3, thinks=True, opens=True), Features(known.HERMES, known.THINK)
-)
+_QWEN_THINKING = BuiltinTemplate(partial(qwen3, thinks=True), Features(known.HERMES, known.THINK))
 _GEMMA_SMALL = BuiltinTemplate(partial(gemma4, is_large=False), _GEMMA)
 
 _BOTH = {
@@ -40,6 +38,7 @@ _BOTH = {
     "gemma4": _GEMMA_SMALL,
 }
 RENDERERS = _BOTH | {
+    "qwen3.8": BuiltinTemplate(qwen38, _XML_THINKING),
     "gemma4-small": _GEMMA_SMALL,
     "gemma4-large": BuiltinTemplate(partial(gemma4, is_large=True), _GEMMA),
 }

@@ -1,39 +1,32 @@
-"""Qwen's formats. The instructions are the ones that the models were trained with, to the byte."""
+"""Qwen's formats."""
 
 from collections.abc import Callable, Iterable
 
 from wherry.messages import Json, Message, ToolCall
 from wherry.text.builtin.turns import runs, split_system, to_json
+from wherry.text.history import reasoning_effort
 from wherry.text.template import Conversation
 
 _ANSWER = "<|im_start|>assistant\n"
-_JSON_TOOLS = (
-    "# Tools\n\nYou may call one or more functions to assist with the user query.\n\n"
-    "You are provided with function signatures within <tools></tools> XML tags:\n{tools}\n\n"
-    "For each function call, return a json object with function name and arguments within "
-    "<tool_call></tool_call> XML tags:\n"
-    '<tool_call>\n{{"name": <function-name>, "arguments": <args-json-object>}}\n</tool_call>'
+_JSON_RULE = (
+    "To use one, write its name and arguments as a JSON object, in a block like this:\n"
+    '<tool_call>\n{"name": "the_tool", "arguments": {"a_parameter": "its value"}}\n</tool_call>'
 )
-_XML_TOOLS = (
-    "# Tools\n\nYou have access to the following {thing}s:\n\n{tools}\n\n"
-    "If you choose to call a {thing} ONLY reply in the following format with NO suffix:\n\n"
-    "{example}\n\n<IMPORTANT>\nReminder:\n"
-    "- Function calls MUST follow the specified format: {rule}\n"
-    "- Required parameters MUST be specified\n"
-    "- You may provide optional reasoning for your function call in natural language BEFORE the "
-    "function call, but NOT after\n"
-    "- If there is no function call available, answer the question like normal with your current "
-    "knowledge and do not tell the user about function calls\n</IMPORTANT>"
+_XML_RULE = (
+    "To use one, write a block like this, with every parameter that it requires:\n\n"
+    "<tool_call>\n<function=the_tool>\n<parameter=first>\na value\n</parameter>\n"
+    "<parameter=second>\na value of\nseveral lines\n</parameter>\n</function>\n</tool_call>"
 )
-_CODER = "You are Qwen, a helpful AI assistant that can interact with a computer to solve tasks."
+_EFFORTS = {
+    "low": "Reasoning effort: low. Think only briefly before you answer.",
+    "high": "Reasoning effort: xhigh. Think at length, and check your work before you answer.",
+}
 
 
-def qwen3(conversation: Conversation, *, thinks: bool, opens: bool = False) -> str:
-    """With `opens`, the prompt begins the thinking and does not leave that to the model."""
+def qwen3(conversation: Conversation, *, thinks: bool) -> str:
     system, messages = split_system(conversation)
     if conversation.tools:
-        tools = _JSON_TOOLS.format(tools=_listing(map(to_json, conversation.tools)))
-        system = tools if system is None else f"{system}\n\n{tools}"
+        system = _paragraphs(system, _offer(map(to_json, conversation.tools), _JSON_RULE))
 
     def answer(message: Message, is_current: bool) -> str:
         content, thought = message.content, ""
@@ -42,50 +35,40 @@ def qwen3(conversation: Conversation, *, thinks: bool, opens: bool = False) -> s
         return thought + "\n".join(filter(None, [content, *map(_json_call, message.tool_calls)]))
 
     prompt = _chat(system, messages, answer) + _ANSWER
-    return prompt + (_thinking_start(conversation, opens) if thinks else "")
+    return prompt + (_thinking_start(conversation) if thinks else "")
 
 
-def qwen35(conversation: Conversation, *, keeps_thinking: bool = False) -> str:
+def qwen35(conversation: Conversation, *, keeps_thinking: bool = False, effort: str = "") -> str:
     system, messages = split_system(conversation)
-    system = system and system.strip()
-    if conversation.tools:
-        tools = _XML_TOOLS.format(
-            thing="function",
-            tools=_listing(map(to_json, conversation.tools)),
-            example=_example(
-                "This is the value for the second parameter\nthat can span\nmultiple lines"
-            ),
-            rule="an inner <function=...></function> block must be nested within "
-            "<tool_call></tool_call> XML tags",
-        )
-        system = f"{tools}\n\n{system}" if system else tools
+    tools = _offer(map(to_json, conversation.tools), _XML_RULE) if conversation.tools else ""
+    system = _paragraphs(effort, tools, system and system.strip()) or None
 
     def answer(message: Message, is_current: bool) -> str:
         thought = _thought(message.thinking.strip()) if is_current or keeps_thinking else ""
         calls = "\n".join(map(_xml_call, message.tool_calls))
-        return thought + "\n\n".join(filter(None, [message.content.strip(), calls]))
+        return thought + _paragraphs(message.content.strip(), calls)
 
     prompt = _chat(system, messages, answer, str.strip) + _ANSWER
-    return prompt + _thinking_start(conversation, opens=True)
+    return prompt + _thinking_start(conversation)
+
+
+def qwen38(conversation: Conversation) -> str:
+    think = conversation.think
+    level = reasoning_effort(think) if isinstance(think, str) else "" if think is False else "high"
+    return qwen35(conversation, keeps_thinking=True, effort=_EFFORTS.get(level, ""))
 
 
 def qwen3_coder(conversation: Conversation) -> str:
     system, messages = split_system(conversation)
     if conversation.tools:
-        tools = _XML_TOOLS.format(
-            thing="tool",
-            tools=_listing(_declaration(tool["function"]) for tool in conversation.tools),
-            example=_example("value_2"),
-            rule="the tool calling block MUST begin with an opening <tool_call> tag and end with "
-            "a closing </tool_call> tag.",
-        )
-        system = f"{_CODER if system is None else system}\n\n{tools}"
+        declared = (_declaration(tool["function"]) for tool in conversation.tools)
+        system = _paragraphs(system, _offer(declared, _XML_RULE))
 
     def answer(message: Message, is_current: bool) -> str:
         if not message.tool_calls:
             return message.content
         calls = "\n".join(map(_xml_call, message.tool_calls))
-        return "\n\n".join(filter(None, [message.content.strip(), calls]))
+        return _paragraphs(message.content.strip(), calls)
 
     return _chat(system, messages, answer, after_results="\n") + _ANSWER
 
@@ -113,12 +96,22 @@ def _thought(text: str) -> str:
     return f"<think>\n{text}\n</think>\n\n"
 
 
-def _thinking_start(conversation: Conversation, opens: bool) -> str:
-    return _thought("") if conversation.think is False else "<think>\n" if opens else ""
+def _thinking_start(conversation: Conversation) -> str:
+    return _thought("") if conversation.think is False else "<think>\n"
 
 
-def _listing(tools: Iterable[str]) -> str:
-    return "\n".join(["<tools>", *tools, "</tools>"])
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _offer(tools: Iterable[str], rule: str) -> str:
+    return _paragraphs(
+        "# Tools\n\nThese tools are at hand:",
+        "\n".join(["<tools>", *tools, "</tools>"]),
+        rule,
+        "Several blocks make several calls. Say what you need to before them, and nothing after. "
+        "When no tool would help, just answer.",
+    )
 
 
 def _json_call(call: ToolCall) -> str:
@@ -128,11 +121,6 @@ def _json_call(call: ToolCall) -> str:
 def _xml_call(call: ToolCall) -> str:
     blocks = (f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in call.arguments.items())
     return f"<tool_call>\n<function={call.name}>\n{''.join(blocks)}</function>\n</tool_call>"
-
-
-def _example(second: str) -> str:
-    values = {"example_parameter_1": "value_1", "example_parameter_2": second}
-    return _xml_call(ToolCall("", "example_function_name", values))
 
 
 def _bare(value: object) -> str:

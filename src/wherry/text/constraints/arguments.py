@@ -8,19 +8,39 @@ import json
 
 from wherry.errors import RequestError
 from wherry.messages import Json
+from wherry.text.builtin.gemma import to_gemma
 from wherry.text.constraints.lark import NOTHING, Rules, either, literal, without
 from wherry.text.reply import parameters
 from wherry.text.reply.values import BARE_KEY, GEMMA_QUOTE
-from wherry.text.schemas import branches, choices, has_only, is_plain_text, properties, types
+from wherry.text.schemas import (
+    branches,
+    choices,
+    has_only,
+    is_plain_text,
+    properties,
+    type_of,
+    types,
+)
 
 _OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
+_CHOOSING = ("type", "enum", "const")
 
 
 def arguments_rule(rules: Rules, notation: str, schema: Json) -> str:
+    schema = _closed(schema)
     if notation == "json":
         return rules.json({"type": "object"} | schema)
     writer = _Xml(rules, schema) if notation == "xml" else _Gemma(rules, schema)
     return rules.rule(either(map(writer.members_rule, branches(schema, schema))))
+
+
+def _closed(schema: Json) -> Json:
+    """A tool has no use for arguments that it does not list, though a schema allows them."""
+    required, declared = schema.get("required"), properties(schema)
+    is_listed = not isinstance(required, list) or all(str(key) in declared for key in required)
+    if "properties" in schema and is_listed and has_only(schema, *_OBJECT_KEYWORDS):
+        return {"additionalProperties": False} | schema
+    return schema
 
 
 class _Notation:
@@ -102,6 +122,9 @@ class _Gemma(_Notation):
         kinds, quote = types(branch), literal(GEMMA_QUOTE)
         if is_plain_text(branch) and "string" in kinds:
             body = self._rules.terminal(quote, _text(branch, (GEMMA_QUOTE,)), quote)
+        elif "string" in kinds and (listed := choices(branch)) and has_only(branch, *_CHOOSING):
+            spelt = (to_gemma(choice) for choice in listed if type_of(choice) in kinds)
+            return self._rules.terminal(either(map(literal, spelt)))
         elif kinds - {"null"} == {"object"} and has_only(branch, *_OBJECT_KEYWORDS):
             body = self.members_rule(branch)
         elif kinds - {"null"} == {"array"} and has_only(branch, "type", "items", "minItems"):

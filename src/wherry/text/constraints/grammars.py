@@ -8,7 +8,7 @@ import llguidance
 
 from wherry.errors import RequestError
 from wherry.messages import Request
-from wherry.text.constraints.masks import Grammar, token_index
+from wherry.text.constraints.masks import Grammar, Thought, token_index
 from wherry.text.constraints.replies import Demands, ReplyGrammars
 from wherry.text.reply.parser import Expected
 from wherry.text.reply.values import GEMMA_QUOTE
@@ -71,7 +71,7 @@ class Grammars:
             self._tokenizer.vocabulary,
             [_matcher(index, grammar) for grammar in at_once],
             [_matcher(index, grammar) for grammar in grammars.after_thinking()] if tags else [],
-            tags.opening if tags else "",
+            Thought(tags, index.tokenize_str(tags.closing)) if tags else None,
         )
 
     def _index(self, expected: Expected) -> llguidance.LLTokenizer:

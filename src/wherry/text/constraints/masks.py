@@ -7,6 +7,7 @@ import numpy as np
 
 from wherry.errors import RequestError
 from wherry.step import Floats
+from wherry.text.reply.syntax import Tags
 from wherry.text.tokenizer import Tokenizer, any_of
 from wherry.text.vocabulary import Vocabulary
 
@@ -53,18 +54,40 @@ def token_index(tokenizer: Tokenizer, markup: frozenset[int]) -> llguidance.LLTo
     return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Tokens(tokenizer, markup)))
 
 
+class Thought:
+    """Follows a reply's thinking, to close it for a model that would end its turn inside it."""
+
+    def __init__(self, tags: Tags, closing_tokens: list[int]) -> None:
+        self.opening, self._closing = tags.opening.encode(), tags.closing.encode()
+        self._closing_tokens = closing_tokens
+        self._due: list[int] = []
+        self._tail = b""
+        self.is_over = False
+
+    def next_token(self, wants_to_end: bool) -> int | None:
+        if wants_to_end and not self._due:
+            self._due = list(self._closing_tokens)
+        return self._due[0] if self._due else None
+
+    def add(self, piece: bytes) -> None:
+        del self._due[:1]
+        self._tail = self._tail[-len(self._closing) :] + piece
+        self.is_over = self.is_over or self._closing in self._tail
+
+
 class Grammar:
-    """Allows what any of its matchers allows. `opening` is the tag that begins `after_thinking`."""
+    """Allows what any of its matchers allows. `thought` is what `after_thinking` begins with."""
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         at_once: list[llguidance.LLMatcher],
         after_thinking: list[llguidance.LLMatcher],
-        opening: str,
+        thought: Thought | None,
     ) -> None:
         self._vocabulary, self._ends = vocabulary, sorted(vocabulary.end_tokens)
-        self._matchers, self._undecided, self._opening = at_once, after_thinking, opening.encode()
+        self._matchers, self._undecided, self._thought = at_once, after_thinking, thought
+        self._at_once = at_once
         self._masks: list[bytes] = []
         self._ceilings: Floats = np.empty(0, np.float32)
 
@@ -76,7 +99,11 @@ class Grammar:
         # Inside a string or a thought, the mask seldom changes.
         if masks != self._masks:
             self._masks, self._ceilings = masks, self._ceilings_of(masks, len(logits))
+        forced = self._closing_token(logits)
         np.minimum(logits, self._ceilings, out=logits)
+        if forced is not None and self._ceilings[forced] > 0:
+            logits[:] = -np.inf
+            logits[forced] = 0
 
     def advance(self, token: int) -> None:
         allowing = (mask[token // 8] >> token % 8 & 1 for mask in self._masks)
@@ -84,13 +111,22 @@ class Grammar:
         for matcher in self._matchers:
             matcher.consume_token(token)
         self._check()
+        if self._thought:
+            self._thought.add(self._vocabulary.piece(token))
+
+    def _closing_token(self, logits: Floats) -> int | None:
+        """Merely kept from ending its turn, a model could think on for ever."""
+        if not self._thought or self._thought.is_over or self._matchers[0] in self._at_once:
+            return None
+        return self._thought.next_token(int(logits.argmax()) in self._vocabulary.end_tokens)
 
     def _decide(self, likeliest: int) -> None:
         """Offered both, a model that wants neither could be pushed into thinking."""
-        piece = self._vocabulary.piece(likeliest).strip()
-        if piece.startswith(self._opening) or not self._matchers:
+        assert self._thought
+        piece, opening = self._vocabulary.piece(likeliest).strip(), self._thought.opening
+        if piece.startswith(opening) or not self._matchers:
             self._matchers = self._undecided
-        elif piece and self._opening.startswith(piece):
+        elif piece and opening.startswith(piece):
             self._matchers = self._matchers + self._undecided
         self._undecided = []
 

@@ -14,6 +14,9 @@ from wherry.text.constraints.lark import ANY_TEXT, Rules, either, literal, witho
 from wherry.text.reply.parser import Expected
 from wherry.text.reply.syntax import CallSyntax, Head
 
+_GBNF_START = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
+_SPACE = r"/[ \n]{1,4}/?"
+
 
 @dataclass(frozen=True)
 class Demands:
@@ -39,8 +42,8 @@ class ReplyGrammars:
         if demands.must_call or demands.format is not None:
             self._bodies = [self._opened(heads[0], calls)] if calls else []
         else:
-            bare = [head for head in heads if head.only_first and calls]
-            self._bodies = [self._free(heads, calls), *(self._opened(h, calls) for h in bare)]
+            bare = [self._opened(head, calls) for head in heads if head.only_first and calls]
+            self._bodies = [self._free(heads, calls), *(f"{_SPACE} {body}" for body in bare)]
         if demands.format is not None and not demands.must_call:
             opening = literal(expected.channels.answer_opening)
             self._bodies.append(f"{opening} {self._format(demands.format)}")
@@ -53,7 +56,7 @@ class ReplyGrammars:
         assert tags
         opening = "" if self._expected.is_thinking else literal(tags.opening)
         thought = self._rules.up_to(ANY_TEXT, tags.closing)
-        between = literal(gap) or r"/[ \n]{1,4}/?"
+        between = literal(gap) or _SPACE
         return [self._grammar(f"{opening} {thought} {between} {body}") for body in self._bodies]
 
     def _grammar(self, start: str) -> str:
@@ -64,9 +67,9 @@ class ReplyGrammars:
             return self._rules.json(format)
         definition = format["definition"]
         if format["syntax"] == "regex":
-            grammars = json.loads(llguidance.LLMatcher.grammar_from_regex(definition))["grammars"]
-            definition = grammars[0]["lark_grammar"]
-        elif "::=" in definition:
+            # Left to Unicode, a model could write the digits of any script for \d.
+            definition = f"start: /{llguidance.regex_to_lark(definition, 'd')}/"
+        elif _GBNF_START.search(definition):
             try:
                 definition = llguidance.grammar_from("gbnf", definition)
             except ValueError as error:
@@ -81,6 +84,8 @@ class ReplyGrammars:
         """Any text, in which a trigger leads to calls or, if there may be none, never comes."""
         rules, text = self._rules, ANY_TEXT
         if bare := [literal(head.trigger) for head in heads if head.only_first]:
+            # The start of the answer also lies after a thought, which is the other grammars' part.
+            bare += map(literal, (self._expected.thinking or ())[:1])
             text = f"({ANY_TEXT} & ~(/\\s*/ {either(bare)} {ANY_TEXT}))"
         marked = [head for head in heads if not head.only_first]
         if not calls:

@@ -1,0 +1,279 @@
+"""Tool calls, thinking and grammars from end to end, through each dialect's own client."""
+
+import json
+import re
+from typing import NamedTuple
+
+import anthropic
+import ollama
+import openai
+import pytest
+
+from support.replies import tool
+from support.server import AGENT_TEMPLATE, events, user
+
+NOTE = {"properties": {"text": {"type": "string"}, "n": {"type": "integer"}}, "required": ["n"]}
+SHORT = {"properties": {"n": {"enum": [7, 8]}}, "required": ["n"]}
+WRITTEN = ("note", {"n": 2, "text": "x}y <é>"})
+HELLO = [user("Hello")]
+
+
+class Answer(NamedTuple):
+    thinking: str
+    text: str
+    calls: list
+
+
+def by_ollama(server, model, tools=(), choice="auto", grammar=None, parallel=True):
+    """Its client drops the fields and keywords that it does not know, so it only reads here."""
+    body = {"tools": tools, "tool_choice": choice, "format": grammar}
+    body["parallel_tool_calls"] = parallel
+    lines = server.lines("/api/chat", model=model, messages=HELLO, **body)
+    messages = [ollama.ChatResponse(**line).message for line in lines]
+    return Answer(
+        "".join(m.thinking or "" for m in messages),
+        "".join(m.content for m in messages),
+        [(c.function.name, c.function.arguments) for m in messages for c in m.tool_calls or ()],
+    )
+
+
+def gpt(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+
+
+def by_chat(server, model, tools=(), choice="auto", grammar=None, parallel=True):
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+
+    state, body = ChatCompletionStreamState(), {"tools": tools, "response_format": grammar}
+    for chunk in gpt(server).chat.completions.create(
+        model=model,
+        messages=HELLO,
+        tool_choice=choice,
+        parallel_tool_calls=parallel,
+        stream=True,
+        extra_body=body,
+    ):
+        state.handle_chunk(chunk)
+    message = state.current_completion_snapshot.choices[0].message
+    calls = [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls or ()]
+    return Answer(getattr(message, "reasoning", ""), message.content, calls)
+
+
+def by_responses(server, model, tools=(), choice="auto", grammar=None, parallel=True):
+    with gpt(server).responses.stream(
+        model=model,
+        input=HELLO,
+        tools=[flat(each) for each in tools],
+        tool_choice=choice if isinstance(choice, str) else flat(choice),
+        parallel_tool_calls=parallel,
+        text={"format": grammar},
+    ) as stream:
+        reply = list(stream)[-1].response
+    return Answer(
+        "".join(item.summary[0].text for item in reply.output if item.type == "reasoning"),
+        reply.output_text,
+        [(c.name, json.loads(c.arguments)) for c in reply.output if c.type == "function_call"],
+    )
+
+
+def flat(each):
+    return {"type": "function", **each["function"]}
+
+
+def by_anthropic(server, model, tools=(), choice="auto", grammar=None, parallel=True):
+    client = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
+    functions = (each["function"] for each in tools)
+    with client.messages.stream(
+        model=model,
+        messages=HELLO,
+        max_tokens=200,
+        tools=[
+            {"name": f["name"], "input_schema": f["parameters"], "strict": f.get("strict", False)}
+            for f in functions
+        ],
+        tool_choice=(
+            {"type": choice.replace("required", "any")}
+            if isinstance(choice, str)
+            else {"type": "tool", "name": choice["function"]["name"]}
+        )
+        | {"disable_parallel_tool_use": not parallel},
+        extra_body={"output_config": {"format": grammar}},
+    ) as stream:
+        blocks = stream.get_final_message().content
+    return Answer(
+        "".join(block.thinking for block in blocks if block.type == "thinking"),
+        "".join(block.text for block in blocks if block.type == "text"),
+        [(block.name, block.input) for block in blocks if block.type == "tool_use"],
+    )
+
+
+DIALECTS = (by_ollama, by_chat, by_responses, by_anthropic)
+in_each_dialect = pytest.mark.parametrize("ask", DIALECTS)
+# Each is a reply that thinks "hm", says "On it." and makes the call WRITTEN.
+SCRIPTS = {
+    "qwen3-thinking": (
+        *("hm", "</think>", "\n\nOn it.\n", "<tool_call>"),
+        *('\n{"name": "note", "arguments": {"n": 2, "te', 'xt": "x}y <é>"}}\n', "</tool_call>"),
+    ),
+    "qwen3.5": (
+        *("hm\n", "</think>", "\n\nOn it.\n\n", "<tool_call>", "\n<function=note>\n<parameter=n"),
+        *(">\n2\n</parameter>\n<parameter=text>\nx}y <é>\n</para", "meter>\n</function>\n"),
+        "</tool_call>",
+    ),
+    "gemma4": (
+        *("<|channel>", "thought\nhm", "<channel|>", "On it.", "<|tool_call>"),
+        *("call:note{n:2,text:", '<|"|>', 'x}y <é><|"|>}', "<tool_call|>", "<|tool_response>", "!"),
+    ),
+    "harmony": (
+        *("<|channel|>", "analysis", "<|message|>", "hm", "<|end|>", "<|start|>"),
+        "assistant<|channel|>commentary<|message|>On it.<|end|><|start|>assistant",
+        "<|channel|>commentary to=functions.note ",
+        *("<|constrain|>", 'json<|message|>{"n":2,"text":"x}y <é>"}', "<|call|>", "!"),
+    ),
+}
+
+
+@pytest.mark.parametrize("parser", SCRIPTS)
+def test_a_model_with_only_a_placeholder_thinks_and_calls_in_its_format(server, parser):
+    model = server.scripted(*SCRIPTS[parser], template="{{ .Prompt }}", parser=parser)
+    assert {"tools", "thinking"} <= set(server.ok("/api/show", model=model)["capabilities"])
+    assert "Does note." in server.render(model, HELLO, tools=[tool("note", NOTE)])
+    for ask in DIALECTS:
+        assert ask(server, model, [tool("note", NOTE)]) == ("hm", "On it.", [WRITTEN])
+
+
+def test_a_renderer_replaces_the_placeholder_and_an_unknown_one_is_refused(server):
+    base = server.scripted("a", template="{{ .Prompt }}", keys={"tokenizer.chat_template": None})
+    model = server.create(base, renderer="gemma4", parser="gemma4")
+    assert server.render(model, [user("q")], think=False) == (
+        "<bos><|turn>user\nq<turn|>\n<|turn>model\n"
+    )
+    for field in ("renderer", "parser"):
+        model = server.create(base, **{field: "novel"})
+        message = server.refusal("/api/chat", model=model, messages=HELLO)
+        assert f"{field.upper()} 'novel'" in message and "qwen3-coder" in message
+        assert server.generate(model, raw=True)["response"] == "a"
+
+
+XML_JINJA = (
+    "{% if tools %}{{ tools | tojson }} <tool_call><function=f><parameter=p>{% endif %}"
+    "{% for m in messages %}{{ m.content }}{% endfor %}<|im_start|>"
+)
+
+
+@pytest.fixture(scope="module", params=["jinja", "go"])
+def careless(request, server):
+    """It greets, and then writes a call that does not fit SHORT."""
+    if request.param == "go":
+        script = ("Hi.", "<call>", '{"name": "b", "arguments": {"n": 1}}</call>')
+        return server.scripted(*script, template=AGENT_TEMPLATE, parameters={"num_predict": 150})
+    script = ("Hi.", "<tool_call>", "<function=b><parameter=n>1</parameter></function>")
+    keys = {"tokenizer.chat_template": XML_JINJA}
+    return server.scripted(*script, keys=keys, parameters={"num_predict": 150})
+
+
+@in_each_dialect
+def test_tool_choice_and_strict_are_enforced(server, careless, ask):
+    tools = [tool(name, SHORT) for name in "ab"]
+    assert ask(server, careless, tools) == ("", "Hi.", [("b", {"n": 1})])
+    named = ask(server, careless, tools, {"type": "function", "function": {"name": "b"}})
+    assert (named.text, [name for name, _ in named.calls]) == ("", ["b"])
+    required = ask(server, careless, tools, "required", parallel=False)
+    assert (required.text, len(required.calls)) == ("", 1)
+    unwanted = ask(server, careless, tools, "none")
+    assert not unwanted.calls and "call>" not in unwanted.text
+    tools[1]["function"]["strict"] = True
+    strict = ask(server, careless, tools, parallel=False)
+    assert strict.text == "Hi."
+    for answer in (named, required, strict):
+        assert answer.calls and all(arguments["n"] in (7, 8) for _, arguments in answer.calls)
+
+
+@pytest.fixture(scope="module")
+def thinker(server):
+    """It ends its turn before it ends its thought."""
+    return server.scripted("hm", "</thin", renderer="qwen3.5", parameters={"num_predict": 40})
+
+
+@in_each_dialect
+def test_grammars_hold_after_thinking(server, thinker, ask):
+    for syntax, definition in (("regex", r"\d-[ab]"), ("lark", 'start: /[0-9]/ "-" ("a" | "b")')):
+        grammar = {"type": "grammar", "syntax": syntax, "definition": definition}
+        answer = ask(server, thinker, grammar=grammar)
+        assert answer.thinking == "hm</thin" and re.fullmatch("[0-9]-[ab]", answer.text)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "pattern"),
+    [
+        ({"choice": ['a "b"', "c/d"]}, 'a "b"|c/d'),
+        ({"regex": "[x-z]"}, "[x-z]"),
+        ({"json": json.dumps(SHORT | {"type": "object"})}, r'\{"n": ?[78].*'),
+    ],
+)
+def test_vllms_spelling_of_a_format(server, thinker, outputs, pattern):
+    body = {"model": thinker, "messages": HELLO, "reasoning_effort": "none"}
+    reply = server.ok("/v1/chat/completions", **body, structured_outputs=outputs)
+    assert re.fullmatch(pattern, reply["choices"][0]["message"]["content"], re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "clue"),
+    [
+        ("/api/chat", {"format": {"regex": "(a"}}, "unclosed group"),
+        ("/api/chat", {"format": {"lark": 5}}, "a text as its definition"),
+        ("/api/chat", {"tool_choice": "required"}, "not in tools"),
+        ("/v1/chat/completions", {"tool_choice": "always"}, "tool_choice cannot be"),
+        ("/v1/chat/completions", {"tool_choice": tool("other", {})}, "not in tools"),
+        ("/v1/chat/completions", {"response_format": {"type": "xml"}}, "cannot be 'xml'"),
+        (
+            "/v1/chat/completions",
+            {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+            "more than one format",
+        ),
+        ("/v1/messages", {"output_config": {"format": {"type": "json_schema"}}}, "lacks"),
+        ("/v1/messages", {"output_config": {"format": {"type": "grammar"}}}, "regex or lark"),
+    ],
+)
+def test_a_demand_that_cannot_be_met_is_refused(server, thinker, path, fields, clue):
+    assert clue in server.refusal(path, model=thinker, messages=HELLO, max_tokens=9, **fields)
+
+
+def test_a_tools_schema_reaches_the_prompt_whole(server, careless):
+    keywords = {"anyOf": [{"const": "fish"}, {"minimum": 3}]}
+    schema = {"properties": {"n": keywords}, "additionalProperties": False}
+    prompt = server.render(careless, HELLO, tools=[tool("a", schema)])
+    assert all(word in prompt for word in ("anyOf", "const", "minimum", "additionalProperties"))
+
+
+LINES = [f"line {n} " * 160 for n in range(16)]
+
+
+@pytest.fixture(scope="module")
+def writer(server):
+    opening = '<call>{"name": "note", "arguments": {"n": 1, "text": "'
+    return server.scripted(opening, *LINES, '"}}</call>', template=AGENT_TEMPLATE)
+
+
+def test_a_long_argument_streams_as_it_is_written(server, writer):
+    body = {"model": writer, "messages": HELLO, "stream": True, "max_tokens": 99}
+    sent = events(
+        server.post("/v1/messages", **body, tools=[{"name": "note", "input_schema": NOTE}])
+    )
+    pieces = [e["delta"]["partial_json"] for e in sent if e["type"] == "content_block_delta"]
+    assert len(pieces) > len(LINES)
+    for ask in DIALECTS:
+        answer = ask(server, writer, [tool("note", NOTE)])
+        assert answer.calls == [("note", {"n": 1, "text": "".join(LINES)})]
+
+
+def test_a_call_that_the_limit_cuts_comes_back_as_text(server, writer):
+    body = {"model": writer, "messages": HELLO, "tools": [tool("note", NOTE)], "max_tokens": 3}
+    (whole,) = server.ok("/v1/chat/completions", **body)["choices"]
+    assert whole["message"]["content"].endswith(LINES[1]) and "tool_calls" not in whole["message"]
+    *chunks, last = events(server.post("/v1/chat/completions", **body, stream=True))
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    arguments = "".join(c["function"]["arguments"] for d in deltas for c in d.get("tool_calls", ()))
+    assert json.loads(arguments) == {"n": 1, "text": None}
+    assert "".join(delta["content"] for delta in deltas) == whole["message"]["content"]
+    assert last["choices"][0]["finish_reason"] == "length" and "broke off" in last["warnings"][0]
