@@ -181,6 +181,17 @@ def test_a_call_has_only_the_arguments_that_its_tool_lists(model, name):
     assert read(expected, pieces)[2][0] == ("now", {})
 
 
+@pytest.mark.parametrize("name", ["GO", "HERMES"])
+def test_each_call_may_have_its_own_wrapper_and_a_line_break_may_follow(model, name):
+    expected = replace(FORMATS[name], tools=SCHEMAS)
+    (head,), syntax = expected.calls.heads, expected.calls
+    parts = (head.trigger, head.before_name, "go_on", head.after_name, '{"at": 5}')
+    wish = "".join([*parts, syntax.closing, syntax.ending, "\n"]) * 2
+    pieces = model.reply(asking(strict=True), expected, wish)
+    assert b"".join(pieces).decode() == wish
+    assert read(expected, pieces) == ("", "", [("go_on", {"at": 5})] * 2)
+
+
 @needs_shared
 @pytest.mark.parametrize("name", sorted(replies.REPLY_BOUNDS.keys() - {replies.NEMO}))
 def test_a_call_as_the_vendors_template_writes_it_is_allowed(model, name):

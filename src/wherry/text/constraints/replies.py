@@ -111,5 +111,9 @@ class ReplyGrammars:
         ending = literal(self._ends.split(syntax.ending)[0])
         if syntax.separator is None or self._expected.one_call:
             return rules.rule(call, literal(closing), ending)
-        call = rules.rule(call, literal(closing))
-        return rules.rule(call, f"({literal(syntax.separator)} {call})*", ending)
+        call, head = rules.rule(call, literal(closing)), syntax.heads[0]
+        run = rules.rule(call, f"({literal(syntax.separator)} {call})*", ending)
+        # Some templates put all calls in one wrapper, though their models write one for each. And
+        # a line break after a call must not commit the model to another.
+        again = f'"\\n"? {literal(head.trigger + head.before_name)} {run}'
+        return rules.rule(run, "" if head.only_first else f"({again})*", r'"\n"?')
