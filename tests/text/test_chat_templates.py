@@ -9,6 +9,7 @@ from wherry.conversation import read_messages
 from wherry.errors import RequestError
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
+from wherry.text.omissions import omissions
 from wherry.text.reply import known
 from wherry.text.template import Conversation
 
@@ -112,6 +113,16 @@ def test_what_a_template_would_refuse_or_drop_still_reaches_the_model(name):
             conversation([user("?"), answer("a", "b", *calls), *results], bare)
         )
         assert all(part in text for part in ("zone1", "zone2", "hour1", "hour2"))
+
+
+@needs_shared
+def test_only_the_templates_that_skip_calls_or_results_bring_a_warning():
+    warnings = {name: omissions(vendor(name), read_messages(LOOP)) for name in NAMES}
+    assert {name: re.search("for (.*?),", w[0])[1] for name, w in warnings.items() if w} == {
+        "HuggingFaceTB-SmolLM3-3B": "tool calls",
+        replies.GRANITE: "tool calls",
+        "microsoft-Phi-3.5-mini-instruct": "tool calls or tool results",
+    }
 
 
 @needs_shared

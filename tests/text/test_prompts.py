@@ -1,7 +1,7 @@
 import pytest
 
 from wherry.errors import RequestError
-from wherry.messages import Message, Request
+from wherry.messages import Message, Request, ToolCall
 from wherry.options import Options
 from wherry.text import budget
 from wherry.text.formats import choose_template, go_stand_in
@@ -13,6 +13,7 @@ from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
 from support.ggufs import CHATML, random_llama
+from support.server import AGENT_TEMPLATE
 
 OPEN, CLOSE, START = 256, 257, 258
 
@@ -71,6 +72,13 @@ def test_a_cut_keeps_the_start_and_the_end_and_leaves_room_to_answer(tokenizer):
     prompt = make(tokenizer, None, raw="CODE" + "." * 500 + "ask", context=100, options=options)
     assert prompt.text == "<s>CODE" + "." * 82 + "ask"
     assert prompt.truncated_tokens == 418 and "418 tokens were cut" in prompt.warnings[0]
+
+
+def test_a_template_with_no_place_for_calls_says_so(tokenizer):
+    messages = Message("assistant", tool_calls=(ToolCall("1", "f", {}),)), Message("tool", "x")
+    (warning,) = make(tokenizer, jinja(CHATML), *messages).warnings
+    assert "no place for tool calls, so" in warning
+    assert not make(tokenizer, GoTemplate(AGENT_TEMPLATE), *messages).warnings
 
 
 ONE_SYSTEM = (

@@ -50,18 +50,18 @@ class JinjaTemplate:
                 raise
             except RequestError as error:
                 refusals.append(error)
-        raise refusals[0]
+        raise refusals[-1]
 
     def _attempts(self, given: Conversation) -> Iterator[tuple[Conversation, list[Json] | None]]:
         """As it was given, and then in the plainer shapes that some templates insist on."""
         messages = self._fitted(history.paired(given.messages))
         yield replace(given, messages=messages), list(given.tools) or None
         tools = [t | {"function": _completed(t["function"])} for t in given.tools]
-        plain = (history.merged(history.systems_as_user(messages, start)) for start in (1, 0))
-        for shape in (messages, *plain):
-            yield replace(given, messages=shape), tools or None
         # A template made for tools alone may not expect there to be none.
         yield replace(given, messages=messages), tools
+        for start in (1, 0):
+            plain = history.merged(history.systems_as_user(messages, start))
+            yield replace(given, messages=plain), tools or None
 
     def _fitted(self, messages: history.Messages) -> history.Messages:
         """What a template would drop in silence cannot wait for a refusal."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from wherry.errors import RequestError
 from wherry.messages import Message, Request
+from wherry.text.budget import OverBudgetError
+from wherry.text.omissions import omissions
 from wherry.text.shield import Shield
 from wherry.text.template import Conversation, Template
 from wherry.text.tokenizer import Tokenizer
@@ -35,6 +37,7 @@ class PromptMaker:
         if not whole.tokens:
             raise RequestError("the prompt has no tokens; give the model some text")
         warnings = self._tokenizer.losses(whole.text)
+        warnings += omissions(template, request.messages) if template else []
         if len(whole.tokens) > context and request.truncate:
             prompt, dropped = self._drop_messages(request, template, whole, context)
             if dropped:
@@ -83,6 +86,8 @@ class PromptMaker:
             try:
                 kept = tuple(message for n, message in enumerate(messages) if n not in gone)
                 return self._render(request, template, kept)
+            except OverBudgetError:
+                raise
             except RequestError:
                 # Some templates refuse a history that does not start with the user.
                 return None
