@@ -10,11 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from wherry.conversation import read_format
 from wherry.errors import RequestError
-from wherry.messages import Request
+from wherry.messages import Message, Request, ToolCall
 from wherry.text.constraints.grammars import Grammars
 from wherry.text.go.template import GoTemplate
 from wherry.text.reply import known
 from wherry.text.reply.parser import Expected
+from wherry.text.template import Conversation
 from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
@@ -22,7 +23,7 @@ from support import replies
 from support.ggufs import MARKERS, TAGS, write_llama
 from support.replies import read, source, tool, written_reply
 from support.server import AGENT_TEMPLATE
-from support.shared import needs_shared
+from support.shared import SHARED, needs_shared
 
 Word = Annotated[str, Field(max_length=4)]
 
@@ -65,8 +66,7 @@ class Model:
     """Writes what it is told for as long as that is allowed, and otherwise at random."""
 
     def __init__(self, path):
-        pieces = [text.encode() for text in MARKERS + TAGS]
-        self.tokenizer = Tokenizer(open_gguf(write_llama(path, {}, {}, pieces)).metadata)
+        self.tokenizer = Tokenizer(open_gguf(path).metadata)
         self.vocabulary, self.grammars = self.tokenizer.vocabulary, Grammars(self.tokenizer)
 
     def reply(self, request, expected, wish="", seed=0, is_spelt=False):
@@ -91,7 +91,8 @@ class Model:
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return Model(tmp_path_factory.mktemp("grammars") / "m.gguf")
+    pieces = [text.encode() for text in MARKERS + TAGS]
+    return Model(write_llama(tmp_path_factory.mktemp("grammars") / "m.gguf", {}, {}, pieces))
 
 
 def asking(schemas=SCHEMAS, strict=False, **fields):
@@ -204,6 +205,35 @@ def test_a_call_as_the_vendors_template_writes_it_is_allowed(model, name):
     assert model.text(asking(strict=True), expected, wish) == wish
     single = replace(expected, one_call=True)
     assert read(single, model.reply(asking(strict=True), single, wish))[2] == calls[:1]
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        '{{ range .ToolCalls }}{{ "<f>" }}{"name":{{ json .Function.Name }},"arguments":'
+        "{{ .Function.Arguments }}}{{ end }}",
+        "{{ if .ToolCalls }}<f>{{ json .ToolCalls }}</f>{{ end }}",
+        "{{ range .ToolCalls }}<tool_call>\n<function={{ .Function.Name }}>\n"
+        "{{ range $k, $v := .Function.Arguments }}<parameter={{ $k }}>\n{{ $v }}\n</parameter>\n"
+        "{{ end }}</function>\n</tool_call>{{ end }}",
+    ],
+    ids=["quoted", "listed", "xml"],
+)
+def test_a_go_templates_own_calls_are_read_and_a_forced_one_begins_alike(model, calls):
+    template = GoTemplate("{{ $_ := .Tools }}{{ range .Messages }}" + calls + "{{ end }}")
+    message = Message("assistant", tool_calls=(ToolCall("", "go_on", {"at": 5}),))
+    written = template.render(Conversation((message,)))
+    expected = Expected(calls=template.features.calls, tools=SCHEMAS, one_call=True)
+    assert read(expected, [written.encode()]) == ("", "", [("go_on", {"at": 5})])
+    pieces = model.reply(asking(must_call=True), expected)
+    assert b"".join(pieces).decode()[:3] == written[:3]
+    check(read(expected, pieces)[2])
+
+
+@needs_shared
+def test_text_that_the_tokenizer_would_change_can_still_be_forced():
+    model = Model(SHARED / "data/vocab/ggml-vocab-llama-spm.gguf")
+    assert model.text(Request(schema=read_format({"regex": "a▁b c"})), Expected()) == "a▁b c"
 
 
 SUMS = 'start: sum\nsum: N | "(" sum "+" N ")"\nN: /[1-9]/'

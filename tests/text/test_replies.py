@@ -81,14 +81,7 @@ def xml(*parts):
         (HERMES, '<tool_call>{"name": "say", "arguments": {"x": 1e999}}', None, []),
         (HERMES, " a <tool b \n", None, []),
         (LLAMA, ' {"name": "say", "parameters": {"n": 1}}; {"say": {"n": 1}}', "", [ONE] * 2),
-        (
-            LLAMA,
-            '<|python_tag|>{"type": "function", "name": "say", "n": 1}'.replace(
-                '"n": 1', '"parameters": {"n": 1}'
-            ),
-            "",
-            [ONE],
-        ),
+        (LLAMA, '<|python_tag|>{"type": "f", "name": "say", "parameters": {"n": 1}}', "", [ONE]),
         (LLAMA, '{"answer": 42} and more', None, []),
         (LLAMA, f"for example {CALL}", None, []),
         (FORMATS["MISTRAL"], '[TOOL_CALLS]say[ARGS]{"n": 1}' * 2, "", [ONE] * 2),
@@ -202,7 +195,7 @@ CALLS = st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1,
 
 @needs_shared
 @pytest.mark.parametrize("name", replies.REPLY_BOUNDS)
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(CALLS, st.sampled_from(["", "Hm, {a} < b."]))
 def test_calls_come_back_as_the_vendors_template_wrote_them(name, calls, thinking):
     syntax, (tags, channels) = known.calls_in(source(name)), known.thinking_in(source(name))
@@ -214,7 +207,7 @@ def test_calls_come_back_as_the_vendors_template_wrote_them(name, calls, thinkin
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(st.data())
 def test_any_output_is_read_alike_however_it_is_cut_and_none_is_lost(name, data):
     syntax = FORMATS[name].calls

@@ -1,5 +1,6 @@
 """What every kind of chat template takes and gives."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -25,7 +26,7 @@ class Features:
     passes_through: bool = False
 
 
-class Template(Protocol):
+class Template(Hashable, Protocol):
     @property
     def features(self) -> Features: ...
 

@@ -31,6 +31,7 @@ class _Tokens:
         self.tokens = [vocabulary.piece(token) for token in range(len(vocabulary))]
         self.special_token_ids = sorted(special)
         self._tokenizer = tokenizer
+        self._bytes = {piece[0]: n for n, piece in enumerate(self.tokens) if len(piece) == 1}
         tags = (tag for tag, token in vocabulary.added.items() if token not in special)
         self._tags = re.compile(f"({any_of(tags).pattern})")
 
@@ -40,10 +41,15 @@ class _Tokens:
         # Text that a grammar forces must come in the tokens that the model would write.
         added, tokens = self._tokenizer.vocabulary.added, []
         for n, part in enumerate(self._tags.split(text)):
-            tokens += (
-                [added[part]] if n % 2 else self._tokenizer.encode_plain(part, space_prefix=False)
-            )
+            tokens += [added[part]] if n % 2 else self._exactly(part)
         return tokens
+
+    def _exactly(self, text: str) -> list[int]:
+        """A tokenizer may normalize a text, and a grammar would then refuse its own tokens."""
+        tokens, data = self._tokenizer.encode_plain(text, space_prefix=False), text.encode()
+        if b"".join(self.tokens[token] for token in tokens) == data:
+            return tokens
+        return [self._bytes[byte] for byte in data if byte in self._bytes]
 
 
 def token_index(tokenizer: Tokenizer, markup: frozenset[int]) -> llguidance.LLTokenizer:

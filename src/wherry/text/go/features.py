@@ -2,14 +2,14 @@
 
 import re
 
-from wherry.text.go.syntax import Block, Node, Tree, fields_in, walk
-from wherry.text.reply.known import ARGUMENTS, HARMONY, HARMONY_CHANNELS, HARMONY_THINK, NAME
+from wherry.text.go.syntax import Block, Call, Constant, Node, Pipeline, Tree, fields_in, walk
+from wherry.text.reply import known
 from wherry.text.reply.syntax import CallSyntax, Head, Tags
 from wherry.text.template import Features
 
 # In a sketch of what a template writes, these stand for a name, arguments and the loop's bounds.
 _NAME, _ARGUMENTS, _EACH, _END = "\ufdd0", "\ufdd1", "\ufdd2", "\ufdd3"
-_CALL = f"{NAME}{_NAME}{ARGUMENTS}{_ARGUMENTS}}}"
+_CALL = f"{known.NAME}{_NAME}{known.ARGUMENTS}{_ARGUMENTS}}}"
 _MARKS = re.compile("([\ufdd0-\ufdd3])")
 
 
@@ -22,9 +22,13 @@ def infer_features(tree: Tree) -> Features:
     used = fields_used(tree)
     text = " ".join(_texts(tree.nodes))
     if "<|start|>" in text and "<|channel|>" in text:
-        return Features(HARMONY if "Tools" in used else None, HARMONY_THINK, HARMONY_CHANNELS)
+        harmony = known.HARMONY if "Tools" in used else None
+        return Features(harmony, known.HARMONY_THINK, known.HARMONY_CHANNELS)
+    # A sketch cannot show arguments that are not JSON, nor calls that are only spoken of.
+    named = known.calls_in(text)
+    is_named = named and (named.notation != "json" or "ToolCalls" not in used)
     return Features(
-        calls=_call_syntax(tree.nodes) if "Tools" in used else None,
+        calls=(named if is_named else _call_syntax(tree.nodes)) if "Tools" in used else None,
         thinking=_thinking_tags(tree.nodes),
         inserts="Suffix" in used,
         passes_through=not _texts(tree.nodes) and used <= {"Prompt", "Response", "System"},
@@ -70,8 +74,17 @@ def _sketch_of(node: Node) -> str:
             return _EACH + _sketch(node.body) + _END
         # What depends on a condition, such as a comma after all but the last, is left out.
         return _sketch(node.body) if node.keyword == "with" else ""
-    marks = {"Name": _NAME, "Arguments": _ARGUMENTS, "Function": _CALL}
-    return next((mark for field, mark in marks.items() if field in fields), "")
+    commands = node.commands if isinstance(node, Pipeline) and not node.variables else ()
+    if len(commands) == 1 and isinstance(commands[0], Constant):
+        return str(commands[0].value)
+    is_quoted = any(isinstance(each, Call) and each.function == "json" for each in commands)
+    marks = {
+        "Name": f'"{_NAME}"' if is_quoted else _NAME,
+        "Arguments": _ARGUMENTS,
+        "Function": _CALL,
+        "ToolCalls": f"[{_EACH}{_CALL}{_END}]",
+    }
+    return next((mark for field, mark in marks.items() if commands and field in fields), "")
 
 
 def _thinking_tags(nodes: tuple[Node, ...]) -> Tags | None:
