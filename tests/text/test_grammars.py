@@ -52,12 +52,13 @@ GO_MISTRAL = (
     '{{ .Tools }}{{ if .ToolCalls }}[TOOL_CALLS] [{{ range .ToolCalls }}{"name": '
     '"{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}]<|im_end|>{{ end }}'
 )
+GO_HERMES = AGENT_TEMPLATE.replace("call>", "tool_call>")
 NAMES = ("HERMES", "QWEN_XML", "LLAMA", "MISTRAL", "MISTRAL_LIST", "GRANITE", "DEEPSEEK_R1")
 FORMATS = {
     **{name: Expected(known.THINK, calls=getattr(known, name)) for name in NAMES},
     "GEMMA": Expected(known.GEMMA_THINK, False, known.GEMMA_CHANNELS, known.GEMMA),
     "HARMONY": Expected(known.HARMONY_THINK, False, known.HARMONY_CHANNELS, known.HARMONY),
-    "GO": Expected(known.THINK, calls=GoTemplate(AGENT_TEMPLATE).features.calls),
+    "GO": Expected(known.THINK, calls=GoTemplate(GO_HERMES).features.calls),
     "GO_LIST": Expected(known.THINK, calls=GoTemplate(GO_MISTRAL).features.calls),
 }
 
@@ -234,6 +235,13 @@ def test_a_go_templates_own_calls_are_read_and_a_forced_one_begins_alike(model, 
 def test_text_that_the_tokenizer_would_change_can_still_be_forced():
     model = Model(SHARED / "data/vocab/ggml-vocab-llama-spm.gguf")
     assert model.text(Request(schema=read_format({"regex": "a▁b c"})), Expected()) == "a▁b c"
+
+
+def test_a_model_that_wants_to_talk_after_a_forced_call_makes_no_other(model):
+    expected = replace(FORMATS["HERMES"], tools=SCHEMAS)
+    wish = '<tool_call>\n{"name": "go_on", "arguments": {"at": 5}}\n</tool_call>'
+    for seed in range(8):
+        assert model.text(asking(must_call=True), expected, wish + "So.", seed) == wish
 
 
 SUMS = 'start: sum\nsum: N | "(" sum "+" N ")"\nN: /[1-9]/'

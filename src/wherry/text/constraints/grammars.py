@@ -12,7 +12,7 @@ from wherry.text.constraints.masks import Grammar, Thought, token_index
 from wherry.text.constraints.replies import Demands, ReplyGrammars
 from wherry.text.reply.parser import Expected
 from wherry.text.reply.values import GEMMA_QUOTE
-from wherry.text.tokenizer import Tokenizer, any_of
+from wherry.text.tokenizer import Tokenizer
 
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 # Requests can bring templates of their own, and each index is large.
@@ -23,8 +23,7 @@ class Grammars:
     """Its methods may be called from any thread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, vocabulary = tokenizer, tokenizer.vocabulary
-        self._ends = any_of(t for t, n in vocabulary.added.items() if n in vocabulary.end_tokens)
+        self._tokenizer = tokenizer
         self._indexes: dict[frozenset[int], llguidance.LLTokenizer] = {}
         self._lock = threading.Lock()
 
@@ -63,7 +62,7 @@ class Grammars:
     def _grammar(self, expected: Expected, demands: Demands) -> Grammar:
         index, tags = self._index(expected), expected.thinking
         try:
-            grammars = ReplyGrammars(expected, demands, self._ends)
+            grammars = ReplyGrammars(expected, demands, self._tokenizer.vocabulary)
         except RecursionError:
             raise RequestError("its references run too deep") from None
         at_once = [] if expected.is_thinking else grammars.at_once()
@@ -72,6 +71,8 @@ class Grammars:
             [_matcher(index, grammar) for grammar in at_once],
             [_matcher(index, grammar) for grammar in grammars.after_thinking()] if tags else [],
             Thought(tags, index.tokenize_str(tags.closing)) if tags else None,
+            # A model that wants to talk after a call must not be pushed into another.
+            ends_early=demands.must_call,
         )
 
     def _index(self, expected: Expected) -> llguidance.LLTokenizer:

@@ -82,7 +82,10 @@ class Thought:
 
 
 class Grammar:
-    """Allows what any of its matchers allows. `thought` is what `after_thinking` begins with."""
+    """Allows what any of its matchers allows. `thought` is what `after_thinking` begins with.
+
+    With `ends_early`, the reply ends where it may and the model wants what it may not have.
+    """
 
     def __init__(
         self,
@@ -90,10 +93,11 @@ class Grammar:
         at_once: list[llguidance.LLMatcher],
         after_thinking: list[llguidance.LLMatcher],
         thought: Thought | None,
+        ends_early: bool,
     ) -> None:
         self._vocabulary, self._ends = vocabulary, sorted(vocabulary.end_tokens)
         self._matchers, self._undecided, self._thought = at_once, after_thinking, thought
-        self._at_once = at_once
+        self._at_once, self._ends_early = at_once, ends_early
         self._masks: list[bytes] = []
         self._ceilings: Floats = np.empty(0, np.float32)
 
@@ -105,7 +109,7 @@ class Grammar:
         # Inside a string or a thought, the mask seldom changes.
         if masks != self._masks:
             self._masks, self._ceilings = masks, self._ceilings_of(masks, len(logits))
-        forced = self._closing_token(logits)
+        forced = self._forced_token(logits)
         np.minimum(logits, self._ceilings, out=logits)
         if forced is not None and self._ceilings[forced] > 0:
             logits[:] = -np.inf
@@ -120,11 +124,13 @@ class Grammar:
         if self._thought:
             self._thought.add(self._vocabulary.piece(token))
 
-    def _closing_token(self, logits: Floats) -> int | None:
-        """Merely kept from ending its turn, a model could think on for ever."""
-        if not self._thought or self._thought.is_over or self._matchers[0] in self._at_once:
-            return None
-        return self._thought.next_token(int(logits.argmax()) in self._vocabulary.end_tokens)
+    def _forced_token(self, logits: Floats) -> int | None:
+        if self._thought and not self._thought.is_over and self._matchers[0] not in self._at_once:
+            # Merely kept from ending its turn, a model could think on for ever.
+            return self._thought.next_token(int(logits.argmax()) in self._vocabulary.end_tokens)
+        if self._ends_early and self._ends and self._ceilings[self._ends[0]] > 0:
+            return self._ends[0] if self._ceilings[logits.argmax()] < 0 else None
+        return None
 
     def _decide(self, likeliest: int) -> None:
         """Offered both, a model that wants neither could be pushed into thinking."""

@@ -13,6 +13,8 @@ from wherry.text.constraints.arguments import arguments_rule
 from wherry.text.constraints.lark import ANY_TEXT, Rules, either, literal, without
 from wherry.text.reply.parser import Expected
 from wherry.text.reply.syntax import CallSyntax, Head
+from wherry.text.tokenizer import any_of
+from wherry.text.vocabulary import Vocabulary
 
 _GBNF_START = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _SPACE = r"/[ \n]{1,4}/?"
@@ -32,9 +34,10 @@ class ReplyGrammars:
     as a call does could not go on.
     """
 
-    def __init__(self, expected: Expected, demands: Demands, ends: re.Pattern[str]) -> None:
-        """`ends` finds the tokens that end a reply, which a template writes after a call."""
-        self._expected, self._ends, self._rules = expected, ends, Rules()
+    def __init__(self, expected: Expected, demands: Demands, vocabulary: Vocabulary) -> None:
+        self._expected, self._added, self._rules = expected, vocabulary.added, Rules()
+        # A template may write a token that ends the reply after a call.
+        self._ends = any_of(tag for tag, n in self._added.items() if n in vocabulary.end_tokens)
         self._nested: list[Json] = []
         syntax = expected.calls
         calls = self._calls(syntax, expected.tools) if syntax and expected.tools else ""
@@ -113,7 +116,7 @@ class ReplyGrammars:
             return rules.rule(call, literal(closing), ending)
         call, head = rules.rule(call, literal(closing)), syntax.heads[0]
         run = rules.rule(call, f"({literal(syntax.separator)} {call})*", ending)
-        # Some templates put all calls in one wrapper, though their models write one for each. And
-        # a line break after a call must not commit the model to another.
-        again = f'"\\n"? {literal(head.trigger + head.before_name)} {run}'
-        return rules.rule(run, "" if head.only_first else f"({again})*", r'"\n"?')
+        # Some templates put all calls in one wrapper, though their models write one for each.
+        again = f'("\\n"? {literal(head.trigger + head.before_name)} {run})*'
+        # Neither the first character of a marker nor a line break should commit it to another.
+        return rules.rule(run, again if head.trigger in self._added else "", r'"\n"?')
