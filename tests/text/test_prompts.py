@@ -1,8 +1,9 @@
 import pytest
 
 from wherry.errors import RequestError
-from wherry.messages import Message, Request
+from wherry.messages import Message, Request, ToolCall
 from wherry.options import Options
+from wherry.text import budget
 from wherry.text.formats import choose_template, go_stand_in
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
@@ -12,6 +13,7 @@ from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
 from support.ggufs import CHATML, random_llama
+from support.server import AGENT_TEMPLATE
 
 OPEN, CLOSE, START = 256, 257, 258
 
@@ -72,6 +74,13 @@ def test_a_cut_keeps_the_start_and_the_end_and_leaves_room_to_answer(tokenizer):
     assert prompt.truncated_tokens == 418 and "418 tokens were cut" in prompt.warnings[0]
 
 
+def test_a_template_with_no_place_for_calls_says_so(tokenizer):
+    messages = Message("assistant", tool_calls=(ToolCall("1", "f", {}),)), Message("tool", "x")
+    (warning,) = make(tokenizer, jinja(CHATML), *messages).warnings
+    assert "no place for tool calls, so" in warning
+    assert not make(tokenizer, GoTemplate(AGENT_TEMPLATE), *messages).warnings
+
+
 ONE_SYSTEM = (
     "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
     "{{ raise_exception('system must be first') }}{% endif %}"
@@ -99,12 +108,22 @@ def test_a_later_system_message_leaves_the_earlier_prefix_unchanged():
         "{{ 'x'.ljust(10**10) }}",
         "{% set n=namespace(s='a') %}{% for _ in range(99) %}{% set n.s=n.s~n.s %}{% endfor %}",
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{% set s='x'*10**8 %}{% set t %}{% for _ in range(9) %}{{ s }}{% endfor %}{% endset %}",
+        "{% set n=namespace(s=[]) %}{% for _ in range(99) %}{% set n.s=[n.s,n.s] %}{% endfor %}",
+        "{{ ['x' * 10**6] * 10**6 }}",
         "{% include 'other' %}",
         "{% if %}",
     ],
 )
 def test_a_hostile_template_is_refused(source):
     with pytest.raises(RequestError, match="template"):
+        jinja(source).render(Conversation((Message("user", "x"),)))
+
+
+def test_few_steps_that_each_take_long_are_refused(monkeypatch):
+    monkeypatch.setattr(budget, "MAX_SECONDS", 0.05)
+    source = "{% set s='x'*10**7 %}{% for _ in range(99999) %}{{ 'xy' in s }}{% endfor %}"
+    with pytest.raises(RequestError, match="seconds"):
         jinja(source).render(Conversation((Message("user", "x"),)))
 
 

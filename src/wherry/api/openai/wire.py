@@ -1,9 +1,11 @@
 """What OpenAI's routes have in common."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from wherry.api.exchange import Dialect
-from wherry.conversation import read_think
+from wherry.conversation import grammar_format, read_format, read_think, within_depth
 from wherry.errors import TOO_LONG, RequestError
 from wherry.messages import Failed, Json, Think
 
@@ -32,9 +34,40 @@ def think_for(effort: str | None) -> Think:
     return False if effort == "none" else read_think(effort)
 
 
-def schema_for(kind: str, schema: Json | None) -> Json | None:
-    if kind not in ("text", "json_object", "json_schema"):
-        raise RequestError(f"the format cannot be {kind!r}; use text, json_object or json_schema")
-    if kind == "json_schema" and schema is None:
-        raise RequestError("the format json_schema lacks its schema; add one")
-    return None if kind == "text" else schema or {"type": "object"}
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    """How vLLM's users ask for a format."""
+
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+    def formats(self) -> Iterator[Json | None]:
+        if self.json is not None:
+            yield read_format(_schema_in(self.json) if isinstance(self.json, str) else self.json)
+        if self.json_object:
+            yield read_format("json")
+        if self.regex is not None:
+            yield grammar_format("regex", self.regex)
+        if self.choice is not None:
+            if not self.choice:
+                raise RequestError("the list of choices is empty; give at least one")
+            literals = (msgspec.json.encode(text).decode() for text in self.choice)
+            yield grammar_format("lark", f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
+        if self.grammar is not None:
+            yield grammar_format("lark", self.grammar)
+
+
+def _schema_in(text: str) -> Json:
+    try:
+        return within_depth(msgspec.json.decode(text, type=Json))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"the schema is not a JSON object: {error}") from None
+
+
+def only_format(standard: Json | None, outputs: StructuredOutputs) -> Json | None:
+    given = list(filter(None, [standard, *outputs.formats()]))
+    if len(given) > 1:
+        raise RequestError("the request asks for more than one format; keep one")
+    return given[0] if given else None

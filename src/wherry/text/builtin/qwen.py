@@ -1,0 +1,149 @@
+"""Qwen's formats."""
+
+from collections.abc import Callable, Iterable
+
+from wherry.messages import Json, Message, ToolCall
+from wherry.text.builtin.turns import runs, split_system, to_json
+from wherry.text.history import reasoning_effort
+from wherry.text.template import Conversation
+
+_ANSWER = "<|im_start|>assistant\n"
+_JSON_RULE = (
+    "To use one, write its name and arguments as a JSON object, in a block like this:\n"
+    '<tool_call>\n{"name": "the_tool", "arguments": {"a_parameter": "its value"}}\n</tool_call>'
+)
+_XML_RULE = (
+    "To use one, write a block like this, with every parameter that it requires:\n\n"
+    "<tool_call>\n<function=the_tool>\n<parameter=first>\na value\n</parameter>\n"
+    "<parameter=second>\na value of\nseveral lines\n</parameter>\n</function>\n</tool_call>"
+)
+_EFFORTS = {
+    "low": "Reasoning effort: low. Think only briefly before you answer.",
+    "high": "Reasoning effort: xhigh. Think at length, and check your work before you answer.",
+}
+
+
+def qwen3(conversation: Conversation, *, thinks: bool) -> str:
+    system, messages = split_system(conversation)
+    if conversation.tools:
+        system = _paragraphs(system, _offer(map(to_json, conversation.tools), _JSON_RULE))
+
+    def answer(message: Message, is_current: bool) -> str:
+        content, thought = message.content, ""
+        if thinks and is_current and (message.thinking or message is messages[-1]):
+            content, thought = content.lstrip("\n"), _thought(message.thinking.strip("\n"))
+        return thought + "\n".join(filter(None, [content, *map(_json_call, message.tool_calls)]))
+
+    prompt = _chat(system, messages, answer) + _ANSWER
+    return prompt + (_thinking_start(conversation) if thinks else "")
+
+
+def qwen35(conversation: Conversation, *, keeps_thinking: bool = False, effort: str = "") -> str:
+    system, messages = split_system(conversation)
+    tools = _offer(map(to_json, conversation.tools), _XML_RULE) if conversation.tools else ""
+    system = _paragraphs(effort, tools, system and system.strip()) or None
+
+    def answer(message: Message, is_current: bool) -> str:
+        thought = _thought(message.thinking.strip()) if is_current or keeps_thinking else ""
+        calls = "\n".join(map(_xml_call, message.tool_calls))
+        return thought + _paragraphs(message.content.strip(), calls)
+
+    prompt = _chat(system, messages, answer, str.strip) + _ANSWER
+    return prompt + _thinking_start(conversation)
+
+
+def qwen38(conversation: Conversation) -> str:
+    think = conversation.think
+    level = reasoning_effort(think) if isinstance(think, str) else "" if think is False else "high"
+    return qwen35(conversation, keeps_thinking=True, effort=_EFFORTS.get(level, ""))
+
+
+def qwen3_coder(conversation: Conversation) -> str:
+    system, messages = split_system(conversation)
+    if conversation.tools:
+        declared = (_declaration(tool["function"]) for tool in conversation.tools)
+        system = _paragraphs(system, _offer(declared, _XML_RULE))
+
+    def answer(message: Message, is_current: bool) -> str:
+        if not message.tool_calls:
+            return message.content
+        calls = "\n".join(map(_xml_call, message.tool_calls))
+        return _paragraphs(message.content.strip(), calls)
+
+    return _chat(system, messages, answer, after_results="\n") + _ANSWER
+
+
+def _chat(
+    system: str | None,
+    messages: tuple[Message, ...],
+    answer: Callable[[Message, bool], str],
+    tidy: Callable[[str], str] = str,
+    after_results: str = "",
+) -> str:
+    turns = [] if system is None else [("system", system)]
+    for run, is_current in runs(messages):
+        if (role := run[0].role) == "tool":
+            results = (f"<tool_response>\n{tidy(m.content)}\n</tool_response>" for m in run)
+            turns.append(("user", "\n".join(results) + after_results))
+        elif role == "assistant":
+            turns.append((role, answer(run[0], is_current)))
+        else:
+            turns.append((role, tidy(run[0].content)))
+    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
+
+
+def _thought(text: str) -> str:
+    return f"<think>\n{text}\n</think>\n\n"
+
+
+def _thinking_start(conversation: Conversation) -> str:
+    return _thought("") if conversation.think is False else "<think>\n"
+
+
+def _paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _offer(tools: Iterable[str], rule: str) -> str:
+    return _paragraphs(
+        "# Tools\n\nThese tools are at hand:",
+        "\n".join(["<tools>", *tools, "</tools>"]),
+        rule,
+        "Several blocks make several calls. Say what you need to before them, and nothing after. "
+        "When no tool would help, just answer.",
+    )
+
+
+def _json_call(call: ToolCall) -> str:
+    return f"<tool_call>\n{to_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
+
+
+def _xml_call(call: ToolCall) -> str:
+    blocks = (f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in call.arguments.items())
+    return f"<tool_call>\n<function={call.name}>\n{''.join(blocks)}</function>\n</tool_call>"
+
+
+def _bare(value: object) -> str:
+    return to_json(value) if isinstance(value, dict | list) else str(value)
+
+
+def _declaration(function: Json) -> str:
+    schema = function.get("parameters") or {}
+    declared = schema.get("properties")
+    lines = ["<function>", *_elements(function, "name", "description"), "<parameters>"]
+    for name, fields in declared.items() if isinstance(declared, dict) else ():
+        fields = (fields if isinstance(fields, dict) else {}) | {"name": name}
+        known = ("name", "type", "description")
+        lines += ["<parameter>", *_elements(fields, *known), *_rest(fields, *known), "</parameter>"]
+    lines += [*_rest(schema, "type", "properties"), "</parameters>"]
+    return "\n".join(
+        [*lines, *_rest(function, "type", "name", "description", "parameters"), "</function>"]
+    )
+
+
+def _elements(fields: Json, *keys: str) -> list[str]:
+    return [f"<{key}>{str(fields[key]).strip()}</{key}>" for key in keys if key in fields]
+
+
+def _rest(fields: Json, *known: str) -> list[str]:
+    return [f"<{key}>{_bare(value)}</{key}>" for key, value in fields.items() if key not in known]
