@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint compat
+.PHONY: run test kernels lint compat
 
 run: .venv/plain
 	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
 
 test: .venv/dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles"
+
+# Compiles the CUDA kernels for three cards, none of which need be there.
+kernels: .venv/dev
+	$(BIN)/pytest -q -n 2 -m compiles tests/cuda
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -49,6 +49,7 @@ def test_against_transformers(model_type, settings, devices, tmp_path):
     assert max(map(relative_error, found, transformers_logits(model, tokens))) < 1e-2
 
 
+@pytest.mark.downloads
 def test_an_embedder(minilm_gguf, monkeypatch):
     texts = ["Un café à Zürich, s'il vous plaît."]
     vectors = []

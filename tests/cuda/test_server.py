@@ -1,6 +1,10 @@
 """The real server, with a real model."""
 
+import pytest
+
 from support.server import Server
+
+pytestmark = pytest.mark.downloads
 
 QUESTION = {"prompt": "The capital of France is", "raw": True}
 

@@ -51,10 +51,14 @@ def product_tile(card: Card, packing: Packing, rows: int, slabs: int, tokens: in
     while _stage_bytes(packing, tile) * 2 > card.shared_bytes and tile.splits > 1:
         tile = tile._replace(splits=tile.splits // 2, warps=tile.warps // 2)
     # Groups of warps read their operands from shared memory while the next round arrives there.
-    in_use = int(tile.splits == 1 and card.capability // 10 in (9, 10))
+    in_use = int(tile.splits == 1 and _has_warp_groups(card))
     room = card.shared_bytes // (1 + (tile.rows < 128 and card.shared_bytes > 128 << 10))
     rounds = room // _stage_bytes(packing, tile) - in_use
     return tile._replace(stages=max(2, min(tile.stages, rounds + 1)))
+
+
+def _has_warp_groups(card: Card) -> bool:
+    return card.capability // 10 in (9, 10)
 
 
 def _stage_bytes(packing: Packing, tile: ProductTile) -> int:
@@ -65,7 +69,9 @@ def attention_tile(card: Card, heads: Heads, is_prompt: bool) -> AttentionTile:
     sharing = power_of_two(heads.sharing)
     if not card.capability:
         return AttentionTile(max(sharing, 128 if is_prompt else 16), 256, 4, 1)
-    keys = max(16, min(64, (4096 if heads.is_bytes else 8192) // heads.columns))
+    keys = min(64, (4096 if heads.is_bytes else 8192) // heads.columns)
+    # Without groups of warps, both operands pass through registers, and 64 keys would spill.
+    keys = max(16, min(keys, 32) if is_prompt and not _has_warp_groups(card) else keys)
     rows = max(16, sharing, min(64, 16384 // heads.columns) if is_prompt else 0)
     # The first stage fetches page numbers. Of keys and values, two rounds are under way, or one.
     stages = 5 if card.shared_bytes > 128 << 10 else 3
