@@ -51,6 +51,11 @@ def minilm_folder():
 
 
 @pytest.fixture(scope="session")
+def ms_marco_folder():
+    return _download("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
 def smol_gguf(smol_folder, tmp_path_factory):
     from support.checkpoints import converted
 

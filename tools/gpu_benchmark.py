@@ -1,6 +1,7 @@
 """Times the CUDA back end on a model with random weights, beside the card's own limits."""
 
 import argparse
+import math
 import random
 import statistics
 import string
@@ -59,7 +60,7 @@ def plain_pass(shape: Shape, tokens: int, device: str) -> Callable[[], object]:
     """A prompt through the same layers in bf16, with PyTorch's own products and attention."""
 
     def values(*size: int) -> torch.Tensor:
-        return torch.randn(size, dtype=torch.bfloat16, device=device) * size[-1] ** -0.5
+        return torch.randn(size, dtype=torch.bfloat16, device=device) / math.sqrt(size[-1])
 
     width, size, heads = shape.width, shape.head_size, (shape.heads, *[shape.key_heads] * 2)
     sizes = [(n * size, width) for n in heads] + [(width, heads[0] * size)]
@@ -67,7 +68,7 @@ def plain_pass(shape: Shape, tokens: int, device: str) -> Callable[[], object]:
     layers = [[values(*each) for each in sizes] for _ in range(shape.layers)]
     start, cos, sin = values(tokens, width), values(tokens, size), values(tokens, size)
 
-    def run() -> torch.Tensor:
+    def run() -> object:
         x = start
         for *projections, out, gate, up, down in layers:
             h = functional.rms_norm(x, (width,))

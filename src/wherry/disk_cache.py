@@ -4,9 +4,12 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from wherry import settings
 from wherry.files import write_atomically
+from wherry.version import VERSION
 
 _log = logging.getLogger(__name__)
 _CHECKSUM_BYTES = 32
@@ -15,13 +18,11 @@ _CHECKSUM_BYTES = 32
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     name = hashlib.sha256(key.encode()).hexdigest()
     path = settings.cache_folder() / kind / name
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_CHECKSUM_BYTES] == _checksum(name, data := stored[_CHECKSUM_BYTES:]):
-            return data
+    if (stored := read_checked(path)) is not None:
+        return bytes(stored)
     data = make()
     try:
-        write_atomically(path, _checksum(name, data) + data)
+        write_atomically(path, checksum(name, data) + data)
     except OSError as error:
         _log.warning(
             "%s cannot be cached, and will be made again (%s); set WHERRY_CACHE", kind, error
@@ -29,7 +30,23 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     return data
 
 
-def _checksum(name: str, data: bytes) -> bytes:
-    checksum = hashlib.sha256(name.encode())
-    checksum.update(data)
-    return checksum.digest()
+def checksum(name: str, data: bytes | memoryview) -> bytes:
+    """A file of that name starts with this, and goes on with the data."""
+    digest = hashlib.sha256(name.encode())
+    digest.update(data)
+    return digest.digest()
+
+
+def read_checked(path: Path) -> memoryview | None:
+    with suppress(OSError):
+        stored = memoryview(path.read_bytes())
+        if stored[:_CHECKSUM_BYTES] == checksum(path.name, stored[_CHECKSUM_BYTES:]):
+            return stored[_CHECKSUM_BYTES:]
+    return None
+
+
+@cache
+def source_digest(patterns: tuple[str, ...]) -> str:
+    """Of some of wherry's own files, so that what they made is not used after they change."""
+    sources = sorted(path for part in patterns for path in Path(__file__).parent.glob(part))
+    return f"{VERSION} {hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()}"

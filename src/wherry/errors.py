@@ -40,6 +40,13 @@ class NoRoomError(WherryError):
     status = 507
 
 
+def too_long(thing: str, length: int, context: int) -> RequestError:
+    return RequestError(
+        f"the {thing} is too long: its {length} tokens exceed the {TOO_LONG} of "
+        f"{context} tokens; shorten it, or raise num_ctx"
+    )
+
+
 def error_with_status(status: int, message: str) -> WherryError:
     """An error that has crossed from another process."""
     kinds = {kind.status: kind for kind in (RequestError, NotFoundError, BusyError, NoRoomError)}

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from wherry import machine, settings
 from wherry.backends.cuda.cards import usable_cards
 from wherry.backends.placement import Room, Wishes
-from wherry.conversation import read_format, read_messages, read_think, read_tools
+from wherry.conversation import read_format, read_messages, read_think, read_tools, with_tool_choice
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.files import as_path
 from wherry.messages import (
@@ -33,7 +33,6 @@ from wherry.messages import (
 )
 from wherry.runner.pipeline import Pipeline
 from wherry.runner.profile import Profile
-from wherry.runner.protocol import Load
 from wherry.store.create import Blueprint, create
 from wherry.store.local import known_digest, local_name, model_files
 from wherry.store.names import ModelName
@@ -108,7 +107,7 @@ class Model:
         threads = threads or options.num_thread or None
         self._profile = profile
         self._pipeline: Pipeline | None = Pipeline(
-            Load(str(profile.weights), profile.label, room, Wishes.of(options), threads)
+            profile.order_to_load(room, Wishes.of(options), threads)
         )
         for note in (*hints, *self._pipeline.loaded.notes):
             warn(f"{profile.label}: {note}", stacklevel=3)
@@ -137,6 +136,7 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
         format: str | Mapping[str, Any] | None = None,
         think: bool | str | None = None,
         options: Mapping[str, object] | None = None,
@@ -147,6 +147,8 @@ class Model:
         request = Request(
             messages=read_messages(messages), tools=read_tools(list(map(dict, tools)))
         )
+        choice = tool_choice if isinstance(tool_choice, str) else dict(tool_choice)
+        request = with_tool_choice(request, choice, parallel=True)
         return self._stream(request, format, think, options)
 
     def embed(self, texts: Sequence[str]) -> list[list[float]]:

@@ -73,6 +73,8 @@ class Embed(Struct, frozen=True, tag=True):
     texts: list[str]
     options: Options = field(default_factory=Options)
     truncate: bool = True
+    # With one, each text is read after it, and the vectors are a reranker's scores.
+    query: str | None = None
 
 
 class Tokenize(Struct, frozen=True, tag=True):
@@ -131,6 +133,9 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
     output_tokens: int
     # Those of the output that came before the answer began.
     thinking_tokens: int
+    # Tokens that were guessed ahead, and those of them that were right.
+    guesses: int
+    accepted_guesses: int
     prompt_ns: int
     output_ns: int
     context: list[int]

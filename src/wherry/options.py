@@ -34,6 +34,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     # Negative ones leave the choice to wherry.
     num_gpu: _Integer = -1
     main_gpu: _Integer = -1
+    draft_num_predict: _Integer = -1
 
 
 class _WithoutEffect(msgspec.Struct):
@@ -41,7 +42,6 @@ class _WithoutEffect(msgspec.Struct):
 
     num_batch: int = 0
     use_mmap: bool = True
-    draft_num_predict: int = 0
 
 
 _TYPES = {

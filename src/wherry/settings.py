@@ -119,6 +119,10 @@ def memory_limit() -> int | None:
     return _read("MEMORY", parse_size, 0) or None
 
 
+def disk_cache_bytes() -> int:
+    return _read("DISK_CACHE", parse_size, 0)
+
+
 def threads() -> int | None:
     return _read("THREADS", _count, 0) or None
 
@@ -168,7 +172,7 @@ def check() -> None:
     """A setting that is wrong stops the server as it starts, not some request much later."""
     for setting in (
         *(keep_alive, load_timeout, context_length, max_parallel, max_loaded_models),
-        *(max_queue, memory_limit, threads, cache_format, backend, gpu_overhead),
+        *(max_queue, memory_limit, threads, cache_format, backend, gpu_overhead, disk_cache_bytes),
     ):
         setting()
 

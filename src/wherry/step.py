@@ -12,6 +12,8 @@ from wherry.units import ceil_div
 Floats = NDArray[np.float32]
 
 PAGE_TOKENS = 16
+# That a step checks for one sequence. There are always rows of output for this many.
+MOST_GUESSES = 32
 CacheFormat = Literal["f16", "q8_0"]
 # In q8_0, this many of a head's numbers share a 16-bit scale.
 CACHE_BLOCK = 32
@@ -86,6 +88,14 @@ class Chunk:
     positions: Sequence[int] | None = None
     # Rows to use in place of the tokens' own embeddings.
     embeddings: Floats | None = None
+    # In a pair of texts, the index at which the second begins.
+    second_segment: int | None = None
+
+    @property
+    def segments(self) -> list[int]:
+        count = len(self.tokens)
+        first = count if self.second_segment is None else self.second_segment - self.start
+        return [int(n >= first) for n in range(count)]
 
 
 class CopyPage(NamedTuple):
@@ -147,6 +157,13 @@ class Backend(Protocol):
 
     def collect(self) -> Outputs:
         """Its output rows, in the order of the chunks. They are valid until the next step."""
+
+    def edit(self, edits: Sequence[PageEdit]) -> None:
+        """Make them now, between steps."""
+
+    def read_page(self, group: int, page: int) -> bytes: ...
+
+    def write_page(self, group: int, page: int, data: memoryview) -> None: ...
 
     def close(self) -> None: ...
 

@@ -140,7 +140,7 @@ def test_a_card_that_runs_out_at_load_gets_a_smaller_share(tmp_path, monkeypatch
     needs = Needs.of(graph, 4)
     large = tuple(layer._replace(on_card={n: GIB // 4}) for n, layer in enumerate(needs.layers))
     needs = Needs(large, *list(vars(needs).values())[1:])
-    backend, placement = load_graph(graph, needs, Room(8 * GIB, (card_for(),)), Wishes(), "m", 1)
+    backend, placement, _ = load_graph(graph, needs, Room(8 * GIB, (card_for(),)), Wishes(), "m", 1)
     assert placement.devices == (HOST, 0)
     assert "ran out of memory at load" in placement.notes[0] and "1 of the 2" in placement.notes[1]
     wanted = all_outputs(ReferenceBackend(graph), graph, [5, 6])
@@ -155,7 +155,7 @@ def test_a_pytorch_without_cuda_leaves_the_model_on_the_cpu(tmp_path, monkeypatc
     monkeypatch.setattr(torch, "cuda", SimpleNamespace(is_available=lambda: False))
     asked = graph, Needs.of(graph, 4), Room(8 * GIB, (RTX_3060,)), Wishes(), "m", 1
     monkeypatch.delenv("WHERRY_BACKEND")
-    backend, placement = load_graph(*asked)
+    backend, placement, _ = load_graph(*asked)
     backend.close()
     assert placement.devices == (HOST, HOST) and "install a build of PyTorch" in placement.notes[0]
     monkeypatch.setenv("WHERRY_BACKEND", "cuda")

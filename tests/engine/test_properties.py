@@ -1,6 +1,7 @@
 """Random traffic, with an exact oracle for every output."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -11,74 +12,13 @@ from wherry.engine.cache import Cache
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
 from wherry.step import (
-    PAGE_TOKENS,
-    CacheGroup,
-    CopyPage,
-    FullHistory,
     Limits,
-    RecurrentState,
-    SlidingWindow,
 )
 
 from support.ggufs import random_llama
 from support.stepping import cpu_outputs, graph_of
+from support.toys import FULL, RECURRENT, SLIDING, AsynchronousToy, ToyBackend, summary, toy_engine
 from support.traffic import Follower, related_scripts, traffic
-
-WINDOW = 21
-FULL, SLIDING, RECURRENT = (
-    CacheGroup(FullHistory(), 100),
-    CacheGroup(SlidingWindow(WINDOW), 70),
-    CacheGroup(RecurrentState(), 30),
-)
-
-
-def summary(retention, tokens):
-    seen = tokens[-WINDOW:] if isinstance(retention, SlidingWindow) else tokens
-    return hash(tuple(seen))
-
-
-class ToyBackend:
-    """Its pages hold the tokens themselves, and its output sums up what it finds there."""
-
-    def __init__(self, groups):
-        self.groups, self.pages = groups, {}
-
-    def submit(self, step):
-        for edit in step.edits:
-            if isinstance(edit, CopyPage):
-                self.pages[edit.group, edit.target] = dict(self.pages[edit.group, edit.source])
-            else:
-                self.pages.pop(tuple(edit), None)
-        rows = [[self._run(n, chunk) for n in range(len(self.groups))] for chunk in step.chunks]
-        self.rows = np.array([row for row, c in zip(rows, step.chunks, strict=True) if c.outputs])
-
-    def _run(self, group, chunk):
-        retention, (first, pages) = self.groups[group].retention, chunk.tables[group]
-        if isinstance(retention, RecurrentState):
-            page = self.pages.setdefault((group, pages[0]), {})
-            page["past"] = (page["past"] if chunk.start else ()) + tuple(chunk.tokens)
-            return summary(retention, page["past"])
-
-        def page(index):
-            assert index // PAGE_TOKENS >= first
-            return self.pages.setdefault((group, pages[index // PAGE_TOKENS - first]), {})
-
-        for index, token in enumerate(chunk.tokens, chunk.start):
-            page(index)[index % PAGE_TOKENS] = token
-        start = max(0, chunk.start - WINDOW + 1) if isinstance(retention, SlidingWindow) else 0
-        seen = range(start, chunk.start + len(chunk.tokens))
-        return summary(retention, [page(index)[index % PAGE_TOKENS] for index in seen])
-
-    def collect(self):
-        return self.rows
-
-    def close(self):
-        self.pages.clear()
-
-
-class AsynchronousToy(ToyBackend):
-    def foresee(self, step):
-        assert not step.edits
 
 
 @pytest.mark.parametrize(
@@ -95,24 +35,22 @@ class AsynchronousToy(ToyBackend):
 )
 @pytest.mark.parametrize("toy", [ToyBackend, AsynchronousToy])
 def test_every_output_is_right_and_the_books_balance(groups, toy):
-    hits = preemptions = 0
+    seen = Counter()
     for seed in range(25):
         chance = random.Random(seed)
         sequences = chance.randint(1, 6)
         step_tokens = chance.randint(2 * sequences, 60)
         least = sum(group.most_pages(120, step_tokens) * group.page_bytes for group in groups)
         limits = Limits(
-            step_tokens, sequences, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
+            step_tokens, sequences + 9, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
         )
         engine = Engine(toy(groups), Scheduler(Cache(groups, limits), limits, 0.01))
         for sequence in traffic(engine, chance, related_scripts(chance, 14, 120), cancels=0.02):
-            hits, preemptions = (
-                hits + bool(sequence.cached_tokens),
-                preemptions + sequence.preemptions,
-            )
+            seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]
-    assert hits and (preemptions or FULL not in groups)
+    assert seen["hits"] and (seen["preemptions"] or FULL not in groups)
+    assert RECURRENT in groups or (seen["right guesses"] and seen["wrong guesses"])
 
 
 @pytest.mark.parametrize(
@@ -124,33 +62,27 @@ def test_logits_are_bit_identical_however_they_are_reached(kind, window, tmp_pat
     )
     scripts = related_scripts(random.Random(5), 10, 330)
     alone = {tuple(script): cpu_outputs(graph, script, 1, threads=1) for script in scripts}
-    hits = preemptions = 0
+    seen = Counter()
     for threads, step_tokens, room in ((1, 128, 9), (2, 19, 1.2), (5, 64, 1)):
         least = sum(g.most_pages(330, step_tokens) * g.page_bytes for g in graph.cache_groups)
-        limits = Limits(step_tokens, 8, 8, 330, int(least * room))
+        limits = Limits(step_tokens, 16, 8, 330, int(least * room))
         backend = CpuBackend(graph, limits, threads)
         for sequence in traffic(
             Engine.for_graph(backend, graph, limits), random.Random(threads), scripts
         ):
-            hits, preemptions = (
-                hits + bool(sequence.cached_tokens),
-                preemptions + sequence.preemptions,
-            )
+            seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert np.array_equal(row, alone[tuple(sequence.script)][length - 1])
         backend.close()
-    assert hits and (preemptions or window)
-
-
-def toy_engine(step_tokens=64):
-    limits = Limits(step_tokens, 8, 8, 4000, 10**6)
-    return Engine(ToyBackend([FULL]), Scheduler(Cache([FULL], limits), limits, 0.0))
+    assert seen["hits"] and (seen["preemptions"] or window)
+    assert seen["right guesses"] and seen["wrong guesses"]
 
 
 def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     engine, stream, prompt = toy_engine(), Follower([1] * 900, 1), Follower([2] * 2000, 2000)
     engine.scheduler.add(stream)
     engine.scheduler.add(prompt)
+    engine.scheduler.admit()
     for steps in range(1, 900):
         plan = engine.scheduler.plan(prompt_budget=10)
         assert [len(chunk.tokens) for chunk in plan.step.chunks] == [1, 10]
@@ -169,6 +101,7 @@ def test_short_prompts_are_paced_only_beside_a_stream_that_is_under_way():
         for _ in range(steps):
             engine.step()
         engine.scheduler.add(Follower([2] * 40, 40))
+        engine.scheduler.admit()
         assert len(engine.scheduler.plan(prompt_budget=10).step.chunks[1].tokens) == read
 
 
@@ -180,3 +113,13 @@ def test_prompts_that_arrive_together_compute_their_shared_start_once():
     while engine.has_work:
         engine.step()
     assert [sequence.cached_tokens for sequence in sequences] == [0, 160, 160, 160]
+
+
+def test_samples_of_one_prompt_share_its_pages():
+    engine = toy_engine()
+    for n in range(4):
+        engine.scheduler.add(Follower([7] * 161 + [n] * 9, 161))
+    for _ in range(6):
+        engine.step()
+    assert len(engine.scheduler.running) == 4
+    assert engine.scheduler.cache.pool.held_bytes == (10 + 4) * FULL.page_bytes

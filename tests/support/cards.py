@@ -1,7 +1,7 @@
 """Cards as their drivers describe them, and back ends on them."""
 
 from wherry.backends.cuda.cards import Card, is_interpreted, usable_cards
-from wherry.backends.loading import backend_for
+from wherry.backends.loading import load_placed
 from wherry.backends.placement import Placement
 
 from support.stepping import all_outputs, roomy_limits
@@ -29,7 +29,7 @@ def backend_on(graph, devices=(0,), limits=None, card=INTERPRETER):
     if devices == (0,):
         return CudaBackend(graph, limits, card_for(card))
     cards = tuple(msgspec.structs.replace(card_for(card), index=n) for n in (0, 1))
-    return backend_for(graph, Placement(devices, limits, {}), cards, 2)
+    return load_placed(graph, Placement(devices, limits, {}), cards, 2).backend
 
 
 def cuda_outputs(graph, tokens, chunk_size=128, **settings):

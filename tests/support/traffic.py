@@ -10,16 +10,29 @@ from wherry.step import whole_row
 class Follower(Sequence):
     """Goes on with tokens that were chosen beforehand, and keeps each output."""
 
-    def __init__(self, script, start):
+    def __init__(self, script, start, guesses=0):
         super().__init__(script[:start])
         self.script, self.outputs, self.checkpoints = script, {}, {start - 1}
+        self._guesses, self._events = guesses, Counter()
 
-    def accept(self, rows):
-        self.outputs[len(self.tokens)] = whole_row(rows[0]).copy()
-        if len(self.tokens) == len(self.script):
-            return None
-        self.tokens.append(self.script[len(self.tokens)])
+    @property
+    def most_guesses(self):
+        return min(self._guesses, len(self.script) - len(self.tokens))
+
+    def accept(self, rows, guesses):
+        for row, guess in zip(rows, [*guesses, None], strict=True):
+            self.outputs[len(self.tokens)] = whole_row(row).copy()
+            if len(self.tokens) == len(self.script):
+                return None
+            self.tokens.append(self.script[len(self.tokens)])
+            self._events["right guesses"] += self.tokens[-1] == guess
+            if self.tokens[-1] != guess:
+                self._events["wrong guesses"] += guess is not None
+                break
         return self.tokens
+
+    def events(self):
+        return self._events + Counter(hits=self.cached_tokens, preemptions=self.preemptions)
 
     def fail(self, error):
         raise error
@@ -44,15 +57,21 @@ def audit(scheduler):
     assert listed == set(pool.cached) | {page for page in holders if page.unlist}
 
 
+def fixed_pace(engine, prompt_budget, balance):
+    """The engine's own pace follows a clock, which would make each run a different one."""
+    engine._pacer = SimpleNamespace(prompt_budget=prompt_budget, record=lambda *_: None)
+    times = engine._speculator._step_time
+    times._reading, times.record = balance, lambda *_: None
+
+
 def traffic(engine, chance, scripts, cancels=0.0, longest_reply=10**6):
     """Runs each script from a random point on. Returns the sequences that were not cancelled."""
     coming = [
-        Follower(script, chance.randint(max(1, len(script) - longest_reply), len(script)))
+        Follower(script, chance.randint(max(1, len(script) - longest_reply), len(script)), 9)
         for script in scripts
     ]
     kept, scheduler = list(coming), engine.scheduler
-    # The real pacer reads a clock, which would make each run a different one.
-    engine._pacer = SimpleNamespace(prompt_budget=chance.choice([4, 9, 30]), record=lambda *_: None)
+    fixed_pace(engine, chance.choice([4, 9, 30]), balance=100)
     for _ in range(20_000):
         while coming and (chance.random() < 0.3 or not engine.has_work):
             scheduler.add(coming.pop())
@@ -73,5 +92,8 @@ def related_scripts(chance, count, longest):
     for _ in range(count):
         parent, length = chance.choice(scripts), chance.randint(1, longest)
         shared = parent[: chance.choice([len(parent), chance.randint(0, len(parent))])]
-        scripts.append((shared + chance.choices(range(200), k=longest))[:length])
+        # Phrases come again, so that there is something to guess.
+        phrases = [chance.choices(range(200), k=chance.randint(3, 12)) for _ in range(5)]
+        fresh = [token for phrase in chance.choices(phrases, k=longest) for token in phrase]
+        scripts.append((shared + fresh)[:length])
     return scripts[1:]

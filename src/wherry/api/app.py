@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from wherry.api import anthropic
+from wherry.api import anthropic, rerank
 from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
 from wherry.api.ollama import catalog, encoding, manage, text
 from wherry.api.ollama.wire import DIALECT as OLLAMA
@@ -35,6 +35,7 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
     ("POST", "/api/chat", text.chat, OLLAMA),
     ("POST", "/api/embed", encoding.embed, OLLAMA),
     ("POST", "/api/embeddings", encoding.embeddings, OLLAMA),
+    ("POST", "/api/rerank", rerank.rerank, OLLAMA),
     ("POST", "/api/tokenize", encoding.tokenize, OLLAMA),
     ("POST", "/api/detokenize", encoding.detokenize, OLLAMA),
     ("HEAD POST", "/api/blobs/{digest}", manage.blob, OLLAMA),
@@ -46,6 +47,7 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
     ("POST", "/v1/chat/completions", completions.chat, OPENAI),
     ("POST", "/v1/completions", completions.complete, OPENAI),
     ("POST", "/v1/embeddings", models.embeddings, OPENAI),
+    ("POST", "/v1/rerank", rerank.rerank, OPENAI),
     ("GET", "/v1/models", models.listing, OPENAI),
     ("GET", "/v1/models/{name:path}", models.one, OPENAI),
     ("POST", "/v1/audio/{task}", models.media, OPENAI),

@@ -135,12 +135,13 @@ class Target:
         request = replace(request, options=self.options, render_only=True)
         return await (await self._submit(self.profile.complete(request))).expect(Tokenized)
 
-    async def embed(self, texts: list[str], truncate: bool) -> Embedded:
-        self.profile.require("embedding")
+    async def embed(self, texts: list[str], truncate: bool, query: str | None = None) -> Embedded:
+        self.profile.require("embedding" if query is None else "rerank")
         if not texts:
             await self.load()
             return Embedded([], 0, 0, self.warnings)
-        result = await (await self._submit(Embed(texts, self.options, truncate))).expect(Embedded)
+        job = Embed(texts, self.options, truncate, query)
+        result = await (await self._submit(job)).expect(Embedded)
         return replace(result, warnings=self.warnings + result.warnings)
 
     async def convert(self, job: Tokenize | Detokenize) -> Tokenized:

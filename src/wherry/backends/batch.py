@@ -13,6 +13,7 @@ class Batch:
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.is_given: list[int] = []
+        self.segments: list[int] = []
         # The tokens whose output is wanted.
         self.outputs: list[int] = []
         for chunk in step.chunks:
@@ -21,6 +22,7 @@ class Batch:
             self.ids += chunk.tokens
             self.positions += chunk.positions or range(chunk.start, chunk.start + count)
             self.is_given += [chunk.embeddings is not None] * count
+            self.segments += chunk.segments if graph.pooling == "rank" else [0] * count
             self.outputs += range(len(self.ids) - chunk.outputs, len(self.ids))
         _require(
             0 < len(self.ids) == len(self.positions) <= limits.step_tokens, "a bad token count"

@@ -7,11 +7,14 @@ from typing import NamedTuple
 import msgspec
 
 from wherry import settings
-from wherry.backends.cpu.backend import CpuBackend
+from wherry.backends.cpu.backend import CpuBackend, thread_count
+from wherry.backends.cpu.isa import chosen_isa
+from wherry.backends.cpu.team import Team
 from wherry.backends.cuda.cards import Card, CardError, CardFullError
 from wherry.backends.needs import Needs
 from wherry.backends.placement import HOST, Placement, Room, Wishes, place
 from wherry.backends.relay import Leg, Relay
+from wherry.disk_cache import source_digest
 from wherry.errors import WherryError
 from wherry.graph.ops import Graph
 from wherry.graph.stages import Stage, layers_of, stages_of
@@ -20,22 +23,34 @@ from wherry.units import format_size
 
 # After a card has run out, it is asked for this much of what it could not give.
 _RETREAT = 0.8
+_ARITHMETIC = ("backends/**/*.py", "graph/*.py", "models/*.py", "weights/*.py", "step.py")
 
 
 class LoadedGraph(NamedTuple):
     backend: Backend
     placement: Placement
+    draft: Backend | None = None
+
+    def close(self) -> None:
+        for backend in filter(None, (self.backend, self.draft)):
+            backend.close()
 
 
 def load_graph(
-    graph: Graph, needs: Needs, room: Room, wishes: Wishes, label: str, threads: int | None
+    graph: Graph,
+    needs: Needs,
+    room: Room,
+    wishes: Wishes,
+    label: str,
+    threads: int | None,
+    draft: Graph | None = None,
 ) -> LoadedGraph:
     """A card that fails gets a smaller share, or none, and the placement's notes say so."""
     setbacks: dict[int, str] = {}
     while True:
         placement = place(needs, room, wishes, label)
         try:
-            backend = backend_for(graph, placement, room.cards, threads)
+            loaded = load_placed(graph, placement, room.cards, threads, draft, needs.draft_limits)
         except CardFullError as error:
             full = error.card
             free = int(_RETREAT * placement.grants[full.index])
@@ -48,27 +63,51 @@ def load_graph(
             room, setbacks = replace(room, cards=()), {HOST: f"the GPU is not used, since {error}"}
         else:
             notes = (*setbacks.values(), *placement.notes)
-            return LoadedGraph(backend, replace(placement, notes=notes))
+            return loaded._replace(placement=replace(placement, notes=notes))
 
 
-def backend_for(
-    graph: Graph, placement: Placement, cards: tuple[Card, ...], threads: int | None
-) -> Backend:
+def load_placed(
+    graph: Graph,
+    placement: Placement,
+    cards: tuple[Card, ...],
+    threads: int | None,
+    draft: Graph | None = None,
+    draft_limits: Limits | None = None,
+) -> LoadedGraph:
     pairs = zip(layers_of(graph), placement.devices, strict=True)
     stages = stages_of(graph, [device for ops, device in pairs for _ in ops])
-    legs: dict[int, Leg] = {}
     with ExitStack() as loaded:
-        # Cards go first, since they are the ones that may turn out too small.
-        for device in sorted(set(placement.devices), reverse=True):
-            own = [stage for stage in stages if stage.device == device]
+        # Two teams would take cores from each other while they wait.
+        team = Team(chosen_isa(), thread_count(threads)) if HOST in placement.devices else None
+        if team:
+            loaded.callback(team.close)
+
+        def load(device: int, graph: Graph, limits: Limits, own: list[Stage]) -> Leg:
+            leg: Leg
             if device == HOST:
-                legs[device] = CpuBackend(graph, placement.limits, threads, stages=own)
+                leg = CpuBackend(graph, limits, threads, stages=own, team=team)
             else:
-                card = next(card for card in cards if card.index == device)
-                legs[device] = _on_card(graph, placement.limits, card, own)
-            loaded.callback(legs[device].close)
+                leg = _on_card(graph, limits, next(c for c in cards if c.index == device), own)
+            loaded.callback(leg.close)
+            return leg
+
+        # Cards go first, since they are the ones that may turn out too small.
+        legs = {
+            device: load(device, graph, placement.limits, [s for s in stages if s.device == device])
+            for device in sorted(set(placement.devices), reverse=True)
+        }
+        last = stages[-1].device
+        small = load(last, draft, draft_limits, []) if draft and draft_limits else None
         loaded.pop_all()
-    return Relay(graph, placement.limits, stages, legs) if len(legs) > 1 else legs[stages[0].device]
+    backend = Relay(graph, placement.limits, stages, legs) if len(legs) > 1 else legs[last]
+    return LoadedGraph(backend, placement, small)
+
+
+def numerics(placement: Placement, cards: tuple[Card, ...]) -> str:
+    """All that decides the bytes of a cache page, but for the weights and the tokens."""
+    kinds = {card.index: f"sm_{card.capability} {card.index}" for card in cards}
+    devices = [kinds.get(device, chosen_isa().name) for device in placement.devices]
+    return f"{source_digest(_ARITHMETIC)} {settings.cache_format()} {devices}"
 
 
 def _on_card(graph: Graph, limits: Limits, card: Card, stages: list[Stage]) -> Leg:

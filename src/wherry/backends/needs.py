@@ -1,14 +1,14 @@
 """The memory that a graph needs on each kind of device, worked out from the file's header alone."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wherry.backends.cuda.packing import packing_for
 from wherry.graph.memory import workspace_bytes
 from wherry.graph.ops import Embed, Graph, Op
 from wherry.graph.stages import layers_of, page_layout
-from wherry.step import PAGE_TOKENS, CacheGroup, Limits
+from wherry.step import MOST_GUESSES, PAGE_TOKENS, CacheGroup, Limits
 from wherry.units import ceil_div
 from wherry.weights.tensor import Weight
 
@@ -22,6 +22,8 @@ CUDA_RUNTIME_BYTES = 1_000_000_000
 _CARD_SLACK_BYTES = 300_000_000
 # The cache stops growing when it could hold this many full contexts, or this many tokens.
 _AMPLE_CONTEXTS, _AMPLE_TOKENS = 4, 4096
+# A draft model's cache holds this many tokens, for all of its sequences together.
+_DRAFT_CONTEXT = 16384
 
 
 class Layer(NamedTuple):
@@ -61,15 +63,26 @@ class Needs:
     # If the processor runs any of the model, and if cards run all of it.
     host_stepping: Stepping
     card_stepping: Stepping
+    # A draft model runs where the last layer does, and counts as a part of it.
+    draft_limits: Limits | None = None
 
     @classmethod
-    def of(cls, graph: Graph, sequences: int) -> "Needs":
+    def of(cls, graph: Graph, sequences: int, draft: Graph | None = None) -> "Needs":
+        layers, limits = [_layer(graph, ops) for ops in layers_of(graph)], None
+        if draft:
+            small = cls.of(draft, sequences)
+            stepping, context = small.host_stepping, min(_DRAFT_CONTEXT, draft.context_length)
+            cache = small.cache_bytes(context, stepping)
+            limits = replace(stepping.limits, context=context, cache_bytes=cache)
+            for sizes, is_card in ((layers[-1].on_host, False), (layers[-1].on_card, True)):
+                sizes["the draft model"] = small.cost(small.layers, stepping, is_card).total(cache)
         return cls(
-            tuple(_layer(graph, ops) for ops in layers_of(graph)),
+            tuple(layers),
             graph.cache_groups,
             graph.context_length,
             _stepping(graph, sequences, _HOST_STEP_TOKENS),
             _stepping(graph, sequences, _CARD_STEP_TOKENS),
+            limits,
         )
 
     def cost(self, layers: Sequence[Layer], stepping: Stepping, is_card: bool) -> Cost:
@@ -114,6 +127,6 @@ def _stepping(graph: Graph, sequences: int, tokens: int) -> Stepping:
         # A text to embed is computed in one step.
         tokens = outputs = max(tokens, graph.context_length)
     else:
-        tokens, outputs = max(tokens, 2 * sequences), sequences
+        tokens, outputs = max(tokens, 2 * sequences), sequences + MOST_GUESSES
     limits = Limits(tokens, outputs, sequences, context=0, cache_bytes=0)
     return Stepping(limits, workspace_bytes(graph, limits))

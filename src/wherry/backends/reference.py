@@ -1,7 +1,7 @@
 """The graph in plain NumPy: the oracle that the other back ends are tested against."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from wherry.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, Slidi
 from wherry.weights.tensor import Weight
 
 _erf = np.vectorize(math.erf, [np.float32])
+_ACTIVATIONS: dict[ops.ActivationKind, Callable[[Floats], Floats]] = {
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "tanh": np.tanh,
+}
 _Page = dict[KeyValueCache, Floats]
 
 
@@ -47,8 +52,11 @@ class ReferenceBackend:
             case ops.Embed():
                 if chunk.embeddings is not None and op.by == "token":
                     return chunk.embeddings
-                segments = [0] * len(chunk.tokens)
-                rows = {"token": chunk.tokens, "position": _positions(chunk), "segment": segments}
+                rows = {
+                    "token": chunk.tokens,
+                    "position": _positions(chunk),
+                    "segment": chunk.segments,
+                }
                 return op.table.rows_at(list(rows[op.by]))
             case ops.Norm():
                 x = values[op.x].reshape(-1, op.gain.columns)
@@ -68,9 +76,7 @@ class ReferenceBackend:
             case ops.Attention():
                 return self._attend(op, values, chunk)
             case ops.Activation():
-                x = values[op.x]
-                gate = np.tanh(x / 2) if op.kind == "silu" else _erf(x / math.sqrt(2))
-                return x * (1 + gate) / 2 * (values[op.times] if op.times else 1)
+                return _ACTIVATIONS[op.kind](values[op.x]) * (values[op.times] if op.times else 1)
             case ops.Add():
                 return values[op.left] + values[op.right]
             case ops.PickOutputs():

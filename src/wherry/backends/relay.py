@@ -6,11 +6,13 @@ from typing import Protocol
 from wherry.backends.batch import Batch
 from wherry.graph.ops import Graph, Tensor
 from wherry.graph.stages import Stage
-from wherry.step import Backend, Floats, Limits, Outputs, Step
+from wherry.step import Backend, Floats, Limits, Outputs, PageEdit, Step
 
 
 class Leg(Backend, Protocol):
     """A back end that can run some stages of a graph."""
+
+    def page_size(self, group: int) -> int: ...
 
     def begin(self, batch: Batch) -> None: ...
 
@@ -42,6 +44,18 @@ class Relay:
 
     def collect(self) -> Outputs:
         return self._legs[self._stages[-1].device].collect()
+
+    def edit(self, edits: Sequence[PageEdit]) -> None:
+        for leg in self._legs.values():
+            leg.edit(edits)
+
+    def read_page(self, group: int, page: int) -> bytes:
+        return b"".join(leg.read_page(group, page) for leg in self._legs.values())
+
+    def write_page(self, group: int, page: int, data: memoryview) -> None:
+        for leg in self._legs.values():
+            leg.write_page(group, page, data[: leg.page_size(group)])
+            data = data[leg.page_size(group) :]
 
     def close(self) -> None:
         for leg in self._legs.values():

@@ -103,4 +103,6 @@ def _statistics(reply: Json) -> str:
         # The first token comes with the prompt, and takes none of this time.
         "eval rate": rate(max(0, output - 1), "eval"),
     }
+    if guesses := reply.get("draft_count"):
+        rows["guesses accepted"] = f"{reply.get('draft_accepted_count', 0)} of {guesses}"
     return "\n".join(f"{name + ':':<22}{value}" for name, value in rows.items())

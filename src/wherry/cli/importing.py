@@ -1,6 +1,5 @@
 """Brings local files and Modelfiles to the server."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,14 +18,16 @@ def create(client: Client, name: str, file: Path | None, quantize: str | None) -
     ModelName.parse(name)
     path, modelfile = _read_modelfile(file)
     body = {"model": name, "quantize": quantize, **modelfile.fields}
-    source = path.parent / Path(modelfile.source).expanduser()
+    sources = {("from", "files"): modelfile.source, ("draft", "draft_files"): body.pop("draft", "")}
     with progress() as show:
-        if as_path(modelfile.source) or source.exists():
-            files = model_files(source)
-            body["files"] = _digests(files, show)
-            _upload(client, files, body["files"], show)
-        else:
-            body["from"] = modelfile.source
+        for (as_name, as_files), given in sources.items():
+            source = path.parent / Path(given).expanduser()
+            if given and (as_path(given) or source.exists()):
+                files = model_files(source)
+                body[as_files] = _digests(files, show)
+                _upload(client, files, body[as_files], show)
+            elif given:
+                body[as_name] = given
         for status in client.stream("/api/create", body):
             show(status)
 
@@ -64,13 +65,7 @@ def _read_modelfile(given: Path | None) -> tuple[Path, Modelfile]:
 
 def _digests(files: dict[str, Path], show: Show) -> dict[str, str]:
     show({"status": "gathering model components"})
-    return {
-        # `show --modelfile` names a blob, which the server knows by that name.
-        name: name.replace("-", ":")
-        if re.fullmatch("sha256-[0-9a-f]{64}", name)
-        else known_digest(path)
-        for name, path in files.items()
-    }
+    return {name: known_digest(path) for name, path in files.items()}
 
 
 def _upload(client: Client, files: dict[str, Path], digests: Json, show: Show) -> None:

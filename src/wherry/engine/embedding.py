@@ -23,9 +23,9 @@ class Embedding(Sequence):
         super().__init__(tokens)
         self._pooling, self._on_vector, self._on_error = pooling, on_vector, on_error
 
-    def accept(self, rows: Outputs) -> None:
+    def accept(self, rows: Outputs, guesses: list[int]) -> None:
         assert isinstance(rows, np.ndarray), "only logits are shortlisted"
-        vector = {"mean": rows, "first": rows[:1], "last": rows[-1:]}[self._pooling].mean(0)
+        vector = {"mean": rows, "last": rows[-1:]}.get(self._pooling, rows[:1]).mean(0)
         if not np.isfinite(vector).all():
             raise WherryError("the model gave values that are not numbers; download it again")
         self._on_vector(vector.tolist())

@@ -6,10 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from wherry.engine.archive import Archive
 from wherry.engine.cache import Cache
+from wherry.engine.drafter import Drafter
 from wherry.engine.pacer import Pacer
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
+from wherry.engine.shelf import Shelf
+from wherry.engine.speculation import Speculator
 from wherry.errors import WherryError
 from wherry.graph.ops import Graph
 from wherry.step import AsynchronousBackend, Backend, Limits, Outputs
@@ -21,50 +25,84 @@ _log = logging.getLogger(__name__)
 class Engine:
     """Runs steps on the calling thread."""
 
-    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        drafter: Drafter | None = None,
+        archive: Archive | None = None,
+    ) -> None:
+        self.scheduler, self.archive = scheduler, archive
         self._backend = backend
-        self._pacer = Pacer()
+        self._pacer, self._speculator = Pacer(), Speculator(scheduler, drafter)
         self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
         self._foreseen: Plan | None = None
 
     @classmethod
-    def for_graph(cls, backend: Backend, graph: Graph, limits: Limits) -> "Engine":
+    def for_graph(
+        cls,
+        backend: Backend,
+        graph: Graph,
+        limits: Limits,
+        drafter: Drafter | None = None,
+        shelving: tuple[Shelf, str] | None = None,
+    ) -> "Engine":
+        """`shelving` is where to keep pages on disk, and what tells this model's from others'."""
         cache = Cache(graph.cache_groups, limits)
-        return cls(backend, Scheduler(cache, limits, graph.attention_cost))
+        archive = Archive(*shelving, backend, cache) if shelving else None
+        return cls(backend, Scheduler(cache, limits, graph.attention_cost), drafter, archive)
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> None:
-        started, scheduler = time.monotonic_ns(), self.scheduler
-        plan, self._foreseen = self._foreseen, None
-        if not (plan and scheduler.confirm(plan)):
-            plan = scheduler.plan(self._pacer.prompt_budget)
+        scheduler, admitted = self.scheduler, time.monotonic_ns()
+        plan = self._plan()
+        started = time.monotonic_ns()
         for sequence in plan.sequences:
-            sequence.started_ns = sequence.started_ns or started
+            sequence.started_ns = sequence.started_ns or admitted
         self._backend.submit(plan.step)
-        scheduler.commit(plan)
+        if not plan.guesses:
+            scheduler.commit(plan)
         if self._asynchronous:
             self._announce()
-            if foreseen := scheduler.foresee():
-                self._asynchronous.foresee(foreseen.step)
-            self._foreseen = foreseen
+            self._foreseen = None if plan.guesses else scheduler.foresee()
+            if self._foreseen:
+                self._asynchronous.foresee(self._foreseen.step)
         self._deliver(plan, self._backend.collect())
         if not self._asynchronous:
             self._announce()
-        self._pacer.record(plan, (time.monotonic_ns() - started) / 1e9)
+        seconds = (time.monotonic_ns() - started) / 1e9
+        self._pacer.record(plan, seconds)
+        self._speculator.record(plan, seconds)
+        if self.archive:
+            self.archive.save(may_wait=False)
+
+    def _plan(self) -> Plan:
+        scheduler, foreseen, self._foreseen = self.scheduler, self._foreseen, None
+        # Before any admission, since a sequence that has been restarted has other pages.
+        is_undisturbed = foreseen and foreseen.sequences == scheduler.running
+        scheduler.admit(self.archive.restore if self.archive else None)
+        guesses = self._speculator.guess()
+        if foreseen and is_undisturbed and not guesses and scheduler.confirm(foreseen):
+            return foreseen
+        return scheduler.plan(self._pacer.prompt_budget, guesses)
 
     def _deliver(self, plan: Plan, rows: Outputs) -> None:
+        changes = {}
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
             if chunk.outputs and sequence.is_running:
-                tokens = _guarded(sequence, partial(sequence.accept, own))
-                if tokens is None:
-                    self.scheduler.remove(sequence)
-                elif tokens is not sequence.tokens:
-                    self.scheduler.restart(sequence, tokens)
+                accept = partial(sequence.accept, own, plan.guesses.get(sequence, []))
+                changes[sequence] = _guarded(sequence, accept)
+        if plan.guesses:
+            self.scheduler.commit(plan)
+        for sequence, tokens in changes.items():
+            if tokens is None:
+                self.scheduler.remove(sequence)
+            elif tokens is not sequence.tokens:
+                self.scheduler.restart(sequence, tokens)
 
     def _announce(self) -> None:
         for sequence in list(self.scheduler.running):

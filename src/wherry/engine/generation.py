@@ -44,6 +44,8 @@ class Bounds:
     context: int
     # When the context is full, keep this many tokens and the newer half of the rest. None ends.
     keep_on_shift: int | None = None
+    # The most that one step may check.
+    guesses: int = 0
 
 
 class Generation(Sequence):
@@ -61,20 +63,33 @@ class Generation(Sequence):
         self.generated = 0
         self._sampled = 0
         self._unannounced: list[tuple[int, Scores | None]] = []
+        self.guesses = self.accepted_guesses = 0
         self.shifted_out = 0
         self.first_output_ns = 0
         self._bounds, self._sampler, self._listener = bounds, sampler, listener
         self._constraint, self._top_logprobs = constraint, top_logprobs
 
-    def accept(self, rows: Outputs) -> list[int] | None:
+    @property
+    def most_guesses(self) -> int:
+        bounds = self._bounds
+        left = min(bounds.max_tokens - self._sampled - 1, bounds.context - len(self.tokens))
+        return max(0, min(bounds.guesses, left))
+
+    def accept(self, rows: Outputs, guesses: list[int]) -> list[int] | None:
+        """Each token is drawn as if nothing had been guessed, so a guess changes no reply."""
         bounds = self._bounds
         self.first_output_ns = self.first_output_ns or time.monotonic_ns()
         if bounds.max_tokens == 0:
             return self._finish("length")
-        token, scores = self._sample(rows[0])
-        self._sampled += 1
-        self._unannounced.append((token, scores))
-        self.tokens.append(token)
+        for row, guess in zip(rows, [*guesses, None], strict=True):
+            token, scores = self._sample(row)
+            self._sampled += 1
+            self._unannounced.append((token, scores))
+            self.tokens.append(token)
+            if token != guess or token in bounds.end_tokens:
+                break
+            self.accepted_guesses += 1
+        self.guesses += len(guesses)
         is_full = len(self.tokens) > bounds.context
         is_last = token in bounds.end_tokens or self._sampled == bounds.max_tokens
         if (is_last or is_full or self._sampled == 1) and not self.announce():

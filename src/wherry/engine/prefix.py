@@ -12,7 +12,7 @@ from wherry.units import ceil_div
 class Span:
     """A page's worth of tokens after its parent's. A sequence's last span may be shorter."""
 
-    __slots__ = ("children", "pages", "parent", "tips", "tokens")
+    __slots__ = ("children", "depth", "digest", "pages", "parent", "tips", "tokens")
 
     def __init__(self, tokens: tuple[int, ...] = (), parent: "Span | None" = None) -> None:
         self.tokens, self.parent = tokens, parent
@@ -21,6 +21,8 @@ class Span:
         self.pages: dict[int, Page] = {}
         # How many running sequences will add their next span to this one.
         self.tips = 0
+        # Set by an archive, if there is one: the span's name there, and how many lead up to it.
+        self.digest, self.depth = b"", 0
 
     def child(self, tokens: Sequence[int]) -> "Span":
         key = tuple(tokens)
@@ -81,7 +83,7 @@ def longest_hit(root: Span, groups: Sequence[CacheGroup], tokens: Sequence[int])
 def _candidates(path: list[Span], tokens: Sequence[int]) -> Iterator[Hit]:
     start = (len(path) - 1) * PAGE_TOKENS
     rest = tokens[start : start + PAGE_TOKENS]
-    shared = [(_common_length(key, rest), span) for key, span in path[-1].children.items()]
+    shared = [(common_length(key, rest), span) for key, span in path[-1].children.items()]
     for length, span in sorted(shared, key=lambda pair: -pair[0]):
         if length:
             yield Hit(start + length, [*path[1:], span])
@@ -98,6 +100,6 @@ def _holds(hit: Hit, groups: Sequence[CacheGroup]) -> bool:
     )
 
 
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))

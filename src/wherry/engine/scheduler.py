@@ -1,9 +1,12 @@
 """Decides what each step computes. It touches no device and no clock."""
 
 from collections import deque
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from wherry.engine.cache import Cache
+from wherry.engine.prefix import common_length
 from wherry.engine.sequence import Sequence
 from wherry.step import PAGE_TOKENS, Chunk, Limits, Step
 
@@ -13,6 +16,8 @@ class Plan(NamedTuple):
     # The sequence of each of the step's chunks.
     sequences: list[Sequence]
     cost: float
+    # The tokens at the end of a sequence's chunk that may be wrong.
+    guesses: Mapping[Sequence, list[int]] = MappingProxyType({})
 
 
 class Scheduler:
@@ -42,22 +47,40 @@ class Scheduler:
         sequence.tokens = tokens
         self.waiting.appendleft(sequence)
 
-    def plan(self, prompt_budget: float) -> Plan:
-        """`prompt_budget` bounds the cost of prompts, for as long as any stream is answering."""
-        self._admit()
+    @property
+    def room_for_guesses(self) -> int:
+        if self.cache.is_recurrent:
+            return 0
+        return min(self._limits.step_outputs, self._limits.step_tokens) - len(self.running)
+
+    def plan(
+        self, prompt_budget: float, guesses: Mapping[Sequence, list[int]] | None = None
+    ) -> Plan:
+        """`prompt_budget` bounds the cost of prompts, for as long as any stream is answering.
+
+        Guesses are for a step in which every sequence is answering.
+        """
         shares = self._share_out(prompt_budget)
-        chunks, sequences, cost = [], [], 0.0
         # Preemption shortens this list from its end, where nothing is planned yet.
-        for sequence in self.running:
-            count, start = shares.get(sequence, 0), sequence.computed
-            if count and self._reserve(sequence, count):
-                tokens, tables = sequence.tokens[start : start + count], self.cache.tables(sequence)
-                outputs = count if sequence.is_indivisible else int(count == sequence.backlog)
-                chunks.append(Chunk(tokens, start, tables, outputs))
-                sequences.append(sequence)
-                cost += count * self._token_cost(sequence)
+        sequences = [s for s in self.running if shares.get(s) and self._reserve(s, shares[s])]
+        # They get only the pages that are left over.
+        tried = {
+            sequence: tokens
+            for sequence, tokens in (guesses or {}).items()
+            if sequence in sequences and self.cache.reserve(sequence, 1 + len(tokens))
+        }
+        chunks, cost = [], 0.0
+        for sequence in sequences:
+            count, start, guessed = shares[sequence], sequence.computed, tried.get(sequence, [])
+            tokens = sequence.tokens[start : start + count] + guessed
+            outputs = count if sequence.is_indivisible else int(count == sequence.backlog)
+            tables, second = self.cache.tables(sequence), sequence.second_segment
+            chunks.append(
+                Chunk(tokens, start, tables, outputs + len(guessed), second_segment=second)
+            )
+            cost += len(tokens) * self.token_cost(sequence)
         edits, self.cache.pool.edits = self.cache.pool.edits, []
-        return Plan(Step(chunks, edits), sequences, cost)
+        return Plan(Step(chunks, edits), sequences, cost, tried)
 
     def foresee(self) -> Plan | None:
         """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""
@@ -67,14 +90,13 @@ class Scheduler:
             if sequence.backlog or sequence.computed == context or not cache.reserve(sequence, 1):
                 return None
             chunks.append(Chunk([0], sequence.computed, cache.tables(sequence), 1))
-        cost = sum(map(self._token_cost, self.running))
+        cost = sum(map(self.token_cost, self.running))
         is_sound = chunks and not cache.pool.edits
         return Plan(Step(chunks), list(self.running), cost) if is_sound else None
 
     def confirm(self, foreseen: Plan) -> bool:
         """Whether the plan still holds, now that the tokens are known."""
-        may_admit = self.waiting and len(self.running) < self._limits.sequences
-        if may_admit or self.cache.pool.edits or foreseen.sequences != self.running:
+        if self.cache.pool.edits or foreseen.sequences != self.running:
             return False
         for sequence, chunk in zip(self.running, foreseen.step.chunks, strict=True):
             assert isinstance(chunk.tokens, list)
@@ -82,11 +104,17 @@ class Scheduler:
         return True
 
     def commit(self, plan: Plan) -> None:
+        """Guesses count as far as the sequences have taken them up."""
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
-            self.cache.commit(sequence, len(chunk.tokens))
+            if sequence.is_running:
+                own = sequence.tokens[chunk.start : chunk.start + len(chunk.tokens)]
+                self.cache.commit(sequence, common_length(chunk.tokens, own))
 
-    def _admit(self) -> None:
-        """Start sequences in order, as long as each can be read to its end without preempting."""
+    def admit(self, restore: Callable[[Sequence, int], None] | None = None) -> None:
+        """Start sequences in order, as long as each can be read to its end without preempting.
+
+        `restore` may add to the cache first, within the bytes that it is given.
+        """
         cache = self.cache
         for sequence in list(self.waiting):
             if len(self.running) == self._limits.sequences:
@@ -97,6 +125,9 @@ class Scheduler:
             promised = sum(map(cache.bytes_to_finish, self.running))
             if promised + cache.bytes_to_start(sequence, hit) > cache.pool.available_bytes:
                 return
+            if restore and not sequence.is_indivisible:
+                restore(sequence, cache.pool.available_bytes - promised)
+                hit = cache.find(sequence)
             self.waiting.remove(sequence)
             self.running.append(sequence)
             cache.attach(sequence, hit)
@@ -117,14 +148,14 @@ class Scheduler:
         budget = float("inf") if is_burst or not shares else prompt_budget
         turns = [(prompts[0], 2), *((s, 1) for s in sorted(prompts, key=lambda s: s.backlog))]
         for sequence, divisor in turns:
-            affordable = int(min(room, budget / self._token_cost(sequence))) // divisor
+            affordable = int(min(room, budget / self.token_cost(sequence))) // divisor
             wanted = self.cache.until_checkpoint(sequence) - shares.get(sequence, 0)
             count = min(wanted, max(affordable, divisor - 1))
             if sequence.is_indivisible:
                 count = wanted if wanted <= room else 0
             shares[sequence] = shares.get(sequence, 0) + count
             room -= count
-            budget = max(0, budget - count * self._token_cost(sequence))
+            budget = max(0, budget - count * self.token_cost(sequence))
         return shares
 
     def _reserve(self, sequence: Sequence, count: int) -> bool:
@@ -137,7 +168,7 @@ class Scheduler:
                 return False
         return True
 
-    def _token_cost(self, sequence: Sequence) -> float:
+    def token_cost(self, sequence: Sequence) -> float:
         return 1 + sequence.computed * self._attention_cost
 
 

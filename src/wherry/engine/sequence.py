@@ -16,7 +16,9 @@ class Holding:
     pages: list[Page] = field(default_factory=list)
 
 
-class Sequence(ABC):
+class Trail:
+    """Tokens, and the pages that have been computed for them."""
+
     # Its tokens all see each other. So it is computed in one chunk, has a row of output for every
     # token, and shares no page with another.
     is_indivisible = False
@@ -30,15 +32,27 @@ class Sequence(ABC):
         self.tip: Span | None = None
         # Where recurrent state is worth saving, such as before the end of a message.
         self.checkpoints: set[int] = set()
-        # Both are set when the sequence first runs, and not again after a preemption.
-        self.cached_tokens: int | None = None
-        self.started_ns: int | None = None
-        self.preemptions = 0
-        self._first_length = len(tokens)
 
     @property
     def backlog(self) -> int:
         return len(self.tokens) - self.computed
+
+
+class Sequence(Trail, ABC):
+    def __init__(self, tokens: list[int]) -> None:
+        super().__init__(tokens)
+        # Both are set when the sequence first runs, and not again after a preemption.
+        self.cached_tokens: int | None = None
+        self.started_ns: int | None = None
+        self.preemptions = 0
+        # In a pair of texts, the index at which the second begins.
+        self.second_segment: int | None = None
+        self._first_length = len(tokens)
+
+    @property
+    def most_guesses(self) -> int:
+        """How many tokens beyond the known ones its next step may try."""
+        return 0
 
     @property
     def is_running(self) -> bool:
@@ -54,10 +68,11 @@ class Sequence(ABC):
         return len(self.tokens) - self._first_length not in (0, 1)
 
     @abstractmethod
-    def accept(self, rows: Outputs) -> list[int] | None:
-        """Take the output for the last token. Returns the tokens to go on with, or None to end.
+    def accept(self, rows: Outputs, guesses: list[int]) -> list[int] | None:
+        """Take the output for the last token and for each guess, as far as the guesses were right.
 
-        They are `self.tokens` itself, grown, or a new list that must be computed afresh.
+        Returns None to end, or the tokens to go on with: `self.tokens` itself, grown, or a new list
+        that must be computed afresh.
         """
 
     def announce(self) -> bool:

@@ -52,13 +52,19 @@ class EngineThread:
                 self._fail_all(error)
                 self._engine = self._make_engine()
         self._fail_all(WherryError("the model was closed before it could finish"))
+        if self._engine.archive:
+            self._engine.archive.close()
 
     def _obey_orders(self) -> bool:
         """Returns once there is a step to run, or with False once closed."""
         while not (self._orders.empty() and self._engine.has_work):
-            if (order := self._orders.get()) is None:
+            archive = self._engine.archive
+            if archive and archive.is_behind and self._orders.empty():
+                archive.save(may_wait=True)
+            elif (order := self._orders.get()) is None:
                 return False
-            order()
+            else:
+                order()
         return True
 
     def _fail_all(self, error: Exception) -> None:

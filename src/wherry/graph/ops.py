@@ -10,8 +10,8 @@ from wherry.step import PAGE_TOKENS, CacheFormat, CacheGroup, Retention, head_by
 from wherry.weights.tensor import Weight
 
 T = TypeVar("T")
-ActivationKind = Literal["silu", "gelu"]
-Pooling = Literal["mean", "first", "last"]
+ActivationKind = Literal["silu", "gelu", "tanh"]
+Pooling = Literal["mean", "first", "last", "rank"]
 
 
 class Rows(Enum):

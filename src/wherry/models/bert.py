@@ -1,4 +1,4 @@
-"""BERT encoders, as sentence embedders."""
+"""BERT encoders, as sentence embedders and as rerankers."""
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
@@ -7,7 +7,7 @@ from wherry.models.family import Family, Setting, Translation
 from wherry.step import FullHistory
 from wherry.weights.metadata import Metadata
 
-_POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last"}
+_POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last", 4: "rank"}
 _MODULES = {
     "embeddings.word_embeddings": "token_embd",
     "embeddings.position_embeddings": "position_embd",
@@ -22,7 +22,8 @@ _MODULES = {
     "encoder.layer.#.intermediate.dense": "blk.#.ffn_up",
     "encoder.layer.#.output.dense": "blk.#.ffn_down",
     "encoder.layer.#.output.LayerNorm": "blk.#.layer_output_norm",
-    "pooler.dense": None,
+    "pooler.dense": "cls",
+    "classifier": "cls.output",
 }
 
 
@@ -30,7 +31,9 @@ def _build(g: GraphBuilder) -> None:
     settings = g.metadata
     width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
     epsilon = settings.number("attention.layer_norm_epsilon", 1e-12)
-    g.pooling = _POOLINGS.get(settings.integer("pooling_type", 0) or 1)
+    g.pooling = _POOLINGS.get(
+        4 if g.has("cls.output") else settings.integer("pooling_type", 0) or 1
+    )
     if g.pooling is None or width % heads:
         raise ModelFileError(f"{settings.source} is not a sentence embedder; choose one that is")
 
@@ -48,7 +51,11 @@ def _build(g: GraphBuilder) -> None:
         hidden = g.activation("gelu", g.linear(f"{block}.ffn_up", x))
         x = g.add(x, g.linear(f"{block}.ffn_down", hidden, width))
         x = g.layer_norm(f"{block}.layer_output_norm", x, epsilon)
-    g.pick_outputs(x)
+    x = g.pick_outputs(x)
+    if g.pooling == "rank":
+        g.weight("token_types.weight", 2, width)
+        if g.linear("cls.output", g.activation("tanh", g.linear("cls", x, width))).width > 2:
+            raise ModelFileError(f"{settings.source} is a classifier, not a reranker; choose one")
 
 
 def _translate(config: Metadata) -> Translation:
@@ -68,7 +75,9 @@ def _translate(config: Metadata) -> Translation:
         "attention.causal": False,
         "pooling_type": 2 if config.flag("pooling_mode_cls_token", False) else 1,
     }
-    return Translation(settings)
+    if "BertForSequenceClassification" in config.items("architectures", str, []):
+        return Translation(settings | {"pooling_type": 4})
+    return Translation(settings, unused=("cls.weight", "cls.bias"))
 
 
 _TENSOR_NAMES = {prefix + old: new for old, new in _MODULES.items() for prefix in ("", "bert.")}

@@ -23,6 +23,8 @@ class Translation:
     extra_tensors: dict[str, Floats] = field(default_factory=dict)
     # For tensors whose GGUF name ends in the key: the checkpoint's rows, in GGUF's order.
     row_orders: dict[str, NDArray[np.intp]] = field(default_factory=dict)
+    # The GGUF names of tensors that this model has no use for.
+    unused: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

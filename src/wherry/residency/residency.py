@@ -21,7 +21,7 @@ from wherry.residency.budget import Budget
 from wherry.residency.resident import Resident, Tenancy
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
-from wherry.runner.protocol import Load, Loaded
+from wherry.runner.protocol import Loaded
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
 from wherry.units import format_size
@@ -133,7 +133,7 @@ class Residency:
 
     def _resident_for(self, model: StoredModel, profile: Profile, options: Options) -> Resident:
         for resident in list(self._residents):
-            if resident.profile.weights.name != profile.weights.name or resident.is_leaving:
+            if resident.profile.files != profile.files or resident.is_leaving:
                 continue
             is_unshared = not resident.requests and set(resident.tenancies) == {model.name.key}
             if is_unshared and resident.loaded and resident.unmet(options):
@@ -197,7 +197,7 @@ class Residency:
                 runner.ended.add_done_callback(lambda _: self._forget(resident))
                 threads = resident.options.num_thread or None
                 async with asyncio.timeout(timeout if timeout < math.inf else None):
-                    order = Load(str(profile.weights), profile.label, room, wishes, threads)
+                    order = profile.order_to_load(room, wishes, threads)
                     resident.loaded = loaded = await runner.load(order)
                 resident.placement, resident.had_cards = loaded.placement, bool(room.cards)
                 loaded.notes += hints

@@ -9,11 +9,13 @@ from contextlib import suppress
 
 import psutil
 
+from wherry import settings
 from wherry.errors import WherryError
 from wherry.messages import Event, Failed, Job, is_last
 from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
+    SECONDS_TO_FINISH,
     Cancel,
     Load,
     Loaded,
@@ -77,6 +79,13 @@ class Runner:
             self._send(Cancel(id))
 
     def stop(self) -> None:
+        if settings.disk_cache_bytes() and self._process.stdin:
+            self._process.stdin.close()
+            asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._kill)
+        else:
+            self._kill()
+
+    def _kill(self) -> None:
         if self._process.returncode is None:
             with suppress(ProcessLookupError):
                 self._process.kill()
@@ -97,7 +106,7 @@ class Runner:
         except asyncio.IncompleteReadError:
             await self._process.wait()
         finally:
-            self.stop()
+            self._kill()
             self._loaded.put_nowait(self._death())
             for id in list(self._sinks):
                 self._deliver(id, self._death())

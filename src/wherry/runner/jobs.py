@@ -1,19 +1,15 @@
 """Turns each kind of job into sequences for the engine."""
 
 from dataclasses import replace
-from functools import partial
 
-from wherry.engine.embedding import Embedding
 from wherry.engine.generation import Bounds, Generation
 from wherry.engine.sampler import Sampler
 from wherry.engine.sequence import Sequence
-from wherry.errors import TOO_LONG, RequestError
+from wherry.errors import too_long
 from wherry.graph.ops import Graph
 from wherry.messages import (
     Detokenize,
     Embed,
-    Embedded,
-    Failed,
     Job,
     Request,
     Started,
@@ -21,7 +17,9 @@ from wherry.messages import (
     Tokenized,
 )
 from wherry.options import Options, context_for
+from wherry.runner.encoding import encodings
 from wherry.runner.writer import ReplyWriter, Sink
+from wherry.step import MOST_GUESSES
 from wherry.text.constraints.grammars import Grammars
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
@@ -56,7 +54,8 @@ class JobPlanner:
             case Request():
                 return self._generate(job, sink)
             case Embed():
-                return self._embed(job, sink)
+                assert self._pooling, "the model's profile admits only jobs that it can do"
+                return encodings(job, tokenizer, self._pooling, *self._context(job.options), sink)
             case Tokenize():
                 tokens = tokenizer.encode(job.text)
                 if job.add_special:
@@ -79,7 +78,7 @@ class JobPlanner:
             sink(Tokenized(prompt.text, prompt.tokens))
             return []
         if len(prompt.tokens) > context:
-            raise _too_long("prompt", len(prompt.tokens), context)
+            raise too_long("prompt", len(prompt.tokens), context)
         expected = _expected(request, prompt, template.features if template else Features())
         grammar, unenforced = self._grammars.for_request(request, expected)
         prompt = replace(prompt, warnings=warnings + prompt.warnings + unenforced)
@@ -89,6 +88,7 @@ class JobPlanner:
             options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context,
             context,
             tokens_to_keep(request, prompt, context) if request.shift else None,
+            options.draft_num_predict if options.draft_num_predict >= 0 else MOST_GUESSES,
         )
         generation = Generation(
             prompt.tokens,
@@ -101,29 +101,6 @@ class JobPlanner:
         sink(Started(len(prompt.tokens)))
         return [generation]
 
-    def _embed(self, job: Embed, sink: Sink) -> list[Sequence]:
-        assert self._pooling, "the model's profile admits only jobs that it can do"
-        tokenizer = self._tokenizer
-        context, warnings = self._context(job.options)
-        room = context - len(tokenizer.opening) - len(tokenizer.closing)
-        texts = [tokenizer.encode_plain(text) for text in job.texts]
-        longest, cut = max(map(len, texts)), sum(max(0, len(text) - room) for text in texts)
-        if room < 1 or (cut and not job.truncate):
-            raise _too_long("input", longest + context - room, context)
-        if cut:
-            warnings.append(
-                f"{cut} tokens were cut from the input to fit the context of {context} tokens; "
-                "split long texts into parts"
-            )
-        inputs = [tokenizer.opening + text[:room] + tokenizer.closing for text in texts]
-        if not all(inputs):
-            raise RequestError("an input has no tokens; give the model some text")
-        batch = _Batch(len(inputs), Embedded([], sum(map(len, inputs)), cut, warnings), sink)
-        return [
-            Embedding(tokens, self._pooling, partial(batch.add, index), batch.fail)
-            for index, tokens in enumerate(inputs)
-        ]
-
     def _context(self, options: Options) -> tuple[int, list[str]]:
         context = context_for(options, self._most_context)
         if options.num_ctx <= context:
@@ -132,26 +109,6 @@ class JobPlanner:
         return context, [
             f"num_ctx was lowered from {options.num_ctx} to the {context} that {limit}"
         ]
-
-
-class _Batch:
-    """Gathers vectors, in whatever order they come, into one event."""
-
-    def __init__(self, count: int, result: Embedded, sink: Sink) -> None:
-        result.vectors.extend([] for _ in range(count))
-        self._missing, self._result, self._sink = count, result, sink
-        self._has_failed = False
-
-    def add(self, index: int, vector: list[float]) -> None:
-        self._result.vectors[index] = vector
-        self._missing -= 1
-        if not self._missing:
-            self._sink(self._result)
-
-    def fail(self, error: Exception) -> None:
-        if not self._has_failed:
-            self._has_failed = True
-            self._sink(Failed.of(error))
 
 
 def _expected(request: Request, prompt: Prompt, features: Features) -> Expected:
@@ -168,11 +125,4 @@ def _expected(request: Request, prompt: Prompt, features: Features) -> Expected:
             if allowed is None or function["name"] in allowed
         },
         request.one_call,
-    )
-
-
-def _too_long(thing: str, length: int, context: int) -> RequestError:
-    return RequestError(
-        f"the {thing} is too long: its {length} tokens exceed the {TOO_LONG} of "
-        f"{context} tokens; shorten it, or raise num_ctx"
     )

@@ -3,24 +3,27 @@
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from wherry import settings
 from wherry.backends.cpu.backend import thread_count
 from wherry.backends.cpu.isa import chosen_isa
-from wherry.backends.loading import load_graph
+from wherry.backends.loading import load_graph, numerics
 from wherry.backends.needs import Needs
-from wherry.backends.placement import place
+from wherry.backends.placement import Placement, place
+from wherry.engine.drafter import Drafter
 from wherry.engine.engine import Engine
 from wherry.engine.sequence import Sequence
+from wherry.engine.shelf import Shelf
 from wherry.engine.thread import EngineThread
 from wherry.errors import WherryError
 from wherry.messages import Failed, Job
 from wherry.models import build_graph
+from wherry.runner.drafts import open_draft
 from wherry.runner.jobs import JobPlanner
 from wherry.runner.protocol import Load, Loaded
 from wherry.runner.writer import Sink
+from wherry.store.local import known_digest
 from wherry.weights.gguf_file import open_gguf
 
 _log = logging.getLogger(__name__)
@@ -54,24 +57,33 @@ class Pipeline:
     def __init__(self, order: Load) -> None:
         file = open_gguf(Path(order.path), order.label)
         graph, threads = build_graph(file), thread_count(order.threads)
-        asked = Needs.of(graph, settings.max_parallel()), order.room, order.wishes, order.label
+        draft, notes = open_draft(Path(order.draft_path) if order.draft_path else None, file)
+        needs = Needs.of(graph, settings.max_parallel(), draft)
+        asked = needs, order.room, order.wishes, order.label
         context = place(*asked).limits.context
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
         planner = self._preparers.submit(JobPlanner, file.metadata, graph, context)
-        self._backend, placement = load_graph(graph, *asked, threads)
-        limits = placement.limits
+        self._devices = devices = load_graph(graph, *asked, threads, draft)
+        placement, limits = devices.placement, devices.placement.limits
         try:
             self._planner = planner.result()
             if limits.context != context:
                 self._planner = JobPlanner(file.metadata, graph, limits.context)
+            shelving = _shelving(order, placement)
         except BaseException:
-            self._backend.close()
+            devices.close()
             raise
-        self.loaded = Loaded(
-            threads, chosen_isa().name, placement, [*graph.notes, *placement.notes]
-        )
-        self._engine = EngineThread(partial(Engine.for_graph, self._backend, graph, limits))
+
+        def make_engine() -> Engine:
+            drafter = None
+            if draft and devices.draft and needs.draft_limits:
+                drafter = Drafter(devices.draft, draft, needs.draft_limits, graph.vocabulary_size)
+            return Engine.for_graph(devices.backend, graph, limits, drafter, shelving)
+
+        notes += [*graph.notes, *placement.notes]
+        self.loaded = Loaded(threads, chosen_isa().name, placement, notes)
+        self._engine = EngineThread(make_engine)
 
     def submit(self, job: Job, sink: Sink) -> Ticket:
         """`sink` is called from other threads, and must not block."""
@@ -82,7 +94,7 @@ class Pipeline:
     def close(self) -> None:
         self._preparers.shutdown()
         self._engine.close()
-        self._backend.close()
+        self._devices.close()
 
     def _prepare(self, job: Job, sink: Sink, ticket: Ticket) -> None:
         try:
@@ -91,3 +103,10 @@ class Pipeline:
             if not isinstance(error, WherryError):
                 _log.exception("a request could not be prepared")
             sink(Failed.of(error))
+
+
+def _shelving(order: Load, placement: Placement) -> tuple[Shelf, str] | None:
+    if not (budget := settings.disk_cache_bytes()):
+        return None
+    identity = f"{known_digest(Path(order.path))} {numerics(placement, order.room.cards)}"
+    return Shelf(settings.cache_folder() / "prompts", budget), identity

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO
 
+from wherry import settings
 from wherry.errors import WherryError
 from wherry.logs import log_to_stderr
 from wherry.messages import Event, Failed, is_last
@@ -17,6 +18,7 @@ from wherry.runner.pipeline import Pipeline, Ticket
 from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
+    SECONDS_TO_FINISH,
     Answer,
     Cancel,
     Load,
@@ -52,6 +54,13 @@ class _Runner:
             case Cancel():
                 if ticket := self._tickets.pop(order.id, None):
                     ticket.cancel()
+
+    def finish(self) -> None:
+        """Gives the cache's newest pages a while to reach the disk."""
+        if self._pipeline:
+            closing = threading.Thread(target=self._pipeline.close, daemon=True)
+            closing.start()
+            closing.join(SECONDS_TO_FINISH)
 
     def _load(self, order: Load) -> None:
         # A load makes many objects that last, and collections would only walk over them.
@@ -100,7 +109,9 @@ def main() -> None:
     runner = _Runner(output)
     for order in _orders(sys.stdin.buffer):
         runner.obey(order)
-    # Nothing here needs saving, and a step may be under way that would take long to end.
+    if settings.disk_cache_bytes():
+        runner.finish()
+    # A step may be under way that would take long to end.
     os._exit(0)
 
 

@@ -11,10 +11,13 @@ from msgspec.structs import replace
 
 from wherry import settings
 from wherry.backends.needs import Needs
+from wherry.backends.placement import Room, Wishes
 from wherry.errors import ModelFileError, RequestError
 from wherry.messages import Json, Message, Request
 from wherry.models import build_graph
 from wherry.options import Options, resolve_options
+from wherry.runner.drafts import open_draft
+from wherry.runner.protocol import Load
 from wherry.store.stored import StoredModel
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
@@ -24,23 +27,25 @@ from wherry.weights.gguf_file import open_gguf
 
 
 class _Header(NamedTuple):
-    embeds: bool
+    # What it does if it does not generate: embedding or rerank.
+    encodes: str | None
     jinja: JinjaSource | None
     # Or why the model cannot run. It can still be shown, copied and pushed.
     needs: Needs | str
 
 
 @lru_cache(maxsize=64)
-def _read_header(path: Path, version: int, label: str) -> _Header:
+def _read_header(path: Path, version: int, label: str, draft: Path | None) -> _Header:
     """`version` changes when the file does."""
     file = open_gguf(path, label)
     embeds = "pooling_type" in file.metadata.under(file.architecture)
     try:
         graph = build_graph(file)
-        needs = Needs.of(graph, settings.max_parallel())
-        return _Header(graph.pooling is not None, JinjaSource.of(file.metadata), needs)
+        needs = Needs.of(graph, settings.max_parallel(), open_draft(draft, file)[0])
+        encodes = graph.pooling and ("rerank" if graph.pooling == "rank" else "embedding")
+        return _Header(encodes, JinjaSource.of(file.metadata), needs)
     except ModelFileError as error:
-        return _Header(embeds, None, str(error))
+        return _Header("embedding" if embeds else None, None, str(error))
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Profile:
     renderer: str = ""
     parser: str = ""
     has_adapter: bool = False
+    draft: Path | None = None
 
     @classmethod
     def of(cls, model: StoredModel) -> "Profile":
@@ -70,17 +76,27 @@ class Profile:
             renderer,
             str(model.config.get("parser") or ""),
             bool(model.manifest.of_kind("adapter")),
+            model.draft_path,
         )
 
     @cached_property
     def _header(self) -> _Header:
-        return _read_header(self.weights, self.weights.stat().st_mtime_ns, self.label)
+        return _read_header(self.weights, self.weights.stat().st_mtime_ns, self.label, self.draft)
 
     @property
     def needs(self) -> Needs:
         self.require_runnable()
         assert isinstance(self._header.needs, Needs)
         return self._header.needs
+
+    @property
+    def files(self) -> tuple[str, str | None]:
+        """Models that have the same can share a runner."""
+        return self.weights.name, self.draft.name if self.draft else None
+
+    def order_to_load(self, room: Room, wishes: Wishes, threads: int | None) -> Load:
+        draft = str(self.draft) if self.draft else None
+        return Load(str(self.weights), draft, self.label, room, wishes, threads)
 
     def require_runnable(self) -> None:
         if self.has_adapter:
@@ -93,8 +109,8 @@ class Profile:
 
     @property
     def capabilities(self) -> list[str]:
-        if self._header.embeds:
-            return ["embedding"]
+        if self._header.encodes:
+            return [self._header.encodes]
         try:
             return _capabilities(self._features(self._with_format(Request())))
         except RequestError:  # Raw prompts still work, and others are told what is wrong.
@@ -149,9 +165,16 @@ class Profile:
         return (*system, *(() if request.context else self.messages), *given)
 
     def _unsupported(self, capability: str) -> RequestError:
+        is_reranker = self._header.encodes == "rerank"
+        own = (
+            "a reranker, so use /api/rerank"
+            if is_reranker
+            else "an embedding model, so use /api/embed"
+        )
         # Clients look for "does not support" and the word after it, and try again without.
         thing, remedy = {
-            "completion": ("generate or chat", "it is an embedding model, so use /api/embed"),
+            "completion": ("generate or chat", f"it is {own}"),
+            "rerank": ("reranking", "choose a cross-encoder, such as ms-marco-MiniLM-L6-v2"),
             "embedding": ("embeddings", "choose an embedding model, such as all-minilm"),
         }.get(capability, (capability, "ask without it, or choose a model whose template has it"))
         return RequestError(f"{self.label} does not support {thing}; {remedy}")

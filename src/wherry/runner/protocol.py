@@ -10,12 +10,15 @@ from wherry.messages import Event, Job
 HEADER_BYTES = 4
 # The id under which a load is answered.
 LOAD_ID = 0
+# After its input has closed, for a runner that keeps its cache on disk.
+SECONDS_TO_FINISH = 20
 
 
 class Load(msgspec.Struct, tag=True):
     """The first order, and only the first."""
 
     path: str
+    draft_path: str | None
     label: str
     room: Room
     wishes: Wishes

@@ -54,6 +54,8 @@ class ReplyWriter:
                 truncated_tokens=self._prompt.truncated_tokens,
                 output_tokens=generation.generated,
                 thinking_tokens=self._thinking_tokens,
+                guesses=generation.guesses,
+                accepted_guesses=generation.accepted_guesses,
                 prompt_ns=first - (generation.started_ns or first),
                 output_ns=max(1, time.monotonic_ns() - first),
                 context=self._prompt.tokens + self._shown_tokens() if self._wants_context else [],

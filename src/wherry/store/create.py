@@ -19,6 +19,7 @@ from wherry.store.stored import StoredModel
 from wherry.text.formats import go_stand_in
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource
+from wherry.text.vocabulary import check_same_tokens
 from wherry.units import format_count
 from wherry.weights.gguf_file import GgufFile, open_gguf
 from wherry.weights.recipes import Recipe, quantization_level, recipe_named
@@ -43,6 +44,10 @@ class Blueprint(msgspec.Struct, kw_only=True):
     renderer: str | None = None
     parser: str | None = None
     requires: str | None = None
+    # The small model that guesses: a model's name, or uploaded blobs.
+    draft: str | None = None
+    draft_files: dict[str, str] | None = None
+    draft_quantize: str | None = None
 
     def check(self) -> None:
         """Refuse what can be refused before any long work."""
@@ -50,8 +55,10 @@ class Blueprint(msgspec.Struct, kw_only=True):
             raise RequestError("give one of `from` (a model's name) and `files` (uploaded blobs)")
         if self.template:
             GoTemplate(self.template)
-        if self.quantize:
-            recipe_named(self.quantize)
+        if self.draft and self.draft_files:
+            raise RequestError("give only one of `draft` and `draft_files`")
+        for name in filter(None, (self.quantize, self.draft_quantize)):
+            recipe_named(name)
         self.checked_parameters()
 
     def checked_parameters(self) -> Json:
@@ -66,21 +73,31 @@ def create(
 ) -> None:
     """`notes` go into the model's config."""
     blueprint.check()
-    parent = store.get(ModelName.parse(blueprint.parent)) if blueprint.parent else None
-    draft = _Draft(store, parent, report)
-    recipe = recipe_named(blueprint.quantize) if blueprint.quantize else None
-    if blueprint.files:
-        draft.take_files(blueprint.files, recipe, str(name))
-    elif parent and recipe:
-        draft.take_ggufs({str(parent.name): parent.weights.digest}, recipe)
-    draft.apply(blueprint)
+    model = _assembled(store, blueprint, str(name), report)
+    if blueprint.draft or blueprint.draft_files:
+        small = Blueprint(
+            parent=blueprint.draft, files=blueprint.draft_files, quantize=blueprint.draft_quantize
+        )
+        model.take_draft(_assembled(store, small, "the draft model", report).weights, str(name))
+    model.apply(blueprint)
     for retired in set(blueprint.parameters or ()).intersection(RETIRED):
         report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
     report(Status("writing manifest"))
-    store.save(name, draft.manifest(notes or {}))
+    store.save(name, model.manifest(notes or {}))
 
 
-class _Draft:
+def _assembled(store: Store, blueprint: Blueprint, label: str, report: Report) -> "_Assembly":
+    parent = store.get(ModelName.parse(blueprint.parent)) if blueprint.parent else None
+    model = _Assembly(store, parent, report)
+    recipe = recipe_named(blueprint.quantize) if blueprint.quantize else None
+    if blueprint.files:
+        model.take_files(blueprint.files, recipe, label)
+    elif parent and recipe:
+        model.take_ggufs({str(parent.name): parent.weights.digest}, recipe)
+    return model
+
+
+class _Assembly:
     def __init__(self, store: Store, parent: StoredModel | None, report: Report) -> None:
         self._blobs, self._report = store.blobs, report
         self._config: Json = dict(parent.config) if parent else {}
@@ -89,6 +106,21 @@ class _Draft:
         self._layers = [
             msgspec.structs.replace(x, parent=str(parent.name)) for x in inherited if parent
         ]
+
+    @property
+    def weights(self) -> Layer:
+        if found := [layer for layer in self._layers if layer.kind == "model"]:
+            return found[0]
+        raise ModelFileError("a draft and its model must both have GGUF weights; choose others")
+
+    def take_draft(self, draft: Layer, label: str) -> None:
+        small = open_gguf(self._blobs.path(draft.digest), "the draft model")
+        check_same_tokens(
+            small.metadata, open_gguf(self._blobs.path(self.weights.digest), label).metadata
+        )
+        build_graph(small)
+        self._layers = [layer for layer in self._layers if layer.kind != "draft"]
+        self._layers.append(Layer(LAYER_PREFIX + "draft", draft.digest, draft.size))
 
     def take_files(self, files: dict[str, str], recipe: Recipe | None, label: str) -> None:
         for path in map(PurePosixPath, files):

@@ -48,6 +48,9 @@ def check_runnable(files: dict[str, Path]) -> None:
 
 def known_digest(path: Path) -> str:
     """Remembered for as long as the file is unchanged, since hashing a model takes seconds."""
+    # A store's blob is named by it.
+    if re.fullmatch("sha256-[0-9a-f]{64}", path.name):
+        return path.name.replace("-", ":")
     stat = path.stat()
     identity = (
         f"{path.resolve()!r} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"

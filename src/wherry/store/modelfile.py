@@ -10,9 +10,9 @@ from wherry.errors import RequestError
 from wherry.messages import Json
 from wherry.options import RETIRED, check_option, is_option
 
-_SINGLE = ("template", "system", "renderer", "parser", "requires")
+_SINGLE = ("template", "system", "renderer", "parser", "requires", "draft")
 _KEYWORDS = ("from", "parameter", "message", "license", *_SINGLE)
-_NOT_YET = {"adapter": "adapters", "draft": "draft models"}
+_NOT_YET = {"adapter": "adapters"}
 _ROLES = ("system", "user", "assistant")
 # Blank lines and comments, then a keyword. PARAMETER and MESSAGE have a second word.
 _HEAD = re.compile(

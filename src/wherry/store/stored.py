@@ -48,6 +48,10 @@ class StoredModel:
     def weights_path(self) -> Path:
         return self.blobs.path(self.weights.digest)
 
+    @property
+    def draft_path(self) -> Path | None:
+        return next((self.blobs.path(x.digest) for x in self.manifest.of_kind("draft")), None)
+
     @cached_property
     def config(self) -> Json:
         return self._json(self.manifest.config, Json)

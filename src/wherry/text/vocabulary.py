@@ -97,3 +97,14 @@ class Vocabulary:
         if self.model == "gpt2":
             return b"".join([_BYTE_OF.get(character) or character.encode() for character in text])
         return text.replace(SPACE_MARK, " ").encode()
+
+
+def check_same_tokens(draft: Metadata, model: Metadata) -> None:
+    """Models of one family differ in a few added tokens, which only cost some guesses."""
+    ours, theirs = (file.items("tokenizer.ggml.tokens", str) for file in (draft, model))
+    alike = sum(a == b for a, b in zip(ours, theirs, strict=False))
+    if alike < 0.95 * max(len(ours), len(theirs)):
+        raise ModelFileError(
+            f"{draft.source} has other tokens than {model.source}; choose a small model of the "
+            "same family"
+        )

@@ -101,6 +101,7 @@ def _described(store: Store, body: _Show) -> Json:
     messages = [{"role": m.role, "content": m.content} for m in model.messages]
     fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
         "template": model.template,
+        "draft": str(model.draft_path or ""),
         "system": model.system,
         "license": model.licenses,
         "parameters": model.parameters,

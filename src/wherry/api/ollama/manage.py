@@ -29,7 +29,6 @@ class _Create(Blueprint, kw_only=True):
     name: str = ""
     stream: bool = True
     adapters: Any = None
-    draft_files: Any = None
     # Older clients' spellings.
     quantization: str | None = None
     modelfile: str = ""
@@ -76,9 +75,8 @@ async def blob(exchange: Exchange) -> Response:
 async def create(exchange: Exchange) -> Result:
     body = await exchange.body(_Create)
     name = ModelName.parse(body.model or body.name)
-    if body.adapters or body.draft_files:
-        things = "adapters" if body.adapters else "draft models"
-        raise RequestError(f"{things} are not supported yet; leave them out")
+    if body.adapters:
+        raise RequestError("adapters are not supported yet; leave them out")
     if body.modelfile and not (body.parent or body.files):
         raise RequestError("the field modelfile is retired; give `from` or `files`, or use the CLI")
     body.quantize = body.quantize or body.quantization
@@ -87,12 +85,11 @@ async def create(exchange: Exchange) -> Result:
 
 
 def _create(store: Store, name: ModelName, blueprint: Blueprint, report: Report) -> None:
-    if blueprint.parent:
-        parent = ModelName.parse(blueprint.parent)
+    for source in map(ModelName.parse, filter(None, (blueprint.parent, blueprint.draft))):
         try:
-            store.get(parent)
+            store.get(source)
         except NotFoundError:
-            pull_model(store, parent, report)
+            pull_model(store, source, report)
     create_model(store, name, blueprint, report)
     store.tidy()
 

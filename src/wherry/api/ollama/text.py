@@ -151,5 +151,6 @@ def _summary(target: Target, reply: Reply) -> Json:
         "prompt_eval_duration": finished.prompt_ns,
         "eval_count": finished.output_tokens,
         "eval_duration": finished.output_ns,
+        **present(draft_count=finished.guesses, draft_accepted_count=finished.accepted_guesses),
         **present(prompt_truncated_count=finished.truncated_tokens, warnings=reply.warnings),
     }

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from wherry import machine, settings
 from wherry.backends.batch import Batch
 from wherry.backends.cpu.inputs import float_rows
@@ -11,7 +13,7 @@ from wherry.backends.cpu.team import Team
 from wherry.backends.cpu.weights import load_matrices
 from wherry.graph.ops import Graph, Linear, Tensor
 from wherry.graph.stages import Stage
-from wherry.step import CopyPage, Floats, Limits, Step
+from wherry.step import CopyPage, Floats, Limits, PageEdit, Step
 
 
 def thread_count(wanted: int | None) -> int:
@@ -26,11 +28,12 @@ class CpuBackend:
         threads: int | None = None,
         isa: Isa | None = None,
         stages: Sequence[Stage] = (),
+        team: Team | None = None,
     ) -> None:
         isa, threads = isa or chosen_isa(), thread_count(threads)
         self._graph, self._limits = graph, limits
         self._stages = stages or [Stage(0, graph.ops)]
-        self._team = Team(isa, threads)
+        self._team = team or Team(isa, threads)
         try:
             weights = (op.weight for s in self._stages for op in s.ops if isinstance(op, Linear))
             matrices = load_matrices(weights, isa, self._team)
@@ -49,14 +52,26 @@ class CpuBackend:
     def close(self) -> None:
         self._team.close()
 
-    def begin(self, batch: Batch) -> None:
+    def edit(self, edits: Sequence[PageEdit]) -> None:
         inputs = self._lowered.inputs
-        for edit in batch.step.edits:
+        for edit in edits:
             if isinstance(edit, CopyPage):
                 inputs.groups[edit.group].copy(edit.source, edit.target)
             else:
                 inputs.groups[edit.group].discard(edit.page)
-        inputs.write(batch)
+
+    def page_size(self, group: int) -> int:
+        return int(self._lowered.inputs.groups[group].pages.shape[1])
+
+    def read_page(self, group: int, page: int) -> bytes:
+        return bytes(self._lowered.inputs.groups[group].pages[page].data)
+
+    def write_page(self, group: int, page: int, data: memoryview) -> None:
+        self._lowered.inputs.groups[group].pages[page] = np.frombuffer(data, np.uint8)
+
+    def begin(self, batch: Batch) -> None:
+        self.edit(batch.step.edits)
+        self._lowered.inputs.write(batch)
         self._batch = batch
 
     def run(self, stage: Stage) -> None:

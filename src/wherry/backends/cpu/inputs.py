@@ -60,7 +60,7 @@ class StepInputs:
         # 1 if there are any such rows: work that does not grow with them is skipped without any.
         self.any = {rows: Count() for rows in Rows}
         self.ids, self.positions, self.is_given = (Integers(limits.step_tokens) for _ in range(3))
-        self.zeros = Integers(limits.step_tokens)
+        self.segments, self.zeros = Integers(limits.step_tokens), Integers(limits.step_tokens)
         self.given = Memory(limits.step_tokens * row_stride(self._width))
         self.output_rows = Integers(limits.step_outputs)
         self.spans, self.span_count = Integers(limits.step_tokens * SPAN_FIELDS), Count()
@@ -82,6 +82,7 @@ class StepInputs:
                 float_rows(self.given, self._width)[row : row + count] = chunk.embeddings
         self.ids.fill(batch.ids)
         self.positions.fill(batch.positions)
+        self.segments.fill(batch.segments)
         self.is_given.fill(batch.is_given)
         self.output_rows.fill(batch.outputs)
         self.spans.fill(spans)

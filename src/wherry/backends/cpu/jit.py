@@ -6,15 +6,13 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from wherry.backends.cpu.isa import Isa, Target
 from wherry.backends.cpu.lang import Function, Kernel
-from wherry.disk_cache import cached
-from wherry.version import VERSION
+from wherry.disk_cache import cached, source_digest
 
 _KERNEL_SOURCES = ("backends/cpu/**/*.py", "weights/formats.py", "step.py", "units.py")
 _lock = threading.Lock()
@@ -42,7 +40,8 @@ def compiled(write: Callable[..., Function], isa: Isa, *details: object) -> Code
     with _lock:
         if key not in _linked:
             # Writing a kernel out takes longer than loading its code, so its source stands for it.
-            identity = (write.__module__, write.__name__, isa, details, _toolchain())
+            toolchain = llvm.llvm_version_info, source_digest(_KERNEL_SOURCES)
+            identity = (write.__module__, write.__name__, isa, details, toolchain)
             symbol = f"kernel_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
             stored = cached(
                 "kernels", symbol, lambda: _compile(write(isa, *details), symbol, isa.target)
@@ -55,15 +54,6 @@ def assembly(function: Function, target: Target) -> str:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return str(_machine(target).emit_assembly(_optimized(function.text(function.name), target)))
-
-
-@cache
-def _toolchain() -> str:
-    """All that decides a kernel's code, but for its arguments."""
-    package = Path(__file__).parents[2]
-    sources = sorted(path for part in _KERNEL_SOURCES for path in package.glob(part))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return f"{VERSION} {llvm.llvm_version_info} {digest}"
 
 
 def _compile(function: Function, symbol: str, target: Target) -> bytes:

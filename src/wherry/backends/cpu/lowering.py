@@ -83,7 +83,7 @@ class Lowering:
                     self._code(embed, op.table.format, width),
                     table=self._tables[-1].ctypes.data,
                     ids={"token": inputs.ids, "position": inputs.positions}.get(
-                        op.by, inputs.zeros
+                        op.by, inputs.segments
                     ),
                     is_given=inputs.is_given if op.by == "token" else inputs.zeros,
                     given=inputs.given,

@@ -48,9 +48,12 @@ class Arena:
         places = ranks[numbers] * np.int32(self._units[group])
         return np.int32(self._end - self._units[group]) - places if group else places
 
+    def page_bytes(self, group: int) -> int:
+        return self._units[group] * PAGE_UNIT
+
     def page(self, group: int, page: int) -> torch.Tensor:
         start = int(self.places(group, [page])[0]) * PAGE_UNIT
-        return self.memory[start : start + self._units[group] * PAGE_UNIT]
+        return self.memory[start : start + self.page_bytes(group)]
 
     def apply(self, edit: PageEdit) -> None:
         group, ranks, order = edit.group, self._ranks[edit.group], self._pages[edit.group]

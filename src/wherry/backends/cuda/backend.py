@@ -4,6 +4,7 @@ import gc
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from wherry.backends.batch import Batch, check_tokens
@@ -14,7 +15,7 @@ from wherry.backends.cuda.lowering import Lowering
 from wherry.backends.cuda.shortlists import Shortlister
 from wherry.graph.ops import Graph, Rows, Tensor
 from wherry.graph.stages import Stage
-from wherry.step import Floats, Limits, Outputs, Step
+from wherry.step import Floats, Limits, Outputs, PageEdit, Step
 from wherry.units import power_of_two
 
 # A recording takes some of the card's memory.
@@ -70,11 +71,28 @@ class CudaBackend:
             del self._lowered
             self._device.release_spare_memory()
 
+    def edit(self, edits: Sequence[PageEdit]) -> None:
+        with self._device.in_use():
+            for edit in edits:
+                # It may move pages.
+                self._foreseen = None
+                self._lowered.arena.apply(edit)
+
+    def page_size(self, group: int) -> int:
+        return self._lowered.arena.page_bytes(group)
+
+    def read_page(self, group: int, page: int) -> bytes:
+        with self._device.in_use():
+            return self._lowered.arena.page(group, page).cpu().numpy().tobytes()
+
+    def write_page(self, group: int, page: int, data: memoryview) -> None:
+        with self._device.in_use():
+            self._lowered.arena.page(group, page).copy_(torch.tensor(np.frombuffer(data, np.int8)))
+
     def begin(self, batch: Batch) -> None:
         lowered = self._lowered
+        self.edit(batch.step.edits)
         with self._device.in_use():
-            for edit in batch.step.edits:
-                lowered.arena.apply(edit)
             self._batch, self._shape = batch, lowered.inputs.fill(batch, lowered.arena)
             for row, chunk in batch.chunks():
                 if chunk.embeddings is not None:

@@ -40,7 +40,9 @@ class StepInputs:
         self._groups, self._span_tokens = groups, span_tokens
         most_spans = limits.sequences, limits.sequences + limits.step_tokens // span_tokens[1]
         sizes: dict[Hashable, int] = dict.fromkeys(Rows, 1) | {"outputs": limits.step_outputs}
-        sizes |= dict.fromkeys(("ids", "positions", "is_given", "slots"), limits.step_tokens)
+        sizes |= dict.fromkeys(
+            ("ids", "positions", "segments", "is_given", "slots"), limits.step_tokens
+        )
         for group in range(groups):
             sizes["pages", group] = limits.step_tokens
             for kind, count in enumerate(most_spans):
@@ -68,6 +70,7 @@ class StepInputs:
             self._put(rows, [batch.count(rows)])
         self.set_ids(batch.ids)
         self._put("positions", batch.positions)
+        self._put("segments", batch.segments)
         self._put("is_given", batch.is_given)
         self._put("outputs", batch.outputs)
         chunks = batch.step.chunks

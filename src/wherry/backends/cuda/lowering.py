@@ -40,7 +40,6 @@ class Lowering:
         )
         self.buffers = Buffers(fused, limits, self._place)
         self.given = torch.empty((self._capacity, graph.ops[0].out.width), device=self._place)
-        self._zeros = torch.zeros(self._capacity, dtype=torch.int32, device=self._place)
         self._in_order = torch.arange(self._capacity, dtype=torch.int32, device=self._place)
         self.arena = Arena(graph.cache_groups, layout.sizes, limits, self._place)
         self._attention = AttentionLowering(graph, layout, limits, device, self.inputs, self.arena)
@@ -155,7 +154,6 @@ class Lowering:
 
     def _embed(self, op: ops.Embed) -> _Launcher:
         matrix = self._uploader.matrix((op.table,))
-        sources = {"token": self.inputs["ids"], "position": self.inputs["positions"]}
         return self._each_row(
             look_up,
             Rows.TOKENS,
@@ -163,7 +161,7 @@ class Lowering:
             out=self.buffers.written(op.out),
             matrix=matrix.arrays,
             row_scales=matrix.row_scales,
-            ids=sources.get(op.by, self._zeros),
+            ids=self.inputs["ids" if op.by == "token" else f"{op.by}s"],
             is_given=self.inputs["is_given"],
             given=(self.given, self.given.shape[1]),
             rows=matrix.rows,

@@ -50,6 +50,10 @@ def silu(isa: Isa, x: Value) -> Value:
     return x / (exp(isa, -x) + 1)
 
 
+def tanh(isa: Isa, x: Value) -> Value:
+    return 1 - x.like(2) / (exp(isa, x + x) + 1)
+
+
 def gelu(isa: Isa, x: Value) -> Value:
     t = x.like(1) / (x.max(-x) * (_ERFC_SLOPE / math.sqrt(2)) + 1)
     tail = _polynomial(isa, t, _ERFC_TERMS) * t * exp(isa, x * x * -0.5) * 0.5

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.elementary import cos_and_sin, gelu, silu, sqrt
+from wherry.backends.cpu.kernels.elementary import cos_and_sin, gelu, silu, sqrt, tanh
 from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value
 from wherry.units import round_up
 
@@ -46,7 +46,7 @@ def activation(isa: Isa, width: int, kind: str, is_gated: bool) -> Kernel:
     for row in k.items():
         for at, lanes in k.strips(width, isa.lanes):
             place = row * row_stride(width) + at * 4
-            value = {"silu": silu, "gelu": gelu}[kind](isa, x.load(F32[lanes], place))
+            value = {"silu": silu, "gelu": gelu, "tanh": tanh}[kind](isa, x.load(F32[lanes], place))
             out.store(value * times.load(F32[lanes], place) if is_gated else value, place)
     return k
 

@@ -9,8 +9,8 @@ STRIP = tl.constexpr(packing.STRIP)
 NARROWING = tl.constexpr(packing.NARROWING)
 # Lower than any score. Infinity would give NaN where two of them are subtracted.
 HIDDEN = tl.constexpr(-1e30)
-ACTIVATIONS = (None, "silu", "gelu")
-_SILU = tl.constexpr(ACTIVATIONS.index("silu"))
+ACTIVATIONS = (None, "silu", "gelu", "tanh")
+_SILU, _GELU = (tl.constexpr(ACTIVATIONS.index(kind)) for kind in ("silu", "gelu"))
 
 
 @triton.jit
@@ -61,7 +61,14 @@ def inverse_rms(x: tl.tensor, size: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
 @triton.jit
 def activated(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
     if kind == _SILU:
-        gate = tl.sigmoid(tl.maximum(x, -80.0))
+        y = x * sigmoid(x)
+    elif kind == _GELU:
+        y = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
     else:
-        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    return x * gate
+        y = 2 * sigmoid(2 * x) - 1
+    return y
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.maximum(x, -80.0))

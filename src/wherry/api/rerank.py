@@ -1,0 +1,52 @@
+"""/api/rerank and /v1/rerank, in the shape that Cohere's and Jina's clients use."""
+
+import math
+from typing import Annotated
+
+import msgspec
+
+from wherry.api.asking import Target
+from wherry.api.exchange import Exchange
+from wherry.api.ollama.wire import RunBody, present
+from wherry.errors import RequestError
+from wherry.messages import Json
+
+
+class _Document(msgspec.Struct):
+    text: str
+
+
+class _Rerank(RunBody, kw_only=True):
+    query: str = ""
+    documents: list[str | _Document] = msgspec.field(default_factory=list)
+    top_n: Annotated[int, msgspec.Meta(ge=0)] = 0
+    return_documents: bool = True
+    truncate: bool = True
+
+
+async def rerank(exchange: Exchange) -> Json:
+    body = await exchange.body(_Rerank)
+    if not body.query:
+        raise RequestError("query is empty; give the text to rank the documents by")
+    texts = [item if isinstance(item, str) else item.text for item in body.documents]
+    target = await Target.named(exchange, body.model, body.options, body.keep_alive)
+    found = await target.embed(texts, body.truncate, body.query)
+    # A model with two classes gives a score for "no" and one for "yes".
+    logits = [scores[-1] - sum(scores[:-1]) for scores in found.vectors]
+    results = [
+        {
+            "index": index,
+            "relevance_score": (1 + math.tanh(logits[index] / 2)) / 2,
+            "logit": logits[index],
+            **({"document": {"text": texts[index]}} if body.return_documents else {}),
+        }
+        for index in sorted(range(len(texts)), key=lambda index: -logits[index])
+    ]
+    return {
+        "model": body.model,
+        "results": results[: body.top_n or None],
+        "usage": {"prompt_tokens": found.prompt_tokens, "total_tokens": found.prompt_tokens},
+        "total_duration": target.total_ns,
+        "load_duration": target.load_ns,
+        **present(prompt_truncated_count=found.truncated_tokens, warnings=found.warnings),
+    }

@@ -1,0 +1,107 @@
+"""Decides how many guesses each step checks: as many as raise the tokens expected in a second."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from wherry.engine.drafter import Drafter
+from wherry.engine.guessing import Guess, Recall
+from wherry.engine.scheduler import Plan, Scheduler
+from wherry.engine.sequence import Sequence
+
+# A recalled guess that is this likely is not worth a draft model's time.
+_SURE = 0.7
+# A guess's chance must lie this far from breaking even towards certainty, since it is an estimate.
+_MARGIN = 0.2
+# Until there are measurements: how many tokens take as long to compute as the weights to read.
+_USUAL_BALANCE = 4.0
+_LEAST_LEARNING = 0.15
+
+
+class StepTime:
+    """A step takes the time to read the weights or the time to compute, whichever is longer.
+
+    The two are joined smoothly, by their cubes. Each measurement corrects the one that it is about.
+    """
+
+    def __init__(self) -> None:
+        self._reading, self._per_cost = _USUAL_BALANCE, 1.0
+        self._steps = 0
+
+    def of(self, cost: float) -> float:
+        return math.cbrt(self._reading**3 + (cost * self._per_cost) ** 3)
+
+    def record(self, cost: float, seconds: float) -> None:
+        ratio, computing = seconds / self.of(cost), (cost * self._per_cost / self.of(cost)) ** 3
+        self._steps += 1
+        rate = max(_LEAST_LEARNING, min(1, 8 / self._steps))
+        shares = (1, 1) if self._steps == 1 else (rate * (1 - computing), rate * computing)
+        self._reading *= ratio ** shares[0]
+        self._per_cost *= ratio ** shares[1]
+
+
+class Speculator:
+    def __init__(self, scheduler: Scheduler, drafter: Drafter | None = None) -> None:
+        self._scheduler, self._drafter = scheduler, drafter
+        self._recalls: dict[Sequence, Recall] = {}
+        self._step_time = StepTime()
+
+    def guess(self) -> dict[Sequence, list[int]]:
+        """None while a prompt is being read, since its tokens are a surer use of a step."""
+        running = self._scheduler.running
+        guessing = [sequence for sequence in running if sequence.most_guesses]
+        is_quiet = all(sequence.is_answering for sequence in running)
+        self._recalls = {
+            s: r for s in guessing if (r := self._recalls.get(s)) and r.tokens is s.tokens
+        }
+        offers: dict[Sequence, Iterator[Guess]] = {}
+        unsure = []
+        for sequence in guessing if is_quiet else ():
+            if sequence not in self._recalls:
+                self._recalls[sequence] = Recall(sequence.tokens)
+            first = list(islice(recalled := self._recalls[sequence].guesses(), 1))
+            offers[sequence] = chain(first, recalled)
+            if not first or first[0].chance < _SURE:
+                unsure.append(sequence)
+        cost = sum(map(self._scheduler.token_cost, running))
+        if self._drafter and running:
+            least = self._least_chance(len(running), cost, cost / len(running))
+            drafts = self._drafter.draft(guessing, unsure, least, self._step_time.of(cost))
+            offers |= {sequence: iter(guesses) for sequence, guesses in drafts.items()}
+        return self._choose(offers, cost)
+
+    def record(self, plan: Plan, seconds: float) -> None:
+        self._step_time.record(plan.cost, seconds)
+
+    def _choose(
+        self, offers: dict[Sequence, Iterator[Guess]], cost: float
+    ) -> dict[Sequence, list[int]]:
+        chosen: dict[Sequence, list[int]] = {}
+        # For each sequence, the chance that its next guess is accepted, negated.
+        heap: list[tuple[float, int, int, Sequence]] = []
+
+        def offer_next(order: int, sequence: Sequence, reached: float) -> None:
+            has_room = len(chosen.get(sequence, ())) < sequence.most_guesses
+            if has_room and (guess := next(offers[sequence], None)):
+                heapq.heappush(heap, (-reached * guess.chance, order, guess.token, sequence))
+
+        for order, sequence in enumerate(offers):
+            offer_next(order, sequence, 1.0)
+        expected = float(len(self._scheduler.running))
+        for _ in range(self._scheduler.room_for_guesses):
+            if not heap:
+                break
+            negated, order, token, sequence = heapq.heappop(heap)
+            more = self._scheduler.token_cost(sequence)
+            if -negated < self._least_chance(expected, cost, more):
+                break
+            chosen.setdefault(sequence, []).append(token)
+            expected, cost = expected - negated, cost + more
+            offer_next(order, sequence, -negated)
+        return chosen
+
+    def _least_chance(self, expected: float, cost: float, more: float) -> float:
+        """That makes one more guess pay, in a step which is expected to give that many tokens."""
+        longer = self._step_time.of(cost + more) / self._step_time.of(cost) - 1
+        return _MARGIN + (1 - _MARGIN) * longer * expected

@@ -1,0 +1,21 @@
+"""Opens the small model that guesses for a large one."""
+
+from pathlib import Path
+
+from wherry.errors import ModelFileError
+from wherry.graph.ops import Graph
+from wherry.models import build_graph
+from wherry.text.vocabulary import check_same_tokens
+from wherry.weights.gguf_file import GgufFile, open_gguf
+
+
+def open_draft(path: Path | None, model: GgufFile) -> tuple[Graph | None, list[str]]:
+    """One that cannot be used gives a note instead, since the model answers the same without it."""
+    if path is None:
+        return None, []
+    try:
+        file = open_gguf(path, "its draft model")
+        check_same_tokens(file.metadata, model.metadata)
+        return build_graph(file), []
+    except ModelFileError as error:
+        return None, [f"guesses come from the prompt alone, since {error}"]

@@ -1,0 +1,93 @@
+"""A back end with an exact oracle, and no arithmetic."""
+
+import json
+
+import numpy as np
+
+from wherry.engine.cache import Cache
+from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
+from wherry.step import (
+    PAGE_TOKENS,
+    CacheGroup,
+    CopyPage,
+    FullHistory,
+    Limits,
+    RecurrentState,
+    SlidingWindow,
+)
+
+WINDOW = 21
+FULL, SLIDING, RECURRENT = (
+    CacheGroup(FullHistory(), 100),
+    CacheGroup(SlidingWindow(WINDOW), 70),
+    CacheGroup(RecurrentState(), 30),
+)
+
+
+def summary(retention, tokens):
+    seen = tokens[-WINDOW:] if isinstance(retention, SlidingWindow) else tokens
+    return hash(tuple(seen))
+
+
+class ToyBackend:
+    """Its pages hold the tokens themselves, and its output sums up what it finds there."""
+
+    def __init__(self, groups):
+        self.groups, self.pages = groups, {}
+
+    def edit(self, edits):
+        for edit in edits:
+            if isinstance(edit, CopyPage):
+                self.pages[edit.group, edit.target] = dict(self.pages[edit.group, edit.source])
+            else:
+                self.pages.pop(tuple(edit), None)
+
+    def submit(self, step):
+        self.edit(step.edits)
+        rows = []
+        for chunk in step.chunks:
+            found = list(zip(*(self._run(n, chunk) for n in range(len(self.groups))), strict=True))
+            rows += found[len(found) - chunk.outputs :]
+        self.rows = np.array(rows)
+
+    def read_page(self, group, page):
+        return json.dumps(list(self.pages[group, page].items())).encode()
+
+    def write_page(self, group, page, data):
+        self.pages[group, page] = dict(json.loads(bytes(data)))
+
+    def _run(self, group, chunk):
+        """A sum for each of the chunk's last tokens."""
+        ends = range(chunk.start + 1, chunk.start + len(chunk.tokens) + 1)[-max(1, chunk.outputs) :]
+        retention, (first, pages) = self.groups[group].retention, chunk.tables[group]
+        if isinstance(retention, RecurrentState):
+            page = self.pages.setdefault((group, pages[0]), {})
+            page["past"] = [*(page["past"] if chunk.start else ()), *chunk.tokens]
+            return [summary(retention, page["past"][:end]) for end in ends]
+
+        def page(index):
+            assert index // PAGE_TOKENS >= first
+            return self.pages.setdefault((group, pages[index // PAGE_TOKENS - first]), {})
+
+        for index, token in enumerate(chunk.tokens, chunk.start):
+            page(index)[index % PAGE_TOKENS] = token
+        start = max(0, chunk.start - WINDOW + 1) if isinstance(retention, SlidingWindow) else 0
+        seen = [page(index)[index % PAGE_TOKENS] for index in range(start, ends[-1])]
+        return [summary(retention, seen[: end - start]) for end in ends]
+
+    def collect(self):
+        return self.rows
+
+    def close(self):
+        self.pages.clear()
+
+
+class AsynchronousToy(ToyBackend):
+    def foresee(self, step):
+        assert not step.edits
+
+
+def toy_engine(step_tokens=64):
+    limits = Limits(step_tokens, 40, 8, 4000, 10**6)
+    return Engine(ToyBackend([FULL]), Scheduler(Cache([FULL], limits), limits, 0.0))
