@@ -6,6 +6,7 @@ from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import random_checkpoint
 from support.ggufs import random_llama
+from support.quantized import modelopt_nvfp4, quantized_checkpoint
 from support.registry import TOKEN, FileHost, Hub
 from support.server import Server, digest
 
@@ -92,3 +93,16 @@ def test_an_unknown_family_is_refused_before_its_weights_are_fetched(hub, server
     sent = hub.files.sent
     assert "'mamba'" in server.refusal("/api/pull", model="hf.co/crew/odd", stream=False)
     assert hub.files.sent - sent < 100
+
+
+def test_a_quantized_checkpoint_keeps_its_width_or_is_refused_early(hub, server, tmp_path):
+    quantized_checkpoint(tmp_path, {"quantization": {"quant_algo": "NVFP4"}}, modelopt_nvfp4)
+    files = hub.repositories["crew/narrow"] = contents(tmp_path)
+    awq = b'{"quantization": {"quant_algo": "W4A16_AWQ"}}'
+    hub.repositories["crew/awq"] = files | {"hf_quant_config.json": awq}
+    sent = hub.files.sent
+    assert "W4A16_AWQ" in server.refusal("/api/pull", model="hf.co/crew/awq", stream=False)
+    again = server.refusal("/api/pull", model="hf.co/crew/narrow:q8_0", stream=False)
+    assert "already NVFP4" in again
+    assert hub.files.sent - sent < 3000
+    assert pull(server, "hf.co/crew/narrow")["details"]["quantization_level"] == "NVFP4"

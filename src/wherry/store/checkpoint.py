@@ -5,12 +5,17 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from wherry.errors import ModelFileError
+from wherry.store.quantization_config import Quantization, declared_quantization
 from wherry.weights.metadata import Metadata
 from wherry.weights.safetensors_file import open_safetensors
+from wherry.weights.scaled import is_activation_scale, join_scales
 from wherry.weights.tensor import Weight
 
+# These tell whether the weights are worth downloading.
+CONFIG_FILES = ("config.json", "hf_quant_config.json")
 _SMALL_FILES = (
-    *("config.json", "generation_config.json", "1_Pooling/config.json", "modules.json"),
+    *CONFIG_FILES,
+    *("generation_config.json", "1_Pooling/config.json", "modules.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
@@ -50,7 +55,23 @@ class Checkpoint:
     def optional_json(self, name: str) -> Metadata:
         return self.json(name) if name in self else Metadata({}, self.label)
 
+    def quantization(self) -> Quantization:
+        config, modelopt_file = CONFIG_FILES
+        return declared_quantization(self.json(config), self.optional_json(modelopt_file))
+
     def weights(self) -> dict[str, Weight]:
+        """A quantized matrix is one `NAME.weight`, which `NAME.scale` multiplies if it is there."""
+        needed = {name: t for name, t in self._tensors().items() if not is_activation_scale(name)}
+        quantization = self.quantization()
+        return (
+            join_scales(needed, quantization.tiles, self.label) if quantization.formats else needed
+        )
+
+    def activation_scales(self) -> list[str]:
+        """The tensors that `weights` leaves out."""
+        return list(filter(is_activation_scale, self._tensors()))
+
+    def _tensors(self) -> dict[str, Weight]:
         shards = (
             n for n in checkpoint_files(self._files) if PurePosixPath(n).suffix == ".safetensors"
         )

@@ -13,20 +13,23 @@ from wherry.weights.formats import F32
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.metadata import Metadata
-from wherry.weights.recipes import RECIPES, Recipe, quantization_level
+from wherry.weights.recipes import RECIPES, Recipe, quantization_level, recipe_as_quantized
 from wherry.weights.tensor import Weight
 
 _QUANTIZATION_VERSION = 2
 
 
-def check_config(checkpoint: Checkpoint) -> tuple[Family, Translation]:
+def check_config(
+    checkpoint: Checkpoint, recipe: Recipe | None = None
+) -> tuple[Family, Translation]:
     """All that can be refused before the weights are downloaded."""
     config = checkpoint.json("config.json")
     family = checkpoint_family(config)
-    if "quantization_config" in config:
-        raise ModelFileError(
-            f"{checkpoint.label} is already quantized in a way that wherry cannot read; "
-            "use the unquantized checkpoint, or a GGUF file"
+    formats = checkpoint.quantization().formats
+    if recipe and formats - {recipe.usual}:
+        raise RequestError(
+            f"{checkpoint.label} is already {' and '.join(sorted(f.name for f in formats))}, and "
+            f"is kept so; leave out {recipe.name}, or start from the unquantized checkpoint"
         )
     pooling = checkpoint.optional_json("1_Pooling/config.json")
     return family, family.translate(Metadata({**pooling.values, **config.values}, config.source))
@@ -36,10 +39,11 @@ def convert_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
 ) -> None:
     """With no recipe, the weights keep their own precision."""
-    family, translation = check_config(checkpoint)
+    family, translation = check_config(checkpoint, recipe)
     weights = _renamed(checkpoint, family)
     if checkpoint.json("config.json").flag("tie_word_embeddings", False):
         weights.pop("output.weight", None)
+        weights.pop("output.scale", None)
     for name, floats in translation.extra_tensors.items():
         weights[name] = Weight(name, F32, floats.shape, floats.tobytes())
     values: dict[str, object] = {"general.architecture": family.architecture}
@@ -47,6 +51,9 @@ def convert_checkpoint(
     # A missing shard or a config.json of another model shows here, before anything is written.
     graph = build_graph(GgufFile(Metadata(values, checkpoint.label), {}, weights))
     values |= tokenizer_keys(checkpoint, graph.vocabulary_size)
+    if unused := checkpoint.activation_scales():
+        report(Status(f"leaving out {len(unused)} activation and cache scales for other engines"))
+    recipe = recipe_as_quantized(weights) or recipe
     recipe = recipe or RECIPES[max(weights.values(), key=lambda weight: weight.size).format.name]
     outputs = [_reordered(output, translation) for output in _by_recipe(weights, recipe, values)]
     write_gguf(out, values, {}, outputs, _progress(f"converting to {recipe.name}", report))
@@ -93,7 +100,9 @@ def _by_recipe(
 
 def _reordered(output: Output, translation: Translation) -> Output:
     source, order = output.source, translation.row_orders.get(output.name.split(".")[-2])
-    if order is None or len(source.shape) > 1:
+    if order is None or output.name.endswith(".scale"):
+        return output
+    if len(source.shape) > 1:
         return output._replace(row_order=order)
     # A bias follows its matrix's rows, but is one row itself.
     bias = Weight(source.name, F32, source.shape, source.floats()[order].tobytes())

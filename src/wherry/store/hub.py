@@ -15,7 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.messages import Json
 from wherry.store.blobs import digest_of_bytes
-from wherry.store.checkpoint import Checkpoint, checkpoint_files
+from wherry.store.checkpoint import CONFIG_FILES, Checkpoint, checkpoint_files
 from wherry.store.convert import check_config
 from wherry.store.create import Blueprint, create
 from wherry.store.download import TransientError, download
@@ -44,10 +44,14 @@ def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
             return
     files: dict[str, str] = {}
     with http_client(name.host) as client:
-        for path in wanted:
+        for path in filter(wanted.__contains__, CONFIG_FILES):
             files[path] = _fetch(store, client, repository, listing[path], report)
-            if path == "config.json":
-                check_config(Checkpoint({path: store.blobs.path(files[path])}, str(name)))
+        if quantize:
+            configs = {path: store.blobs.path(digest) for path, digest in files.items()}
+            quantize = _checked_quantization(Checkpoint(configs, str(name)), name, quantize)
+        for path in wanted:
+            if path not in files:
+                files[path] = _fetch(store, client, repository, listing[path], report)
     extras = {
         key: store.blobs.path(files[key]).read_text("utf-8") for key in _EXTRAS if key in files
     }
@@ -84,7 +88,7 @@ def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
     for path in sorted(paths):
         if _PART.search(path) and "mmproj" not in path.lower():
             ggufs[_PART.sub("", path)].append(path)
-    is_default = name.tag.lower() == "latest"
+    is_default = _is_default(name)
     for tag in _PREFERRED if is_default else [_PART.sub("", name.tag)]:
         ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
         if stems := list(filter(ending.search, ggufs)):
@@ -99,6 +103,16 @@ def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
         raise RequestError(f"{name} holds neither GGUF nor safetensors weights; choose another")
     tags = ", ".join(re.split(r"[-./]", stem)[-1] for stem in ggufs)
     raise NotFoundError(f"{name} not found; end the name with a colon and one of {tags}")
+
+
+def _is_default(name: ModelName) -> bool:
+    return name.tag.lower() == "latest"
+
+
+def _checked_quantization(checkpoint: Checkpoint, name: ModelName, quantize: str) -> str | None:
+    """The default is for floats: a checkpoint that is already quantized keeps its width."""
+    check_config(checkpoint, None if _is_default(name) else RECIPES[quantize])
+    return None if checkpoint.quantization().formats else quantize
 
 
 def _fetch(

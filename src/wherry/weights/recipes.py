@@ -1,15 +1,34 @@
 """Named quantizations: which format each tensor of a model gets."""
 
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from wherry.errors import RequestError
-from wherry.weights.formats import BF16, F16, F32, FP8, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
+from wherry.weights.formats import (
+    BF16,
+    F16,
+    F32,
+    FP8,
+    MXFP4,
+    NVFP4,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    Format,
+)
 from wherry.weights.gguf_file import GgufFile
+from wherry.weights.tensor import Weight
 
 # For rows that are not a whole number of blocks.
 _FALLBACKS: dict[Format, Format] = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
+# The formats in which checkpoints come quantized, and their values of `general.file_type`.
+_IMPORTED: dict[Format, int] = {FP8: FP8.type_id, MXFP4: 38, NVFP4: 39}
 _SMALL_TABLES = ("position_embd.weight", "token_types.weight")
 
 
@@ -18,11 +37,15 @@ class Recipe(NamedTuple):
     # The value of `general.file_type`.
     file_type: int
     usual: Format
+    # Matrices whose format is settled, by name.
+    kept: Mapping[str, Format] = MappingProxyType({})
 
     def format_for(self, name: str, shape: tuple[int, ...], names: Collection[str]) -> Format:
         """`names` are all of the model's tensors."""
         if len(shape) < 2 or name in _SMALL_TABLES:
             return F32
+        if name in self.kept:
+            return self.kept[name]
         wanted = self._preferred(name, names) if self.usual is Q4_K else self.usual
         choices = (wanted, _FALLBACKS.get(wanted, F16), F16)
         return next(format for format in choices if shape[-1] % format.block == 0)
@@ -60,6 +83,18 @@ def recipe_named(name: str) -> Recipe:
     if recipe := RECIPES.get({"Q4_K": "Q4_K_M", "FP16": "F16"}.get(name.upper(), name.upper())):
         return recipe
     raise RequestError(f"wherry cannot quantize to {name!r}; choose one of {', '.join(RECIPES)}")
+
+
+def recipe_as_quantized(weights: Mapping[str, Weight]) -> Recipe | None:
+    """Keeps every matrix as it is, under the name of the main format. None if all are floats."""
+    sizes: Counter[Format] = Counter()
+    for weight in weights.values():
+        if weight.format in _IMPORTED:
+            sizes[weight.format] += weight.rows * weight.columns
+    if not sizes:
+        return None
+    [(main, _)] = sizes.most_common(1)
+    return Recipe(main.name, _IMPORTED[main], main, {n: w.format for n, w in weights.items()})
 
 
 def quantization_level(file: GgufFile) -> str:

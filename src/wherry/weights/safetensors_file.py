@@ -10,7 +10,9 @@ from wherry.errors import ModelFileError
 from wherry.weights.formats import BF16, F16, F32, Format
 from wherry.weights.tensor import Weight
 
-_FORMATS: dict[str, Format] = {"F32": F32, "F16": F16, "BF16": BF16}
+# The parts of quantized matrices, which mean nothing until they are joined.
+U8, F8_E4M3, F8_E8M0 = (Format(name, -1, 1, 1) for name in ("U8", "F8_E4M3", "F8_E8M0"))
+_FORMATS = {format.name: format for format in (F32, F16, BF16, U8, F8_E4M3, F8_E8M0)}
 
 
 def open_safetensors(path: Path, label: str) -> dict[str, Weight]:
