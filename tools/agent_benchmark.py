@@ -94,7 +94,9 @@ def conversations(server: Server, round: int) -> float:
     return time.perf_counter() - start
 
 
-def seconds_a_token(server: Server, text: str, options: Json, round: int, **fields: object) -> float:
+def seconds_a_token(
+    server: Server, text: str, options: Json, round: int, **fields: object
+) -> float:
     reply = server.chat([_user(text)], options | {"seed": round}, **fields)
     return float(reply["eval_duration"] / 1e9 / (reply["eval_count"] - 1))
 
@@ -102,7 +104,9 @@ def seconds_a_token(server: Server, text: str, options: Json, round: int, **fiel
 def _cases(servers: list[Server]) -> dict[str, list[Callable[[int], float]]]:
     """In each, the first is ours and the second is what it is compared with."""
     ours, off = partial(seconds_a_token, servers[0]), {"draft_num_predict": 0}
-    rewrite = f"```python\n{_FILE}```\nRename the variable `scores` to `results`. Give the whole file."
+    rewrite = (
+        f"```python\n{_FILE}```\nRename the variable `scores` to `results`. Give the whole file."
+    )
     story = "Write a long story about a ferryman."
     free, short = {"temperature": 1, "repeat_penalty": 1.1, "num_predict": 96}, {"num_predict": 96}
     person = "Describe Mozart as JSON on one line, with name, born, and a list of 30 works."
@@ -128,7 +132,10 @@ def main() -> None:
         rounds = [[run(n) for run in _cases(servers)[name]] for n in range(given.rounds)]
         seconds = ", ".join(f"{statistics.median(each):.4g}" for each in zip(*rounds, strict=True))
         ratios = sorted(round(each[-1] / each[0], 3) for each in rounds)
-        print(f"{name}: {seconds} s; {statistics.median(ratios):.3f} times as fast, of {ratios}", flush=True)
+        print(
+            f"{name}: {seconds} s; {statistics.median(ratios):.3f} times as fast, of {ratios}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

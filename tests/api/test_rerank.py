@@ -34,7 +34,9 @@ def test_scores_agree_with_transformers(server, reranker, ms_marco_folder, route
     ).tolist()
     for found in reply["results"]:
         assert found["logit"] == pytest.approx(wanted[found["index"]].item(), abs=0.02)
-        assert found["relevance_score"] == pytest.approx(wanted[found["index"]].sigmoid().item(), abs=1e-3)
+        assert found["relevance_score"] == pytest.approx(
+            wanted[found["index"]].sigmoid().item(), abs=1e-3
+        )
         assert found["document"] == {"text": DOCUMENTS[found["index"]]}
     assert reply["usage"]["total_tokens"] == pairs.attention_mask.sum()
     assert "tokens were cut" in reply["warnings"][0]

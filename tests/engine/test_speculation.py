@@ -52,7 +52,7 @@ def test_guesses_give_way_as_the_load_grows_unless_tokens_are_cheap():
     def wasted(count, balance):
         return run([script(n) for n in range(count)], 200, balance)[1] / count / 200 - 1
 
-    assert wasted(8, 4) < 0.02 < wasted(1, 4) and wasted(8, 100) > wasted(1, 4)
+    assert 2 * wasted(8, 4) < wasted(1, 4) < wasted(8, 100)
 
 
 def test_a_run_of_repeats_is_guessed_beyond_its_own_length():
@@ -63,7 +63,7 @@ def test_a_run_of_repeats_is_guessed_beyond_its_own_length():
 @pytest.mark.parametrize(("reading", "per_token"), [(0.035, 0.012), (0.002, 0.00003)])
 def test_the_time_of_a_step_is_learned(reading, per_token):
     learned = StepTime()
-    for tokens in [192, 192, 40] + [1] * 10 + [192] + [1, 9] * 10:
+    for tokens in [192, 192, 40] + [1] * 10 + [192, 1, 9] * 5:
         learned.record(tokens, (reading**3 + (tokens * per_token) ** 3) ** (1 / 3))
     assert learned.of(1) == pytest.approx(reading, rel=0.25)
     assert learned.of(192) == pytest.approx(192 * per_token, rel=0.25)
