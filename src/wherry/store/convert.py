@@ -43,9 +43,9 @@ def convert_checkpoint(
     weights = _renamed(checkpoint, family)
     if checkpoint.json("config.json").flag("tie_word_embeddings", False):
         weights.pop("output.weight", None)
+        weights.pop("output.scale", None)
     for name in translation.unused:
         weights.pop(name, None)
-        weights.pop("output.scale", None)
     for name, floats in translation.extra_tensors.items():
         weights[name] = Weight(name, F32, floats.shape, floats.tobytes())
     values: dict[str, object] = {"general.architecture": family.architecture}
