@@ -9,9 +9,10 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from random_model import SHAPES, Shape, write_model
+from random_model import SHAPES, write_model
 from torch.nn import functional
 
 import wherry
@@ -19,6 +20,7 @@ from wherry.backends.cuda.cards import is_interpreted
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.recipes import RECIPES
 
+_DENSE = ("llama3.1-8b", "qwen3-8b", "smollm2-1.7b", "tiny")
 _PARALLEL = (1, 4, 64)
 # Random weights repeat themselves, and guesses would then count as speed.
 _OPTIONS = {"draft_num_predict": 0, "temperature": 1}
@@ -56,16 +58,17 @@ def decode_rate(model: wherry.Model, count: int, tokens: int) -> float:
             continue
 
 
-def plain_pass(shape: Shape, tokens: int, device: str) -> Callable[[], object]:
+def plain_pass(shape: dict[str, Any], tokens: int, device: str) -> Callable[[], object]:
     """A prompt through the same layers in bf16, with PyTorch's own products and attention."""
 
     def values(*size: int) -> torch.Tensor:
         return torch.randn(size, dtype=torch.bfloat16, device=device) / math.sqrt(size[-1])
 
-    width, size, heads = shape.width, shape.head_size, (shape.heads, *[shape.key_heads] * 2)
+    width, hidden, size = shape["hidden_size"], shape["intermediate_size"], shape["head_dim"]
+    heads = shape["num_attention_heads"], *[shape["num_key_value_heads"]] * 2
     sizes = [(n * size, width) for n in heads] + [(width, heads[0] * size)]
-    sizes += [(shape.hidden, width)] * 2 + [(width, shape.hidden)]
-    layers = [[values(*each) for each in sizes] for _ in range(shape.layers)]
+    sizes += [(hidden, width)] * 2 + [(width, hidden)]
+    layers = [[values(*each) for each in sizes] for _ in range(shape["num_hidden_layers"])]
     start, cos, sin = values(tokens, width), values(tokens, size), values(tokens, size)
 
     def run() -> object:
@@ -85,7 +88,7 @@ def plain_pass(shape: Shape, tokens: int, device: str) -> Callable[[], object]:
     return run
 
 
-def measure(shape: Shape, path: Path, given: argparse.Namespace) -> dict[str, float]:
+def measure(shape: dict[str, Any], path: Path, given: argparse.Namespace) -> dict[str, float]:
     device = "cpu" if is_interpreted() else "cuda"
     block = torch.ones(path.stat().st_size // 4, device=device)
     plain, prompt = plain_pass(shape, given.prompt_tokens, device), given.prompt_tokens
@@ -122,7 +125,7 @@ def report(found: dict[str, float], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=SHAPES, nargs="?", default="llama3.1-8b")
+    parser.add_argument("shape", choices=_DENSE, nargs="?", default="llama3.1-8b")
     parser.add_argument("--prompt-tokens", type=int, default=2048)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)

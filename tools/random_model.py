@@ -1,18 +1,24 @@
 """Writes a GGUF file with a real model's shapes and random weights, to measure speed and memory."""
 
 import argparse
+import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
+import transformers
 from gguf import LlamaFileType
 
+from wherry.models import checkpoint_family
+from wherry.store.tensor_import import imported
 from wherry.text.vocabulary import Kind, Vocabulary, byte_alphabet
-from wherry.weights.formats import RUNNABLE, BlockFormat
-from wherry.weights.gguf_file import open_gguf
+from wherry.weights.formats import F32, RUNNABLE, BlockFormat
+from wherry.weights.gguf_file import GgufFile, open_gguf
 from wherry.weights.gguf_writer import Output, write_gguf
+from wherry.weights.metadata import Metadata
 from wherry.weights.quantize import encode
 from wherry.weights.recipes import RECIPES, Recipe, recipe_named
 from wherry.weights.tensor import Bytes, Weight
@@ -21,24 +27,33 @@ from wherry.weights.tensor import Bytes, Weight
 _POOL_WEIGHTS = 1 << 20
 
 
-class Shape(NamedTuple):
-    architecture: str
-    layers: int
-    width: int
-    hidden: int
-    vocabulary: int
-    context: int
-    rope_base: float
-    heads: int = 32
-    key_heads: int = 8
-    head_size: int = 128
+def _shape(model_type: str, *sizes: int, **others: object) -> dict[str, Any]:
+    names = (
+        *("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size"),
+        *("max_position_embeddings", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    )
+    return {"model_type": model_type, **dict(zip(names, sizes, strict=True)), **others}
 
 
+# As config.json has them, where they differ from what transformers assumes.
 SHAPES = {
-    "tiny": Shape("llama", 1, 256, 256, 512, 4096, 10000.0, 2, 1, 128),
-    "smollm2-1.7b": Shape("llama", 24, 2048, 8192, 49152, 8192, 130000.0, 32, 32, 64),
-    "llama3.1-8b": Shape("llama", 32, 4096, 14336, 128256, 131072, 500000.0),
-    "qwen3-8b": Shape("qwen3", 36, 4096, 12288, 151936, 40960, 1000000.0),
+    "tiny": _shape("llama", 1, 256, 256, 512, 4096, 2, 1, 128),
+    "smollm2-1.7b": _shape("llama", 24, 2048, 8192, 49152, 8192, 32, 32, 64),
+    "llama3.1-8b": _shape("llama", 32, 4096, 14336, 128256, 131072, 32, 8, 128),
+    "qwen3-8b": _shape("qwen3", 36, 4096, 12288, 151936, 40960, 32, 8, 128),
+    "qwen3-30b-a3b": _shape(
+        "qwen3_moe", 48, 2048, 6144, 151936, 40960, 32, 4, 128, norm_topk_prob=True
+    ),
+    "qwen3.5-4b": _shape(
+        "qwen3_5_text", 32, 2560, 9216, 248320, 262144, 16, 4, 256, tie_word_embeddings=True
+    ),
+    "gemma4-e2b": _shape(
+        *("gemma4_text", 35, 1536, 6144, 262144, 131072, 8, 1, 256),
+        layer_types=(["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    ),
 }
 
 
@@ -81,29 +96,29 @@ def _recipe(name: str) -> Recipe:
     return recipe_named(name)
 
 
-def tensor_shapes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    width, queries, keys = (
-        shape.width,
-        shape.heads * shape.head_size,
-        shape.key_heads * shape.head_size,
-    )
-    layer = {
-        "attn_norm": (width,),
-        "attn_q": (queries, width),
-        "attn_k": (keys, width),
-        "attn_v": (keys, width),
-        "attn_output": (width, queries),
-        "ffn_norm": (width,),
-        "ffn_gate": (shape.hidden, width),
-        "ffn_up": (shape.hidden, width),
-        "ffn_down": (width, shape.hidden),
+def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
+    """transformers gives the tensors' shapes, and the importer their names. None is made yet."""
+    config = transformers.AutoConfig.for_model(**shape)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    sizes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    tensors: dict[str, Weight] = {n: RandomWeight(n, F32, size, b"") for n, size in sizes.items()}
+    if config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    settings = Metadata(json.loads(config.to_json_string(use_diff=False)), "the shape")
+    family = checkpoint_family(settings)
+    translation = family.translate(settings.with_defaults(family.defaults))
+    weights = imported(tensors, family, translation, "the shape")
+    for name, weight in weights.items():
+        if len(weight.shape) > 1:
+            format = recipe.format_for(name, weight.shape, weights)
+            weights[name] = RandomWeight(name, format, weight.shape, b"")
+    values = {
+        "general.architecture": family.architecture,
+        "general.file_type": recipe.file_type,
+        **{f"{family.architecture}.{key}": value for key, value in translation.settings.items()},
     }
-    if shape.architecture == "qwen3":
-        layer |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (shape.head_size,))
-    table = (shape.vocabulary, width)
-    shapes = {"token_embd": table, "output_norm": (width,), "output": table}
-    shapes |= {f"blk.{n}.{name}": size for n in range(shape.layers) for name, size in layer.items()}
-    return {f"{name}.weight": size for name, size in shapes.items()}
+    return GgufFile(Metadata(values, "the shape"), {}, weights)
 
 
 def tokenizer_keys(size: int, lender: Path | None) -> dict[str, object]:
@@ -128,29 +143,13 @@ def tokenizer_keys(size: int, lender: Path | None) -> dict[str, object]:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-def write_model(path: Path, shape: Shape, recipe: Recipe, lender: Path | None = None) -> None:
-    settings = {
-        "block_count": shape.layers,
-        "context_length": shape.context,
-        "embedding_length": shape.width,
-        "feed_forward_length": shape.hidden,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.key_heads,
-        "attention.key_length": shape.head_size,
-        "attention.value_length": shape.head_size,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-        "rope.dimension_count": shape.head_size,
-        "rope.freq_base": shape.rope_base,
-    }
-    values = {
-        "general.architecture": shape.architecture,
-        "general.file_type": recipe.file_type,
-        **{f"{shape.architecture}.{key}": value for key, value in settings.items()},
-        **tokenizer_keys(shape.vocabulary, lender),
-    }
-    shapes = tensor_shapes(shape)
-    weights = (RandomWeight(n, recipe.format_for(n, s, shapes), s, b"") for n, s in shapes.items())
-    write_gguf(path, values, {}, [Output(w.name, w, w.format) for w in weights], lambda *_: None)
+def write_model(
+    path: Path, shape: dict[str, Any], recipe: Recipe, lender: Path | None = None
+) -> None:
+    file = random_file(shape, recipe)
+    values = {**file.metadata.values, **tokenizer_keys(shape["vocab_size"], lender)}
+    outputs = [Output(name, weight, weight.format) for name, weight in file.weights.items()]
+    write_gguf(path, values, {}, outputs, lambda *_: None)
 
 
 def main() -> None:
@@ -167,13 +166,8 @@ def main() -> None:
         help="a GGUF file whose tokenizer to use, so that a word is a token",
     )
     given = parser.parse_args()
-    shape = SHAPES[given.shape]
-    write_model(
-        given.out,
-        shape._replace(layers=given.layers or shape.layers),
-        given.quantize,
-        given.vocabulary,
-    )
+    shape = SHAPES[given.shape] | ({"num_hidden_layers": given.layers} if given.layers else {})
+    write_model(given.out, shape, given.quantize, given.vocabulary)
 
 
 if __name__ == "__main__":

@@ -88,8 +88,10 @@ class Chunk:
     positions: Sequence[int] | None = None
     # Rows to use in place of the tokens' own embeddings.
     embeddings: Floats | None = None
-    # In a pair of texts, the index at which the second begins.
+    # The index at which the second segment begins, such as the second text of a pair.
     second_segment: int | None = None
+    # How many of the last tokens may be wrong. Recurrent state after them goes to a second page.
+    guesses: int = 0
 
     @property
     def segments(self) -> list[int]:

@@ -1,34 +1,29 @@
 """Placement, with described cards and the header of Llama 3.1 8B."""
 
-import dataclasses
 import random
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from random_model import SHAPES, tensor_shapes, write_model
+from random_model import SHAPES, random_file
 
 from wherry.backends.needs import Needs
 from wherry.backends.placement import HOST, Room, Wishes, place
 from wherry.errors import NoRoomError, RequestError
 from wherry.models import build_graph
 from wherry.residency.budget import Budget
-from wherry.weights.gguf_file import open_gguf
 from wherry.weights.recipes import RECIPES
-from wherry.weights.tensor import Weight
 
 from support.cards import GIB, H100, RTX_3060
 
 
+def needs_of(shape):
+    return Needs.of(build_graph(random_file(SHAPES[shape], RECIPES["Q4_K_M"])), 64)
+
+
 @pytest.fixture(scope="module")
-def needs(tmp_path_factory):
-    shape, file = SHAPES["llama3.1-8b"], tmp_path_factory.mktemp("placement") / "small.gguf"
-    write_model(file, shape._replace(layers=0, vocabulary=300), RECIPES["Q4_K_M"])
-    small, shapes = open_gguf(file), tensor_shapes(shape)
-    formats = {name: RECIPES["Q4_K_M"].format_for(name, s, shapes) for name, s in shapes.items()}
-    weights = {name: Weight(name, formats[name], size, b"") for name, size in shapes.items()}
-    small.metadata.values["llama.block_count"] = shape.layers
-    return Needs.of(build_graph(dataclasses.replace(small, weights=weights)), 64)
+def needs():
+    return needs_of("llama3.1-8b")
 
 
 def card(gigabytes, index=0):
@@ -103,3 +98,23 @@ def test_a_model_on_the_card_makes_way_rather_than_force_a_split(needs, monkeypa
         budget = Budget([on_card, on_host], [card(size - on_card.placement.card_bytes / 1e9)])
         placement, rivals = budget.offer(needs, Wishes(), "llama")
         assert (placement, rivals) == (None, wanted) if wanted else placement.layers_on_cards == 32
+
+
+def test_experts_are_the_first_to_stay_on_the_cpu():
+    needs = needs_of("qwen3-30b-a3b")
+    whole, half, least, tiny = (placed(needs, card(size)) for size in (24, 11, 2.7, 1.5))
+    assert (whole.reach, whole.grants[HOST]) == ((48, 0), 0)
+    assert half.layers_on_cards == 48 and 22 < half.experts_on_host < 30
+    assert f"the experts of {half.experts_on_host} of its 48" in half.notes[0]
+    assert half.card_bytes <= 11e9 and 18.5e9 < half.card_bytes + half.grants[HOST] < 21.5e9
+    assert least.layers_on_cards == 48 and least.experts_on_host > 45
+    assert 0 < tiny.layers_on_cards < 48 == tiny.experts_on_host
+    assert placed(needs, card(11), layers_on_cards=10).reach == (10, 0)
+
+
+def test_layers_that_share_a_cache_stay_together_and_windows_bound_their_memory():
+    needs = needs_of("gemma4-e2b")
+    assert len(needs.layers) == 14
+    short, long = (needs.cache_bytes(n, needs.host_stepping) for n in (4096, 131072))
+    # Three layers keep all of their keys and values, in one head of 512.
+    assert long - short == (131072 - 4096) * 3 * 2 * 512 * 2

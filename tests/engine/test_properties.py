@@ -50,7 +50,7 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
             for length, row in sequence.outputs.items():
                 assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]
     assert seen["hits"] and (seen["preemptions"] or FULL not in groups)
-    assert RECURRENT in groups or (seen["right guesses"] and seen["wrong guesses"])
+    assert seen["right guesses"] and seen["wrong guesses"]
 
 
 @pytest.mark.parametrize(

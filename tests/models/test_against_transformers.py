@@ -2,53 +2,21 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
 
 import wherry
+from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.reference import ReferenceBackend
-from wherry.text.tokenizer import Tokenizer
+from wherry.engine.engine import Engine
+from wherry.text import tokenizer as our
 from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
-from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error
+from support.families import EMBEDDERS, FAMILIES
+from support.stepping import agree, all_outputs, cpu_outputs, graph_of, relative_error, roomy_limits
+from support.traffic import Follower
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500000.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {
-    "rope_type": "yarn",
-    "rope_theta": 1e4,
-    "factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
-FAMILIES = {
-    "llama": ("llama", {}),
-    "llama, tied, with biases": (
-        "llama",
-        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
-    ),
-    "llama 3.1": ("llama", {"rope_parameters": LLAMA3_ROPE}),
-    "llama, linear rope": (
-        "llama",
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
-    ),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 24}),
-    "mistral, windowed": ("mistral", {"sliding_window": 37}),
-    "qwen2": ("qwen2", {}),
-    "qwen2, partly windowed": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1},
-    ),
-    "qwen3": ("qwen3", {"head_dim": 32}),
-    "qwen3, yarn, in shards": (
-        "qwen3",
-        {"head_dim": 32, "rope_parameters": YARN, "shard_size": "200KB"},
-    ),
-}
 PROSE = (
     "The ferryman kept two boats at the foot of the stairs, and in 1851 he charged 3½ pence. "
     "“Naïve travellers,” he'd say, paid twice.\n\n    def cross(river):\n\treturn 東京 🦊"
@@ -62,13 +30,53 @@ def test_random_model(family, tmp_path):
     tokens = np.random.default_rng(0).integers(0, VOCABULARY, 300).tolist()
     wanted = transformers_logits(model, tokens)
     graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
-    assert relative_error(all_outputs(ReferenceBackend(graph), graph, tokens), wanted) < 3e-3
-    assert relative_error(cpu_outputs(graph, tokens), wanted) < 3e-3
+    assert agree(all_outputs(ReferenceBackend(graph), graph, tokens), wanted, 3e-3)
+    assert agree(cpu_outputs(graph, tokens), wanted, 3e-3)
+
+
+@pytest.mark.parametrize("family", EMBEDDERS)
+def test_random_embedder(family, tmp_path):
+    model_type, settings, pooling = EMBEDDERS[family]
+    model = random_checkpoint(tmp_path, model_type, head="", **settings)
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(f'{{"pooling_mode_{pooling}": true}}')
+    text = " ".join(PROSE.split()) * 2
+    tokens = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    with torch.no_grad():
+        rows = model(torch.tensor([tokens])).last_hidden_state[0]
+    wanted = rows[-1] if pooling == "lasttoken" else rows.mean(0)
+    for n, shape in enumerate([(128, 96), (64, 128)] if "gemma" in family else [], 2):
+        (tmp_path / f"{n}_Dense").mkdir()
+        save_file(
+            {"linear.weight": (dense := torch.randn(shape))},
+            tmp_path / f"{n}_Dense/model.safetensors",
+        )
+        wanted = dense @ wanted
+    with wherry.load(tmp_path) as ours:
+        vector, _ = ours.embed([text, "another"])
+    assert relative_error(np.array(vector), (wanted / wanted.norm()).numpy()) < 2e-3
+
+
+def test_phi3_changes_its_rotation_as_a_reply_passes_the_original_context(tmp_path):
+    model_type, settings = FAMILIES["phi3, long rope"]
+    model = random_checkpoint(
+        tmp_path, model_type, **settings | {"original_max_position_embeddings": 40}
+    )
+    graph, script = graph_of(converted(tmp_path, tmp_path / "model.gguf")), [7, 8, 9, 10] * 12
+    backend, limits = CpuBackend(graph, roomy_limits(graph)), roomy_limits(graph)
+    engine = Engine.for_graph(backend, graph, limits)
+    for start in (34, 44, 36):
+        engine.scheduler.add(sequence := Follower(script, start, guesses=9))
+        while engine.has_work:
+            engine.step()
+        for length, row in sequence.outputs.items():
+            assert relative_error(row, transformers_logits(model, script[:length])[-1]) < 3e-3
+    backend.close()
 
 
 def test_smollm(smol_folder, smol_gguf, tmp_path):
     tokens = transformers.AutoTokenizer.from_pretrained(smol_folder).encode(PROSE)
-    assert Tokenizer(open_gguf(smol_gguf).metadata).encode(PROSE) == tokens
+    assert our.Tokenizer(open_gguf(smol_gguf).metadata).encode(PROSE) == tokens
     model = transformers.AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32)
     wanted = transformers_logits(model, tokens)
     own_precision = converted(smol_folder, tmp_path / "smol.gguf")

@@ -1,5 +1,7 @@
 """Small random checkpoints, built with transformers."""
 
+import re
+
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -17,29 +19,40 @@ def converted(folder, out, recipe=None):
     return out
 
 
-def random_checkpoint(folder, model_type, shard_size="1GB", **settings):
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": 257,
+}
+
+
+def random_checkpoint(
+    folder, model_type, shard_size="1GB", head="ForCausalLM", outer=None, **settings
+):
+    """`outer` is the config of a model that sees too, and holds this one."""
     import torch
     import transformers
 
-    sizes = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 96,
-        "intermediate_size": 160,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "bos_token_id": None,
-        "eos_token_id": 257,
-    }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **sizes | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
+    if outer:
+        config = transformers.AutoConfig.for_model(**outer, text_config=config.to_dict())
+        head = "ForImageTextToText"
+    model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
     # Fresh norms are all ones and biases all zeros, which would hide a mistake in either.
-    for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(
-            parameter, 1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else 0.12
-        )
+    for name, tensor in model.state_dict().items():
+        is_gain = tensor.ndim == 1 and re.search("norm|_ln.w|scal", name) and "bias" not in name
+        # Those that start at zero are added to one.
+        mean = float(tensor.any()) if is_gain else 0
+        if tensor.is_floating_point():
+            torch.nn.init.normal_(tensor, mean, 0.3 if tensor.ndim == 1 else 0.12)
     model.save_pretrained(folder, max_shard_size=shard_size)
     _byte_tokenizer().save(str(folder / "tokenizer.json"))
     return model

@@ -22,9 +22,10 @@ def all_outputs(backend, graph, tokens, chunk_size=128):
     """A row for each token. The pages are used in reverse, so that their order must be read."""
     pages = list(reversed(range(len(tokens) // PAGE_TOKENS + 1)))
     tables, rows = [PageTable(0, pages) for _ in graph.cache_groups], []
+    second = 0 if len(tokens) > (graph.long_after or len(tokens)) else None
     for start in range(0, len(tokens), chunk_size):
         part = tokens[start : start + chunk_size]
-        backend.submit(Step([Chunk(part, start, tables, len(part))]))
+        backend.submit(Step([Chunk(part, start, tables, len(part), second_segment=second)]))
         rows.append(np.array([whole_row(row) for row in backend.collect()]))
     return np.concatenate(rows)
 
@@ -39,3 +40,10 @@ def cpu_outputs(graph, tokens, chunk_size=128, **settings):
 
 def relative_error(found, wanted):
     return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
+
+
+def agree(found, wanted, tolerance):
+    """Where two experts all but tie, rounding may choose the other. So a few rows may differ."""
+    errors = list(map(relative_error, found, wanted))
+    print("the errors' quantiles:", np.quantile(errors, [0, 0.5, 0.9, 1]))
+    return bool((np.quantile(errors, [0.5, 0.9]) < [tolerance, 3 * tolerance]).all())

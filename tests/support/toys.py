@@ -63,8 +63,11 @@ class ToyBackend:
         retention, (first, pages) = self.groups[group].retention, chunk.tables[group]
         if isinstance(retention, RecurrentState):
             page = self.pages.setdefault((group, pages[0]), {})
-            page["past"] = [*(page["past"] if chunk.start else ()), *chunk.tokens]
-            return [summary(retention, page["past"][:end]) for end in ends]
+            past = [*(page["past"] if chunk.start else ()), *chunk.tokens]
+            page["past"] = past[: len(past) - chunk.guesses]
+            if chunk.guesses:
+                self.pages[group, pages[1]] = {"past": past}
+            return [summary(retention, past[:end]) for end in ends]
 
         def page(index):
             assert index // PAGE_TOKENS >= first

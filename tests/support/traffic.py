@@ -49,7 +49,7 @@ def audit(scheduler):
     assert (
         pool.budget >= pool.committed_bytes == sum(groups[p.group].page_bytes for p in everything)
     )
-    listed, spans = set(), [scheduler.cache.root]
+    listed, spans = set(), list(scheduler.cache.roots)
     while spans:
         span = spans.pop()
         listed |= set(span.pages.values())

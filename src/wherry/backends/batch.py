@@ -1,15 +1,20 @@
 """A step as flat lists. Every index is checked here, before a kernel can see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from wherry.graph.ops import Graph, Rows
-from wherry.step import PAGE_TOKENS, CacheGroup, Chunk, Limits, SlidingWindow, Step
+from wherry.step import PAGE_TOKENS, CacheGroup, Chunk, Limits, RecurrentState, SlidingWindow, Step
 from wherry.units import ceil_div
+
+# A chunk's record for recurrent layers: its first row, its length, how many of its tokens are
+# known, its first index in the cache, and its pages for the state after those and after all.
+RUN_FIELDS = 6
 
 
 class Batch:
     def __init__(self, step: Step, graph: Graph, limits: Limits) -> None:
-        self.step = step
+        self.step, self._experts_used = step, graph.experts_used
+        has_segments = graph.pooling == "rank" or graph.long_after
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.is_given: list[int] = []
@@ -19,15 +24,17 @@ class Batch:
         for chunk in step.chunks:
             count = len(chunk.tokens)
             _require(0 <= chunk.outputs <= count and chunk.start >= 0, "an impossible chunk")
+            _require(0 <= chunk.guesses < max(1, count), "nothing but guesses")
             self.ids += chunk.tokens
             self.positions += chunk.positions or range(chunk.start, chunk.start + count)
             self.is_given += [chunk.embeddings is not None] * count
-            self.segments += chunk.segments if graph.pooling == "rank" else [0] * count
+            self.segments += chunk.segments if has_segments else [0] * count
             self.outputs += range(len(self.ids) - chunk.outputs, len(self.ids))
         _require(
             0 < len(self.ids) == len(self.positions) <= limits.step_tokens, "a bad token count"
         )
         self.longest = max(chunk.start + len(chunk.tokens) for chunk in step.chunks)
+        _require(all(chunk.tokens for chunk in step.chunks), "an empty chunk")
         _require(len(step.chunks) <= limits.sequences, "too many sequences")
         _require(len(self.outputs) <= limits.step_outputs, "too many outputs")
         _require(self.longest <= limits.context, "a sequence that is too long")
@@ -37,7 +44,17 @@ class Batch:
         self.tables = [self._tables(n, group, limits) for n, group in enumerate(graph.cache_groups)]
 
     def count(self, rows: Rows) -> int:
-        return len(self.ids if rows is Rows.TOKENS else self.outputs)
+        if rows is Rows.OUTPUTS:
+            return len(self.outputs)
+        return len(self.ids) * (self._experts_used if rows is Rows.PICKS else 1)
+
+    def runs(self, pages: Sequence[int], starts: Sequence[int]) -> list[int]:
+        """From a recurrent group's table."""
+        records: list[int] = []
+        for (row, chunk), at in zip(self.chunks(), starts, strict=True):
+            count, tried = len(chunk.tokens), pages[at + bool(chunk.guesses)]
+            records += row, count, count - chunk.guesses, chunk.start, pages[at], tried
+        return records
 
     def chunks(self) -> Iterator[tuple[int, Chunk]]:
         """With the row of each one's first token."""
@@ -53,6 +70,7 @@ class Batch:
             (first, pages), retention = chunk.tables[n], group.retention
             begin = retention.first_page(chunk.start) if isinstance(retention, SlidingWindow) else 0
             end = ceil_div(chunk.start + len(chunk.tokens), PAGE_TOKENS)
+            end = 1 + bool(chunk.guesses) if isinstance(retention, RecurrentState) else end
             is_covered = first <= begin and end <= first + len(pages)
             _require(is_covered, "a page table that does not cover its tokens")
             starts.append(len(joined) - first)

@@ -17,7 +17,7 @@ from wherry.backends.relay import Leg, Relay
 from wherry.disk_cache import source_digest
 from wherry.errors import WherryError
 from wherry.graph.ops import Graph
-from wherry.graph.stages import Stage, layers_of, stages_of
+from wherry.graph.stages import Stage, is_experts, layers_of, stages_of
 from wherry.step import Backend, Limits
 from wherry.units import format_size
 
@@ -74,11 +74,16 @@ def load_placed(
     draft: Graph | None = None,
     draft_limits: Limits | None = None,
 ) -> LoadedGraph:
-    pairs = zip(layers_of(graph), placement.devices, strict=True)
-    stages = stages_of(graph, [device for ops, device in pairs for _ in ops])
+    layers = enumerate(zip(layers_of(graph), placement.devices, strict=True))
+    devices = [
+        HOST if n < placement.experts_on_host and is_experts(op) else device
+        for n, (ops, device) in layers
+        for op in ops
+    ]
+    stages = stages_of(graph, devices)
     with ExitStack() as loaded:
         # Two teams would take cores from each other while they wait.
-        team = Team(chosen_isa(), thread_count(threads)) if HOST in placement.devices else None
+        team = Team(chosen_isa(), thread_count(threads)) if HOST in devices else None
         if team:
             loaded.callback(team.close)
 
@@ -94,7 +99,7 @@ def load_placed(
         # Cards go first, since they are the ones that may turn out too small.
         legs = {
             device: load(device, graph, placement.limits, [s for s in stages if s.device == device])
-            for device in sorted(set(placement.devices), reverse=True)
+            for device in sorted(set(devices), reverse=True)
         }
         last = stages[-1].device
         small = load(last, draft, draft_limits, []) if draft and draft_limits else None
@@ -107,7 +112,7 @@ def numerics(placement: Placement, cards: tuple[Card, ...]) -> str:
     """All that decides the bytes of a cache page, but for the weights and the tokens."""
     kinds = {card.index: f"sm_{card.capability} {card.index}" for card in cards}
     devices = [kinds.get(device, chosen_isa().name) for device in placement.devices]
-    return f"{source_digest(_ARITHMETIC)} {settings.cache_format()} {devices}"
+    return repr((source_digest(_ARITHMETIC), settings.cache_format(), devices, placement.reach))
 
 
 def _on_card(graph: Graph, limits: Limits, card: Card, stages: list[Stage]) -> Leg:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from wherry.backends.cuda.packing import packing_for
 from wherry.graph.memory import workspace_bytes
-from wherry.graph.ops import Embed, Graph, Op
-from wherry.graph.stages import layers_of, page_layout
-from wherry.step import MOST_GUESSES, PAGE_TOKENS, CacheGroup, Limits
+from wherry.graph.ops import Embed, Graph, Linear, Op
+from wherry.graph.stages import is_experts, layers_of, page_layout
+from wherry.step import MOST_GUESSES, PAGE_TOKENS, CacheGroup, Limits, RecurrentState
 from wherry.units import ceil_div
 from wherry.weights.tensor import Weight
 
@@ -20,8 +20,9 @@ RUNTIME_BYTES = 200_000_000
 CUDA_RUNTIME_BYTES = 1_000_000_000
 # On a card: kernels, recorded graphs, the repacking of weights, and the allocator's rounding.
 _CARD_SLACK_BYTES = 300_000_000
-# The cache stops growing when it could hold this many full contexts, or this many tokens.
-_AMPLE_CONTEXTS, _AMPLE_TOKENS = 4, 4096
+# The cache stops growing when it could hold this many full contexts, or this many tokens, and
+# this many recurrent states.
+_AMPLE_CONTEXTS, _AMPLE_TOKENS, _AMPLE_STATES = 4, 4096, 256
 # A draft model's cache holds this many tokens, for all of its sequences together.
 _DRAFT_CONTEXT = 16384
 
@@ -32,6 +33,15 @@ class Layer(NamedTuple):
     on_card: dict[str, int]
     # Its part of each group's pages.
     page_bytes: tuple[int, ...]
+    experts: frozenset[str] = frozenset()
+
+    def part(self, of_experts: bool) -> "Layer":
+        """Its experts alone, or all the rest."""
+        on_host, on_card = (
+            {name: size for name, size in sizes.items() if (name in self.experts) == of_experts}
+            for sizes in (self.on_host, self.on_card)
+        )
+        return Layer(on_host, on_card, tuple(0 if of_experts else n for n in self.page_bytes))
 
 
 class Stepping(NamedTuple):
@@ -85,6 +95,13 @@ class Needs:
             limits,
         )
 
+    def without_experts(self, count: int) -> "Needs":
+        """Those of the first `count` layers."""
+        lighter = (layer.part(of_experts=False) for layer in self.layers[:count])
+        return replace(
+            self, layers=(*lighter, *self.layers[count:]), card_stepping=self.host_stepping
+        )
+
     def cost(self, layers: Sequence[Layer], stepping: Stepping, is_card: bool) -> Cost:
         if not layers:
             return Cost(0, 0.0)
@@ -105,17 +122,27 @@ class Needs:
     @property
     def ample_cache_bytes(self) -> int:
         tokens = max(_AMPLE_CONTEXTS * self.trained_context, _AMPLE_TOKENS)
-        return ceil_div(tokens, PAGE_TOKENS) * sum(group.page_bytes for group in self.groups)
+        recurrent = [g.page_bytes for g in self.groups if isinstance(g.retention, RecurrentState)]
+        paged = sum(group.page_bytes for group in self.groups) - sum(recurrent)
+        return ceil_div(tokens, PAGE_TOKENS) * paged + _AMPLE_STATES * sum(recurrent)
 
 
 def _layer(graph: Graph, ops: list[Op]) -> Layer:
     # On the host, embedding tables stay in the file's mapping, which the system can reclaim.
     on_host = {w.name: w.size for w in _weights(op for op in ops if not isinstance(op, Embed))}
     on_card = {
-        w.name: packing_for(w.format).size(w.rows, w.columns) if w.rows > 1 else 4 * w.columns
-        for w in _weights(ops)
+        w.name: packing_for(w.format).size(w.rows, w.columns)
+        if _is_matrix(w, op)
+        else 4 * w.rows * w.columns
+        for op in ops
+        for w in op.parts(Weight)
     }
-    return Layer(on_host, on_card, page_layout(graph, ops).sizes)
+    experts = frozenset(weight.name for weight in _weights(filter(is_experts, ops)))
+    return Layer(on_host, on_card, page_layout(graph, ops).sizes, experts)
+
+
+def _is_matrix(weight: Weight, op: Op) -> bool:
+    return isinstance(op, Embed) or (isinstance(op, Linear) and weight is op.weight)
 
 
 def _weights(ops: Iterable[Op]) -> list[Weight]:
@@ -123,8 +150,7 @@ def _weights(ops: Iterable[Op]) -> list[Weight]:
 
 
 def _stepping(graph: Graph, sequences: int, tokens: int) -> Stepping:
-    if graph.pooling:
-        # A text to embed is computed in one step.
+    if graph.reads_whole_texts:
         tokens = outputs = max(tokens, graph.context_length)
     else:
         tokens, outputs = max(tokens, 2 * sequences), sequences + MOST_GUESSES

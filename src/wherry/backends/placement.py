@@ -1,12 +1,12 @@
 """Decides which device runs each layer, and how large the cache is. It touches no device."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
 from itertools import count, takewhile
 
 from wherry import settings
 from wherry.backends.cuda.cards import Card
-from wherry.backends.needs import CUDA_RUNTIME_BYTES, RUNTIME_BYTES, Cost, Needs, Stepping
+from wherry.backends.needs import CUDA_RUNTIME_BYTES, RUNTIME_BYTES, Needs, Stepping
 from wherry.errors import NoRoomError, RequestError
 from wherry.options import Options
 from wherry.step import Limits
@@ -50,6 +50,13 @@ class Placement:
     # The bytes that each device gives to its layers, their workspace and their part of the cache.
     grants: dict[int, int]
     notes: tuple[str, ...] = ()
+    # The experts of this many of the first layers run on the processor, wherever the rest does.
+    experts_on_host: int = 0
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The more of the model is on cards, the greater."""
+        return self.layers_on_cards, -self.experts_on_host
 
     @property
     def layers_on_cards(self) -> int:
@@ -65,11 +72,19 @@ class Placement:
 
 
 def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
-    devices = _devices(needs, _in_order(room.cards, wishes.main_card), wishes)
+    cards = _in_order(room.cards, wishes.main_card)
+    left = _experts_left(needs, cards, wishes)
+    experts = [layer.part(of_experts=True) for layer in needs.layers[:left]]
+    needs = needs.without_experts(left) if left else needs
+    devices = _devices(needs, cards, wishes)
     stepping = needs.host_stepping if HOST in devices else needs.card_stepping
     free = {card.index: card.free_bytes for card in room.cards if card.index in devices}
     free[HOST] = room.host_bytes - _runtime_bytes(devices)
-    costs = {device: _cost(needs, devices, device, stepping) for device in free}
+    own = {
+        d: [layer for layer, at in zip(needs.layers, devices, strict=True) if at == d] for d in free
+    }
+    own[HOST] += experts
+    costs = {device: needs.cost(own[device], stepping, is_card=device != HOST) for device in free}
     least = needs.cache_bytes(_LEAST_CONTEXT, stepping)
     if costs[HOST].total(least) > free[HOST]:
         raise NoRoomError(
@@ -89,7 +104,8 @@ def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
         devices,
         replace(stepping.limits, context=longest, cache_bytes=cache),
         {device: cost.total(cache) for device, cost in costs.items()},
-        _notes(devices, room, wishes),
+        _notes(devices, left, room, wishes),
+        left,
     )
 
 
@@ -98,6 +114,22 @@ def _in_order(cards: tuple[Card, ...], main: int | None) -> list[Card]:
         listed = ", ".join(f"{card.index} ({card.name})" for card in cards)
         raise RequestError(f"option main_gpu cannot be {main}; choose among {listed}")
     return sorted(cards, key=lambda card: (card.index != main, -card.free_bytes))
+
+
+def _experts_left(needs: Needs, cards: list[Card], wishes: Wishes) -> int:
+    """A token reads few of them, so they are what the processor is least slow at."""
+    total = len(needs.layers)
+    if not cards or wishes.layers_on_cards is not None or not any(x.experts for x in needs.layers):
+        return 0
+    if HOST not in _devices(needs, cards, wishes):
+        return 0
+    roomy = replace(wishes, context=wishes.context or _USUAL_CONTEXT)
+    return bisect_left(
+        range(total),
+        True,
+        1,
+        key=lambda n: HOST not in _devices(needs.without_experts(n), cards, roomy),
+    )
 
 
 def _devices(needs: Needs, cards: list[Card], wishes: Wishes) -> tuple[int, ...]:
@@ -134,21 +166,18 @@ def _fill(
     return found
 
 
-def _cost(needs: Needs, devices: tuple[int, ...], device: int, stepping: Stepping) -> Cost:
-    layers = [layer for layer, own in zip(needs.layers, devices, strict=True) if own == device]
-    return needs.cost(layers, stepping, is_card=device != HOST)
-
-
 def _runtime_bytes(devices: tuple[int, ...]) -> int:
     return RUNTIME_BYTES + CUDA_RUNTIME_BYTES * (set(devices) != {HOST})
 
 
-def _notes(devices: tuple[int, ...], room: Room, wishes: Wishes) -> tuple[str, ...]:
-    placed, asked = len(devices) - devices.count(HOST), wishes.layers_on_cards
-    if not room.cards or placed == min(len(devices), len(devices) if asked is None else asked):
+def _notes(devices: tuple[int, ...], left: int, room: Room, wishes: Wishes) -> tuple[str, ...]:
+    placed, asked, total = len(devices) - devices.count(HOST), wishes.layers_on_cards, len(devices)
+    if not room.cards or (placed == min(total, total if asked is None else asked) and not left):
         return ()
     free = format_size(max(0, sum(card.free_bytes for card in room.cards)))
+    what = f"only {placed} of the {total} layers fit" if placed < total else "not all of it fits"
+    rest = "the rest" if placed < total else f"the experts of {left} of its {total} layers"
     return (
-        f"only {placed} of the {len(devices)} layers fit in the {free} that is free on the GPU, "
-        "and the CPU runs the rest; a smaller quantization or num_ctx would be faster",
+        f"{what} in the {free} that is free on the GPU, and the CPU runs {rest}; a smaller "
+        "quantization or num_ctx would be faster",
     )

@@ -7,16 +7,26 @@ import numpy as np
 
 from wherry.graph import ops
 from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
-from wherry.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, SlidingWindow, Step
+from wherry.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, Step
 from wherry.weights.tensor import Weight
 
 _erf = np.vectorize(math.erf, [np.float32])
+
+
+def _sigmoid(x: Floats) -> Floats:
+    return np.asarray((1 + np.tanh(x / 2)) / 2, np.float32)
+
+
 _ACTIVATIONS: dict[ops.ActivationKind, Callable[[Floats], Floats]] = {
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "identity": lambda x: x,
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "capped_silu": lambda x: x.clip(max=7) * _sigmoid(1.702 * x.clip(max=7)),
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "tanh": np.tanh,
 }
-_Page = dict[KeyValueCache, Floats]
+_Page = dict[ops.Cache, Floats]
 
 
 class ReferenceBackend:
@@ -50,7 +60,7 @@ class ReferenceBackend:
     def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> object:
         match op:
             case ops.Embed():
-                if chunk.embeddings is not None and op.by == "token":
+                if chunk.embeddings is not None and op is self._graph.ops[0]:
                     return chunk.embeddings
                 rows = {
                     "token": chunk.tokens,
@@ -67,16 +77,35 @@ class ReferenceBackend:
                     * self._floats(op.gain)
                 )
                 return (x + self._floats(op.bias) if op.bias else x).reshape(-1, op.out.width)
-            case ops.Linear():
+            case ops.Linear(routing=None):
                 y = values[op.x] @ self._floats(op.weight).T * op.gain
                 y = y + self._floats(op.bias) if op.bias else y
                 return y + values[op.residual] if op.residual else y
+            case ops.Linear():
+                experts = self._experts.ravel()
+                y = (self._floats(op.weight)[experts] @ values[op.x][..., None])[..., 0]
+                y = y * self._floats(op.gains)[experts, None] if op.gains else y
+                return y + self._floats(op.bias)[experts] if op.bias else y
+            case ops.Spread():
+                self._route(op.routing, values[op.scores])
+                return values[op.x].repeat(op.routing.used, 0)
+            case ops.Gather():
+                picks = values[op.x].reshape(*self._shares.shape, -1)
+                return (picks * self._shares[..., None]).sum(1)
+            case ops.Convolve():
+                return self._convolve(op, values[op.x], chunk)
+            case ops.DeltaRule():
+                return self._delta_rule(op, values, chunk)
+            case ops.Columns():
+                return values[op.x][:, op.start : op.start + op.out.width]
             case ops.Rope():
                 return _rotate(op, values[op.x], chunk)
             case ops.Attention():
                 return self._attend(op, values, chunk)
             case ops.Activation():
-                return _ACTIVATIONS[op.kind](values[op.x]) * (values[op.times] if op.times else 1)
+                times = values[op.times] if op.times else np.float32(1)
+                times = times.clip(-7, 7) + 1 if op.kind == "capped_silu" else times
+                return _ACTIVATIONS[op.kind](values[op.x] * op.before) * times * op.after
             case ops.Add():
                 return values[op.left] + values[op.right]
             case ops.PickOutputs():
@@ -86,6 +115,46 @@ class ReferenceBackend:
         if weight not in self._weights:
             self._weights[weight] = weight.floats()
         return self._weights[weight]
+
+    def _route(self, routing: ops.Routing, scores: Floats) -> None:
+        self._experts = np.argsort(-scores, 1, kind="stable")[:, : routing.used]
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        chosen = np.take_along_axis(weights, self._experts, 1)
+        self._shares = chosen / (chosen if routing.normalizes else weights).sum(1, keepdims=True)
+
+    def _states(self, state: ops.State, chunk: Chunk) -> Iterator[Floats]:
+        """For each token, the state to change in place."""
+        group = self._graph.group_of(state)
+        pages = [self._pages.setdefault((group, n), {}) for n in chunk.tables[group].pages]
+        if chunk.start == 0:
+            pages[0][state] = np.zeros(state.floats, np.float32)
+        yield from [pages[0][state]] * (len(chunk.tokens) - chunk.guesses)
+        if chunk.guesses:
+            pages[1][state] = pages[0][state].copy()
+            yield from [pages[1][state]] * chunk.guesses
+
+    def _convolve(self, op: ops.Convolve, x: Floats, chunk: Chunk) -> Floats:
+        sums = np.empty_like(x)
+        for token, state in enumerate(self._states(op.state, chunk)):
+            window = np.vstack([state.reshape(-1, op.x.width), x[token]])
+            sums[token], state[:] = (window * self._floats(op.taps).T).sum(0), window[1:].ravel()
+        return sums * _sigmoid(sums)
+
+    def _delta_rule(self, op: ops.DeltaRule, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
+        heads, size = op.alpha.width, op.size
+        x = values[op.x].reshape(len(chunk.tokens), -1, size)
+        units = x / np.sqrt((x * x).sum(-1, keepdims=True) + ops.DELTA_EPSILON)
+        queries, keys = (units[:, n + np.arange(heads) % op.key_heads] for n in (0, op.key_heads))
+        paces = np.logaddexp(0, values[op.alpha] + self._floats(op.biases))
+        decays, shares = np.exp(paces * self._floats(op.rates)), _sigmoid(values[op.beta])
+        out = np.empty((len(x), heads, size), np.float32)
+        for t, flat in enumerate(self._states(op.state, chunk)):
+            state = flat.reshape(heads, size, size)
+            state *= decays[t, :, None, None]
+            gap = x[t, -heads:] - np.einsum("hk,hkv->hv", keys[t], state)
+            state += np.einsum("hk,hv,h->hkv", keys[t], gap, shares[t])
+            out[t] = np.einsum("hk,hkv->hv", queries[t], state) / math.sqrt(size)
+        return out.reshape(len(x), -1)
 
     def _slots(self, cache: KeyValueCache, chunk: Chunk, indexes: range) -> Iterator[Floats]:
         """For each index, a view of that token's key and value."""
@@ -101,20 +170,23 @@ class ReferenceBackend:
     def _attend(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
         cache, count = op.cache, len(chunk.tokens)
         new = range(chunk.start, chunk.start + count)
-        fresh = _as_stored(np.stack([values[op.keys], values[op.values]], 1), cache)
-        for slot, pair in zip(self._slots(cache, chunk, new), fresh, strict=True):
-            slot[:] = pair.reshape(slot.shape)
+        if op.keys and op.values:
+            fresh = _as_stored(np.stack([values[op.keys], values[op.values]], 1), cache)
+            for slot, pair in zip(self._slots(cache, chunk, new), fresh, strict=True):
+                slot[:] = pair.reshape(slot.shape)
 
-        window = cache.retention.tokens if isinstance(cache.retention, SlidingWindow) else new.stop
-        seen = range(max(0, new.start - window + 1), new.stop)
+        seen = range(max(0, new.start - op.window + 1), new.stop)
         stored = np.stack(list(self._slots(cache, chunk, seen)))
         keys, past = stored[:, 0].transpose(1, 2, 0), stored[:, 1].transpose(1, 0, 2)
         queries = values[op.queries].reshape(count, cache.heads, -1, cache.head_size)
         scores = queries.transpose(1, 2, 0, 3) @ keys[:, None] * op.scale
         age = np.subtract.outer(np.array(new), np.array(seen))
-        scores = np.where(((age >= 0) | (not op.causal)) & (age < window), scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed: Floats = weights / weights.sum(-1, keepdims=True) @ past[:, None]
+        scores = np.where((age >= -op.ahead) & (age < op.window), scores, -np.inf)
+        peaks = scores.max(-1, keepdims=True)
+        sinks = self._floats(op.sinks).reshape(cache.heads, -1, 1, 1) if op.sinks else -np.inf
+        weights = np.exp(scores - peaks)
+        totals = weights.sum(-1, keepdims=True) + np.exp(sinks - peaks)
+        mixed: Floats = weights / totals @ past[:, None]
         return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
 
 
@@ -135,10 +207,11 @@ def _positions(chunk: Chunk) -> Sequence[int]:
 
 def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     rotation, pairs = op.rotation, len(op.rotation.frequencies)
-    angles = np.outer(
-        np.array(_positions(chunk), np.float32), np.array(rotation.frequencies, np.float32)
-    )
-    cos, sin = (rotation.gain * turn(angles)[:, None] for turn in (np.cos, np.sin))
+    positions = np.array(_positions(chunk))
+    frequencies = np.array(rotation.by_segment, np.float32)[chunk.segments]
+    angles = positions.astype(np.float32)[:, None] * frequencies
+    gains = np.array(rotation.gains, np.float32)[positions // rotation.gain_span, None]
+    cos, sin = ((gains * turn(angles))[:, None] for turn in (np.cos, np.sin))
     if rotation.neighbours:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:

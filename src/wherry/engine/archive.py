@@ -27,7 +27,8 @@ class Archive:
 
     def __init__(self, shelf: Shelf, identity: str, backend: Backend, cache: Cache) -> None:
         self._shelf, self._backend, self._cache = shelf, backend, cache
-        cache.root.digest = hashlib.sha256(identity.encode()).digest()
+        for n, root in enumerate(cache.roots):
+            root.digest = hashlib.sha256(f"{identity} {n}".encode()).digest()
         cache.on_published, cache.on_released = self._note, self._keep
         self._unsaved: deque[Span] = deque()
         self._writes: deque[tuple[Future[None], int]] = deque()
@@ -71,11 +72,11 @@ class Archive:
         runs = [
             tokens[at - PAGE_TOKENS : at] for at in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS)
         ]
-        digests = list(accumulate(runs, _chained, initial=cache.root.digest))[1:]
+        digests = list(accumulate(runs, _chained, initial=cache.root_of(trail).digest))[1:]
         known = cache.find(trail).tokens // PAGE_TOKENS
         if not (depth := self._deepest(digests, known, room)):
             return
-        spans = list(accumulate(runs[:depth], Span.child, initial=cache.root))[1:]
+        spans = list(accumulate(runs[:depth], Span.child, initial=cache.root_of(trail)))[1:]
         for span, digest, level in zip(spans, digests, range(1, depth + 1), strict=False):
             span.digest, span.depth = digest, level
         # Making room must not take this path apart.

@@ -24,7 +24,8 @@ class Cache:
     def __init__(self, groups: Sequence[CacheGroup], limits: Limits) -> None:
         self.groups = groups
         self.pool = PagePool(groups, limits.cache_bytes)
-        self.root = Span()
+        # For trails of one segment, and for those that are all second segment.
+        self.roots = Span(), Span()
         # Told of each whole span that has got pages, and of the last one of a trail that ends.
         self.on_published: Callable[[Span], None] = lambda _: None
         self.on_released: Callable[[Span], None] = lambda _: None
@@ -37,11 +38,20 @@ class Cache:
     def is_recurrent(self) -> bool:
         return bool(self._recurrent)
 
+    def root_of(self, trail: Trail) -> Span:
+        return self.roots[trail.second_segment == 0]
+
+    def next_reusable(self, trail: Trail, after: int) -> int | None:
+        """The first length beyond `after` at which others will be able to go on from the trail."""
+        if self._recurrent:
+            return min((at for at in self._checkpoints(trail) if at > after), default=None)
+        return (after // PAGE_TOKENS + 1) * PAGE_TOKENS
+
     def find(self, trail: Trail) -> Hit:
         if trail.is_indivisible:
             return Hit(0, [])
         # The last token is always computed, since its output is what the sequence is waiting for.
-        return longest_hit(self.root, self.groups, trail.tokens[:-1])
+        return longest_hit(self.root_of(trail), self.groups, trail.tokens[:-1])
 
     def bytes_to_start(self, trail: Trail, hit: Hit) -> int:
         """How much more would be held by the time the sequence has no backlog."""
@@ -62,7 +72,7 @@ class Cache:
     def attach(self, trail: Trail, hit: Hit) -> None:
         whole = hit.tokens // PAGE_TOKENS
         trail.computed, trail.holdings = hit.tokens, []
-        _move_tip(trail, hit.spans[whole - 1] if whole else self.root)
+        _move_tip(trail, hit.spans[whole - 1] if whole else self.root_of(trail))
         for n, group in enumerate(self.groups):
             first = first_page(group.retention, hit.tokens)
             pages = [self.pool.hold(span.pages[n]) for span in hit.spans[first:]]
@@ -73,14 +83,14 @@ class Cache:
                 holding.pages[-1] = self._copy(source)
                 self.pool.release(source)
 
-    def reserve(self, trail: Trail, count: int) -> bool:
-        """Take the pages for `count` more tokens, if all of them can be had."""
-        end = ceil_div(trail.computed + count, PAGE_TOKENS)
+    def reserve(self, trail: Trail, count: int, guesses: int = 0) -> bool:
+        """Take the pages for `count` more tokens and some guesses, if all of them can be had."""
+        end, states = ceil_div(trail.computed + count + guesses, PAGE_TOKENS), 1 + bool(guesses)
         missing = [
             n
             for n, holding in enumerate(trail.holdings)
             for _ in range(
-                (1 if n in self._recurrent else end) - holding.first - len(holding.pages)
+                (states if n in self._recurrent else end) - holding.first - len(holding.pages)
             )
         ]
         if sum(self.groups[n].page_bytes for n in missing) > self.pool.available_bytes:
@@ -93,6 +103,26 @@ class Cache:
         """How far a step may take the sequence, so that its state can be saved where wanted."""
         ahead = (at for at in self._checkpoints(trail) if at > trail.computed)
         return min(min(ahead, default=len(trail.tokens)), len(trail.tokens)) - trail.computed
+
+    def settle(self, trail: Trail, were_right: bool) -> None:
+        """After guesses, keep the state that has taken all of them in, or the one that has none."""
+        for pages in (trail.holdings[n].pages for n in self._recurrent):
+            if len(pages) > 1:
+                self.pool.release(pages.pop(0 if were_right else 1))
+
+    def begin_trial(self, trail: Trail, guesses: int) -> bool:
+        """Take the pages for guesses that are made one step at a time, on a copy of the state."""
+        fresh = [n for n in self._recurrent if len(trail.holdings[n].pages) == 1]
+        if not self.reserve(trail, 0, guesses):
+            return False
+        self.pool.edits += (
+            CopyPage(n, *(p.number for p in trail.holdings[n].pages)) for n in fresh
+        )
+        return True
+
+    def trial_tables(self, trail: Trail) -> list[PageTable]:
+        tables = enumerate(self.tables(trail))
+        return [PageTable(0, t.pages[1:]) if n in self._recurrent else t for n, t in tables]
 
     def commit(self, trail: Trail, count: int) -> None:
         """`count` more tokens have been computed and are accepted."""

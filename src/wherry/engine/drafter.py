@@ -73,10 +73,12 @@ class Drafter:
                     > least_chance
                     and len(guesses) < sequence.most_guesses
                     and start < self._limits.context
-                    and self._cache.reserve(shadow, len(guesses))
+                    and self._cache.begin_trial(shadow, len(guesses))
                 ):
-                    chunks[sequence] = Chunk([token], start, self._cache.tables(shadow), 1)
+                    chunks[sequence] = Chunk([token], start, self._cache.trial_tables(shadow), 1)
             rows = self._run(chunks)
+        for sequence in drafts:
+            self._cache.settle(self._shadows[sequence], were_right=False)
         return drafts
 
     def _follow(self, sequences: list[Sequence]) -> None:

@@ -6,26 +6,25 @@ import numpy as np
 
 from wherry.engine.sequence import Sequence
 from wherry.errors import WherryError
-from wherry.graph.ops import Pooling
+from wherry.graph.ops import Graph
 from wherry.step import Outputs
 
 
 class Embedding(Sequence):
-    is_indivisible = True
-
     def __init__(
         self,
         tokens: list[int],
-        pooling: Pooling,
+        graph: Graph,
         on_vector: Callable[[list[float]], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         super().__init__(tokens)
-        self._pooling, self._on_vector, self._on_error = pooling, on_vector, on_error
+        self.is_indivisible, self._pooling = graph.reads_whole_texts, graph.pooling
+        self._on_vector, self._on_error = on_vector, on_error
 
     def accept(self, rows: Outputs, guesses: list[int]) -> None:
         assert isinstance(rows, np.ndarray), "only logits are shortlisted"
-        vector = {"mean": rows, "last": rows[-1:]}.get(self._pooling, rows[:1]).mean(0)
+        vector = {"mean": rows, "last": rows[-1:]}.get(str(self._pooling), rows[:1]).mean(0)
         if not np.isfinite(vector).all():
             raise WherryError("the model gave values that are not numbers; download it again")
         self._on_vector(vector.tolist())

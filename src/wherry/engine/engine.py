@@ -50,7 +50,8 @@ class Engine:
         """`shelving` is where to keep pages on disk, and what tells this model's from others'."""
         cache = Cache(graph.cache_groups, limits)
         archive = Archive(*shelving, backend, cache) if shelving else None
-        return cls(backend, Scheduler(cache, limits, graph.attention_cost), drafter, archive)
+        scheduler = Scheduler(cache, limits, graph.attention_cost, graph.long_after)
+        return cls(backend, scheduler, drafter, archive)
 
     @property
     def has_work(self) -> bool:

@@ -59,7 +59,6 @@ class Generation(Sequence):
         top_logprobs: int | None = None,
     ) -> None:
         super().__init__(list(prompt))
-        self.checkpoints = {len(prompt) - 1}
         self.generated = 0
         self._sampled = 0
         self._unannounced: list[tuple[int, Scores | None]] = []

@@ -25,7 +25,7 @@ class Pacer:
         return max(_LEAST_BUDGET, _GAPS * self._gap / self._seconds_per_cost - self._stream_cost)
 
     def record(self, plan: Plan, seconds: float) -> None:
-        if plan.guesses or all(len(chunk.tokens) == 1 for chunk in plan.step.chunks):
+        if plan.is_all_streams:
             self._gap, self._stream_cost = _smoothed(self._gap, seconds), plan.cost
         else:
             self._seconds_per_cost = _smoothed(self._seconds_per_cost, seconds / plan.cost)

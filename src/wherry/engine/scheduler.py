@@ -8,7 +8,7 @@ from typing import NamedTuple
 from wherry.engine.cache import Cache
 from wherry.engine.prefix import common_length
 from wherry.engine.sequence import Sequence
-from wherry.step import PAGE_TOKENS, Chunk, Limits, Step
+from wherry.step import Chunk, Limits, Step
 
 
 class Plan(NamedTuple):
@@ -16,6 +16,7 @@ class Plan(NamedTuple):
     # The sequence of each of the step's chunks.
     sequences: list[Sequence]
     cost: float
+    is_all_streams: bool = True
     # The tokens at the end of a sequence's chunk that may be wrong.
     guesses: Mapping[Sequence, list[int]] = MappingProxyType({})
 
@@ -23,7 +24,11 @@ class Plan(NamedTuple):
 class Scheduler:
     """Cost is counted in tokens at the start of a context. Later ones cost more, for attention."""
 
-    def __init__(self, cache: Cache, limits: Limits, attention_cost: float) -> None:
+    def __init__(
+        self, cache: Cache, limits: Limits, attention_cost: float, long_after: int | None = None
+    ) -> None:
+        """A sequence that grows beyond `long_after` tokens is computed afresh, as a long one."""
+        self._long_after = long_after
         self.cache = cache
         # Both in the order in which they would be given memory.
         self.running: list[Sequence] = []
@@ -44,14 +49,15 @@ class Scheduler:
     def restart(self, sequence: Sequence, tokens: list[int]) -> None:
         """Go on with other tokens, ahead of those that are waiting."""
         self.remove(sequence)
-        sequence.tokens = tokens
+        sequence.tokens, sequence.repeats = tokens, 0
         self.waiting.appendleft(sequence)
 
     @property
     def room_for_guesses(self) -> int:
-        if self.cache.is_recurrent:
-            return 0
-        return min(self._limits.step_outputs, self._limits.step_tokens) - len(self.running)
+        limits, tokens = self._limits, sum(sequence.backlog for sequence in self.running)
+        # The next step may have to repeat them, beside a token of every other sequence.
+        tokens = max(tokens, limits.sequences)
+        return min(limits.step_outputs - len(self.running), limits.step_tokens - tokens)
 
     def plan(
         self, prompt_budget: float, guesses: Mapping[Sequence, list[int]] | None = None
@@ -67,7 +73,9 @@ class Scheduler:
         tried = {
             sequence: tokens
             for sequence, tokens in (guesses or {}).items()
-            if sequence in sequences and self.cache.reserve(sequence, 1 + len(tokens))
+            if sequence in sequences
+            and self._is_long(sequence, len(tokens)) == self._is_long(sequence)
+            and self.cache.reserve(sequence, shares[sequence], len(tokens))
         }
         chunks, cost = [], 0.0
         for sequence in sequences:
@@ -76,20 +84,41 @@ class Scheduler:
             outputs = count if sequence.is_indivisible else int(count == sequence.backlog)
             tables, second = self.cache.tables(sequence), sequence.second_segment
             chunks.append(
-                Chunk(tokens, start, tables, outputs + len(guessed), second_segment=second)
+                Chunk(
+                    tokens,
+                    start,
+                    tables,
+                    outputs + len(guessed),
+                    second_segment=second,
+                    guesses=len(guessed),
+                )
             )
             cost += len(tokens) * self.token_cost(sequence)
         edits, self.cache.pool.edits = self.cache.pool.edits, []
-        return Plan(Step(chunks, edits), sequences, cost, tried)
+        return Plan(
+            Step(chunks, edits), sequences, cost, all(s.is_answering for s in sequences), tried
+        )
 
     def foresee(self) -> Plan | None:
         """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""
         cache, context = self.cache, self._limits.context
         chunks = []
         for sequence in self.running:
-            if sequence.backlog or sequence.computed == context or not cache.reserve(sequence, 1):
+            if (
+                sequence.backlog
+                or sequence.computed in (context, self._long_after)
+                or not cache.reserve(sequence, 1)
+            ):
                 return None
-            chunks.append(Chunk([0], sequence.computed, cache.tables(sequence), 1))
+            chunks.append(
+                Chunk(
+                    [0],
+                    sequence.computed,
+                    cache.tables(sequence),
+                    1,
+                    second_segment=sequence.second_segment,
+                )
+            )
         cost = sum(map(self.token_cost, self.running))
         is_sound = chunks and not cache.pool.edits
         return Plan(Step(chunks), list(self.running), cost) if is_sound else None
@@ -108,7 +137,14 @@ class Scheduler:
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             if sequence.is_running:
                 own = sequence.tokens[chunk.start : chunk.start + len(chunk.tokens)]
-                self.cache.commit(sequence, common_length(chunk.tokens, own))
+                right = count = common_length(chunk.tokens, own)
+                if chunk.guesses and self.cache.is_recurrent:
+                    self.cache.settle(sequence, were_right=right == len(chunk.tokens))
+                    count = (
+                        right if right == len(chunk.tokens) else len(chunk.tokens) - chunk.guesses
+                    )
+                sequence.repeats = right - count
+                self.cache.commit(sequence, count)
 
     def admit(self, restore: Callable[[Sequence, int], None] | None = None) -> None:
         """Start sequences in order, as long as each can be read to its end without preempting.
@@ -116,11 +152,15 @@ class Scheduler:
         `restore` may add to the cache first, within the bytes that it is given.
         """
         cache = self.cache
+        for sequence in [s for s in self.running if self._is_long(s) and s.second_segment != 0]:
+            self.restart(sequence, sequence.tokens)
         for sequence in list(self.waiting):
             if len(self.running) == self._limits.sequences:
                 return
+            if self._long_after:
+                sequence.second_segment = 0 if self._is_long(sequence) else None
             hit = cache.find(sequence)
-            if any(_will_compute(other, sequence, hit.tokens) for other in self.running):
+            if any(self._will_compute(other, sequence, hit.tokens) for other in self.running):
                 continue
             promised = sum(map(cache.bytes_to_finish, self.running))
             if promised + cache.bytes_to_start(sequence, hit) > cache.pool.available_bytes:
@@ -136,11 +176,11 @@ class Scheduler:
 
     def _share_out(self, prompt_budget: float) -> dict[Sequence, int]:
         """Streams get their token. The oldest prompt gets half the rest, then short ones."""
-        shares = {sequence: 1 for sequence in self.running if sequence.is_answering}
+        shares = {sequence: sequence.backlog for sequence in self.running if sequence.is_answering}
         prompts = [sequence for sequence in self.running if sequence not in shares]
         if not prompts:
             return shares
-        room = self._limits.step_tokens - len(shares)
+        room = self._limits.step_tokens - sum(shares.values())
         # Requests sent together arrive a moment apart, and the first should not slow the others.
         is_burst = sum(len(s.tokens) for s in prompts) <= room and not any(
             s.has_rhythm for s in shares
@@ -171,12 +211,14 @@ class Scheduler:
     def token_cost(self, sequence: Sequence) -> float:
         return 1 + sequence.computed * self._attention_cost
 
+    def _is_long(self, sequence: Sequence, more: int = 0) -> bool:
+        return len(sequence.tokens) + more > (self._long_after or self._limits.context + 1)
 
-def _will_compute(running: Sequence, waiting: Sequence, cached: int) -> bool:
-    """Whether the first page that `waiting` lacks is about to be cached, if it only waits."""
-    if waiting.is_indivisible:
-        return False
-    end = (cached // PAGE_TOKENS + 1) * PAGE_TOKENS
-    return running.computed < end < len(waiting.tokens) and (
-        running.tokens[:end] == waiting.tokens[:end]
-    )
+    def _will_compute(self, running: Sequence, waiting: Sequence, cached: int) -> bool:
+        """Whether more of what `waiting` needs is about to be cached, if it only waits."""
+        if waiting.is_indivisible or running.second_segment != waiting.second_segment:
+            return False
+        end = self.cache.next_reusable(running, cached) or 0
+        return running.computed < end < len(waiting.tokens) and (
+            running.tokens[:end] == waiting.tokens[:end]
+        )

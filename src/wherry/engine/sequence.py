@@ -32,6 +32,8 @@ class Trail:
         self.tip: Span | None = None
         # Where recurrent state is worth saving, such as before the end of a message.
         self.checkpoints: set[int] = set()
+        # The index at which its second segment begins. If 0, it shares pages only with its like.
+        self.second_segment: int | None = None
 
     @property
     def backlog(self) -> int:
@@ -45,8 +47,8 @@ class Sequence(Trail, ABC):
         self.cached_tokens: int | None = None
         self.started_ns: int | None = None
         self.preemptions = 0
-        # In a pair of texts, the index at which the second begins.
-        self.second_segment: int | None = None
+        # Right guesses that a recurrent state has yet to take in, since a wrong one followed them.
+        self.repeats = 0
         self._first_length = len(tokens)
 
     @property
@@ -60,7 +62,7 @@ class Sequence(Trail, ABC):
 
     @property
     def is_answering(self) -> bool:
-        return self.backlog == 1
+        return self.backlog == 1 + self.repeats
 
     @property
     def has_rhythm(self) -> bool:

@@ -2,65 +2,48 @@
 
 from collections import Counter
 
-from wherry.errors import ModelFileError
+import numpy as np
+
 from wherry.graph import ops
 from wherry.graph.fusion import fuse_residuals
 from wherry.graph.ops import (
     ActivationKind,
+    Cache,
     Graph,
     KeyValueCache,
     Op,
     Pooling,
     Rotation,
+    Routing,
     Rows,
+    State,
     Tensor,
 )
+from wherry.graph.tensors import FileTensors
 from wherry.step import CacheFormat, CacheGroup, Retention
-from wherry.weights.formats import RUNNABLE, BlockFormat, FloatFormat
+from wherry.weights.derived import constant
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
-from wherry.weights.widen import widened, widening_notes
+from wherry.weights.widen import widening_notes
 
-# Files from Ollama's registry may bundle vision, audio and draft tensors with the text model.
-_OTHER_MODELS = ("v.", "mm.", "a.", "mtp.")
-# Larger heads would not fit the attention kernel's stack, and no model has them.
-_MAX_HEAD_SIZE, _MAX_SHARING = 1024, 128
+# Larger ones would not fit the kernels' stacks, and no model has them.
+_MAX_HEAD_SIZE, _MAX_SHARING, _MAX_EXPERTS, _MAX_EXPERTS_USED, _MAX_TAPS = 1024, 128, 1024, 32, 8
+# Each expert's rows must fill whole panels.
+_EXPERT_ROWS = 32
 
 
-class GraphBuilder:
+class GraphBuilder(FileTensors):
     """Methods take a tensor's GGUF name without `.weight`, and use its `.bias` if there is one."""
 
     def __init__(self, file: GgufFile, cache_format: CacheFormat) -> None:
+        super().__init__(file)
         self.cache_format = cache_format
-        self.metadata = file.metadata.under(file.architecture)
         self.pooling: Pooling | None = None
-        self._weights = {name: widened(weight) for name, weight in file.weights.items()}
-        self._unused = {name for name in file.weights if not name.startswith(_OTHER_MODELS)}
         self._ops: list[Op] = []
 
-    def has(self, name: str) -> bool:
-        return f"{name}.weight" in self._weights
-
-    def weight(self, name: str, *shape: int | None) -> Weight:
-        """The tensor of that full name. None in `shape` allows any size."""
-        weight = self._weights.get(name)
-        if weight is None:
-            raise self.metadata.damaged(f"it lacks the tensor {name}")
-        if len(shape) != len(weight.shape) or any(
-            wanted not in (None, found) for wanted, found in zip(shape, weight.shape, strict=True)
-        ):
-            expected = ", ".join(str(size or "any") for size in shape)
-            raise self.metadata.damaged(f"{name} has shape {list(weight.shape)}, not [{expected}]")
-        if not isinstance(weight.format, FloatFormat | BlockFormat):
-            raise ModelFileError(
-                f"{self.metadata.source} stores {name} as {weight.format.name}, which wherry "
-                f"cannot run; use a file in {', '.join(format.name for format in RUNNABLE)}"
-            )
-        self._unused.discard(name)
-        return weight
-
-    def embed(self, name: str, width: int) -> Tensor:
-        return self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width)))
+    def embed(self, name: str, width: int, gain: float = 1.0) -> Tensor:
+        rows = self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width)))
+        return self.scale(rows, gain * self._gain(name))
 
     def embed_position(self, name: str, width: int) -> Tensor:
         table = self.weight(f"{name}.weight", None, width)
@@ -69,28 +52,24 @@ class GraphBuilder:
         return self._add(ops.Embed(Tensor(width), table, "position"))
 
     def embed_segment(self, name: str, width: int) -> Tensor:
-        return self._add(
-            ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width), "segment")
-        )
+        table = self.weight(f"{name}.weight", None, width)
+        return self._add(ops.Embed(Tensor(width), table, "segment"))
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
         gain, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
         return self._add(ops.Norm(_like(x), x, gain, epsilon, bias))
 
     def rms_norm(self, name: str, x: Tensor, epsilon: float, width: int | None = None) -> Tensor:
-        gain = self.weight(f"{name}.weight", width or x.width)
+        return self.norm_by(self.weight(f"{name}.weight", width or x.width), x, epsilon)
+
+    def norm_by(self, gain: Weight | int, x: Tensor, epsilon: float) -> Tensor:
+        """A number stands for that many ones."""
+        gain = constant("ones", np.ones(gain)) if isinstance(gain, int) else gain
         return self._add(ops.Norm(_like(x), x, gain, epsilon))
 
-    def linear(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
+    def linear(self, name: str, x: Tensor, width: int | None = None, gain: float = 1.0) -> Tensor:
         weight = self.weight(f"{name}.weight", width, x.width)
-        bias = self.weight(f"{name}.bias", weight.rows) if f"{name}.bias" in self._weights else None
-        gain = (
-            self.weight(f"{name}.scale", 1).floats().item()
-            if f"{name}.scale" in self._weights
-            else 1.0
-        )
-        # It serves engines that round activations to four bits too.
-        self._unused.discard(f"{name}.input_scale")
+        bias, gain = self.optional(f"{name}.bias", weight.rows), gain * self._gain(name)
         return self._add(ops.Linear(Tensor(weight.rows, x.rows), x, weight, bias, gain=gain))
 
     def rope(self, x: Tensor, head_size: int, rotation: Rotation) -> Tensor:
@@ -99,42 +78,102 @@ class GraphBuilder:
     def attention(
         self,
         queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
+        keys: Tensor | None,
+        values: Tensor | None,
         cache: KeyValueCache,
+        *,
         causal: bool = True,
+        scale: float | None = None,
+        sinks: str | None = None,
     ) -> Tensor:
-        if queries.width % keys.width or queries.width > _MAX_SHARING * keys.width:
+        sharing, rest = divmod(queries.width, cache.heads * cache.head_size)
+        if rest or sharing > _MAX_SHARING:
             raise self.metadata.damaged("its query heads do not divide among its key heads")
         if cache.head_size % 2 or cache.head_size > _MAX_HEAD_SIZE:
             raise self.metadata.damaged(f"its heads have the impossible size {cache.head_size}")
-        scale = cache.head_size**-0.5
-        return self._add(ops.Attention(_like(queries), queries, keys, values, cache, scale, causal))
+        scale = scale or cache.head_size**-0.5
+        own = self.weight(f"{sinks}.weight", cache.heads * sharing) if sinks else None
+        out = _like(queries)
+        return self._add(ops.Attention(out, queries, keys, values, cache, scale, causal, own))
+
+    def convolve(self, name: str, x: Tensor) -> Tensor:
+        taps = self.weight(f"{name}.weight", x.width, None)
+        if not 1 < taps.columns <= _MAX_TAPS:
+            raise self.metadata.damaged(f"{name} has the impossible length {taps.columns}")
+        state = State(name, (taps.columns - 1) * x.width)
+        return self._add(ops.Convolve(_like(x), x, taps, state))
+
+    def delta_rule(
+        self, x: Tensor, alpha: Tensor, beta: Tensor, rates: Weight, biases: Weight, size: int
+    ) -> Tensor:
+        heads = alpha.width
+        key_heads, rest = divmod(x.width - heads * size, 2 * size)
+        if rest or key_heads < 1 or heads % key_heads or size % 8 or size > _MAX_HEAD_SIZE:
+            raise self.metadata.damaged("the heads of its recurrent layers do not fit together")
+        state = State(rates.name, heads * size * size)
+        op = ops.DeltaRule(Tensor(heads * size), x, alpha, beta, rates, biases, state, key_heads)
+        return self._add(op)
+
+    def spread(self, x: Tensor, scores: Tensor, used: int, normalizes: bool) -> Tensor:
+        """A row for each of the `used` experts that score best for each token."""
+        if used > min(scores.width, _MAX_EXPERTS_USED) or scores.width > _MAX_EXPERTS:
+            raise self.metadata.damaged(f"it uses {used} of {scores.width} experts")
+        self._routing = Routing(scores.width, used, normalizes)
+        return self._add(ops.Spread(Tensor(x.width, Rows.PICKS), x, scores, self._routing))
+
+    def expert_linear(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
+        experts = self._routing.experts
+        weight = self.weight(f"{name}.weight", experts, width, x.width)
+        if (rows := weight.shape[1]) % _EXPERT_ROWS:
+            raise self.metadata.damaged(f"{name} has {rows} rows, no multiple of {_EXPERT_ROWS}")
+        bias, gains = (
+            self.optional(f"{name}.bias", experts, rows),
+            self.optional(f"{name}.scale", experts),
+        )
+        self.skip(f"{name}.input_scale")
+        out = Tensor(rows, Rows.PICKS)
+        return self._add(ops.Linear(out, x, weight, bias, routing=self._routing, gains=gains))
+
+    def gather(self, x: Tensor) -> Tensor:
+        return self._add(ops.Gather(Tensor(x.width), x, self._routing))
 
     def activation(self, kind: ActivationKind, x: Tensor, times: Tensor | None = None) -> Tensor:
-        return self._add(ops.Activation(_like(x), x, kind, times))
+        return self._add(ops.Activation(_like(times or x), x, kind, times))
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        op = ops.Activation(_like(x), x, "identity", None, after=factor)
+        return x if factor == 1 else self._add(op)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._add(ops.Activation(_like(x), x, "tanh", None, 1 / cap, cap)) if cap else x
+
+    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+        assert start + width <= x.width
+        return self._add(ops.Columns(Tensor(width, x.rows), x, start))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return self._add(ops.Add(_like(left), left, right))
 
     def pick_outputs(self, x: Tensor) -> Tensor:
+        if x.rows is Rows.OUTPUTS:
+            return x
         return self._add(ops.PickOutputs(Tensor(x.width, Rows.OUTPUTS), x))
 
     def finish(self) -> Graph:
         """The graph whose output is the last tensor made."""
-        if self._unused:
-            raise ModelFileError(
-                f"{self.metadata.source} has tensors that its family does not use, such as "
-                f"{min(self._unused)}, so its answers would be wrong; use a plain model"
-            )
+        self.check_all_used()
         sizes: Counter[Retention] = Counter()
-        for cache in dict.fromkeys(cache for op in self._ops for cache in op.parts(KeyValueCache)):
+        for cache in dict.fromkeys(cache for op in self._ops for cache in op.parts(Cache)):
             sizes[cache.retention] += cache.page_bytes
         groups = tuple(CacheGroup(retention, size) for retention, size in sizes.items())
         context_length = self.metadata.size("context_length")
         notes = widening_notes(weight for op in self._ops for weight in op.parts(Weight))
-        fused = tuple(fuse_residuals(self._ops))
-        return Graph(fused, context_length, groups, self.pooling, notes)
+        return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, self.pooling, notes)
+
+    def _gain(self, name: str) -> float:
+        # It serves engines that round activations to four bits too.
+        self.skip(f"{name}.input_scale")
+        return scale.floats().item() if (scale := self.optional(f"{name}.scale", 1)) else 1.0
 
     def _add(self, op: Op) -> Tensor:
         self._ops.append(op)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from wherry.graph.ops import Graph, Rows, Tensor
+from wherry.graph.ops import Graph, Tensor
 from wherry.step import Limits
 
 T = TypeVar("T", bound=Hashable)
@@ -32,10 +32,6 @@ def first_users(
     return owners
 
 
-def row_capacity(rows: Rows, limits: Limits) -> int:
-    return limits.step_tokens if rows is Rows.TOKENS else limits.step_outputs
-
-
 def workspace_bytes(graph: Graph, limits: Limits) -> int:
     buffers = set(share_buffers(graph).values())
-    return sum(4 * tensor.width * row_capacity(tensor.rows, limits) for tensor in buffers)
+    return sum(4 * tensor.width * graph.capacity(tensor.rows, limits) for tensor in buffers)

@@ -6,17 +6,32 @@ from enum import Enum
 from functools import cached_property
 from typing import Literal, TypeVar
 
-from wherry.step import PAGE_TOKENS, CacheFormat, CacheGroup, Retention, head_bytes
+from wherry.step import (
+    PAGE_TOKENS,
+    CacheFormat,
+    CacheGroup,
+    Limits,
+    RecurrentState,
+    Retention,
+    SlidingWindow,
+    head_bytes,
+)
+from wherry.units import round_up
 from wherry.weights.tensor import Weight
 
 T = TypeVar("T")
-ActivationKind = Literal["silu", "gelu", "tanh"]
+# capped_silu is gpt-oss's: with both inputs capped at 7, x * sigmoid(1.702 x) * (times + 1).
+ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "capped_silu"]
+SILU_CAP, CAPPED_SILU_SLOPE = 7.0, 1.702
+# Added to the squared length of a delta rule's queries and keys.
+DELTA_EPSILON = 1e-6
 Pooling = Literal["mean", "first", "last", "rank"]
 
 
 class Rows(Enum):
     TOKENS = "every token of the step"
     OUTPUTS = "only the tokens whose output is wanted"
+    PICKS = "each of every token's experts, sorted by expert"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +42,18 @@ class Tensor:
     rows: Rows = Rows.TOKENS
 
 
-@dataclass(frozen=True, eq=False)
-class KeyValueCache:
-    """A named resource: past keys and values."""
+class Cache:
+    """A named resource, of which every sequence has its own part."""
 
+    retention: Retention
+
+    @property
+    def page_bytes(self) -> int:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class KeyValueCache(Cache):
     name: str
     heads: int
     head_size: int
@@ -42,14 +65,45 @@ class KeyValueCache:
         return 2 * PAGE_TOKENS * self.heads * head_bytes(self.head_size, self.format)
 
 
+@dataclass(frozen=True, eq=False)
+class State(Cache):
+    name: str
+    floats: int
+    retention = RecurrentState()
+
+    @property
+    def page_bytes(self) -> int:
+        return round_up(4 * self.floats, 64)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token goes to the `used` experts that score best, weighed by the softmax of the scores."""
+
+    experts: int
+    used: int
+    # Whether that is a softmax of only the chosen ones.
+    normalizes: bool
+
+
 @dataclass(frozen=True)
 class Rotation:
-    """Pair `i` of each head turns by position * frequencies[i], and grows by `gain`."""
+    """Pair `i` of each head turns by position * frequencies[i], and grows by a gain."""
 
     frequencies: tuple[float, ...]
     # Whether a pair is two neighbours, or one value from each half of the turned part.
     neighbours: bool
-    gain: float = 1.0
+    # One for each `gain_span` positions.
+    gains: tuple[float, ...] = (1.0,)
+    gain_span: int = 1 << 30
+    # Once a sequence is longer than `long_after`, all of its tokens turn by these. They then count
+    # as a second segment.
+    long_frequencies: tuple[float, ...] = ()
+    long_after: int | None = None
+
+    @property
+    def by_segment(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        return self.frequencies, self.long_frequencies or self.frequencies
 
 
 @dataclass(frozen=True)
@@ -87,6 +141,9 @@ class Linear(BaseOp):
     residual: Tensor | None = None
     # A factor of the whole matrix, which formats with a narrow range of scales need.
     gain: float = 1.0
+    # With these, the weight, the bias and the gains have a first axis for the experts.
+    routing: Routing | None = None
+    gains: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -98,22 +155,96 @@ class Rope(BaseOp):
 
 @dataclass(frozen=True)
 class Attention(BaseOp):
-    """Writes the new keys and values to the cache, then attends to what the cache holds."""
+    """Writes any new keys and values to the cache, then attends to what the cache holds."""
 
     queries: Tensor
-    keys: Tensor
-    values: Tensor
+    keys: Tensor | None
+    values: Tensor | None
     cache: KeyValueCache
     scale: float
-    # If not, a token also sees the later tokens of its chunk.
+    # If not, a token also sees the later tokens of its chunk, as far as it sees earlier ones.
     causal: bool = True
+    # For each query head, a score that takes its share of the softmax and adds no value.
+    sinks: Weight | None = None
+
+    @property
+    def sharing(self) -> int:
+        return self.queries.width // (self.cache.heads * self.cache.head_size)
+
+    @property
+    def window(self) -> int:
+        """How many tokens a query sees up to itself."""
+        retention = self.cache.retention
+        return retention.tokens if isinstance(retention, SlidingWindow) else 1 << 30
+
+    @property
+    def ahead(self) -> int:
+        return 0 if self.causal else self.window - 1
+
+
+@dataclass(frozen=True)
+class Convolve(BaseOp):
+    """silu of each channel's last few values, weighed by that channel's `taps`."""
+
+    x: Tensor
+    taps: Weight
+    state: State
+
+
+@dataclass(frozen=True)
+class DeltaRule(BaseOp):
+    """Gated linear attention. `x` holds the queries, the keys and the values, each head by head.
+
+    Value head `h` uses key head `h % key_heads`, with its query and key made unit vectors. For each
+    token, its state S fades by exp(rate * softplus(alpha + bias)). Then sigmoid(beta) of the gap
+    between S's answer to the key and the value is mended, and S answers the query over sqrt(size).
+    """
+
+    x: Tensor
+    alpha: Tensor
+    beta: Tensor
+    rates: Weight
+    biases: Weight
+    state: State
+    key_heads: int
+
+    @property
+    def size(self) -> int:
+        return self.out.width // self.alpha.width
+
+
+@dataclass(frozen=True)
+class Spread(BaseOp):
+    """Chooses each token's experts, which holds until the next `Gather`."""
+
+    x: Tensor
+    scores: Tensor
+    routing: Routing
+
+
+@dataclass(frozen=True)
+class Gather(BaseOp):
+    """The weighted sum of each token's picks."""
+
+    x: Tensor
+    routing: Routing
 
 
 @dataclass(frozen=True)
 class Activation(BaseOp):
+    """after * kind(before * x) * times. An `x` of one column serves every column."""
+
     x: Tensor
     kind: ActivationKind
     times: Tensor | None
+    before: float = 1.0
+    after: float = 1.0
+
+
+@dataclass(frozen=True)
+class Columns(BaseOp):
+    x: Tensor
+    start: int
 
 
 @dataclass(frozen=True)
@@ -127,7 +258,8 @@ class PickOutputs(BaseOp):
     x: Tensor
 
 
-Op = Embed | Norm | Linear | Rope | Attention | Activation | Add | PickOutputs
+RowOp = Embed | Norm | Activation | Columns | Add | PickOutputs
+Op = RowOp | Linear | Rope | Attention | Convolve | DeltaRule | Spread | Gather
 
 
 @dataclass(frozen=True)
@@ -140,7 +272,27 @@ class Graph:
     # What whoever loads the model should know.
     notes: tuple[str, ...] = ()
 
-    def group_of(self, cache: KeyValueCache) -> int:
+    def capacity(self, rows: Rows, limits: Limits) -> int:
+        if rows is Rows.OUTPUTS:
+            return limits.step_outputs
+        return limits.step_tokens * (self.experts_used if rows is Rows.PICKS else 1)
+
+    @cached_property
+    def experts_used(self) -> int:
+        """By each token. It is the same in every layer."""
+        return next((op.routing.used for op in self.ops if isinstance(op, Spread)), 0)
+
+    @cached_property
+    def long_after(self) -> int | None:
+        return next((op.rotation.long_after for op in self.ops if isinstance(op, Rope)), None)
+
+    @cached_property
+    def reads_whole_texts(self) -> bool:
+        """Whether a text must be computed in one step, with an output for every token."""
+        is_causal = all(op.causal for op in self.ops if isinstance(op, Attention))
+        return self.pooling is not None and not (self.pooling == "last" and is_causal)
+
+    def group_of(self, cache: Cache) -> int:
         return [group.retention for group in self.cache_groups].index(cache.retention)
 
     @property
@@ -153,15 +305,15 @@ class Graph:
 
     @cached_property
     def vocabulary_size(self) -> int:
-        return next(op.table.rows for op in self.ops if isinstance(op, Embed))
+        return min(op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "token")
 
     @property
     def attention_cost(self) -> float:
         """Multiply-adds per token of context, as a share of those that a token costs anyway."""
         attending = sum(2 * op.queries.width for op in self.ops if isinstance(op, Attention))
         products = sum(
-            op.weight.rows * op.weight.columns
+            op.out.width * op.x.width * (op.routing.used if op.routing else 1)
             for op in self.ops
-            if isinstance(op, Linear) and op.out.rows is Rows.TOKENS
+            if isinstance(op, Linear) and op.out.rows is not Rows.OUTPUTS
         )
         return attending / products

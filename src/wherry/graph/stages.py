@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
+from wherry.graph.ops import Cache, Gather, Graph, Op, Rows, Tensor
 from wherry.weights.tensor import Weight
 
 
@@ -26,18 +26,32 @@ class PageLayout(NamedTuple):
 
     # By group.
     sizes: tuple[int, ...]
-    offsets: dict[KeyValueCache, int]
+    offsets: dict[Cache, int]
 
 
 def layers_of(graph: Graph) -> list[list[Op]]:
-    """The embeddings go with the first layer, and the output head with the last."""
+    """The embeddings go with the first layer, and the output head with the last.
+
+    Layers that share a cache cannot be parted, so they and those between them count as one.
+    """
     layers: list[list[Op]] = [[]]
+    blocks, owners = 1, dict[Cache, int]()
     for op in graph.ops:
         for weight in op.parts(Weight):
-            if (block := re.match(r"blk\.(\d+)\.", weight.name)) and int(block[1]) == len(layers):
+            if (block := re.match(r"blk\.(\d+)\.", weight.name)) and int(block[1]) == blocks:
+                blocks += 1
                 layers.append([])
         layers[-1].append(op)
+        for cache in op.parts(Cache):
+            if (first := owners.setdefault(cache, len(layers) - 1)) < len(layers) - 1:
+                layers[first:] = [[op for layer in layers[first:] for op in layer]]
+                owners = {other: min(layer, first) for other, layer in owners.items()}
     return layers
+
+
+def is_experts(op: Op) -> bool:
+    """Such ops of a layer run on one device, which need not be the layer's."""
+    return op.out.rows is Rows.PICKS or isinstance(op, Gather)
 
 
 def stages_of(graph: Graph, devices: Sequence[int]) -> list[Stage]:
@@ -58,7 +72,7 @@ def stages_of(graph: Graph, devices: Sequence[int]) -> list[Stage]:
 
 def page_layout(graph: Graph, ops: Iterable[Op]) -> PageLayout:
     sizes, offsets = [0] * len(graph.cache_groups), {}
-    for cache in dict.fromkeys(cache for op in ops for cache in op.parts(KeyValueCache)):
+    for cache in dict.fromkeys(cache for op in ops for cache in op.parts(Cache)):
         offsets[cache] = sizes[graph.group_of(cache)]
         sizes[graph.group_of(cache)] += cache.page_bytes
     return PageLayout(tuple(sizes), offsets)

@@ -1,37 +1,65 @@
 """The model families: each one's graph, and how its checkpoints name things."""
 
+from dataclasses import replace
+
 from wherry import settings
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import Graph
-from wherry.models import bert, llama, qwen2, qwen3
+from wherry.models import (
+    bert,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    llama,
+    mistral3,
+    nomic_bert,
+    phi3,
+    qwen,
+    qwen35,
+)
 from wherry.models.family import Family
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.metadata import Metadata
 
-_FAMILIES = (llama.FAMILY, qwen2.FAMILY, qwen3.FAMILY, bert.FAMILY)
+_FAMILIES = (
+    *(llama.FAMILY, mistral3.FAMILY, phi3.FAMILY, *qwen.FAMILIES, *qwen35.FAMILIES),
+    *(
+        gemma3.FAMILY,
+        gemma4.FAMILY,
+        gpt_oss.FAMILY,
+        bert.FAMILY,
+        nomic_bert.FAMILY,
+        gemma3.EMBEDDER,
+    ),
+)
 
 
 def build_graph(file: GgufFile) -> Graph:
     family = family_named(file.architecture, file.metadata.source)
-    builder = GraphBuilder(file, settings.cache_format())
+    weights = {family.usual_name(name): weight for name, weight in file.weights.items()}
+    builder = GraphBuilder(replace(file, weights=weights), settings.cache_format())
     family.build(builder)
     return builder.finish()
 
 
 def family_named(architecture: str, source: str) -> Family:
-    return _find({family.architecture: family for family in _FAMILIES}, architecture, source)
+    families = {name: family for family in _FAMILIES for name in family.architectures}
+    return _find(families, architecture, source)
 
 
 def checkpoint_family(config: Metadata) -> Family:
     families = {name: family for family in _FAMILIES for name in family.model_types}
-    return _find(families, config.text("model_type"), config.source)
+    family = _find(families, config.text("model_type"), config.source)
+    is_embedder = family is gemma3.FAMILY and config.flag("use_bidirectional_attention", False)
+    return gemma3.EMBEDDER if is_embedder else family
 
 
 def _find(families: dict[str, Family], name: str, source: str) -> Family:
     if name not in families:
+        known = ", ".join(family.architecture for family in _FAMILIES)
         raise ModelFileError(
             f"{source} is of the family {name!r}, which wherry does not run; "
-            f"choose a model of one of these: {', '.join(families)}"
+            f"choose a model of one of these: {known}"
         )
     return families[name]

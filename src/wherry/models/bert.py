@@ -2,12 +2,12 @@
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import KeyValueCache, Pooling
-from wherry.models.family import Family, Setting, Translation
+from wherry.graph.ops import KeyValueCache
+from wherry.models.family import Family, Setting, Translation, dropping
+from wherry.models.pooling import pooling_of, translate_pooling
 from wherry.step import FullHistory
 from wherry.weights.metadata import Metadata
 
-_POOLINGS: dict[int, Pooling] = {1: "mean", 2: "first", 3: "last", 4: "rank"}
 _MODULES = {
     "embeddings.word_embeddings": "token_embd",
     "embeddings.position_embeddings": "position_embd",
@@ -31,10 +31,8 @@ def _build(g: GraphBuilder) -> None:
     settings = g.metadata
     width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
     epsilon = settings.number("attention.layer_norm_epsilon", 1e-12)
-    g.pooling = _POOLINGS.get(
-        4 if g.has("cls.output") else settings.integer("pooling_type", 0) or 1
-    )
-    if g.pooling is None or width % heads:
+    g.pooling = "rank" if g.has("cls.output") else pooling_of(settings) or "mean"
+    if width % heads:
         raise ModelFileError(f"{settings.source} is not a sentence embedder; choose one that is")
 
     x = g.add(g.embed("token_embd", width), g.embed_segment("token_types", width))
@@ -73,12 +71,12 @@ def _translate(config: Metadata) -> Translation:
         "attention.head_count": config.size("num_attention_heads"),
         "attention.layer_norm_epsilon": config.number("layer_norm_eps", 1e-12),
         "attention.causal": False,
-        "pooling_type": 2 if config.flag("pooling_mode_cls_token", False) else 1,
+        "pooling_type": 1,
     }
     if "BertForSequenceClassification" in config.items("architectures", str, []):
         return Translation(settings | {"pooling_type": 4})
-    return Translation(settings, unused=("cls.weight", "cls.bias"))
+    return Translation(settings | translate_pooling(config), (dropping(r"^cls\."),))
 
 
 _TENSOR_NAMES = {prefix + old: new for old, new in _MODULES.items() for prefix in ("", "bert.")}
-FAMILY = Family("bert", ("bert",), _build, _translate, _TENSOR_NAMES)
+FAMILY = Family(("bert",), ("bert",), _build, _translate, _TENSOR_NAMES)

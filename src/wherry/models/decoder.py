@@ -1,130 +1,176 @@
-"""The pre-norm decoder with gated feed-forward layers, which several families share."""
+"""The pre-norm decoder with gated feed-forward layers. A family overrides what differs."""
+
+from functools import cached_property
+
+import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import KeyValueCache, Rotation, Tensor
+from wherry.graph.ops import ActivationKind, KeyValueCache, Rotation, Tensor
 from wherry.models import rope
-from wherry.models.family import Setting, Translation
+from wherry.models.decoder_config import in_halves
+from wherry.models.pooling import pooling_of
 from wherry.step import FullHistory, Retention, SlidingWindow
-from wherry.weights.metadata import Metadata
-
-TENSOR_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.layers.#.input_layernorm": "blk.#.attn_norm",
-    "model.layers.#.self_attn.q_proj": "blk.#.attn_q",
-    "model.layers.#.self_attn.k_proj": "blk.#.attn_k",
-    "model.layers.#.self_attn.v_proj": "blk.#.attn_v",
-    "model.layers.#.self_attn.o_proj": "blk.#.attn_output",
-    "model.layers.#.self_attn.rotary_emb": None,
-    "model.layers.#.post_attention_layernorm": "blk.#.ffn_norm",
-    "model.layers.#.mlp.gate_proj": "blk.#.ffn_gate",
-    "model.layers.#.mlp.up_proj": "blk.#.ffn_up",
-    "model.layers.#.mlp.down_proj": "blk.#.ffn_down",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-}
+from wherry.weights.derived import Indexes
 
 
 class Decoder:
-    def __init__(self, g: GraphBuilder, *, rope_neighbours: bool, norm_heads: bool = False) -> None:
-        self._g, self._norm_heads = g, norm_heads
-        settings = g.metadata
-        if settings.integer("expert_count", 0):
+    """Tensors that only some models have, such as experts or heads' norms, are used if there."""
+
+    rope_neighbours = False
+    activation: ActivationKind = "silu"
+    feed_forward_norm = "ffn_norm"
+    usual_epsilon: float | None = None
+    is_causal = True
+    # Of the scores, if not one over the root of a head's size.
+    scale: float | None = None
+
+    def __init__(self, g: GraphBuilder) -> None:
+        self.g, self.settings = g, g.metadata
+        self.width, self.heads = map(
+            self.settings.size, ("embedding_length", "attention.head_count")
+        )
+        self.epsilon = self.settings.number("attention.layer_norm_rms_epsilon", self.usual_epsilon)
+        blocks = self.settings.size("block_count")
+        # The last ones may be there only to guess tokens.
+        self.layers = blocks - max(
+            0, min(self.settings.integer("nextn_predict_layers", 0), blocks - 1)
+        )
+        g.skip(*(f"blk.{n}." for n in range(self.layers, min(blocks, self.layers + 64))))
+
+    @classmethod
+    def build(cls, g: GraphBuilder) -> None:
+        decoder = cls(g)
+        g.pooling = pooling_of(g.metadata)
+        x = decoder.embed()
+        for layer in range(decoder.layers):
+            x = decoder.layer(layer, f"blk.{layer}", x)
+        x = decoder.norm("output_norm", g.pick_outputs(x))
+        if g.pooling:
+            decoder.embedding_head(x)
+        else:
+            decoder.head(x)
+
+    def embed(self) -> Tensor:
+        return self.g.embed("token_embd", self.width)
+
+    def head(self, x: Tensor) -> Tensor:
+        vocabulary = self.g.weight("token_embd.weight", None, self.width).rows
+        return self.g.linear("output" if self.g.has("output") else "token_embd", x, vocabulary)
+
+    def embedding_head(self, x: Tensor) -> None:
+        if self.g.pooling == "rank":
             raise ModelFileError(
-                f"{settings.source} is a mixture of experts, which wherry does not run yet; "
-                "choose a dense model"
+                f"{self.settings.source} is a reranker of a family that wherry runs only for text "
+                "and embeddings; choose a reranker of the bert family"
             )
-        if settings.integer("pooling_type", 0):
-            raise ModelFileError(
-                f"{settings.source} is an embedding model of a family that wherry runs only for "
-                "generating; choose an embedding model of the bert family"
+        self.g.skip("output.")
+
+    def norm(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
+        return self.g.rms_norm(name, x, self.epsilon, width)
+
+    def layer(self, layer: int, block: str, x: Tensor) -> Tensor:
+        g = self.g
+        x, mixed = self.narrowed(
+            layer, x, self.mix(layer, block, self.norm(f"{block}.attn_norm", x))
+        )
+        x = g.add(x, g.linear(self.mixer_output(layer, block), mixed, self.width))
+        h = self.norm(f"{block}.{self.feed_forward_norm}", x)
+        return g.add(x, self.feed_forward(block, h))
+
+    def narrowed(self, layer: int, x: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
+        """Once its last keys and values are cached, a token matters only for its own output."""
+        if layer < self.layers - 1 or self.g.has(f"blk.{layer}.ffn_gate_inp"):
+            return x, mixed
+        return self.g.pick_outputs(x), self.g.pick_outputs(mixed)
+
+    def mixer_output(self, layer: int, block: str) -> str:
+        return f"{block}.attn_output"
+
+    def mix(self, layer: int, block: str, h: Tensor) -> Tensor:
+        g, size = self.g, self.head_size(layer)
+        queries, keys = self.heads * size, self.key_heads(layer) * size
+        if g.has(f"{block}.attn_qkv"):
+            g.weight(f"{block}.attn_qkv.weight", queries + 2 * keys, self.width)
+            parts = np.split(np.arange(queries + 2 * keys), [queries, queries + keys])
+            g.split(
+                f"{block}.attn_qkv",
+                {f"{block}.attn_{n}": p for n, p in zip("qkv", parts, strict=True)},
             )
-        self._layers = settings.size("block_count")
-        self._width = settings.size("embedding_length")
-        self._epsilon = settings.number("attention.layer_norm_rms_epsilon")
-        self._heads = settings.size("attention.head_count")
-        self._key_heads = settings.size("attention.head_count_kv", self._heads)
-        self._head_size = settings.size("attention.key_length", self._width // self._heads)
-        # Checked here, so that a false size cannot make the table of frequencies huge.
-        g.weight("blk.0.attn_q.weight", self._heads * self._head_size, self._width)
-        self._rotation: Rotation = rope.rotation(g, self._head_size, rope_neighbours)
+        q = g.linear(f"{block}.attn_q", h, queries)
+        k, v = (g.linear(f"{block}.attn_{part}", h, keys) for part in "kv")
+        q, k = self.turned(layer, f"{block}.attn_q", q), self.turned(layer, f"{block}.attn_k", k)
+        sinks = f"{block}.attn_sinks" if g.has(f"{block}.attn_sinks") else None
+        cache = self.cache(layer, block)
+        return g.attention(q, k, v, cache, causal=self.is_causal, scale=self.scale, sinks=sinks)
 
-    def build(self) -> None:
-        g = self._g
-        x = g.embed("token_embd", self._width)
-        for layer in range(self._layers):
-            block = f"blk.{layer}"
-            mixed = self._attention(layer, g.rms_norm(f"{block}.attn_norm", x, self._epsilon))
-            if layer == self._layers - 1:
-                # Once its last keys and values are cached, a token matters only for its own output.
-                x, mixed = g.pick_outputs(x), g.pick_outputs(mixed)
-            x = g.add(x, g.linear(f"{block}.attn_output", mixed, self._width))
-            x = g.add(
-                x, self._feed_forward(block, g.rms_norm(f"{block}.ffn_norm", x, self._epsilon))
-            )
-        x = g.rms_norm("output_norm", x, self._epsilon)
-        vocabulary = g.weight("token_embd.weight", None, self._width).rows
-        g.linear("output" if g.has("output") else "token_embd", x, vocabulary)
+    def turned(self, layer: int, name: str, x: Tensor) -> Tensor:
+        size = self.head_size(layer)
+        x = self.norm(f"{name}_norm", x, size) if self.g.has(f"{name}_norm") else x
+        return self.g.rope(x, size, self.rotation(layer, is_query=name.endswith("q")))
 
-    def _attention(self, layer: int, h: Tensor) -> Tensor:
-        g, block, size = self._g, f"blk.{layer}", self._head_size
-        q = g.linear(f"{block}.attn_q", h, self._heads * size)
-        k = g.linear(f"{block}.attn_k", h, self._key_heads * size)
-        v = g.linear(f"{block}.attn_v", h, self._key_heads * size)
-        if self._norm_heads:
-            q = g.rms_norm(f"{block}.attn_q_norm", q, self._epsilon, size)
-            k = g.rms_norm(f"{block}.attn_k_norm", k, self._epsilon, size)
-        q, k = g.rope(q, size, self._rotation), g.rope(k, size, self._rotation)
-        cache = KeyValueCache(block, self._key_heads, size, self._retention(layer), g.cache_format)
-        return g.attention(q, k, v, cache)
+    def rotation(self, layer: int, is_query: bool) -> Rotation:
+        return self.usual_rotation
 
-    def _feed_forward(self, block: str, h: Tensor) -> Tensor:
-        g = self._g
-        gate = g.linear(f"{block}.ffn_gate", h)
-        up = g.linear(f"{block}.ffn_up", h, gate.width)
-        return g.linear(f"{block}.ffn_down", g.activation("silu", gate, up), self._width)
+    @cached_property
+    def usual_rotation(self) -> Rotation:
+        """It is first asked for once the queries' shape has shown the head's size to be true."""
+        return rope.rotation(
+            self.g, self.settings.under("rope"), self.head_size(-1), self.rope_neighbours
+        )
 
-    def _retention(self, layer: int) -> Retention:
-        settings = self._g.metadata
-        window = settings.integer("attention.sliding_window", 0)
-        slides = settings.items("attention.sliding_window_pattern", bool, [])[layer : layer + 1]
-        if 0 < window < settings.size("context_length") and all(slides):
+    def head_size(self, layer: int) -> int:
+        return self.settings.size("attention.key_length", self.width // self.heads)
+
+    def key_heads(self, layer: int) -> int:
+        return self.settings.size_at("attention.head_count_kv", layer, self.heads)
+
+    def cache(self, layer: int, block: str) -> KeyValueCache:
+        shape = self.key_heads(layer), self.head_size(layer)
+        return KeyValueCache(block, *shape, self.retention(layer), self.g.cache_format)
+
+    def retention(self, layer: int) -> Retention:
+        window = self.settings.integer("attention.sliding_window", 0)
+        # Half of it lies on each side of a token that sees later ones.
+        window = window if self.is_causal or not window else window // 2 + 1
+        if 0 < window < self.settings.size("context_length") and self.slides(layer):
             return SlidingWindow(window)
         return FullHistory()
 
+    def slides(self, layer: int, usual_period: int = 0) -> bool:
+        """A pattern lists the layers, or is a period that ends with one which does not slide."""
+        key = "attention.sliding_window_pattern"
+        if self.settings.is_list(key):
+            return bool(self.settings.item_at(key, layer))
+        period = self.settings.integer(key, usual_period)
+        return period < 1 or (layer + 1) % period > 0
 
-def head_size(config: Metadata) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    def feed_forward(self, block: str, h: Tensor) -> Tensor:
+        if not self.g.has(f"{block}.ffn_gate_inp"):
+            return self.gated(f"{block}.ffn_{{}}", h)
+        return self.experts(block, h, self.g.linear(f"{block}.ffn_gate_inp", h))
 
+    def gated(self, names: str, h: Tensor) -> Tensor:
+        g = self.g
+        gate = g.linear(names.format("gate"), h)
+        up = g.linear(names.format("up"), h, gate.width)
+        return g.linear(names.format("down"), g.activation(self.activation, gate, up), self.width)
 
-def translate(config: Metadata) -> Translation:
-    if (activation := config.text("hidden_act", "silu")) != "silu":
-        raise ModelFileError(
-            f"{config.source} uses the activation {activation}, and wherry runs this family "
-            "with silu alone; choose another model"
+    def experts(self, block: str, h: Tensor, scores: Tensor) -> Tensor:
+        g, settings = self.g, self.settings
+        if g.has(fused := f"{block}.ffn_gate_up_exps"):
+            gates, ups = self.gates_and_ups(g.weight(f"{fused}.weight", None, None, None).shape[1])
+            g.split(fused, {f"{block}.ffn_gate_exps": gates, f"{block}.ffn_up_exps": ups})
+        used, normalizes = (
+            settings.size("expert_used_count"),
+            settings.flag("norm_top_k_prob", True),
         )
-    heads = config.size("num_attention_heads")
-    rotary = rope.translate(config, head_size(config))
-    settings: dict[str, Setting] = {
-        "block_count": config.size("num_hidden_layers"),
-        "context_length": config.size("max_position_embeddings"),
-        "embedding_length": config.size("hidden_size"),
-        "feed_forward_length": config.size("intermediate_size"),
-        "vocab_size": config.size("vocab_size"),
-        "attention.head_count": heads,
-        "attention.head_count_kv": config.size("num_key_value_heads", heads),
-        "attention.key_length": head_size(config),
-        "attention.value_length": head_size(config),
-        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
-    }
-    return Translation(settings | _windows(config) | rotary.settings, rotary.extra_tensors)
+        picks = g.spread(h, scores, used, normalizes)
+        gate = g.expert_linear(f"{block}.ffn_gate_exps", picks)
+        up = g.expert_linear(f"{block}.ffn_up_exps", picks, gate.width)
+        hidden = g.activation(self.activation, gate, up)
+        return g.gather(g.expert_linear(f"{block}.ffn_down_exps", hidden, self.width))
 
-
-def _windows(config: Metadata) -> dict[str, Setting]:
-    if "sliding_window" not in config or not config.flag("use_sliding_window", True):
-        return {}
-    first = config.integer("max_window_layers", 0)
-    slides = [kind == "sliding_attention" for kind in config.items("layer_types", str, [])]
-    slides = slides or [layer >= first for layer in range(config.size("num_hidden_layers"))]
-    window: dict[str, Setting] = {"attention.sliding_window": config.size("sliding_window")}
-    return window if all(slides) else window | {"attention.sliding_window_pattern": slides}
+    def gates_and_ups(self, rows: int) -> list[Indexes]:
+        """Where they lie in a matrix that holds both."""
+        return in_halves(rows)

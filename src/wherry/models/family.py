@@ -4,14 +4,18 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from wherry.graph.builder import GraphBuilder
-from wherry.step import Floats
+from wherry.weights.derived import Indexes, constant, outputs_of
 from wherry.weights.metadata import Metadata
+from wherry.weights.tensor import Weight
 
-Setting = int | float | str | bool | list[bool]
+Setting = int | float | str | bool | list[bool] | list[int]
+Settings = dict[str, Setting]
+Weights = dict[str, Weight]
+# Changes a checkpoint's tensors, which already have their GGUF names, into what GGUF holds.
+Rework = Callable[[Weights], None]
 
 
 @dataclass(frozen=True)
@@ -19,27 +23,76 @@ class Translation:
     """What a checkpoint's config.json means in GGUF's terms."""
 
     # Keys under the architecture's name.
-    settings: dict[str, Setting]
-    extra_tensors: dict[str, Floats] = field(default_factory=dict)
-    # For tensors whose GGUF name ends in the key: the checkpoint's rows, in GGUF's order.
-    row_orders: dict[str, NDArray[np.intp]] = field(default_factory=dict)
-    # The GGUF names of tensors that this model has no use for.
-    unused: tuple[str, ...] = ()
+    settings: Settings
+    reworks: tuple[Rework, ...] = ()
+
+    def plus(self, settings: Settings, *reworks: Rework) -> "Translation":
+        return Translation(self.settings | settings, self.reworks + reworks)
 
 
 @dataclass(frozen=True)
 class Family:
-    architecture: str
+    # The first is the one that is written.
+    architectures: tuple[str, ...]
     # The values of `model_type` in config.json.
     model_types: tuple[str, ...]
     build: Callable[[GraphBuilder], None]
     translate: Callable[[Metadata], Translation]
-    # Checkpoint module -> GGUF name, with # for a layer's number. None if it is not needed.
+    # A checkpoint's module or tensor -> its GGUF name, with # for a layer's number. None if it is
+    # not needed.
     tensor_names: Mapping[str, str | None]
+    # What a config.json may leave out.
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    # A pattern for a tensor's name in Ollama's files -> what llama.cpp's have in its place.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def architecture(self) -> str:
+        return self.architectures[0]
 
     def gguf_name(self, checkpoint_name: str) -> str | None:
         """Raises KeyError for a tensor that the family does not have."""
-        module, _, kind = checkpoint_name.rpartition(".")
-        layer = re.search(r"(?<=\.)\d+(?=\.)", module)
-        name = self.tensor_names[module.replace(layer[0], "#", 1) if layer else module]
-        return name and f"{name.replace('#', layer[0] if layer else '')}.{kind}"
+        layer = re.search(r"(?<=\.)\d+(?=\.)", checkpoint_name)
+        pattern = checkpoint_name.replace(f".{layer[0]}.", ".#.", 1) if layer else checkpoint_name
+        if pattern in self.tensor_names:
+            name = self.tensor_names[pattern]
+        else:
+            module, _, kind = pattern.rpartition(".")
+            name = self.tensor_names[module] and f"{self.tensor_names[module]}.{kind}"
+        return name and name.replace("#", layer[0] if layer else "")
+
+    def usual_name(self, name: str) -> str:
+        for pattern, usual in self.aliases.items():
+            name = re.sub(pattern, usual, name)
+        return name
+
+
+def each(pattern: str, change: Callable[[Weight], Weight]) -> Rework:
+    """Changes every tensor that has the pattern in its name."""
+
+    def rework(weights: Weights) -> None:
+        weights.update({n: change(w) for n, w in weights.items() if re.search(pattern, n)})
+
+    return rework
+
+
+def reordering(module: str, order: Indexes) -> Rework:
+    """Puts the outputs of each such module in that order."""
+    return each(rf"\.{module}(\.weight|\.bias)?$", lambda w: outputs_of(w, order, w.name))
+
+
+def adding(name: str, values: ArrayLike) -> Rework:
+    return lambda weights: weights.update({name: constant(name, values)})
+
+
+def dropping(pattern: str) -> Rework:
+    def rework(weights: Weights) -> None:
+        for name in [name for name in weights if re.search(pattern, name)]:
+            del weights[name]
+
+    return rework
+
+
+def plus_one(pattern: str) -> Rework:
+    """For norms whose checkpoints store each gain less one."""
+    return each(pattern, lambda weight: constant(weight.name, weight.floats() + 1))

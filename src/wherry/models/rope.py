@@ -7,55 +7,109 @@ import numpy as np
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import Rotation
-from wherry.models.family import Setting, Translation
+from wherry.models.family import Settings, Translation, adding
 from wherry.step import Floats
 from wherry.weights.metadata import Metadata
 
-_USUAL_BASE = 10000.0
+_USUAL_BASE, _MOST_PAIRS = 10000.0, 1 << 16
 _YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32.0, 1.0
 
 
-def rotation(g: GraphBuilder, head_size: int, neighbours: bool) -> Rotation:
-    settings = g.metadata.under("rope")
+def plain(settings: Metadata, base: float, size: int) -> Rotation:
+    return Rotation(tuple(_checked_frequencies(settings, base, size, size).tolist()), False)
+
+
+def rotation(g: GraphBuilder, settings: Metadata, head_size: int, neighbours: bool) -> Rotation:
+    """`settings` are those under `rope`."""
     size, base = (
         settings.size("dimension_count", head_size),
         settings.number("freq_base", _USUAL_BASE),
     )
-    if size > head_size or size % 2 or base <= 1:
-        raise settings.damaged(f"its rotary size {size} or base {base} is impossible")
-    frequencies = _frequencies(base, size)
+    frequencies = _checked_frequencies(settings, base, size, head_size)
     if g.has("rope_freqs"):
         frequencies /= g.weight("rope_freqs.weight", size // 2).floats()
+    if g.has("rope_factors_long"):
+        short, long = (
+            tuple(
+                (frequencies / g.weight(f"rope_factors_{kind}.weight", size // 2).floats()).tolist()
+            )
+            for kind in ("short", "long")
+        )
+        gains, limit = (
+            (settings.number("scaling.attn_factor", 1.0),),
+            settings.size("scaling.original_context_length"),
+        )
+        return Rotation(short, neighbours, gains, long_frequencies=long, long_after=limit)
     kind, gain = settings.text("scaling.type", "linear"), 1.0
     factor = settings.number("scaling.factor", settings.number("scale_linear", 1.0)) or 1.0
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
-        stretched = _yarn_ramp(settings, base, size, g.metadata.size("context_length"))
+        scaling = settings.under("scaling")
+        stretched = _yarn_ramp(scaling, base, size, g.metadata.size("context_length"))
         frequencies *= 1 - stretched + stretched / factor
-        gain = _yarn_gain(factor) * settings.number("scaling.attn_factor", 1.0)
-    elif kind != "none":
+        gain = _yarn_gain_of(scaling, factor) * scaling.number("attn_factor", 1.0)
+    elif kind not in ("none", ""):
         raise _unknown_scaling(settings, kind)
-    return Rotation(tuple(frequencies.tolist()), neighbours, gain)
+    return Rotation(tuple(frequencies.tolist()), neighbours, (gain,))
 
 
-def translate(config: Metadata, head_size: int) -> Translation:
+def parameters(config: Metadata) -> Metadata:
     # transformers 5 writes `rope_parameters`, which holds the base too.
-    scaling = config.nested("rope_parameters" if "rope_parameters" in config else "rope_scaling")
+    return config.nested("rope_parameters" if "rope_parameters" in config else "rope_scaling")
+
+
+def translate(config: Metadata, scaling: Metadata, head_size: int) -> Translation:
     base = scaling.number("rope_theta", config.number("rope_theta", _USUAL_BASE))
-    settings: dict[str, Setting] = {"rope.freq_base": base, "rope.dimension_count": head_size}
-    kind = scaling.text("rope_type", scaling.text("type", "default"))
+    share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    kind, size = scaling.text("rope_type", scaling.text("type", "default")), int(head_size * share)
+    if not 0 < size <= head_size <= _MOST_PAIRS:
+        raise config.damaged(f"its rotary size {size} is impossible")
+    plain = Translation({"rope.freq_base": base, "rope.dimension_count": size})
+    context = config.size("max_position_embeddings")
     if kind == "llama3":
-        return Translation(
-            settings, {"rope_freqs.weight": _llama3_divisors(scaling, base, head_size)}
+        return plain.plus({}, adding("rope_freqs.weight", _llama3_divisors(scaling, base, size)))
+    if kind == "proportional":
+        # The frequencies are those of a whole head, and the slower pairs do not turn.
+        divisors = np.where(
+            np.arange(head_size // 2) < size // 2, scaling.number("factor", 1), 1e30
         )
+        return plain.plus(
+            {"rope.dimension_count": head_size}, adding("rope_freqs.weight", divisors)
+        )
+    if "long_factor" in scaling:
+        return _long_rope(plain, config, scaling)
     if kind in ("linear", "yarn"):
-        settings |= {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
-    elif kind != "default":
+        scaled = plain.plus(
+            {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
+        )
+        return scaled.plus(_yarn_settings(scaling, context)) if kind == "yarn" else scaled
+    if kind != "default":
         raise _unknown_scaling(config, kind)
-    if kind == "yarn":
-        settings |= _yarn_settings(scaling, config.size("max_position_embeddings"))
-    return Translation(settings)
+    return plain
+
+
+def _long_rope(plain: Translation, config: Metadata, scaling: Metadata) -> Translation:
+    key = "original_max_position_embeddings"
+    original = config.size(key) if key in config else scaling.size(key)
+    factor = scaling.number("factor", config.size("max_position_embeddings") / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    return plain.plus(
+        {
+            "rope.scaling.original_context_length": original,
+            "rope.scaling.attn_factor": scaling.number("attention_factor", usual),
+        },
+        *(
+            adding(f"rope_factors_{kind}.weight", scaling.numbers(f"{kind}_factor"))
+            for kind in ("long", "short")
+        ),
+    )
+
+
+def _checked_frequencies(settings: Metadata, base: float, size: int, head_size: int) -> Floats:
+    if size > head_size or size % 2 or base <= 1:
+        raise settings.damaged(f"its rotary size {size} or base {base} is impossible")
+    return _frequencies(base, size)
 
 
 def _frequencies(base: float, size: int) -> Floats:
@@ -70,40 +124,53 @@ def _llama3_divisors(scaling: Metadata, base: float, size: int) -> Floats:
     return np.asarray(1 / (kept + (1 - kept) / scaling.number("factor")), np.float32)
 
 
-def _yarn_settings(scaling: Metadata, context: int) -> dict[str, Setting]:
-    if "mscale" in scaling or not scaling.flag("truncate", True):
-        raise _unknown_scaling(scaling, "yarn with mscale or without truncation")
+def _yarn_settings(scaling: Metadata, context: int) -> Settings:
     original = scaling.size("original_max_position_embeddings", context)
     factor = scaling.number("factor")
-    gain = scaling.number("attention_factor", _yarn_gain(factor))
+    gain = scaling.number("attention_factor", _yarn_gain_of(scaling, factor))
     return {
         "context_length": max(context, int(original * factor)),
         "rope.scaling.original_context_length": original,
         "rope.scaling.attn_factor": gain / _yarn_gain(factor),
         "rope.scaling.yarn_beta_fast": scaling.number("beta_fast", _YARN_FAST_TURNS),
         "rope.scaling.yarn_beta_slow": scaling.number("beta_slow", _YARN_SLOW_TURNS),
+        # No other engine reads this one.
+        "rope.scaling.yarn_truncate": scaling.flag("truncate", True),
     }
 
 
-def _yarn_ramp(settings: Metadata, base: float, size: int, context: int) -> Floats:
+def _yarn_ramp(scaling: Metadata, base: float, size: int, context: int) -> Floats:
     """For each pair, from 0 (left as it is) to 1 (slowed by the whole factor)."""
-    original = settings.size("scaling.original_context_length", context)
+    original = scaling.size("original_context_length", context)
 
     def pair_that_turns(key: str, usual: float) -> float:
-        turns = settings.number(key, usual) or usual
+        turns = scaling.number(f"yarn_{key}", scaling.number(key, usual)) or usual
         return size / 2 * math.log(original / (turns * math.tau), base)
 
-    first = max(0, math.floor(pair_that_turns("scaling.yarn_beta_fast", _YARN_FAST_TURNS)))
-    last = min(size - 1, math.ceil(pair_that_turns("scaling.yarn_beta_slow", _YARN_SLOW_TURNS)))
+    first, last = (
+        pair_that_turns("beta_fast", _YARN_FAST_TURNS),
+        pair_that_turns("beta_slow", _YARN_SLOW_TURNS),
+    )
+    if scaling.flag("yarn_truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(0, first), min(size - 1, last)
     return ((np.arange(size // 2) - first) / max(last - first, 1e-3)).clip(0, 1).astype(np.float32)
 
 
-def _yarn_gain(factor: float) -> float:
-    return 1 + 0.1 * math.log(max(factor, 1))
+def _yarn_gain_of(scaling: Metadata, factor: float) -> float:
+    """Checkpoints and Ollama's files name two multipliers, and llama.cpp's the second alone."""
+    over, under = scaling.number("mscale", 0), scaling.number("mscale_all_dim", 0)
+    if not (over and under):
+        over, under = 1, scaling.number("yarn_log_multiplier", 0)
+    return _yarn_gain(factor, over) / _yarn_gain(factor, under)
+
+
+def _yarn_gain(factor: float, multiplier: float = 1) -> float:
+    return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 
 def _unknown_scaling(settings: Metadata, kind: str) -> ModelFileError:
     return ModelFileError(
         f"{settings.source} scales its rotary positions by {kind!r}, which wherry does not run; "
-        "choose a model with linear, llama3 or yarn scaling, or none"
+        "choose a model with linear, llama3, longrope or yarn scaling, or none"
     )

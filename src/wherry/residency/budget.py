@@ -38,7 +38,7 @@ class Budget:
         on_cards = [resident for resident, own in self._placed.items() if own.card_bytes]
         with suppress(NoRoomError):
             now = place(needs, self.free, wishes, label)
-            if now.layers_on_cards < alone.layers_on_cards:
+            if now.reach < alone.reach:
                 return None, on_cards
             if now.limits.context >= min(alone.limits.context, wishes.context or 0):
                 return now, everyone

@@ -9,7 +9,6 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Iterator
 
 from wherry import settings
@@ -240,7 +239,8 @@ def _described(loaded: Loaded, room: Room) -> str:
     names = {card.index: card.name for card in room.cards}
     names[HOST] = f"{loaded.threads} threads, {loaded.isa}"
     parts = [
-        f"{count} layers on {names[device]}, in up to {format_size(placement.grants[device])}"
-        for device, count in Counter(placement.devices).items()
+        f"{placement.devices.count(device)} layers on {names[device]}, in up to {format_size(size)}"
+        for device, size in placement.grants.items()
+        if size
     ]
     return "; ".join([*parts, f"a context of up to {placement.limits.context} tokens"])

@@ -5,7 +5,7 @@ from functools import partial
 from wherry.engine.embedding import Embedding
 from wherry.engine.sequence import Sequence
 from wherry.errors import RequestError, too_long
-from wherry.graph.ops import Pooling
+from wherry.graph.ops import Graph
 from wherry.messages import Embed, Embedded, Failed
 from wherry.runner.writer import Sink
 from wherry.text.tokenizer import Tokenizer
@@ -14,7 +14,7 @@ from wherry.text.tokenizer import Tokenizer
 def encodings(
     job: Embed,
     tokenizer: Tokenizer,
-    pooling: Pooling,
+    graph: Graph,
     context: int,
     warnings: list[str],
     sink: Sink,
@@ -41,7 +41,7 @@ def encodings(
     batch = _Batch(len(inputs), Embedded([], sum(map(len, inputs)), cut, warnings), sink)
     sequences: list[Sequence] = []
     for index, (tokens, start) in enumerate(zip(inputs, starts, strict=True)):
-        sequences.append(Embedding(tokens, pooling, partial(batch.add, index), batch.fail))
+        sequences.append(Embedding(tokens, graph, partial(batch.add, index), batch.fail))
         sequences[-1].second_segment = None if job.query is None else len(start)
     return sequences
 

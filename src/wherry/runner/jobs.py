@@ -1,5 +1,6 @@
 """Turns each kind of job into sequences for the engine."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from wherry.engine.generation import Bounds, Generation
@@ -19,7 +20,7 @@ from wherry.messages import (
 from wherry.options import Options, context_for
 from wherry.runner.encoding import encodings
 from wherry.runner.writer import ReplyWriter, Sink
-from wherry.step import MOST_GUESSES
+from wherry.step import MOST_GUESSES, PAGE_TOKENS
 from wherry.text.constraints.grammars import Grammars
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
@@ -38,12 +39,10 @@ class JobPlanner:
     """Its methods may be called from any thread."""
 
     def __init__(self, metadata: Metadata, graph: Graph, most_context: int) -> None:
-        self._tokenizer = Tokenizer(metadata)
-        if len(self._tokenizer.vocabulary) > graph.vocabulary_size:
-            raise metadata.damaged("its tokenizer has more tokens than its weights")
+        self._tokenizer = Tokenizer(metadata, graph.vocabulary_size)
         self._jinja = JinjaSource.of(metadata)
         self._prompts = PromptMaker(self._tokenizer)
-        self._pooling, self._trained_context = graph.pooling, graph.context_length
+        self._graph = graph
         self._most_context = most_context
         self._grammars = Grammars(self._tokenizer)
 
@@ -54,8 +53,8 @@ class JobPlanner:
             case Request():
                 return self._generate(job, sink)
             case Embed():
-                assert self._pooling, "the model's profile admits only jobs that it can do"
-                return encodings(job, tokenizer, self._pooling, *self._context(job.options), sink)
+                assert self._graph.pooling, "the model's profile admits only jobs that it can do"
+                return encodings(job, tokenizer, self._graph, *self._context(job.options), sink)
             case Tokenize():
                 tokens = tokenizer.encode(job.text)
                 if job.add_special:
@@ -98,6 +97,7 @@ class JobPlanner:
             grammar,
             request.top_logprobs,
         )
+        generation.checkpoints = _checkpoints(prompt.tokens, bounds.end_tokens)
         sink(Started(len(prompt.tokens)))
         return [generation]
 
@@ -105,10 +105,22 @@ class JobPlanner:
         context = context_for(options, self._most_context)
         if options.num_ctx <= context:
             return context, []
-        limit = "the model was trained for" if context == self._trained_context else "memory holds"
+        limit = (
+            "the model was trained for" if context == self._graph.context_length else "memory holds"
+        )
         return context, [
             f"num_ctx was lowered from {options.num_ctx} to the {context} that {limit}"
         ]
+
+
+def _checkpoints(prompt: list[int], end_tokens: Set[int]) -> set[int]:
+    """Where other prompts are likely to part from this one: after its first message and its last.
+
+    Templates rewrite the start of a reply once it is history, so the prompt's own end would not do.
+    """
+    ends = [at + 1 for at, token in enumerate(prompt[:-1]) if token in end_tokens]
+    last = ends[-1] if ends and len(prompt) - ends[-1] < 2 * PAGE_TOKENS else len(prompt) - 1
+    return {*ends[:1], last}
 
 
 def _expected(request: Request, prompt: Prompt, features: Features) -> Expected:

@@ -13,8 +13,11 @@ from wherry.weights.tensor import Weight
 
 # These tell whether the weights are worth downloading.
 CONFIG_FILES = ("config.json", "hf_quant_config.json")
+# The layers that sentence-transformers applies after pooling.
+_DENSE_FILES = ("2_Dense/model.safetensors", "3_Dense/model.safetensors")
 _SMALL_FILES = (
     *CONFIG_FILES,
+    *_DENSE_FILES,
     *("generation_config.json", "1_Pooling/config.json", "modules.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja", "chat_template.json"),
@@ -55,6 +58,12 @@ class Checkpoint:
     def optional_json(self, name: str) -> Metadata:
         return self.json(name) if name in self else Metadata({}, self.label)
 
+    def text_config(self) -> Metadata:
+        """Of the text model, if there are others, and with how it pools."""
+        config, pooling = self.json("config.json"), self.optional_json("1_Pooling/config.json")
+        own = config.nested("text_config") if "text_config" in config else config
+        return own.with_defaults(pooling.values)
+
     def quantization(self) -> Quantization:
         config, modelopt_file = CONFIG_FILES
         return declared_quantization(self.json(config), self.optional_json(modelopt_file))
@@ -76,7 +85,7 @@ class Checkpoint:
             n for n in checkpoint_files(self._files) if PurePosixPath(n).suffix == ".safetensors"
         )
         return {
-            name: weight
+            f"{PurePosixPath(shard).parent}.{name}" if shard in _DENSE_FILES else name: weight
             for shard in shards
             for name, weight in open_safetensors(
                 self._files[shard], f"{shard} of {self.label}"

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from wherry.errors import ModelFileError, RequestError
+from wherry.errors import RequestError
 from wherry.models import build_graph, checkpoint_family
-from wherry.models.family import Family, Translation
+from wherry.models.family import Family, Translation, dropping
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.progress import Report, Status
+from wherry.store.tensor_import import imported, is_of_other_model
 from wherry.store.vocabulary_import import tokenizer_keys
-from wherry.weights.formats import F32
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.metadata import Metadata
@@ -23,16 +23,14 @@ def check_config(
     checkpoint: Checkpoint, recipe: Recipe | None = None
 ) -> tuple[Family, Translation]:
     """All that can be refused before the weights are downloaded."""
-    config = checkpoint.json("config.json")
-    family = checkpoint_family(config)
+    family = checkpoint_family(checkpoint.json("config.json"))
     formats = checkpoint.quantization().formats
     if recipe and formats - {recipe.usual}:
         raise RequestError(
             f"{checkpoint.label} is already {' and '.join(sorted(f.name for f in formats))}, and "
             f"is kept so; leave out {recipe.name}, or start from the unquantized checkpoint"
         )
-    pooling = checkpoint.optional_json("1_Pooling/config.json")
-    return family, family.translate(Metadata({**pooling.values, **config.values}, config.source))
+    return family, family.translate(checkpoint.text_config().with_defaults(family.defaults))
 
 
 def convert_checkpoint(
@@ -40,24 +38,22 @@ def convert_checkpoint(
 ) -> None:
     """With no recipe, the weights keep their own precision."""
     family, translation = check_config(checkpoint, recipe)
-    weights = _renamed(checkpoint, family)
-    if checkpoint.json("config.json").flag("tie_word_embeddings", False):
-        weights.pop("output.weight", None)
-        weights.pop("output.scale", None)
-    for name in translation.unused:
-        weights.pop(name, None)
-    for name, floats in translation.extra_tensors.items():
-        weights[name] = Weight(name, F32, floats.shape, floats.tobytes())
+    tensors, config = checkpoint.weights(), checkpoint.json("config.json")
+    weights = imported(tensors, family, translation, checkpoint.label)
+    if others := sum(map(is_of_other_model, tensors)):
+        report(Status(f"leaving out {others} tensors for images, audio or guessing"))
+    if config.flag("tie_word_embeddings", False) and "text_config" not in config:
+        dropping(r"^output\.")(weights)
     values: dict[str, object] = {"general.architecture": family.architecture}
     values |= {f"{family.architecture}.{key}": v for key, v in translation.settings.items()}
     # A missing shard or a config.json of another model shows here, before anything is written.
     graph = build_graph(GgufFile(Metadata(values, checkpoint.label), {}, weights))
-    values |= tokenizer_keys(checkpoint, graph.vocabulary_size)
+    values |= tokenizer_keys(checkpoint, graph.vocabulary_size, family.architecture)
     if unused := checkpoint.activation_scales():
         report(Status(f"leaving out {len(unused)} activation and cache scales for other engines"))
     recipe = recipe_as_quantized(weights) or recipe
     recipe = recipe or RECIPES[max(weights.values(), key=lambda weight: weight.size).format.name]
-    outputs = [_reordered(output, translation) for output in _by_recipe(weights, recipe, values)]
+    outputs = _by_recipe(weights, recipe, values)
     write_gguf(out, values, {}, outputs, _progress(f"converting to {recipe.name}", report))
 
 
@@ -77,38 +73,12 @@ def rewrite_gguf(parts: list[GgufFile], recipe: Recipe | None, out: Path, report
     write_gguf(out, values, first.value_types, outputs, _progress(status, report))
 
 
-def _renamed(checkpoint: Checkpoint, family: Family) -> dict[str, Weight]:
-    weights = {}
-    for name, weight in checkpoint.weights().items():
-        try:
-            new_name = family.gguf_name(name)
-        except KeyError:
-            raise ModelFileError(
-                f"{checkpoint.label} has the tensor {name}, which the {family.architecture} "
-                "family does not; use a plain model of the family"
-            ) from None
-        if new_name:
-            weights[new_name] = weight
-    return weights
-
-
 def _by_recipe(
     weights: dict[str, Weight], recipe: Recipe, values: dict[str, object]
 ) -> list[Output]:
     values["general.file_type"] = recipe.file_type
     values["general.quantization_version"] = _QUANTIZATION_VERSION
     return [Output(n, w, recipe.format_for(n, w.shape, weights)) for n, w in weights.items()]
-
-
-def _reordered(output: Output, translation: Translation) -> Output:
-    source, order = output.source, translation.row_orders.get(output.name.split(".")[-2])
-    if order is None or output.name.endswith(".scale"):
-        return output
-    if len(source.shape) > 1:
-        return output._replace(row_order=order)
-    # A bias follows its matrix's rows, but is one row itself.
-    bias = Weight(source.name, F32, source.shape, source.floats()[order].tobytes())
-    return output._replace(source=bias)
 
 
 def _progress(status: str, report: Report) -> Callable[[int, int], None]:

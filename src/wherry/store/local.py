@@ -22,7 +22,7 @@ def model_files(path: Path) -> dict[str, Path]:
         path = path.parent
     if path.is_dir():
         found = {
-            p.relative_to(path).as_posix(): p for p in (*path.iterdir(), *path.glob("1_Pooling/*"))
+            p.relative_to(path).as_posix(): p for p in (*path.iterdir(), *path.glob("[1-3]_*/*"))
         }
         if files := {name: found[name] for name in checkpoint_files(found)}:
             check_config(Checkpoint(files, str(path)))

@@ -39,17 +39,17 @@ class _Draft:
         )
 
 
-def tokenizer_keys(checkpoint: Checkpoint, size: int) -> Json:
+def tokenizer_keys(checkpoint: Checkpoint, size: int, architecture: str = "") -> Json:
     """`size` is the number of rows in the model's embedding table."""
     try:
-        return _keys(checkpoint, size)
+        return _keys(checkpoint, size, architecture == "gemma4")
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelFileError(
             f"the tokenizer files of {checkpoint.label} are damaged ({error!r}); fetch them again"
         ) from None
 
 
-def _keys(checkpoint: Checkpoint, size: int) -> Json:
+def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
     config: Json = {
         **checkpoint.optional_json("special_tokens_map.json").values,
         **checkpoint.optional_json("tokenizer_config.json").values,
@@ -58,9 +58,10 @@ def _keys(checkpoint: Checkpoint, size: int) -> Json:
         draft = _from_sentencepiece(checkpoint, config)
     else:
         draft = _from_tokenizer_json(
-            dict(checkpoint.json("tokenizer.json").values), checkpoint.label
+            dict(checkpoint.json("tokenizer.json").values), checkpoint.label, keeps_merges
         )
-    if max(draft.tokens) >= size:
+    # Some list a token for images that the text model has no row for.
+    if any(n >= size and kind == Kind.NORMAL for n, (_, kind) in draft.tokens.items()):
         raise ModelFileError(
             f"the tokenizer of {checkpoint.label} has {max(draft.tokens) + 1} tokens and its "
             f"weights only {size}; use the tokenizer that the model was trained with"
@@ -96,7 +97,7 @@ def _from_sentencepiece(checkpoint: Checkpoint, config: Json) -> _Draft:
     return draft
 
 
-def _from_tokenizer_json(document: Json, label: str) -> _Draft:
+def _from_tokenizer_json(document: Json, label: str, keeps_merges: bool) -> _Draft:
     model = document["model"]
     steps = [*_steps(document.get("normalizer")), *_steps(document.get("pre_tokenizer"))]
     merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", [])]
@@ -108,6 +109,8 @@ def _from_tokenizer_json(document: Json, label: str) -> _Draft:
         draft = _Draft(keys, {n: (text, Kind.NORMAL) for text, n in model["vocab"].items()})
     elif model.get("byte_fallback") and merges:
         draft = _sentencepiece_from_merges(model["vocab"], merges, steps)
+        if keeps_merges:
+            draft.keys |= {"model": "gemma4", "merges": [" ".join(merge) for merge in merges]}
     else:
         raise ModelFileError(
             f"{label} has a tokenizer of a kind that wherry does not know; choose a model with "
@@ -182,6 +185,7 @@ def _named_tokens(checkpoint: Checkpoint, config: Json, tokens: list[str]) -> Js
     model_configs = [
         checkpoint.optional_json(n).values for n in ("config.json", "generation_config.json")
     ]
+    model_configs.append(checkpoint.optional_json("config.json").nested("text_config").values)
     keys: Json = {}
     for short, name in _NAMED.items():
         entry = config.get(f"{short}_token")

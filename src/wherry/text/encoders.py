@@ -5,7 +5,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from wherry.disk_cache import cached
 from wherry.errors import ModelFileError
-from wherry.text.pretokenizers import PRE_TOKENIZERS, PreTokenizer
+from wherry.text.pretokenizers import BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
 from wherry.text.vocabulary import SPACE_MARK, Kind, Vocabulary
 from wherry.version import VERSION
 
@@ -22,6 +22,7 @@ def build_encoder(vocabulary: Vocabulary) -> Tokenizer:
 
 def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
     name = vocabulary.settings.text("pre", "default") or "default"
+    name = BY_ARCHITECTURE.get(vocabulary.architecture, name) if name == "default" else name
     if name not in PRE_TOKENIZERS:
         raise ModelFileError(
             f"{vocabulary.settings.source} splits text by the rules of {name!r}, which wherry "
@@ -30,10 +31,14 @@ def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.settings.items("merges", str)]
+
+
 def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
     rules = pre_tokenizer(vocabulary)
     ids = {token: n for n, token in enumerate(vocabulary.tokens)}
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.settings.items("merges", str)]
+    merges = _listed_merges(vocabulary)
     encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.prefers_whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -57,8 +62,13 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
         return msgspec.json.encode([(token[:-back], token[-back:]) for _, _, back, token in ranked])
 
     # Files of the other kinds list all that is needed, and build as fast as a copy would load.
-    key = msgspec.json.encode((VERSION, vocabulary.tokens, vocabulary.kinds, scores)).decode()
-    merges = msgspec.json.decode(cached("merges", key, ranked_merges), type=list[tuple[str, str]])
+    if vocabulary.lists_merges:
+        merges = _listed_merges(vocabulary)
+    else:
+        key = msgspec.json.encode((VERSION, vocabulary.tokens, vocabulary.kinds, scores)).decode()
+        merges = msgspec.json.decode(
+            cached("merges", key, ranked_merges), type=list[tuple[str, str]]
+        )
     unknown = vocabulary.tokens[vocabulary.unknown or 0]
     encoder = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
     encoder.normalizer = normalizers.Replace(" ", SPACE_MARK)

@@ -20,8 +20,10 @@ DIGIT = r"\p{N}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _words(number: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(number: str, marks: str = "") -> str:
+    letter = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
+    others = rf" ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*"
+    return f"{_CONTRACTION}|{_LEAD}{letter}+|{number}|{others}|{_SPACES}"
 
 
 def _cased_words(ending: str, number: str) -> str:
@@ -37,6 +39,7 @@ _FAMILIES = {
     "llama-bpe llama3 llama-v3 falcon3 pixtral": PreTokenizer((_words(_THREE_DIGITS),), True, True),
     "smaug-bpe dbrx": PreTokenizer((_words(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer((_words(DIGIT),)),
+    "qwen35": PreTokenizer((_words(DIGIT, r"\p{M}"),)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2)),
     "gpt-2 phi-2 mpt olmo jais": PreTokenizer((GPT2,)),
     "tekken": PreTokenizer((_cased_words("", DIGIT),), True, True),
@@ -45,3 +48,10 @@ _FAMILIES = {
     "default": PreTokenizer((r"[\p{P}\$\+<=>\^~\|]+", GPT2, DIGIT + "+", "[0-9]{3}")),
 }
 PRE_TOKENIZERS = {name: rules for names, rules in _FAMILIES.items() for name in names.split()}
+# Ollama goes by the architecture, so its files may say "default".
+BY_ARCHITECTURE = {
+    **dict.fromkeys(("gptoss", "gpt-oss"), "gpt-4o"),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), "qwen35"),
+    "mistral3": "tekken",
+}

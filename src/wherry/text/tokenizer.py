@@ -15,14 +15,18 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Tokenizer:
-    def __init__(self, metadata: Metadata) -> None:
-        self.vocabulary = vocabulary = Vocabulary(metadata)
+    def __init__(self, metadata: Metadata, rows: int | None = None) -> None:
+        self.vocabulary = vocabulary = Vocabulary(metadata, rows)
         settings, model = vocabulary.settings, vocabulary.model
         self._encoder = build_encoder(vocabulary)
         self._added = any_of(vocabulary.added)
-        self._space_prefix = model == "llama" and settings.flag("add_space_prefix", True)
+        self._space_prefix = model == "llama" and settings.flag(
+            "add_space_prefix", not vocabulary.architecture.startswith("gemma")
+        )
         usually_starts = model != "gpt2" or pre_tokenizer(vocabulary).adds_start
         adds_start = model == "bert" or settings.flag("add_bos_token", usually_starts)
+        # Some files of Gemma 4 say otherwise, and it answers badly without.
+        adds_start = adds_start or vocabulary.lists_merges
         adds_end = model == "bert" or settings.flag("add_eos_token", False)
         self.opening = [vocabulary.start] if adds_start and vocabulary.start is not None else []
         self.closing = [vocabulary.end] if adds_end and vocabulary.end is not None else []

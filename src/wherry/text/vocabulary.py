@@ -36,9 +36,14 @@ _BYTE_OF = {character: bytes([byte]) for byte, character in enumerate(byte_alpha
 
 
 class Vocabulary:
-    def __init__(self, metadata: Metadata) -> None:
+    def __init__(self, metadata: Metadata, rows: int | None = None) -> None:
+        """Added tokens beyond the `rows` that the model has, such as for images, are left out."""
+        self.architecture = metadata.text("general.architecture", "")
         self.settings = settings = metadata.under("tokenizer.ggml")
         self.model = settings.text("model")
+        # Gemma 4's is SentencePiece's kind, but with merges in place of scores.
+        self.lists_merges = "gemma4" in (self.model, settings.text("pre", ""))
+        self.model = "llama" if self.lists_merges else self.model
         if self.model not in ("gpt2", "llama", "bert"):
             raise ModelFileError(
                 f"{metadata.source} has a tokenizer of the kind {self.model!r}; choose a model "
@@ -48,6 +53,9 @@ class Vocabulary:
         self.kinds = settings.items("token_type", int, [Kind.NORMAL.value] * len(self.tokens))
         if len(self.kinds) != len(self.tokens):
             raise settings.damaged("it lists more or fewer token types than tokens")
+        if rows is not None and Kind.NORMAL in self.kinds[rows:]:
+            raise metadata.damaged("its tokenizer has more tokens than its weights")
+        self.tokens, self.kinds = self.tokens[:rows], self.kinds[:rows]
         is_bert = self.model == "bert"
         self.start = self.named("cls" if is_bert and "cls_token_id" in settings else "bos")
         # The key is misspelt in the format itself.

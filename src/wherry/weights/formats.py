@@ -223,7 +223,9 @@ RUNNABLE: tuple[FloatFormat | BlockFormat, ...] = (
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
     *(IQ4_NL, IQ4_XS, MXFP4, NVFP4),
 )
-_BY_ID = {format.type_id: format for format in RUNNABLE}
+# Ollama's first files of gpt-oss took a retired id, and kept neighbours in one byte.
+PAIRED_MXFP4 = Format("paired MXFP4", 4, MXFP4.block, MXFP4.block_bytes)
+_BY_ID = {format.type_id: format for format in (*RUNNABLE, PAIRED_MXFP4)}
 
 
 def format_with_id(type_id: int) -> Format | None:

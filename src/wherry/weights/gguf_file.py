@@ -83,7 +83,7 @@ class _Header:
         if len(weights) < len(entries):
             raise self._metadata.damaged("two tensors have the same name")
         self._require(max((weight.offset + weight.size for weight in weights.values()), default=0))
-        return GgufFile(self._metadata, types, weights)
+        return GgufFile(self._metadata, types, {n: w for n, w in weights.items() if w.size})
 
     def _tensor_entry(self) -> tuple[str, Format, tuple[int, ...], int]:
         name, rank = self._string(), self._integer("I")
@@ -96,7 +96,8 @@ class _Header:
                 f"{self._metadata.source} stores {name} in the unknown format number {type_id}; "
                 "use another quantization, such as Q4_K_M or Q8_0"
             )
-        if 0 in shape or shape[-1] % format.block:
+        # Ollama writes empty ones for factors that a model does not have.
+        if (0 in shape and not name.startswith("rope_factors")) or shape[-1] % format.block:
             raise self._metadata.damaged(f"tensor {name} has the impossible shape {list(shape)}")
         return name, format, shape, self._integer("Q")
 

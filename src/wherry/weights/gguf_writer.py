@@ -7,7 +7,6 @@ from typing import NamedTuple, cast
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
 from wherry import machine
 from wherry.errors import ModelFileError
@@ -23,7 +22,6 @@ class Output(NamedTuple):
     name: str
     source: Weight
     format: Format
-    row_order: NDArray[np.intp] | None = None
 
 
 def write_gguf(
@@ -39,7 +37,7 @@ def write_gguf(
         if key not in ("general.architecture", "general.alignment") and value != []:
             types = [_Type(n) for n in known_types.get(key) or _usual_types(value)]
             writer.add_key_value(key, value, *types)
-    for name, source, format, _ in tensors:
+    for name, source, format in tensors:
         row_bytes = format.row_bytes(source.columns)
         # Given a shape in weights, the package needs no more of a format than its id.
         kind = cast(gguf.GGMLQuantizationType, format.type_id)
@@ -70,7 +68,7 @@ def _usual_types(value: object) -> tuple[int, ...]:
 
 def _converted(tensor: Output, pool: ThreadPoolExecutor) -> Bytes:
     source = tensor.source
-    stored = source.raw() if tensor.row_order is None else source.raw()[tensor.row_order]
+    stored = source.raw()
     if tensor.format == source.format:
         return stored
     result = np.empty((source.rows, tensor.format.row_bytes(source.columns)), np.uint8)

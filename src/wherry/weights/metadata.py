@@ -23,6 +23,28 @@ class Metadata:
     def nested(self, key: str) -> "Metadata":
         return Metadata(self._get(key, dict, "an object", {}), self.source)
 
+    def with_values(self, values: Mapping[str, object]) -> "Metadata":
+        given = {self._prefix + key: value for key, value in values.items()}
+        return Metadata({**self.values, **given}, self.source, self._prefix)
+
+    def with_defaults(self, values: Mapping[str, object]) -> "Metadata":
+        return self.with_values({key: value for key, value in values.items() if key not in self})
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.values.get(self._prefix + key), list)
+
+    def item_at(self, key: str, layer: int) -> int:
+        values = self._get(key, list, "a list", None)
+        if not 0 <= layer < len(values) or not isinstance(values[layer], int):
+            raise self.damaged(f"{self._prefix}{key} has no whole number for layer {layer}")
+        return int(values[layer])
+
+    def size_at(self, key: str, layer: int, default: int) -> int:
+        """Of a key that holds one size for all layers, or a list."""
+        if self.is_list(key):
+            return Metadata({key: self.item_at(key, layer)}, self.source).size(key)
+        return self.size(key, default)
+
     def __contains__(self, key: str) -> bool:
         return self.values.get(self._prefix + key) is not None
 
@@ -42,6 +64,7 @@ class Metadata:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
+        default = None if default is None else float(default)
         is_whole = type(self.values.get(self._prefix + key)) is int
         value = self.integer(key) if is_whole else self._get(key, float, "a number", default)
         if not 0 <= value < math.inf:
@@ -53,6 +76,10 @@ class Metadata:
         if not set(map(type, values)) <= {kind}:
             raise self.damaged(f"{self._prefix}{key} should be a list of {kind.__name__}")
         return values
+
+    def numbers(self, key: str) -> list[float]:
+        values = self._get(key, list, "a list", None)
+        return [Metadata({key: value}, self.source).number(key) for value in values]
 
     def damaged(self, problem: str) -> ModelFileError:
         return ModelFileError(f"{self.source} is damaged: {problem}; download or convert it again")

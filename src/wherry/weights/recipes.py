@@ -29,7 +29,14 @@ from wherry.weights.tensor import Weight
 _FALLBACKS: dict[Format, Format] = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 # The formats in which checkpoints come quantized, and their values of `general.file_type`.
 _IMPORTED: dict[Format, int] = {FP8: FP8.type_id, MXFP4: 38, NVFP4: 39}
-_SMALL_TABLES = ("position_embd.weight", "token_types.weight")
+# Small, and easily hurt or read as floats by other engines.
+_KEPT_EXACT = (
+    "position_embd.weight",
+    "token_types.weight",
+    "gate_inp.weight",
+    "conv1d.weight",
+    ".bias",
+)
 
 
 class Recipe(NamedTuple):
@@ -42,7 +49,7 @@ class Recipe(NamedTuple):
 
     def format_for(self, name: str, shape: tuple[int, ...], names: Collection[str]) -> Format:
         """`names` are all of the model's tensors."""
-        if len(shape) < 2 or name in _SMALL_TABLES:
+        if len(shape) < 2 or name.endswith(_KEPT_EXACT):
             return F32
         if name in self.kept:
             return self.kept[name]
@@ -54,9 +61,17 @@ class Recipe(NamedTuple):
         """llama.cpp's mixes, which spend more bits where a model is most easily hurt."""
         if name == ("output.weight" if "output.weight" in names else "token_embd.weight"):
             return Q6_K
-        if not (match := re.fullmatch(r"blk\.(\d+)\.(attn_v|ffn_down)\.weight", name)):
+        if not (
+            match := re.fullmatch(r"blk\.(\d+)\.(attn_v|ffn_down|ffn_down_exps)\.weight", name)
+        ):
             return Q4_K
-        layer, layers = int(match[1]), sum(other.endswith(f".{match[2]}.weight") for other in names)
+        # In hybrids, only some layers have such a matrix.
+        alike = sorted(
+            int(other.split(".")[1])
+            for other in names
+            if re.fullmatch(rf"blk\.\d+\.{match[2]}\.weight", other)
+        )
+        layer, layers = alike.index(int(match[1])), len(alike)
         eighth = layers // 8
         if self.name == "Q4_K_S":
             return Q5_K if layer < (4 if match[2] == "attn_v" else eighth) else Q4_K

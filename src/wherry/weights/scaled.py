@@ -216,12 +216,12 @@ def _four_bit(
     def assemble(rows: _Rows) -> Bytes:
         own = scales.raw()[rows].reshape(-1, format.groups)
         parts.check_numbers(scales, own.max() < first_unusable)
-        return np.hstack([own, _halves_paired(codes.raw()[rows], format).reshape(len(own), -1)])
+        return np.hstack([own, halves_paired(codes.raw()[rows], format).reshape(len(own), -1)])
 
     return _JoinedWeight(name, format, shape, b"", assemble=assemble, sources=(codes, scales))
 
 
-def _halves_paired(codes: Bytes, format: BlockFormat) -> Bytes:
+def halves_paired(codes: Bytes, format: BlockFormat) -> Bytes:
     """A checkpoint's byte holds two neighbours. GGUF's holds one from each half of a group."""
     halves = codes.reshape(-1, 2, format.group // 4)
     first, second = halves[:, 0].ravel(), halves[:, 1].ravel()

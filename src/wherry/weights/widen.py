@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from wherry import machine
 from wherry.errors import ModelFileError
 from wherry.step import Floats
 from wherry.units import format_size
-from wherry.weights.formats import BlockFormat, table_format
+from wherry.weights.derived import derived
+from wherry.weights.formats import MXFP4, PAIRED_MXFP4, BlockFormat, table_format
 from wherry.weights.quantize import SLAB, pack
+from wherry.weights.scaled import halves_paired
 from wherry.weights.tensor import Bytes, Weight
 
 # For each: how many weights share a scale, and the magnitudes that the scale multiplies.
@@ -86,10 +89,17 @@ class WidenedWeight(Weight):
 
 
 def widened(weight: Weight) -> Weight:
-    """The weight itself, unless its format needs widening."""
+    """The weight itself, unless its format needs widening or another order of bits."""
+    if weight.format is PAIRED_MXFP4:
+        return derived(weight.name, MXFP4, weight.shape, partial(_as_mxfp4, weight), weight)
     if wider := WIDER.get(weight.format.name):
         return WidenedWeight(weight.name, weight.shape, b"", format=wider, source=weight)
     return weight
+
+
+def _as_mxfp4(weight: Weight) -> Bytes:
+    blocks = weight.raw().reshape(-1, MXFP4.block_bytes)
+    return np.hstack([blocks[:, :1], halves_paired(blocks[:, 1:], MXFP4).reshape(len(blocks), -1)])
 
 
 def widening_notes(weights: Iterable[Weight]) -> tuple[str, ...]:

@@ -1,15 +1,17 @@
 """The buffers through which a step reaches the kernels."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from wherry.backends.batch import Batch
+from wherry.backends.batch import RUN_FIELDS, Batch
 from wherry.backends.cpu.kernels.pages import SEGMENT, SPAN_FIELDS
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Count
 from wherry.graph.ops import Graph, Rows
 from wherry.graph.stages import PageLayout
-from wherry.step import PAGE_TOKENS, Floats, Limits
+from wherry.step import PAGE_TOKENS, Floats, Limits, RecurrentState
 from wherry.units import ceil_div
 
 # Attention is split by segments only in steps of up to this many tokens.
@@ -39,7 +41,10 @@ class GroupPages:
         self.memory = Memory(capacity * self.stride)
         self.pages = self.memory.bytes.reshape(capacity, self.stride)[:, :page_bytes]
         self.tables = Integers(limits.sequences * ceil_div(limits.context, PAGE_TOKENS))
-        self.table_starts = Integers(limits.step_tokens)
+        self.table_starts, self.runs = (
+            Integers(limits.step_tokens),
+            Integers(limits.sequences * RUN_FIELDS),
+        )
 
     def copy(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]
@@ -64,6 +69,10 @@ class StepInputs:
         self.given = Memory(limits.step_tokens * row_stride(self._width))
         self.output_rows = Integers(limits.step_outputs)
         self.spans, self.span_count = Integers(limits.step_tokens * SPAN_FIELDS), Count()
+        self.chunk_count = Count()
+        # At most this many experts are in use, by how many there are.
+        self.experts_in_use: dict[int, Count] = defaultdict(Count)
+        self._retentions = [group.retention for group in graph.cache_groups]
         self.groups = [
             GroupPages(group.pages_within(limits), size, limits)
             for group, size in zip(graph.cache_groups, layout.sizes, strict=True)
@@ -90,9 +99,17 @@ class StepInputs:
         for rows in Rows:
             self.counts[rows].set(batch.count(rows))
             self.any[rows].set(batch.count(rows) > 0)
-        for group, (pages, starts) in zip(self.groups, batch.tables, strict=True):
-            group.tables.fill(pages)
-            group.table_starts.fill([starts[n] for n in chunk_numbers])
+        self.chunk_count.set(len(batch.step.chunks))
+        for experts, in_use in self.experts_in_use.items():
+            in_use.set(min(experts, batch.count(Rows.PICKS)))
+        for group, retention, table in zip(
+            self.groups, self._retentions, batch.tables, strict=True
+        ):
+            if isinstance(retention, RecurrentState):
+                group.runs.fill(batch.runs(*table))
+            else:
+                group.tables.fill(table[0])
+                group.table_starts.fill([table[1][n] for n in chunk_numbers])
 
     def _divide_attention(self, spans: int, tokens: int, longest: int) -> None:
         is_split = spans < self._ample_spans and tokens <= SPLIT_TOKENS and longest > SEGMENT

@@ -14,7 +14,14 @@ from wherry.backends.cpu.isa import Isa, Target
 from wherry.backends.cpu.lang import Function, Kernel
 from wherry.disk_cache import cached, source_digest
 
-_KERNEL_SOURCES = ("backends/cpu/**/*.py", "weights/formats.py", "step.py", "units.py")
+_KERNEL_SOURCES = (
+    "backends/cpu/**/*.py",
+    "backends/batch.py",
+    "graph/ops.py",
+    "weights/formats.py",
+    "step.py",
+    "units.py",
+)
 _lock = threading.Lock()
 
 

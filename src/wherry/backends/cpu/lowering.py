@@ -4,32 +4,40 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from wherry.backends.cpu.inputs import SPLIT_TOKENS, StepInputs
+from wherry.backends.cpu.inputs import SPLIT_TOKENS, Integers, StepInputs
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import Code, compiled
-from wherry.backends.cpu.kernels import attention, rows
+from wherry.backends.cpu.kernels import attention, experts, recurrence, rows
 from wherry.backends.cpu.kernels.embed import embed
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, remember
-from wherry.backends.cpu.kernels.product import product
+from wherry.backends.cpu.kernels.product import experts_product, product
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.lang import Kernel
 from wherry.backends.cpu.panels import Activations, FloatPanel, IntegerPanel
 from wherry.backends.cpu.system import Memory
-from wherry.backends.cpu.tape import Argument, Call, Tape, Work
+from wherry.backends.cpu.tape import Argument, Call, Count, Tape, Work
 from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
-from wherry.graph.memory import row_capacity, share_buffers
-from wherry.graph.ops import Graph, Op, Rotation, Rows, Tensor
+from wherry.graph.memory import share_buffers
+from wherry.graph.ops import Graph, Op, Rotation, Routing, Rows, State, Tensor
 from wherry.graph.stages import Stage, page_layout
-from wherry.step import Limits, SlidingWindow
-from wherry.units import ceil_div, round_up
+from wherry.step import Limits
+from wherry.units import ceil_div
 from wherry.weights.tensor import Bytes, Weight
 
 # The most weights that a thread takes at once. Floats are read again for each tile of tokens, so
 # they must stay in its second-level cache. Integers are read once, and long streams are faster.
 _SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 4 << 20}
-_UNBOUNDED = 1 << 31
+
+
+class _Picks:
+    """What `experts.py` works out for a layer."""
+
+    def __init__(self, routing: Routing, capacity: int) -> None:
+        self.records = Memory(capacity * experts.PICK_BYTES)
+        self.tokens, self.tile_rows = Integers(capacity), Integers(capacity)
+        self.groups = Memory(8 + routing.experts * experts.GROUP_BYTES)
 
 
 class Lowering:
@@ -63,8 +71,12 @@ class Lowering:
         self._tables: list[Bytes] = []
         self._angles: dict[Rotation, Memory] = {}
         # For each shape of tiles, their buffer and the tensor that it holds at present.
-        self._tiles: dict[tuple[Activations, int], Memory] = {}
+        self._tiles: dict[tuple[Activations, int, Routing | None], Memory] = {}
         self._tiled: dict[Memory, Tensor] = {}
+        self._picks = {
+            routing: _Picks(routing, graph.capacity(Rows.PICKS, limits))
+            for routing in {op.routing for op in own if isinstance(op, ops.Spread)}
+        }
         self.tapes = {stage: self._tape(stage) for stage in stages}
 
     def _tape(self, stage: Stage) -> Tape:
@@ -85,7 +97,7 @@ class Lowering:
                     ids={"token": inputs.ids, "position": inputs.positions}.get(
                         op.by, inputs.segments
                     ),
-                    is_given=inputs.is_given if op.by == "token" else inputs.zeros,
+                    is_given=inputs.is_given if op is self._graph.ops[0] else inputs.zeros,
                     given=inputs.given,
                 )
             case ops.Norm():
@@ -100,9 +112,38 @@ class Lowering:
                 self._each_row(op, code, x=op.x, angles=self._angles_of(op.rotation))
             case ops.Attention():
                 self._attention(op)
+            case ops.Convolve():
+                code = self._code(recurrence.convolve, width, op.taps.columns)
+                taps = padded_vector(op.taps.floats().T.ravel())
+                self._recur(
+                    op, op.state, code, ceil_div(width, recurrence.CHANNELS), x=op.x, taps=taps
+                )
+            case ops.DeltaRule():
+                code = self._code(recurrence.delta_rule, op.alpha.width, op.key_heads, op.size)
+                vectors = {"rates": _vector(op.rates), "biases": _vector(op.biases)}
+                self._recur(
+                    op,
+                    op.state,
+                    code,
+                    op.alpha.width,
+                    x=op.x,
+                    alpha=op.alpha,
+                    beta=op.beta,
+                    **vectors,
+                )
+            case ops.Spread():
+                self._spread(op)
+            case ops.Gather():
+                code = self._code(experts.gather, width, op.routing.used)
+                self._each_row(op, code, x=op.x, picks=self._picks[op.routing].records)
             case ops.Activation():
-                code = self._code(rows.activation, width, op.kind, op.times is not None)
-                self._each_row(op, code, x=op.x, times=op.times)
+                shape = op.times is not None, op.x.width < width
+                code = self._code(rows.activation, width, op.kind, *shape)
+                factors = {"before": float(op.before), "after": float(op.after)}
+                self._each_row(op, code, x=op.x, times=op.times, **factors)
+            case ops.Columns():
+                code = self._code(rows.columns, width, op.x.width)
+                self._each_row(op, code, x=op.x, start=op.start)
             case ops.Add():
                 self._each_row(op, self._code(rows.add, width), left=op.left, right=op.right)
             case ops.PickOutputs():
@@ -111,34 +152,70 @@ class Lowering:
     def _linear(self, op: ops.Linear) -> None:
         matrix = self._matrices[op.weight]
         share = max(1, _SHARE_BYTES[type(matrix.layout)] // matrix.panel_bytes)
-        self._call(
-            self._code(product, matrix.layout),
-            Work(self.inputs.any[op.out.rows], matrix.panels, share),
-            self.buffers[op.out],
-            weights=matrix.address,
-            tiles=self._tiles_of(op.x, matrix),
-            count=self.inputs.counts[op.out.rows].memory,
-            bias=_vector(op.bias) if op.bias else None,
-            residual=op.residual,
-            gain=op.gain,
-            blocks=matrix.blocks,
-            panels=matrix.panels,
-            stride=row_stride(op.out.width),
-        )
+        arguments: dict[str, Argument | Tensor] = {
+            "weights": matrix.address,
+            "tiles": self._tiles_of(op, matrix),
+            "bias": _vector(op.bias) if op.bias else None,
+            "residual": op.residual,
+            "blocks": matrix.blocks,
+            "panels": matrix.panels,
+            "stride": row_stride(op.out.width),
+        }
+        if routing := op.routing:
+            each, kernel = matrix.panels // routing.experts, experts_product
+            work = Work(self.inputs.experts_in_use[routing.experts], each, share)
+            gains = op.gains.floats() if op.gains else np.ones(routing.experts, np.float32)
+            arguments |= {"groups": self._picks[routing].groups, "gains": padded_vector(gains)}
+            arguments["expert_panels"] = each
+        else:
+            work, kernel = Work(self.inputs.any[op.out.rows], matrix.panels, share), product
+            arguments |= {"count": self.inputs.counts[op.out.rows].memory, "gain": float(op.gain)}
+        self._call(self._code(kernel, matrix.layout), work, self.buffers[op.out], **arguments)
 
-    def _tiles_of(self, x: Tensor, matrix: Matrix) -> Memory:
+    def _tiles_of(self, op: ops.Linear, matrix: Matrix) -> Memory:
         """Products that read one tensor in one layout share its tiles."""
-        layout, strips = shape = matrix.layout.activations, matrix.strips
+        layout, strips, routing = shape = matrix.layout.activations, matrix.strips, op.routing
         if shape not in self._tiles:
-            tokens = round_up(self._limits.step_tokens, self._isa.tile)
-            self._tiles[shape] = Memory(tokens * strips * layout.size)
-        tiles = self._tiles[shape]
+            count = self._graph.capacity(Rows.PICKS if routing else Rows.TOKENS, self._limits)
+            count += self._isa.tile * (routing.experts if routing else 1)
+            self._tiles[shape] = Memory(count * strips * layout.size)
+        tiles, x = self._tiles[shape], op.x
         if self._tiled.get(tiles) is not x:
             self._tiled[tiles] = x
-            work = Work(self.inputs.counts[x.rows])
-            code = self._code(quantize, layout)
-            self._call(code, work, tiles, x=x, strips=strips, stride=row_stride(x.width))
+            self._call(
+                self._code(quantize, layout),
+                Work(self.inputs.counts[x.rows]),
+                tiles,
+                x=x,
+                places=self._picks[routing].tile_rows if routing else None,
+                strips=strips,
+                stride=row_stride(x.width),
+            )
         return tiles
+
+    def _spread(self, op: ops.Spread) -> None:
+        routing, picks, counts = op.routing, self._picks[op.routing], self.inputs.counts
+        code = self._code(experts.route, routing.experts, routing.used, routing.normalizes)
+        self._call(code, Work(counts[Rows.TOKENS]), picks.records, scores=op.scores)
+        self._call(
+            self._code(experts.sort_picks, routing.experts, routing.used),
+            Work(Count(1)),
+            picks.tokens,
+            picks=picks.records,
+            count=counts[Rows.PICKS].memory,
+            groups=picks.groups,
+            tile_rows=picks.tile_rows,
+        )
+        # It waits for the sorting, and whatever reads the other results waits for it.
+        self._each_row(op, self._code(rows.pick, op.out.width), x=op.x, rows=picks.tokens)
+
+    def _recur(
+        self, op: Op, state: State, code: Code, each: int, /, **arguments: Argument | Tensor
+    ) -> None:
+        group = self.inputs.groups[self._graph.group_of(state)]
+        arguments |= {"runs": group.runs, "pages": group.memory, "page_stride": group.stride}
+        work, offset = Work(self.inputs.chunk_count, each), self._layout.offsets[state]
+        self._call(code, work, self.buffers[op.out], cache_offset=offset, **arguments)
 
     def _angles_of(self, rotation: Rotation) -> Memory:
         if rotation not in self._angles:
@@ -149,13 +226,15 @@ class Lowering:
                 Work(self.inputs.counts[Rows.TOKENS]),
                 self._angles[rotation],
                 positions=self.inputs.positions,
-                frequencies=padded_vector(np.array(rotation.frequencies, np.float32)),
-                gain=rotation.gain,
+                segments=self.inputs.segments,
+                frequencies=padded_vector(np.array(rotation.by_segment, np.float32).ravel()),
+                gains=padded_vector(np.array(rotation.gains, np.float32)),
+                gain_span=rotation.gain_span,
             )
         return self._angles[rotation]
 
     def _attention(self, op: ops.Attention) -> None:
-        heads, retention = _heads(op), op.cache.retention
+        heads = _heads(op)
         group = self.inputs.groups[self._graph.group_of(op.cache)]
         paging: dict[str, Argument] = {
             "spans": self.inputs.spans,
@@ -165,20 +244,24 @@ class Lowering:
             "cache_offset": self._layout.offsets[op.cache],
             "page_stride": group.stride,
         }
-        work = Work(self.inputs.span_count, heads.count)
-        code = self._code(remember, heads)
-        self._call(code, work, group.memory, keys=op.keys, values=op.values, **paging)
+        if op.keys:
+            work, code = Work(self.inputs.span_count, heads.count), self._code(remember, heads)
+            self._call(code, work, group.memory, keys=op.keys, values=op.values, **paging)
         out = self.buffers[op.out]
-        splitting = {"partials": self._partials[heads], "splits": self.inputs.splits.memory}
+        splitting = {
+            "partials": self._partials[heads],
+            "splits": self.inputs.splits.memory,
+            "sinks": _vector(op.sinks) if op.sinks else None,
+        }
         self._call(
             self._code(attention.attend, heads),
             Work(self.inputs.attended_spans, heads.count),
             out,
             queries=op.queries,
             pages=group.memory,
-            window=retention.tokens if isinstance(retention, SlidingWindow) else _UNBOUNDED,
-            ahead=0 if op.causal else _UNBOUNDED,
-            scale=op.scale,
+            window=op.window,
+            ahead=op.ahead,
+            scale=float(op.scale),
             **paging,
             **splitting,
         )
@@ -196,15 +279,15 @@ class Lowering:
         return compiled(kernel, self._isa, *details)
 
     def _rows(self, width: int, kind: Rows) -> Memory:
-        return Memory(row_capacity(kind, self._limits) * row_stride(width))
+        return Memory(self._graph.capacity(kind, self._limits) * row_stride(width))
 
 
 def _heads(op: ops.Attention) -> Heads:
     cache = op.cache
-    return Heads(cache.heads, cache.head_size, op.queries.width // op.keys.width, cache.format)
+    return Heads(cache.heads, cache.head_size, op.sharing, cache.format)
 
 
 def _vector(weight: Weight) -> Memory:
-    memory = padded_vector(weight.floats())
+    memory = padded_vector(weight.floats().ravel())
     weight.release(range(weight.rows))
     return memory

@@ -1,127 +1,148 @@
-"""The launches of one attention op."""
+"""The launches of attention ops."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
 
 from wherry.backends.cuda import tiles
-from wherry.backends.cuda.arena import Arena
-from wherry.backends.cuda.buffers import Buffer, Buffers
+from wherry.backends.cuda.buffers import Buffer
 from wherry.backends.cuda.cards import Card
-from wherry.backends.cuda.device import Device, Launch
+from wherry.backends.cuda.device import Launch
 from wherry.backends.cuda.fusion import Attending
 from wherry.backends.cuda.heads import Heads
-from wherry.backends.cuda.inputs import Shape, StepInputs
+from wherry.backends.cuda.inputs import Shape
 from wherry.backends.cuda.kernels.attention import attend, merge
 from wherry.backends.cuda.kernels.pages import remember
-from wherry.graph.ops import Attention, Graph, Op, Rows
-from wherry.graph.stages import PageLayout
-from wherry.step import Limits, SlidingWindow
-from wherry.units import ceil_div
-
-_UNBOUNDED = 1 << 30
-_Arguments = dict[str, object]
+from wherry.backends.cuda.kernels.rows import angles
+from wherry.backends.cuda.kernels.values import HIDDEN
+from wherry.backends.cuda.launching import Arguments, Launcher, Workshop
+from wherry.graph.ops import Attention, Op, Rotation, Rows
+from wherry.units import ceil_div, power_of_two
 
 
 def span_tokens(card: Card, ops: Iterable[Op]) -> tuple[int, int]:
     """The most tokens in a short span and in a long one, such that every op's tile holds them."""
     shapes = {Heads.of(op) for op in ops if isinstance(op, Attention)}
     short, long = (
-        min((tiles.attention_tile(card, h, kind).rows // h.sharing for h in shapes), default=1)
-        for kind in (False, True)
+        min((tiles.attention_tile(card, h, kind).rows // h.sharing for h in shapes), default=usual)
+        for kind, usual in ((False, 1), (True, 1024))
     )
     return short, long
 
 
 class AttentionLowering:
-    def __init__(
-        self,
-        graph: Graph,
-        layout: PageLayout,
-        limits: Limits,
-        device: Device,
-        inputs: StepInputs,
-        arena: Arena,
-    ) -> None:
-        self._graph, self._layout, self._inputs, self._arena = graph, layout, inputs, arena
-        self._card, self._place, self._capacity = device.card, device.place, limits.step_tokens
+    def __init__(self, shop: Workshop) -> None:
+        self._shop = shop
+        self._angles: dict[Rotation, Buffer] = {}
         # The queries when they are turned, and the parts of split spans.
         self._scratch: dict[Heads, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
 
-    def lower(
-        self,
-        op: Attending,
-        buffers: Buffers,
-        gains: Sequence[torch.Tensor | None],
-        angles: Buffer | None,
-    ) -> Callable[[Shape], Iterator[Launch]]:
-        heads, cache, inputs = Heads.of(op.op), op.op.cache, self._inputs
+    def lower(self, op: Attending) -> Iterator[Launcher]:
+        shop, heads, cache = self._shop, Heads.of(op.op), op.op.cache
+        for part in filter(None, (op.queries, op.keys)):
+            if part.rope and part.rope.rotation not in self._angles:
+                yield self._work_out_angles(part.rope.rotation)
         queries, partials = self._scratch_for(heads)
-        group, memory = self._graph.group_of(cache), self._arena.memory
-        own = memory[self._layout.offsets[cache] :]
-        pages = own, own.view(torch.float16)
-        norms, rope = (op.queries.norm, op.keys.norm), op.queries.rope
-        remembering = {
-            "queries_out": queries,
-            "cache": pages,
-            **{
-                name: buffers.wide(*getattr(op, name)[:2]) for name in ("queries", "keys", "values")
-            },
-            "gains": tuple(partials[0] if gain is None else gain for gain in gains),
-            "epsilons": tuple(float(norm.epsilon if norm else 0) for norm in norms),
-            "angles": angles or (partials[0], 0),
-            "pages": inputs["pages", group],
-            "slots": inputs["slots"],
-            "count": inputs[Rows.TOKENS],
-            "NORMS": tuple(norm is not None for norm in norms),
-            "PAIRS": len(rope.rotation.frequencies) if rope else 0,
-            "NEIGHBOURS": bool(rope and rope.rotation.neighbours),
-        }
-        merging: _Arguments = {"out": buffers.written(op.out), "partials": partials, "H": heads}
-        retention = cache.retention
-        attending = merging | {
-            "queries": queries,
-            "cache": pages,
-            "tables": inputs["tables"],
-            "window": retention.tokens if isinstance(retention, SlidingWindow) else _UNBOUNDED,
-            "ahead": 0 if op.op.causal else _UNBOUNDED,
-            "scale": float(op.op.scale),
-        }
-        return partial(self._launches, heads, group, remembering, attending, merging)
+        group, own = shop.graph.group_of(cache), shop.pages_of(cache)
+        paging = {"cache": (own, own.view(torch.float16)), "H": heads}
+        remembering = (
+            paging
+            | self._shaping(op, partials[0])
+            | {
+                "queries_out": queries,
+                "pages": shop.inputs["pages", group],
+                "slots": shop.inputs["slots"],
+                "count": shop.inputs[Rows.TOKENS],
+            }
+        )
+        yield partial(_remember, shop.card, heads, bool(op.keys), remembering)
+        sinks = shop.empty(heads.count * heads.sharing).fill_(HIDDEN.value)
+        merging = {"out": shop.buffers.written(op.out), "partials": partials, "H": heads}
+        attending = (
+            merging
+            | paging
+            | {
+                "queries": queries,
+                "sinks": shop.uploader.vector(op.op.sinks) if op.op.sinks else sinks,
+                "tables": shop.inputs["tables"],
+                "window": op.op.window,
+                "ahead": op.op.ahead,
+                "scale": float(op.op.scale),
+            }
+        )
+        spans = [shop.inputs["spans", group, kind] for kind in (0, 1)]
+        yield partial(_attend, shop.card, heads, spans, attending, merging)
 
-    def _launches(
-        self,
-        heads: Heads,
-        group: int,
-        remembering: _Arguments,
-        attending: _Arguments,
-        merging: _Arguments,
-        shape: Shape,
-    ) -> Iterator[Launch]:
-        # It holds a head's values, their partners, and a cosine and a sine for each.
-        at_once = tiles.rows_at_once(self._card, 4 * heads.columns, shape.tokens)
-        grid = ceil_div(shape.tokens, at_once), heads.count * (heads.sharing + 1)
-        yield Launch(remember, grid, remembering | {"H": heads, "TOKENS": at_once})
-        for kind, count in enumerate(shape.spans):
-            if not count:
-                continue
-            tile = tiles.attention_tile(self._card, heads, is_prompt=bool(kind))
-            splits = tiles.attention_splits(self._card, count * heads.count)
-            spans = {"spans": self._inputs["spans", group, kind]}
-            tiling = {"ROWS": tile.rows, "KEYS": tile.keys}
-            pacing = {"num_warps": tile.warps, "num_stages": tile.stages}
-            yield Launch(attend, (count, heads.count, splits), attending | spans | tiling | pacing)
-            if splits > 1:
-                sizes = {"splits": splits, "rows": tile.rows, "SPLITS": tiles.MOST_SPLITS}
-                yield Launch(merge, (count, heads.count, tile.rows), merging | spans | sizes)
+    def _shaping(self, op: Attending, unused: torch.Tensor) -> Arguments:
+        shop, turned = self._shop, (op.queries, op.keys or op.queries)
+        rotation = op.queries.rope and op.queries.rope.rotation
+        sources = {name: getattr(op, name) or op.queries for name in ("queries", "keys", "values")}
+        return {name: shop.buffers.wide(p.tensor, p.column) for name, p in sources.items()} | {
+            "gains": tuple(shop.uploader.vector(p.norm.gain) if p.norm else unused for p in turned),
+            "epsilons": tuple(float(p.norm.epsilon if p.norm else 0) for p in turned),
+            "angles": tuple(
+                self._angles[p.rope.rotation] if p.rope else (unused, 0) for p in turned
+            ),
+            "NORMS": tuple(part.norm is not None for part in turned),
+            "PAIRS": len(rotation.frequencies) if rotation else 0,
+            "NEIGHBOURS": bool(rotation and rotation.neighbours),
+        }
+
+    def _work_out_angles(self, rotation: Rotation) -> Launcher:
+        shop, pairs = self._shop, len(rotation.frequencies)
+        out = self._angles[rotation] = shop.empty(shop.limits.step_tokens, 2 * pairs), 2 * pairs
+        return shop.each_row(
+            angles,
+            Rows.TOKENS,
+            out=out,
+            positions=shop.inputs["positions"],
+            segments=shop.inputs["segments"],
+            frequencies=out[0].new_tensor(rotation.by_segment),
+            gains=out[0].new_tensor(rotation.gains),
+            pairs=pairs,
+            gain_span=rotation.gain_span,
+            COLUMNS=power_of_two(pairs),
+        )
 
     def _scratch_for(self, heads: Heads) -> tuple[torch.Tensor, tuple[torch.Tensor, ...]]:
         if heads not in self._scratch:
-            width = heads.count * heads.sharing * heads.size
-            queries = torch.empty((self._capacity, width), dtype=torch.float16, device=self._place)
-            tile = tiles.attention_tile(self._card, heads, is_prompt=True)
-            rows = tiles.attention_programs(self._card) * tile.rows
-            sizes = rows * heads.columns, rows, rows
-            self._scratch[heads] = queries, tuple(torch.empty(n, device=self._place) for n in sizes)
+            shop, width = self._shop, heads.count * heads.sharing * heads.size
+            queries = shop.empty(shop.limits.step_tokens, width, dtype=torch.float16)
+            tile = tiles.attention_tile(shop.card, heads, is_prompt=True)
+            rows = tiles.attention_programs(shop.card) * tile.rows
+            self._scratch[heads] = (
+                queries,
+                tuple(map(shop.empty, (rows * heads.columns, rows, rows))),
+            )
         return self._scratch[heads]
+
+
+def _remember(
+    card: Card, heads: Heads, has_keys: bool, arguments: Arguments, shape: Shape
+) -> Iterator[Launch]:
+    # It holds a head's values, their partners, and a cosine and a sine for each.
+    at_once = tiles.rows_at_once(card, 4 * heads.columns, shape.tokens)
+    grid = ceil_div(shape.tokens, at_once), heads.count * (heads.sharing + has_keys)
+    yield Launch(remember, grid, arguments | {"TOKENS": at_once})
+
+
+def _attend(
+    card: Card,
+    heads: Heads,
+    records: list[torch.Tensor],
+    attending: Arguments,
+    merging: Arguments,
+    shape: Shape,
+) -> Iterator[Launch]:
+    for kind, count in enumerate(shape.spans):
+        if not count:
+            continue
+        tile = tiles.attention_tile(card, heads, is_prompt=bool(kind))
+        splits, spans = tiles.attention_splits(card, count * heads.count), {"spans": records[kind]}
+        tiling = {"ROWS": tile.rows, "KEYS": tile.keys}
+        pacing = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": 255}
+        yield Launch(attend, (count, heads.count, splits), attending | spans | tiling | pacing)
+        if splits > 1:
+            sizes = {"splits": splits, "rows": tile.rows, "SPLITS": tiles.MOST_SPLITS}
+            yield Launch(merge, (count, heads.count, tile.rows), merging | spans | sizes)

@@ -67,7 +67,6 @@ class CudaBackend:
             self._device.mark()()
             self._recordings.clear()
             self._shortlister = None
-            self._lowered.close()
             del self._lowered
             self._device.release_spare_memory()
 
@@ -130,7 +129,12 @@ class CudaBackend:
         """Enough of them to need every kernel that any step can."""
         most = power_of_two(self._limits.step_tokens)
         for tokens in (1 << n for n in range(3, max(4, most.bit_length()))):
-            shape = Shape(tokens, min(tokens, power_of_two(self._limits.step_outputs)), (1, 1))
+            shape = Shape(
+                tokens,
+                min(tokens, power_of_two(self._limits.step_outputs)),
+                tokens * self._graph.experts_used,
+                (1, 1),
+            )
             for stage in self._stages:
                 yield from self.launches(stage, shape)
 

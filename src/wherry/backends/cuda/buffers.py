@@ -12,8 +12,8 @@ import torch
 
 from wherry.backends.cuda.fusion import Attending, Fused, Product
 from wherry.backends.cuda.packing import SLAB, STRIP
-from wherry.graph.memory import first_users, row_capacity
-from wherry.graph.ops import PickOutputs, Tensor
+from wherry.graph.memory import first_users
+from wherry.graph.ops import Graph, PickOutputs, Tensor
 from wherry.graph.stages import Stage
 from wherry.step import Limits
 from wherry.units import round_up
@@ -29,7 +29,11 @@ class Form(NamedTuple):
 
 class Buffers:
     def __init__(
-        self, stages: Mapping[Stage, list[Fused]], limits: Limits, device: torch.device
+        self,
+        graph: Graph,
+        stages: Mapping[Stage, list[Fused]],
+        limits: Limits,
+        device: torch.device,
     ) -> None:
         self._read: dict[Tensor, set[bool]] = defaultdict(set)
         self._written: dict[Tensor, Form] = {}
@@ -41,7 +45,10 @@ class Buffers:
             self._written |= {tensor: Form(tensor, False) for tensor in stage.imports}
         uses = [use for stage, fused in stages.items() for use in self._uses(stage, fused)]
         owners = first_users(uses, lambda f: (f.tensor.width, f.tensor.rows, f.is_narrow))
-        memory = {form: _allocate(form, limits, device) for form in set(owners.values())}
+        memory = {
+            form: _allocate(form, graph.capacity(form.tensor.rows, limits), device)
+            for form in set(owners.values())
+        }
         self._buffers = {form: memory[owner] for form, owner in owners.items()}
 
     def wide(self, tensor: Tensor, column: int = 0) -> Buffer:
@@ -70,7 +77,7 @@ class Buffers:
             first = op.parts[0]
             return [Form(first.x, True), *([Form(first.residual, False)] if first.residual else [])]
         if isinstance(op, Attending):
-            return [Form(part.tensor, False) for part in (op.queries, op.keys, op.values)]
+            return [Form(part.tensor, False) for part in (op.queries, op.keys, op.values) if part]
         is_narrow = isinstance(op, PickOutputs) and self._written[op.out].is_narrow
         return [Form(tensor, is_narrow) for tensor in op.parts(Tensor)]
 
@@ -85,8 +92,8 @@ class Buffers:
                 yield Form(tensor, not form.is_narrow), [] if tensor in stage.exports else [form]
 
 
-def _allocate(form: Form, limits: Limits, device: torch.device) -> Buffer:
-    rows, width = row_capacity(form.tensor.rows, limits), form.tensor.width
+def _allocate(form: Form, rows: int, device: torch.device) -> Buffer:
+    width = form.tensor.width
     if form.is_narrow:
         # Products read whole slabs, so what lies beyond the width must stay zero.
         strips = round_up(width, SLAB) // STRIP

@@ -34,11 +34,11 @@ class Attending:
     out: Tensor
     op: ops.Attention
     queries: Projection
-    keys: Projection
-    values: Projection
+    keys: Projection | None = None
+    values: Projection | None = None
 
 
-Fused = Product | Attending | ops.Embed | ops.Norm | ops.Activation | ops.Add | ops.PickOutputs
+Fused = Product | Attending | ops.RowOp | ops.Convolve | ops.DeltaRule | ops.Spread | ops.Gather
 
 
 def fuse(stage: Stage) -> list[Fused]:
@@ -72,8 +72,8 @@ class _Fusion:
                 yield op
 
     def _fuse_attention(self, op: ops.Attention) -> None:
-        projections = [self._projection(tensor, op) for tensor in (op.queries, op.keys)]
-        projections.append(Projection(op.values))
+        projections = [self._projection(tensor, op) for tensor in (op.queries, op.keys) if tensor]
+        projections += [Projection(op.values)] if op.values else []
         stacks: dict[object, list[ops.Linear]] = defaultdict(list)
         for projection in projections:
             if linear := self._sole_product(projection.tensor):
@@ -102,7 +102,8 @@ class _Fusion:
 
     def _fuse_gate(self, op: ops.Activation) -> None:
         gate, up = self._sole_product(op.x), op.times and self._sole_product(op.times)
-        if gate and up and gate.x is up.x and gate.weight.format is up.weight.format:
+        is_plain = op.kind != "identity" and op.before == op.after == 1
+        if is_plain and gate and up and _are_alike(gate, up):
             self._replacements |= {gate.out: [], up.out: []}
             self._replacements[op.out] = [Product(op.out, (gate, up), op.kind)]
 
@@ -114,3 +115,7 @@ class _Fusion:
         """The op that makes it, if only one op reads it."""
         is_private = len(self._readers[tensor]) == 1 and tensor not in self._stage.exports
         return self._makers.get(tensor) if is_private else None
+
+
+def _are_alike(gate: ops.Linear, up: ops.Linear) -> bool:
+    return (gate.x, gate.out.width, gate.weight.format) == (up.x, up.out.width, up.weight.format)

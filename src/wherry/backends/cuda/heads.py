@@ -26,8 +26,7 @@ class Heads:
     @classmethod
     def of(cls, op: Attention) -> "Heads":
         cache = op.cache
-        sharing = op.queries.width // (cache.heads * cache.head_size)
-        return cls(cache.heads, cache.head_size, sharing, cache.format == "q8_0")
+        return cls(cache.heads, cache.head_size, op.sharing, cache.format == "q8_0")
 
     @property
     def columns(self) -> int:

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from wherry.backends.batch import Batch
+from wherry.backends.batch import RUN_FIELDS, Batch
 from wherry.backends.cuda.arena import Arena
 from wherry.backends.cuda.device import Device
-from wherry.graph.ops import Rows
-from wherry.step import PAGE_TOKENS, Limits
+from wherry.graph.ops import Graph, Rows
+from wherry.step import PAGE_TOKENS, Limits, RecurrentState
 from wherry.units import ceil_div, power_of_two, round_up
 
 # Its first row, its length, its first index in the cache, the end of its chunk, and where its
@@ -25,24 +25,26 @@ class Shape(NamedTuple):
 
     tokens: int
     outputs: int
+    picks: int
     # Of streams, and of prompts.
     spans: tuple[int, int]
 
     def count(self, rows: Rows) -> int:
-        return self.tokens if rows is Rows.TOKENS else self.outputs
+        return {Rows.TOKENS: self.tokens, Rows.OUTPUTS: self.outputs, Rows.PICKS: self.picks}[rows]
 
 
 class StepInputs:
     def __init__(
-        self, limits: Limits, groups: int, span_tokens: tuple[int, int], device: Device
+        self, graph: Graph, limits: Limits, span_tokens: tuple[int, int], device: Device
     ) -> None:
         """A chunk is one short span if it fits in one, and else is cut into long spans."""
-        self._groups, self._span_tokens = groups, span_tokens
+        self._graph, self._span_tokens, groups = graph, span_tokens, len(graph.cache_groups)
         most_spans = limits.sequences, limits.sequences + limits.step_tokens // span_tokens[1]
         sizes: dict[Hashable, int] = dict.fromkeys(Rows, 1) | {"outputs": limits.step_outputs}
         sizes |= dict.fromkeys(
             ("ids", "positions", "segments", "is_given", "slots"), limits.step_tokens
         )
+        sizes["runs"] = sum(map(power_of_two, most_spans)) * RUN_FIELDS
         for group in range(groups):
             sizes["pages", group] = limits.step_tokens
             for kind, count in enumerate(most_spans):
@@ -79,6 +81,9 @@ class StepInputs:
         spans = self._spans(batch)
         for group, (pages, starts) in enumerate(batch.tables):
             table = arena.places(group, pages)
+            if isinstance(self._graph.cache_groups[group].retention, RecurrentState):
+                self._put("runs", batch.runs(table.tolist(), starts))
+                continue
             own_starts = np.repeat(starts, [len(chunk.tokens) for chunk in chunks])
             self._put(("pages", group), table[own_starts + indexes // PAGE_TOKENS])
             before = self._length - self._places["tables"].start
@@ -87,8 +92,11 @@ class StepInputs:
                 self._put(("spans", group, kind), fields)
             self._array[self._length : self._length + len(table)] = table
             self._length += len(table)
-        tokens, outputs = (_rounded(batch.count(rows), _FEWEST_ROWS) for rows in Rows)
-        return Shape(tokens, outputs, (_rounded(len(spans[0])), _rounded(len(spans[1]))))
+        tokens, outputs = (
+            _rounded(count, _FEWEST_ROWS) for count in (len(batch.ids), len(batch.outputs))
+        )
+        picks = _rounded(len(batch.ids)) * self._graph.experts_used
+        return Shape(tokens, outputs, picks, (_rounded(len(spans[0])), _rounded(len(spans[1]))))
 
     def set_ids(self, ids: list[int]) -> None:
         self._put("ids", ids)

@@ -22,6 +22,8 @@ class ProductTile(NamedTuple):
     warps: int
     # One more than the rounds of loads that are under way during the arithmetic.
     stages: int
+    # For each thread. Left to itself, the assembler may spill a few to fit one more program.
+    registers: int = 255
 
 
 class AttentionTile(NamedTuple):
@@ -34,20 +36,28 @@ class AttentionTile(NamedTuple):
 # By the most tokens that each is for. Up to 32, reading the weights is the limit, and small tiles
 # keep every processor reading. From 64 rows up, Hopper multiplies with whole groups of warps.
 _PRODUCTS = {
-    8: ProductTile(32, 8, 8, 8, 4),
+    8: ProductTile(32, 8, 8, 8, 4, 128),
     32: ProductTile(64, 16, 4, 8, 4),
     256: ProductTile(64, 64, 1, 4, 4),
     1 << 31: ProductTile(128, 128, 1, 8, 4),
 }
-PRODUCT_SIZES = tuple(_PRODUCTS)
+
+
+def product_tokens(card: Card, tokens: int) -> int:
+    """In a tile, whatever the matrix."""
+    return _usual_tile(tokens).tokens if card.capability else power_of_two(tokens, 8, 128)
+
+
+def _usual_tile(tokens: int) -> ProductTile:
+    return next(tile for most, tile in _PRODUCTS.items() if tokens <= most)
 
 
 def product_tile(card: Card, packing: Packing, rows: int, slabs: int, tokens: int) -> ProductTile:
     if not card.capability:
-        rows, tokens = power_of_two(rows, 16, 2048), power_of_two(tokens, 8, 128)
+        rows, tokens = power_of_two(rows, 16, 2048), product_tokens(card, tokens)
         splits = power_of_two(slabs, 1, max(1, _INTERPRETED_VALUES // (rows * max(16, tokens))))
         return ProductTile(rows, tokens, splits, 4, 1)
-    tile = next(tile for most, tile in _PRODUCTS.items() if tokens <= most)
+    tile = _usual_tile(tokens)
     while _stage_bytes(packing, tile) * 2 > card.shared_bytes and tile.splits > 1:
         tile = tile._replace(splits=tile.splits // 2, warps=tile.warps // 2)
     # Groups of warps read their operands from shared memory while the next round arrives there.
@@ -93,6 +103,12 @@ def rows_at_once(card: Card, columns: int, most: int) -> int:
         # The same for every step, so that the kernel is compiled once.
         return power_of_two(_VALUES // columns, 1, 8)
     return power_of_two(_INTERPRETED_VALUES // columns, 1, power_of_two(most))
+
+
+def columns_at_once(card: Card, rows: int, most: int) -> int:
+    return (
+        rows_at_once(card, rows, most) if not card.capability else power_of_two(_VALUES // rows, 8)
+    )
 
 
 def piles_at_once(card: Card, depth: int, piles: int) -> int:

@@ -31,12 +31,14 @@ def attend(isa: Isa, heads: Heads) -> Kernel:
 def merge(isa: Isa, heads: Heads) -> Kernel:
     """An item is one query head of one token."""
     k = Kernel("merge")
-    out, partials, splits = k.pointers("out", "partials", "splits")
+    out, partials, splits, sinks = k.pointers("out", "partials", "splits", "sinks")
     query_heads, count, size = heads.count * heads.sharing, splits.load(I64), 4 * heads.size
     for item in k.items():
         row = out + item // query_heads * row_stride(query_heads * heads.size)
         for at, lanes in k.strips(heads.size, 4 * isa.lanes):
             mix, total, peak = k.zero(F32[lanes]), k.zero(F32), Variable(k.constant(F32, _HIDDEN))
+            with k.when(sinks.is_set()):
+                peak.value, total.value = sinks.load(F32, item % query_heads * 4), total.value + 1
             for segment in k.loop(0, count):
                 partial = partials + (item * count + segment) * partial_bytes(heads)
                 peak.value, old, new = _shares(isa, peak.value, partial.load(F32, size))
@@ -70,7 +72,7 @@ class _Attention:
 
     def __init__(self, isa: Isa, k: Kernel, heads: Heads) -> None:
         self._isa, self._k, self._heads = isa, k, heads
-        self._out, self._given = k.pointers("out", "queries")
+        self._out, self._given, self._sinks = k.pointers("out", "queries", "sinks")
         self._partials, splits = k.pointers("partials", "splits")
         # How many segments are items of their own, or 0.
         self._splits = splits.load(I64)
@@ -134,6 +136,10 @@ class _Attention:
                 self._mixes.store(k.constant(F32[lanes], 0), place)
             self._peaks.store(k.constant(F32, _HIDDEN), row * 4)
             self._sums.store(k.constant(F32, 0), row * 4)
+            with k.when(self._sinks.is_set() & self._splits.equals(0)):
+                head = span.head * self._heads.sharing + row % self._heads.sharing
+                self._peaks.store(self._sinks.load(F32, head * 4), row * 4)
+                self._sums.store(k.constant(F32, 1), row * 4)
 
     def _end(self, span: Span, rows: Value) -> None:
         for row in self._k.loop(0, rows):

@@ -4,6 +4,7 @@ import math
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.lang import F32, F64, I32, I64, Value
+from wherry.graph.ops import CAPPED_SILU_SLOPE, SILU_CAP
 
 # Adding this leaves the nearest integer in a float's lowest bits.
 _ROUNDER_32, _ROUNDER_64 = 1.5 * 2**23, 1.5 * 2**52
@@ -48,6 +49,25 @@ def exp(isa: Isa, x: Value) -> Value:
 
 def silu(isa: Isa, x: Value) -> Value:
     return x / (exp(isa, -x) + 1)
+
+
+def sigmoid(isa: Isa, x: Value) -> Value:
+    return x.like(1) / (exp(isa, -x) + 1)
+
+
+def capped_silu(isa: Isa, x: Value) -> Value:
+    return silu(isa, x.min(SILU_CAP) * CAPPED_SILU_SLOPE) * (1 / CAPPED_SILU_SLOPE)
+
+
+def gelu_tanh(isa: Isa, x: Value) -> Value:
+    return x * sigmoid(isa, (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
+
+
+def softplus(isa: Isa, x: Value) -> Value:
+    """log(1 + y) is twice the inverse hyperbolic tangent of y / (2 + y)."""
+    y = exp(isa, x.min(-x))
+    ratio = y / (y + 2)
+    return x.max(0) + ratio * _polynomial(isa, ratio * ratio, [2 / (2 * n + 1) for n in range(8)])
 
 
 def tanh(isa: Isa, x: Value) -> Value:

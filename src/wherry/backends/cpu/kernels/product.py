@@ -5,9 +5,11 @@ tile or thread computed it.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.blocks import E4M3_SHORTFALL, load_floats
+from wherry.backends.cpu.kernels.experts import GROUP_BYTES, GROUP_FIELDS
 from wherry.backends.cpu.kernels.strips import PackedBlock, Totals, Unpacked, add_strip
 from wherry.backends.cpu.lang import F32, I64, Index, Kernel, Pointer, Value, Variable
 from wherry.backends.cpu.panels import STRIP, VECTORS, FloatPanel, IntegerPanel, Panel
@@ -21,22 +23,62 @@ _LINE = 64
 _UNPACKED_BYTES = 12 << 10
 
 
+class _Job(NamedTuple):
+    """Panels `first` to `last` of one matrix. `bias` and `residual` may be null."""
+
+    out: Pointer
+    weights: Pointer
+    tiles: Pointer
+    tokens: Value
+    bias: Pointer
+    residual: Pointer
+    gain: Value
+    first: Value
+    last: Value
+
+
 def product(isa: Isa, panel: Panel) -> Kernel:
-    """An item is a panel. `bias` and `residual` may be null."""
+    """An item is a panel."""
     k = Kernel(f"product_{panel.format.name}")
-    _Product(isa, k, panel).write()
+    out, weights, tiles, count = k.pointers("out", "weights", "tiles", "count")
+    bias, residual = k.pointers("bias", "residual")
+    job = _Job(
+        out, weights, tiles, count.load(I64), bias, residual, k.real("gain"), k.first, k.last
+    )
+    _Product(isa, k, panel, job, k.integers("blocks", "panels", "stride")).write()
+    return k
+
+
+def experts_product(isa: Isa, panel: Panel) -> Kernel:
+    """An item is a panel of one of the experts in use. All of them are stored as one matrix."""
+    k = Kernel(f"experts_{panel.format.name}")
+    out, weights, tiles, groups = k.pointers("out", "weights", "tiles", "groups")
+    bias, gains, null = k.pointers("bias", "gains", "residual")
+    blocks, _, stride = sizes = k.integers("blocks", "panels", "stride")
+    (each,) = k.integers("expert_panels")
+    stored = panel.block_bytes if isinstance(panel, FloatPanel) else panel.part_bytes
+    for index in k.loop(k.first // each, ((k.last - 1) // each + 1).min(groups.load(I64))):
+        record = groups + index * GROUP_BYTES + 8
+        expert, row, count, tile_row = (record.load(I64, 8 * n) for n in range(GROUP_FIELDS))
+        job = _Job(
+            out + row * stride,
+            weights + expert * each * blocks * stored,
+            tiles + tile_row * blocks * (panel.columns // STRIP * panel.activations.size),
+            count,
+            bias + bias.is_set().pick(expert * each * (panel.rows * 4), 0),
+            null,
+            gains.load(F32, expert * 4),
+            (k.first - index * each).max(0),
+            (k.last - index * each).min(each),
+        )
+        _Product(isa, k, panel, job, sizes).write()
     return k
 
 
 class _Product:
-    def __init__(self, isa: Isa, k: Kernel, panel: Panel) -> None:
-        self._isa, self._k, self._panel = isa, k, panel
-        self._out, self._weights, self._tiles, count = k.pointers(
-            "out", "weights", "tiles", "count"
-        )
-        self._bias, self._residual = k.pointers("bias", "residual")
-        self._blocks, self._panels, self._stride = k.integers("blocks", "panels", "stride")
-        self._gain, self._tokens = k.real("gain"), count.load(I64)
+    def __init__(self, isa: Isa, k: Kernel, panel: Panel, job: _Job, sizes: list[Value]) -> None:
+        self._isa, self._k, self._panel, self._job = isa, k, panel, job
+        self._blocks, self._panels, self._stride = sizes
         self._block_strips = panel.columns // STRIP
 
     def write(self) -> None:
@@ -44,16 +86,16 @@ class _Product:
         if isinstance(panel, FloatPanel):
             self._floats(panel)
         else:
-            for size in k.cases(self._tokens, self._isa.tile):
+            for size in k.cases(self._job.tokens, self._isa.tile):
                 self._one_tile(panel, size)
-            with k.when(self._tokens > self._isa.tile):
+            with k.when(self._job.tokens > self._isa.tile):
                 self._many_tiles(panel)
         self._finish()
 
     def _floats(self, panel: FloatPanel) -> None:
         k = self._k
         for start, size in self._each_tile():
-            for item in k.items():
+            for item in self._items():
                 totals = self._zeros(size)
                 for index in k.loop(0, self._blocks):
                     self._add_floats(panel, self._block(item, index), start, index, totals)
@@ -89,7 +131,7 @@ class _Product:
     def _one_tile(self, panel: IntegerPanel, size: int) -> None:
         isa, k = self._isa, self._k
         strip_share = ceil_div(panel.part_bytes, self._block_strips)
-        for item in k.items():
+        for item in self._items():
             totals = self._zeros(size)
             for index in k.loop(0, self._blocks):
                 parts = self._parts(panel, item, index)
@@ -110,14 +152,14 @@ class _Product:
         fetched_per_strip = _LINE * ceil_div(panel.part_bytes, 2 * _LINE * self._block_strips)
         for first in k.loop(0, self._blocks, run):
             blocks = (self._blocks - first).min(run)
-            for item in k.items():
+            for item in self._items():
                 for index in k.loop(0, blocks):
                     block = PackedBlock(isa, k, panel, self._parts(panel, item, first + index))
                     for strip in self._each_strip():
                         unpacked.keep(index * self._block_strips + strip, block.strip(strip))
-                is_last = (item + 1).equals(k.last)
+                is_last = (item + 1).equals(self._job.last)
                 coming = self._parts(
-                    panel, is_last.pick(k.first, item + 1), is_last.pick(first + run, first)
+                    panel, is_last.pick(self._job.first, item + 1), is_last.pick(first + run, first)
                 )
                 for start, size in self._each_tile():
                     totals = self._zeros(size)
@@ -137,36 +179,41 @@ class _Product:
 
     def _finish(self) -> None:
         k, type = self._k, F32[self._panel.rows]
-        for token in k.loop(0, self._tokens):
-            for item in k.items():
+        for token in k.loop(0, self._job.tokens):
+            for item in self._items():
                 place = self._place(item, token)
-                total = Variable(self._out.load(type, place) * self._gain)
-                for rows, at in ((self._bias, item * type.size), (self._residual, place)):
+                total = Variable(self._job.out.load(type, place) * self._job.gain)
+                for rows, at in ((self._job.bias, item * type.size), (self._job.residual, place)):
                     with k.when(rows.is_set()):
                         total.value += rows.load(type, at)
-                self._out.store(total.value, place)
+                self._job.out.store(total.value, place)
+
+    def _items(self) -> Iterator[Value]:
+        return self._k.loop(self._job.first, self._job.last)
 
     def _each_tile(self) -> Iterator[tuple[Value, int]]:
         k, tile = self._k, self._isa.tile
-        for start in k.loop(0, self._tokens, tile):
-            yield from ((start, size) for size in k.cases((self._tokens - start).min(tile), tile))
+        for start in k.loop(0, self._job.tokens, tile):
+            yield from (
+                (start, size) for size in k.cases((self._job.tokens - start).min(tile), tile)
+            )
 
     def _each_strip(self) -> Iterator[Index]:
         yield from self._k.loop(0, self._block_strips) if self._block_strips > 1 else [0]
 
     def _block(self, item: Value, index: Value) -> Pointer:
-        return self._weights + (item * self._blocks + index) * self._panel.block_bytes
+        return self._job.weights + (item * self._blocks + index) * self._panel.block_bytes
 
     def _parts(self, panel: IntegerPanel, item: Value, index: Value) -> list[Pointer]:
         return [
-            panel.part(self._weights, self._panels, self._blocks, n, item, index)
+            panel.part(self._job.weights, self._panels, self._blocks, n, item, index)
             for n in range(VECTORS)
         ]
 
     def _records(self, start: Index, strip: Value, size: int) -> list[Pointer]:
         """Of the tile whose first token is `start`."""
         record_bytes, strips = self._panel.activations.size, self._blocks * self._block_strips
-        first = self._tiles + (strips * start + strip * self._isa.tile) * record_bytes
+        first = self._job.tiles + (strips * start + strip * self._isa.tile) * record_bytes
         return [first + token * record_bytes for token in range(size)]
 
     def _place(self, item: Value, token: Index) -> Value:
@@ -183,7 +230,7 @@ class _Product:
         self, totals: Totals, item: Value, start: Index
     ) -> Iterator[tuple[Variable, Pointer]]:
         for token, token_totals in enumerate(totals):
-            row = self._out + self._place(item, start + token)
+            row = self._job.out + self._place(item, start + token)
             yield from (
                 (total, row + n * 4 * self._isa.lanes) for n, total in enumerate(token_totals)
             )

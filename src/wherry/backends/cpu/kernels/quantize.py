@@ -2,17 +2,21 @@
 
 from wherry.backends.cpu.isa import Codes, Isa
 from wherry.backends.cpu.kernels.elementary import to_bytes
-from wherry.backends.cpu.lang import F32, I8, Kernel, Pointer, Value
+from wherry.backends.cpu.lang import F32, I8, I32, I64, Kernel, Pointer, Value, Variable
 from wherry.backends.cpu.panels import SCALE_AT, STRIP, Activations
 
 
 def quantize(isa: Isa, layout: Activations) -> Kernel:
-    """An item is a token."""
+    """An item is a row. `places` may be null, or give each one's row among the tiles."""
     k = Kernel("quantize")
-    out, x = k.pointers("out", "x")
+    out, x, places = k.pointers("out", "x", "places")
     strips, stride = k.integers("strips", "stride")
     for token in k.items():
-        records = out + (token // isa.tile * strips * isa.tile + token % isa.tile) * layout.size
+        row = Variable(token)
+        with k.when(places.is_set()):
+            row.value = places.load(I32, token * 4).to(I64)
+        tile, member = row.value // isa.tile, row.value % isa.tile
+        records = out + (tile * strips * isa.tile + member) * layout.size
         for strip in k.loop(0, strips):
             values = (x + token * stride).load(F32[STRIP], strip * STRIP * 4)
             record = records + strip * isa.tile * layout.size

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.elementary import cos_and_sin, gelu, silu, sqrt, tanh
+from wherry.backends.cpu.kernels import elementary
+from wherry.backends.cpu.kernels.elementary import cos_and_sin, sqrt
 from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value
+from wherry.graph.ops import SILU_CAP
 from wherry.units import round_up
 
 # The widest panel. A product writes whole panels, so rows are padded to a multiple of it.
@@ -40,14 +42,32 @@ def add(isa: Isa, width: int) -> Kernel:
     return k
 
 
-def activation(isa: Isa, width: int, kind: str, is_gated: bool) -> Kernel:
+def columns(isa: Isa, width: int, whole_width: int) -> Kernel:
+    k = Kernel("columns")
+    out, x = k.pointers("out", "x")
+    (start,) = k.integers("start")
+    for row in k.items():
+        source = x + row * row_stride(whole_width) + start * 4
+        copy_row(isa, k, out + row * row_stride(width), source, width)
+    return k
+
+
+def activation(isa: Isa, width: int, kind: str, is_gated: bool, is_one_column: bool) -> Kernel:
     k = Kernel(kind)
     out, x, times = k.pointers("out", "x", "times")
+    before, after = k.real("before"), k.real("after")
     for row in k.items():
         for at, lanes in k.strips(width, isa.lanes):
             place = row * row_stride(width) + at * 4
-            value = {"silu": silu, "gelu": gelu, "tanh": tanh}[kind](isa, x.load(F32[lanes], place))
-            out.store(value * times.load(F32[lanes], place) if is_gated else value, place)
+            if is_one_column:
+                value = x.load(F32, row * row_stride(1)).splat(lanes) * before
+            else:
+                value = x.load(F32[lanes], place) * before
+            value = value if kind == "identity" else getattr(elementary, kind)(isa, value)
+            if is_gated:
+                other = times.load(F32[lanes], place)
+                value *= other.min(SILU_CAP).max(-SILU_CAP) + 1 if kind == "capped_silu" else other
+            out.store(value * after, place)
     return k
 
 
@@ -89,12 +109,15 @@ def _total(
 def angles(isa: Isa, pairs: int) -> Kernel:
     """For each token, a row with the cosines of its pairs and then their sines."""
     k = Kernel("angles")
-    out, positions, frequencies = k.pointers("out", "positions", "frequencies")
-    gain = k.real("gain")
+    out, positions, segments = k.pointers("out", "positions", "segments")
+    frequencies, gains = k.pointers("frequencies", "gains")
+    (gain_span,) = k.integers("gain_span")
     for token in k.items():
-        position, row = positions.load(I32, token * 4).to(F32), out + token * row_stride(2 * pairs)
+        position, row = positions.load(I32, token * 4), out + token * row_stride(2 * pairs)
+        own = frequencies + segments.load(I32, token * 4).to(I64) * pairs * 4
+        gain = gains.load(F32, position.to(I64) // gain_span * 4)
         for at, lanes in k.strips(pairs, isa.lanes):
-            cos, sin = cos_and_sin(isa, frequencies.load(F32[lanes], at * 4) * position)
+            cos, sin = cos_and_sin(isa, own.load(F32[lanes], at * 4) * position.to(F32))
             row.store(cos * gain, at * 4)
             row.store(sin * gain, (at + pairs) * 4)
     return k

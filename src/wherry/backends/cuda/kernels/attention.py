@@ -23,6 +23,7 @@ def attend(
     out: tl.tuple,
     partials: tl.tuple,
     queries: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tuple,
     spans: tl.tensor,
     tables: tl.tensor,
@@ -52,8 +53,10 @@ def attend(
         share = tl.cdiv(end - earliest, splits * KEYS) * KEYS
         begin = earliest + tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
-        peak = tl.full((ROWS, 1), HIDDEN, tl.float32)
-        total, mix = tl.zeros((ROWS, 1), tl.float32), tl.full((ROWS, H.columns), 0.0, tl.float32)
+        # A head without a sink has one that is hidden.
+        peak = tl.load(sinks + head * H.sharing + row % H.sharing) * _LOG2_E
+        total = tl.where(tl.program_id(2) == 0, tl.full((ROWS, 1), 1.0, tl.float32), 0.0)
+        mix = tl.full((ROWS, H.columns), 0.0, tl.float32)
         for first in range(begin, end, KEYS):
             key = first + tl.arange(0, KEYS)
             slot, is_there = key[:, None] % PAGE_TOKENS, key[:, None] < end
@@ -68,7 +71,7 @@ def attend(
             peak, total = new_peak, total * kept + tl.sum(weights, 1, keep_dims=True)
 
         if splits == 1:
-            put(out, token, column, mix / tl.maximum(total, 1e-30), mask)
+            put(out, token, column, mix / total, mask)
         else:
             mixes, peaks, totals = partials
             part = ((tl.program_id(0) * H.count + head) * splits + tl.program_id(2)) * ROWS + row

@@ -41,13 +41,13 @@ def remember(
     at, head = tl.arange(0, H.columns), tl.program_id(1)
     mask = is_token & (at < H.size)
     if head < H.count * H.sharing:
-        shaping = gains[0], epsilons[0], angles
+        shaping = gains[0], epsilons[0], angles[0]
         query = _shaped(queries, token, head, mask, shaping, H, NORMS[0], PAIRS, NEIGHBOURS)
         places = queries_out + (token * H.count * H.sharing + head) * H.size + at
         tl.store(places, to_half(query), mask)
     else:
         own = head - H.count * H.sharing
-        shaping = gains[1], epsilons[1], angles
+        shaping = gains[1], epsilons[1], angles[1]
         key = _shaped(keys, token, own, mask, shaping, H, NORMS[1], PAIRS, NEIGHBOURS)
         page = tl.load(pages + token, is_token, other=0)
         slot = tl.load(slots + token, is_token, other=0)

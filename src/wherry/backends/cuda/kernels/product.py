@@ -7,11 +7,20 @@ tokens, so one kernel serves a single token, a batch and a prompt.
 import triton
 import triton.language as tl
 
-from wherry.backends.cuda.kernels.values import NARROWING, STRIP, activated, get, own_tokens, put
+from wherry.backends.cuda.kernels.experts import TILE_FIELDS
+from wherry.backends.cuda.kernels.values import (
+    NARROWING,
+    STRIP,
+    activated,
+    factor,
+    get,
+    own_tokens,
+    put,
+)
 from wherry.backends.cuda.kernels.weights import SLAB, SLAB_STRIPS, unpacked_strip
 
 
-@triton.jit(do_not_specialize=["rows", "slabs", "has_residual", "gating"])
+@triton.jit(do_not_specialize=["rows", "all_rows", "slabs", "has_residual", "gating"])
 def product(
     out: tl.tuple,
     gated: tl.tuple,
@@ -22,6 +31,7 @@ def product(
     biases: tl.tensor,
     count: tl.tensor,
     rows: tl.tensor,
+    all_rows: tl.tensor,
     slabs: tl.tensor,
     has_residual: tl.tensor,
     gating: tl.tensor,
@@ -31,19 +41,33 @@ def product(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """With `gating`, an activation's number, even rows are the gates of odd ones."""
-    first_token, tokens = tl.program_id(0) * TOKENS, tl.load(count)
+    """With `gating`, an activation's number, even rows are the gates of odd ones.
+
+    If the matrix has more than `rows`, it holds experts, and `count` is their list of tiles.
+    """
+    first_row, first_token, tokens = tl.program_id(0) * 0, tl.program_id(0) * TOKENS, tl.load(count)
+    if rows < all_rows:
+        record, is_listed = count + 1 + tl.program_id(0) * TILE_FIELDS, tl.program_id(0) < tokens
+        first_row = tl.load(record, is_listed, other=0) * rows
+        first_token = tl.load(record + 1, is_listed, other=0)
+        tokens = tl.load(record + 2, is_listed, other=0)
     if first_token < tokens:
         row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
         token = first_token + tl.arange(0, TOKENS)
-        inside = tl.minimum(row, rows - 1)
-        sums = _sums(x, matrix, inside, token, token < tokens, rows, slabs, P, SPLITS, STAGES)
+        inside = first_row + tl.minimum(row, rows - 1)
+        sums = _sums(x, matrix, inside, token, token < tokens, all_rows, slabs, P, SPLITS, STAGES)
         y = tl.trans(sums) * (tl.load(row_scales + inside) * NARROWING) + tl.load(biases + inside)
         line, is_token = token[:, None], token[:, None] < tokens
         if gating != 0:
             gate, up = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
             pair = tl.program_id(1) * (ROWS // 2) + tl.arange(0, ROWS // 2)
-            put(gated, line, pair, activated(gate, gating) * up, is_token & (2 * pair < rows))
+            put(
+                gated,
+                line,
+                pair,
+                activated(gate, gating) * factor(up, gating),
+                is_token & (2 * pair < rows),
+            )
         else:
             mask = is_token & (row < rows)
             put(out, line, row, y + get(residual, line, row, mask & (has_residual != 0)), mask)

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from wherry.backends.cuda.kernels.values import activated, get, inverse_rms, own_tokens, put
+from wherry.backends.cuda.kernels.values import activated, factor, get, inverse_rms, own_tokens, put
 
 _TURN = tl.constexpr(math.tau)
 
@@ -45,7 +45,10 @@ def combine(
     count: tl.tensor,
     width: tl.tensor,
     activation: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
     HOW: tl.constexpr,
+    SPREADS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -53,32 +56,36 @@ def combine(
     token, is_token = own_tokens(count, TOKENS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = is_token & (column < width)
-    values = get(x, tl.load(sources + token, is_token, other=0), column, mask)
-    if activation != 0:
-        values = activated(values, activation)
+    source = tl.load(sources + token, is_token, other=0)
+    values = get(x, source, column * 0 if SPREADS else column, mask)
+    values = activated(values * before, activation) * after
     if HOW == "plus":
         values += get(other, token, column, mask)
     if HOW == "times":
-        values *= get(other, token, column, mask)
+        values *= factor(get(other, token, column, mask), activation)
     put(out, token, column, values, mask)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit(do_not_specialize=["pairs", "gain_span"])
 def angles(
     out: tl.tuple,
     positions: tl.tensor,
+    segments: tl.tensor,
     frequencies: tl.tensor,
+    gains: tl.tensor,
     count: tl.tensor,
     pairs: tl.tensor,
-    gain: tl.tensor,
+    gain_span: tl.tensor,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """For each token, the cosines of its pairs and then their sines."""
     token, is_token = own_tokens(count, TOKENS)
     pair = tl.arange(0, COLUMNS)
-    position = tl.load(positions + token, is_token, other=0).to(tl.float32)
-    angle = (position * tl.load(frequencies + pair, pair < pairs, other=0.0)).to(tl.float64)
+    position = tl.load(positions + token, is_token, other=0)
+    gain = tl.load(gains + position // gain_span)
+    own = frequencies + tl.load(segments + token, is_token, other=0) * pairs + pair
+    angle = (position.to(tl.float32) * tl.load(own, pair < pairs, other=0.0)).to(tl.float64)
     turn = tl.full((), _TURN, tl.float64)
     x = (angle - tl.floor(angle / turn + 0.5) * turn).to(tl.float32)
     # The library's cosine keeps a table on the stack. Within half a turn, the series is as good.

@@ -1,16 +1,23 @@
 """Arithmetic that several kernels share."""
 
+from typing import get_args
+
 import triton
 import triton.language as tl
 
 from wherry.backends.cuda import packing
+from wherry.graph import ops
 
 STRIP = tl.constexpr(packing.STRIP)
 NARROWING = tl.constexpr(packing.NARROWING)
 # Lower than any score. Infinity would give NaN where two of them are subtracted.
 HIDDEN = tl.constexpr(-1e30)
-ACTIVATIONS = (None, "silu", "gelu", "tanh")
-_SILU, _GELU = (tl.constexpr(ACTIVATIONS.index(kind)) for kind in ("silu", "gelu"))
+ACTIVATIONS = get_args(ops.ActivationKind)
+_SILU, _GELU, _GELU_TANH, _TANH, _SIGMOID, _CAPPED_SILU = (
+    tl.constexpr(ACTIVATIONS.index(kind))
+    for kind in ("silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "capped_silu")
+)
+_CAP, _SLOPE = tl.constexpr(ops.SILU_CAP), tl.constexpr(ops.CAPPED_SILU_SLOPE)
 
 
 @triton.jit
@@ -61,14 +68,28 @@ def inverse_rms(x: tl.tensor, size: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
 @triton.jit
 def activated(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
     if kind == _SILU:
-        y = x * sigmoid(x)
+        x *= sigmoid(x)
     elif kind == _GELU:
-        y = x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
-    else:
-        y = 2 * sigmoid(2 * x) - 1
-    return y
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif kind == _GELU_TANH:
+        x *= sigmoid((x + 0.044715 * x * x * x) * 1.5957691216057308)
+    elif kind == _TANH:
+        x = 2 * sigmoid(2 * x) - 1
+    elif kind == _SIGMOID:
+        x = sigmoid(x)
+    elif kind == _CAPPED_SILU:
+        x = tl.where(x > _CAP, _CAP, x)
+        x *= sigmoid(x * _SLOPE)
+    return x
+
+
+@triton.jit
+def factor(times: tl.tensor, kind: tl.tensor) -> tl.tensor:
+    """What an activation of that kind is multiplied by."""
+    capped = tl.clamp(times, -_CAP, _CAP, tl.PropagateNan.ALL) + 1
+    return tl.where(kind == _CAPPED_SILU, capped, times)
 
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return tl.sigmoid(tl.maximum(x, -80.0))
+    return tl.sigmoid(tl.where(x < -80.0, -80.0, x))

@@ -1,0 +1,77 @@
+"""gpt-oss: experts with capped activations, attention sinks, and a window in every other layer."""
+
+from functools import cached_property
+
+import numpy as np
+
+from wherry.errors import ModelFileError
+from wherry.graph.ops import CAPPED_SILU_SLOPE, SILU_CAP, Rotation
+from wherry.models import decoder_config, rope
+from wherry.models.decoder import Decoder
+from wherry.models.family import Family, Translation, each
+from wherry.weights.derived import Indexes, transposed
+from wherry.weights.metadata import Metadata
+
+_TENSOR_NAMES = (
+    decoder_config.TENSOR_NAMES
+    | decoder_config.expert_names("mlp.experts")
+    | decoder_config.in_layers(
+        {
+            "post_attention_layernorm": "post_attention_norm",
+            "self_attn.sinks": "attn_sinks.weight",
+            "mlp.router": "ffn_gate_inp",
+            **{f"mlp.experts.{p}_proj_bias": f"ffn_{p}_exps.bias" for p in ("gate_up", "down")},
+        }
+    )
+)
+_ALIASES = {
+    r"\.attn_out\.": ".attn_output.",
+    r"\.attn_sinks$": ".attn_sinks.weight",
+    r"\.ffn_norm\.": ".post_attention_norm.",
+}
+
+
+class _GptOss(Decoder):
+    activation = "capped_silu"
+    feed_forward_norm = "post_attention_norm"
+
+    @cached_property
+    def usual_rotation(self) -> Rotation:
+        """Files leave out that its YaRN is not truncated, and Ollama's that it is YaRN at all."""
+        known = {"scaling.type": "yarn", "scaling.yarn_truncate": False}
+        settings = self.settings.under("rope").with_defaults(known)
+        return rope.rotation(self.g, settings, self.head_size(0), neighbours=False)
+
+    def slides(self, layer: int, usual_period: int = 2) -> bool:
+        return super().slides(layer, usual_period)
+
+    def gates_and_ups(self, rows: int) -> list[Indexes]:
+        return _in_turns(rows)
+
+
+def _in_turns(rows: int) -> list[Indexes]:
+    return [np.arange(first, rows, 2) for first in (0, 1)]
+
+
+def _translate(config: Metadata) -> Translation:
+    usual = {"swiglu_limit": SILU_CAP, "swiglu_alpha": CAPPED_SILU_SLOPE}
+    if any(config.number(key, value) != value for key, value in usual.items()):
+        raise ModelFileError(f"{config.source} has unusual swiglu settings; choose another model")
+    slides = decoder_config.layer_kinds(config, "sliding_attention", 2)
+    translation = decoder_config.translate(config)
+    is_usual = slides == [layer % 2 == 0 for layer in range(len(slides))]
+    return translation.plus(
+        decoder_config.experts(config, "num_experts_per_tok", "intermediate_size")
+        | {
+            "attention.sliding_window_pattern": 2 if is_usual else slides,
+            "rope.scaling.type": translation.settings.get("rope.scaling.type", "none"),
+        },
+        # Unless they are quantized, a checkpoint's experts have a row for each input.
+        each(r"_exps\.weight$", lambda w: transposed(w) if w.format.block == 1 else w),
+        decoder_config.parting_experts(_in_turns),
+    )
+
+
+FAMILY = Family(
+    ("gpt-oss", "gptoss"), ("gpt_oss",), _GptOss.build, _translate, _TENSOR_NAMES, aliases=_ALIASES
+)

@@ -1,0 +1,88 @@
+"""Weights made from others. Each is put together when it is read, so none lies in memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from wherry.weights.formats import F32, Format
+from wherry.weights.tensor import Bytes, Weight
+
+Indexes = NDArray[np.intp]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _DerivedWeight(Weight):
+    make: Callable[[], Bytes]
+    sources: tuple[Weight, ...]
+
+    def raw(self) -> Bytes:
+        """Made afresh by each call."""
+        rows = np.ascontiguousarray(self.make()).reshape(self.rows, self.row_bytes)
+        for source in self.sources:
+            source.release(range(source.rows))
+        return rows
+
+
+def derived(
+    name: str, format: Format, shape: tuple[int, ...], make: Callable[[], Bytes], *sources: Weight
+) -> Weight:
+    return _DerivedWeight(name, format, shape, b"", make=make, sources=sources)
+
+
+def constant(name: str, values: ArrayLike) -> Weight:
+    floats = np.asarray(values, np.float32)
+    return Weight(name, F32, floats.shape, floats.tobytes())
+
+
+def reshaped(weight: Weight, *shape: int) -> Weight:
+    return derived(weight.name, weight.format, shape, weight.raw, weight)
+
+
+def outputs_of(weight: Weight, order: Indexes, name: str) -> Weight:
+    """Those rows of a matrix, or of each expert's. Of a bias or a vector, those numbers."""
+    is_vector = len(weight.shape) == 1 or name.endswith(".bias")
+    if order.max(initial=0) >= weight.shape[-1 if is_vector else -2]:
+        raise ValueError(f"{weight.name} has too few rows")
+    if is_vector:
+        return constant(name, weight.floats()[..., order])
+
+    def make() -> Bytes:
+        return weight.raw().reshape(-1, weight.shape[-2], weight.row_bytes)[:, order]
+
+    shape = (*weight.shape[:-2], len(order), weight.columns)
+    return derived(name, weight.format, shape, make, weight)
+
+
+def with_columns(weight: Weight, runs: Indexes) -> Weight:
+    """Its columns cut into equal runs of whole blocks, and those put in that order."""
+    if weight.columns % (len(runs) * weight.format.block):
+        raise ValueError(f"the columns of {weight.name} cannot be parted")
+
+    def make() -> Bytes:
+        return weight.raw().reshape(weight.rows, len(runs), -1)[:, runs]
+
+    return derived(weight.name, weight.format, weight.shape, make, weight)
+
+
+def transposed(weight: Weight) -> Weight:
+    """Of floats, with the last two axes exchanged."""
+    *outer, rows, columns = weight.shape
+
+    def make() -> Bytes:
+        numbers = weight.raw().view(f"u{weight.format.block_bytes}").reshape(-1, rows, columns)
+        return np.ascontiguousarray(numbers.swapaxes(1, 2)).view(np.uint8)
+
+    return derived(weight.name, weight.format, (*outer, columns, rows), make, weight)
+
+
+def stacked(name: str, weights: Sequence[Weight]) -> Weight:
+    """They have one shape and one format. Single numbers become a vector."""
+    first = weights[0]
+    shape = (len(weights),) + (() if first.shape == (1,) else first.shape)
+
+    def make() -> Bytes:
+        return np.stack([weight.raw() for weight in weights])
+
+    return derived(name, first.format, shape, make, *weights)

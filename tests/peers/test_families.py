@@ -1,0 +1,108 @@
+"""The GGUF conventions of each family, proved by engines that share no code with ours."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
+from support.families import FAMILIES, GPT_OSS, YARN
+from support.server import Server
+from support.shared import PEERS
+from support.stepping import agree, cpu_outputs, graph_of
+
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY - 4, 150).tolist()
+# What llama.cpp takes for granted.
+AS_PUBLISHED = {
+    "gpt-oss": GPT_OSS | {"rope_parameters": YARN},
+    "gemma3": {"query_pre_attn_scalar": 32},
+    "phi3": {"sliding_window": None},
+    "phi3, long rope": {"original_max_position_embeddings": 100},
+}
+FOR_LLAMA_CPP = [
+    *("qwen3moe", "qwen35", "qwen35moe", "gemma3", "gemma3, seeing", "gemma4", "gemma4, experts"),
+    *("gpt-oss", "mistral3", "phi3", "phi3, long rope"),
+]
+
+
+@pytest.mark.parametrize("family", FOR_LLAMA_CPP)
+def test_llama_cpp_gives_the_same_logits_on_our_file(family, tmp_path):
+    model_type, settings = FAMILIES[family]
+    random_checkpoint(tmp_path, model_type, **settings | AS_PUBLISHED.get(family, {}))
+    path, out = converted(tmp_path, tmp_path / "model.gguf"), tmp_path / "logits.npy"
+    script = Path(__file__).parents[1] / "support/llama_logits.py"
+    command = [PEERS / "venv/bin/python", script, path, out, json.dumps(TOKENS), "512"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert agree(cpu_outputs(graph_of(path), TOKENS, 50), np.load(out), 1e-2)
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("ollama"), [str(PEERS / "ollama/bin/ollama")]) as running:
+        yield running
+
+
+def imported_by(ollama, folder):
+    files = {p.name: ollama.upload(p) for p in folder.iterdir() if p.is_file()}
+    ollama.ok("/api/create", model="imported", files=files, stream=False)
+    modelfile = ollama.ok("/api/show", model="imported")["modelfile"]
+    return Path(next(line[5:] for line in modelfile.splitlines() if line.startswith("FROM ")))
+
+
+def as_on_the_hub(folder, family):
+    """Ollama's importer reads the keys that published configs have."""
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    rope = text.get("rope_parameters", {})
+    text |= {"rope_theta": rope.get("rope_theta", 1e6)}
+    if family.startswith("qwen35"):
+        text |= {"full_attention_interval": 4}
+        config = {"text_config": text, "vision_config": {}} if text is config else config
+        name = "Qwen3_5Moe" if "moe" in family else "Qwen3_5"
+        config["architectures"] = [f"{name}ForConditionalGeneration"]
+    if family.startswith("gemma4"):
+        text |= {key: value for key, value in FAMILIES[family][1].items() if "global" in key}
+        config = {"text_config": text, "architectures": ["Gemma4ForConditionalGeneration"]}
+    if family == "gpt-oss":
+        text |= {"experts_per_token": 3, "initial_context_length": 128, "rope_scaling": rope}
+    if family == "gemma3":
+        text["rope_local_base_freq"] = 1e4
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def with_hub_tensors(folder, family, model):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    if family.startswith("gemma4") or family == "qwen35moe":
+        tensors = {n.replace("model.", "model.language_model.", 1): t for n, t in tensors.items()}
+    if family == "gpt-oss":
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            model.state_dict()[name].copy_(values)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen35", "qwen35moe", "gemma3", "gemma4", "gemma4, experts", "gpt-oss", "mistral3", "phi3"],
+)
+def test_we_give_transformers_logits_on_the_file_that_ollama_wrote(family, ollama, tmp_path):
+    model_type, settings = FAMILIES[family]
+    changes = {"query_pre_attn_scalar": 32} if family == "gemma3" else {}
+    model = random_checkpoint(tmp_path, model_type, **settings | changes)
+    as_on_the_hub(tmp_path, family)
+    with_hub_tensors(tmp_path, family, model)
+    found = cpu_outputs(graph_of(imported_by(ollama, tmp_path)), TOKENS)
+    # It stores 16-bit floats, and MXFP4 experts get activations in bytes.
+    assert agree(found[:, :VOCABULARY], transformers_logits(model, TOKENS), 4e-2)
