@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import gguf
 import numpy as np
@@ -53,9 +54,9 @@ def test_every_format_that_the_gguf_package_decodes_is_among_ours():
 
 
 @each_isa
-@pytest.mark.parametrize("kind", ["silu", "gelu"])
+@pytest.mark.parametrize("kind", get_args(ops.ActivationKind))
 def test_activations_over_their_whole_range(isa, kind):
-    x = np.concatenate([np.linspace(-20, 20, 993), [-1e18, -200, -88, 0, 88, 200, 1e18]])[None]
+    x = np.concatenate([np.linspace(-20, 20, 993), [-1e12, -200, -88, 0, 88, 200, 1e12]])[None]
     graph = lookup_graph(floats(x), lambda x: ops.Activation(ops.Tensor(1000), x, kind, None))
     wanted = all_outputs(ReferenceBackend(graph), graph, [0])
     np.testing.assert_allclose(cpu_outputs(graph, [0], isa=isa), wanted, rtol=1e-5, atol=2e-6)

@@ -10,7 +10,10 @@ import pytest
 
 from support.cards import DESCRIBED
 
-KERNELS = {"angles", "attend", "combine", "deal", "look_up", "merge", "norm", "product", "rank"}
+KERNELS = {
+    *("angles", "attend", "combine", "convolve", "deal", "delta_rule", "gather", "look_up"),
+    *("merge", "norm", "product", "rank", "remember", "route", "sort_picks"),
+}
 
 
 @pytest.mark.compiles
@@ -18,7 +21,7 @@ KERNELS = {"angles", "attend", "combine", "deal", "look_up", "merge", "norm", "p
 @pytest.mark.parametrize("card", DESCRIBED, ids=lambda card: f"sm_{card.capability}")
 @pytest.mark.parametrize(
     ("subject", "names"),
-    [("every_format", {"look_up", "product"}), ("every_kernel", KERNELS | {"remember"})],
+    [("every_format", {"look_up", "product"}), ("every_kernel", KERNELS)],
 )
 def test_they_fit_in_shared_memory_and_spill_nothing(card, subject, names, tmp_path):
     done = subprocess.run(

@@ -1,5 +1,8 @@
 """Every kernel beside the reference: on a card if there is one, and else in the interpreter."""
 
+from dataclasses import replace
+from typing import get_args
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
@@ -58,12 +61,35 @@ def test_lookup_gives_what_the_gguf_package_decodes(format):
     assert relative_error(cuda_outputs(lookup_graph(table), [8, 0, 3]), wanted[[8, 0, 3]]) < 1e-3
 
 
-@pytest.mark.parametrize("kind", ["silu", "gelu"])
+@pytest.mark.parametrize("kind", get_args(ops.ActivationKind))
 def test_activations_over_their_whole_range(kind):
     x = np.concatenate([np.linspace(-20, 20, 1095), [-200, -88, 0, 88, 200]]).astype(np.float16)
     graph = lookup_graph(floats(x[None]), lambda x: ops.Activation(ops.Tensor(1100), x, kind, x))
     wanted = all_outputs(ReferenceBackend(graph), graph, [0])
     np.testing.assert_allclose(cuda_outputs(graph, [0]), wanted, rtol=1e-5, atol=3e-5)
+
+
+@pytest.mark.parametrize(("card", "tokens"), [(RTX_3060, 1), (RTX_3060, 21), (INTERPRETER, 128)])
+def test_experts(card, tokens):
+    random, routing = np.random.default_rng(tokens), ops.Routing(12, 9 if tokens > 99 else 3, False)
+    matrix = replace(random_matrix(Q4_K, 12 * 32, 256)[0], shape=(12, 32, 256))
+    x, scores = random.normal(size=(tokens, 256)), random.normal(size=(tokens, 12))
+    # One that no token wants, and one that all do.
+    scores[:, 4], scores[:, 7] = -9, 9
+    bias, gains = floats(random.normal(size=(12, 32))), floats(random.normal(size=12))
+    given = [
+        ops.Embed(ops.Tensor(len(part.T)), floats(part.astype(np.float16))) for part in (x, scores)
+    ]
+    spread = ops.Spread(ops.Tensor(256, ops.Rows.PICKS), given[0].out, given[1].out, routing)
+    picks = ops.Tensor(32, ops.Rows.PICKS)
+    product = ops.Linear(picks, spread.out, matrix, bias, routing=routing, gains=gains)
+    graph = ops.Graph(
+        (*given, spread, product, ops.Gather(ops.Tensor(32), picks, routing)), 1024, ()
+    )
+    wanted = all_outputs(ReferenceBackend(graph), graph, list(range(tokens)))
+    assert (
+        max(map(relative_error, cuda_outputs(graph, list(range(tokens)), card=card), wanted)) < 3e-3
+    )
 
 
 def attention_graph(tmp_path, width, heads, window):

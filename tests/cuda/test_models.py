@@ -1,6 +1,7 @@
 """Whole models, on one device and on several."""
 
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,13 +20,24 @@ from wherry.backends.placement import HOST, Room, Wishes
 from wherry.backends.reference import ReferenceBackend
 from wherry.engine.engine import Engine
 from wherry.engine.pool import PagePool
-from wherry.graph.stages import Stage
-from wherry.step import CacheGroup, CopyPage, FullHistory, Limits, SlidingWindow
+from wherry.graph.ops import DeltaRule
+from wherry.graph.stages import Stage, layers_of
+from wherry.step import (
+    CacheGroup,
+    Chunk,
+    CopyPage,
+    FullHistory,
+    Limits,
+    PageTable,
+    SlidingWindow,
+    Step,
+)
 
 from support.cards import GIB, RTX_3060, backend_on, card_for, cuda_outputs
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
+from support.families import FAMILIES
 from support.ggufs import random_llama
-from support.stepping import all_outputs, graph_of, relative_error
+from support.stepping import agree, all_outputs, graph_of, relative_error
 from support.traffic import Follower, related_scripts, traffic
 
 interpreted = pytest.mark.skipif(not is_interpreted(), reason="it describes the cards")
@@ -47,6 +59,51 @@ def test_against_transformers(model_type, settings, devices, tmp_path):
     graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
     found = cuda_outputs(graph, tokens, 40, devices=devices)
     assert max(map(relative_error, found, transformers_logits(model, tokens))) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("family", "experts_on_host"),
+    [("qwen35moe", 0), ("gemma4", 0), ("gemma4, experts", 3), ("gpt-oss", 0), ("mistral3", 0)],
+)
+def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
+    model_type, settings = FAMILIES[family]
+    changes = {
+        "qwen35moe": {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", "full_attention"],
+        },
+        "mistral3": {"num_hidden_layers": 1},
+    }
+    model = random_checkpoint(tmp_path, model_type, **settings | changes.get(family, {}))
+    count = {"qwen35moe": 19, "mistral3": 140}.get(family, 46)
+    tokens = np.random.default_rng(0).integers(0, VOCABULARY, count).tolist()
+    graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
+    devices = (0,) * len(layers_of(graph))
+    found = cuda_outputs(graph, tokens, min(128, count - 2), devices=devices, left=experts_on_host)
+    wanted = transformers_logits(model, tokens)
+    assert agree(found, wanted, 5e-3) and agree(found[-2:], wanted[-2:], 5e-3)
+
+
+def test_a_recurrent_state_is_kept_apart_from_its_guesses(tmp_path):
+    model_type, settings = FAMILIES["qwen35"]
+    random_checkpoint(tmp_path, model_type, **settings | {"linear_num_value_heads": 2})
+    whole = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
+    end = next(n for n, op in enumerate(whole.ops) if isinstance(op, DeltaRule))
+    graph = replace(whole, ops=whole.ops[: end + 1], cache_groups=whole.cache_groups[:1])
+    steps = [
+        [
+            Chunk([1, 2, 3], 0, [PageTable(0, [0, 1])], 3, guesses=2),
+            Chunk([4], 0, [PageTable(0, [2])], 1),
+        ],
+        [Chunk([5], start, [PageTable(0, [page])], 1) for start, page in ((1, 0), (3, 1), (1, 2))],
+    ]
+    results = []
+    for backend in (ReferenceBackend(graph), backend_on(graph, card=RTX_3060)):
+        results.append(
+            [backend.submit(Step(chunks)) or backend.collect().copy() for chunks in steps]
+        )
+        backend.close()
+    assert max(map(relative_error, *map(np.concatenate, results))) < 3e-3
 
 
 @pytest.mark.downloads

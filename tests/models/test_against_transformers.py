@@ -24,13 +24,16 @@ PROSE = (
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_random_model(family, tmp_path):
+def test_random_model(family, tmp_path, monkeypatch):
     model_type, settings = FAMILIES[family]
     model = random_checkpoint(tmp_path, model_type, **settings)
     tokens = np.random.default_rng(0).integers(0, VOCABULARY, 300).tolist()
     wanted = transformers_logits(model, tokens)
     graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
-    assert agree(all_outputs(ReferenceBackend(graph), graph, tokens), wanted, 3e-3)
+    # With keys and values left as they are, only the last bits may differ.
+    monkeypatch.setattr("wherry.backends.reference._as_stored", lambda values, _: values)
+    exact = all_outputs(ReferenceBackend(graph), graph, tokens)
+    assert max(map(relative_error, exact, wanted)) < 1e-4
     assert agree(cpu_outputs(graph, tokens), wanted, 3e-3)
 
 

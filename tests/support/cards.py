@@ -19,8 +19,8 @@ def card_for(described=INTERPRETER):
     return described if is_interpreted() else usable_cards()[0][0]
 
 
-def backend_on(graph, devices=(0,), limits=None, card=INTERPRETER):
-    """Each number but the host's stands for the same card."""
+def backend_on(graph, devices=(0,), limits=None, card=INTERPRETER, left=0):
+    """Each number but the host's stands for the same card. `left` layers' experts stay behind."""
     import msgspec
 
     from wherry.backends.cuda.backend import CudaBackend
@@ -29,7 +29,7 @@ def backend_on(graph, devices=(0,), limits=None, card=INTERPRETER):
     if devices == (0,):
         return CudaBackend(graph, limits, card_for(card))
     cards = tuple(msgspec.structs.replace(card_for(card), index=n) for n in (0, 1))
-    return load_placed(graph, Placement(devices, limits, {}), cards, 2).backend
+    return load_placed(graph, Placement(devices, limits, {}, (), left), cards, 2).backend
 
 
 def cuda_outputs(graph, tokens, chunk_size=128, **settings):

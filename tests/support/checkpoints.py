@@ -53,6 +53,9 @@ def random_checkpoint(
         mean = float(tensor.any()) if is_gain else 0
         if tensor.is_floating_point():
             torch.nn.init.normal_(tensor, mean, 0.3 if tensor.ndim == 1 else 0.12)
+        # Nothing else scales this family's scores down.
+        if model_type.startswith("gemma4") and "q_norm" in name:
+            tensor *= 0.2
     model.save_pretrained(folder, max_shard_size=shard_size)
     _byte_tokenizer().save(str(folder / "tokenizer.json"))
     return model

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from wherry.backends.cuda import backend
 from wherry.backends.cuda.device import Interpreter, compile_together
 from wherry.graph import ops
-from wherry.step import CacheGroup, FullHistory, Limits
+from wherry.step import CacheGroup, FullHistory, Limits, RecurrentState
 from wherry.weights.formats import F32, Q4_K, Q6_K
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import WIDER
@@ -51,12 +51,23 @@ class Ops(list):
 
 
 def every_kernel():
-    """With the heads, widths and vocabularies of Llama 3.1, Qwen3, SmolLM2 and BERT."""
+    """With the heads, widths and vocabularies of the families' usual models."""
     made = Ops()
     x = made.add(ops.Embed, 256, zeros(Q4_K, 16, 256))
     x = made.attention(x, 8, 4, 128, neighbours=True)
     x = made.attention(x, 8, 4, 128, "q8_0", has_norms=True)
     x = made.attention(x, 4, 3, 64)
+    for heads, sharing, size in ((4, 4, 256), (1, 8, 512), (8, 8, 64)):
+        x = made.attention(x, heads, sharing, size, has_norms=size > 64)
+    routing, picks = ops.Routing(256, 8, True), {"rows": ops.Rows.PICKS}
+    y = made.add(ops.Spread, 256, x, made.linear(x, 256), routing, **picks)
+    y = made.add(ops.Linear, 256, y, zeros(Q4_K, 256, 256, 256), routing=routing, **picks)
+    x = made.add(ops.Gather, 256, y, routing)
+    x = made.add(ops.Activation, 256, made.linear(x, 1), "sigmoid", x)
+    state, rates, gates = ops.State("state", 1 << 16), zeros(F32, 4), made.linear(x, 4)
+    y = made.add(ops.Convolve, 1024, made.linear(x, 1024), zeros(F32, 1024, 4), state)
+    y = made.add(ops.DeltaRule, 512, y, gates, gates, rates, rates, state, 2)
+    x = made.add(ops.Columns, 256, y, 256)
     for width, bias in ((4096, None), (768, zeros(F32, 768))):
         x = made.add(ops.Norm, width, made.linear(x, width), zeros(F32, width), 1e-6, bias)
     x = made.add(ops.Add, 768, x, made.add(ops.Activation, 768, x, "gelu", x))
@@ -104,7 +115,11 @@ def main(capability, subject):
     )
     triton.runtime.driver.set_active(driver)
     backend.open_device = Compiler
-    graph = ops.Graph(tuple(globals()[subject]()), 1024, (CacheGroup(FullHistory(), 1 << 20),))
+    graph = ops.Graph(
+        tuple(globals()[subject]()),
+        1024,
+        tuple(CacheGroup(kind(), 1 << 20) for kind in (FullHistory, RecurrentState)),
+    )
     backend.CudaBackend(graph, Limits(1024, 8, 8, 1024, 1 << 22), card)
 
 

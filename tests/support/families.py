@@ -24,19 +24,32 @@ LONG_ROPE = {
 GROWING_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 HYBRID = {
-    "num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
 }
 GEMMA3 = {"num_hidden_layers": 6, "head_dim": 32, "sliding_window": 40, "query_pre_attn_scalar": 32}
 GEMMA4 = {
-    "head_dim": 16, "global_head_dim": 32, "sliding_window": 40, "num_hidden_layers": 4,
-    "vocab_size_per_layer_input": 260, "final_logit_softcapping": 3.0,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 40,
+    "num_hidden_layers": 4,
+    "vocab_size_per_layer_input": 260,
+    "final_logit_softcapping": 3.0,
     "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
 GPT_OSS = {
-    "num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 96, "head_dim": 64,
-    "sliding_window": 40, "num_hidden_layers": 2, "rope_parameters": YARN | {"truncate": False},
+    "num_local_experts": 6,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 96,
+    "head_dim": 64,
+    "sliding_window": 40,
+    "num_hidden_layers": 2,
+    "rope_parameters": YARN | {"truncate": False},
 }
 _EYES = {
     "hidden_size": 32,

@@ -104,7 +104,7 @@ class ReferenceBackend:
                 return self._attend(op, values, chunk)
             case ops.Activation():
                 times = values[op.times] if op.times else np.float32(1)
-                times = times.clip(-7, 7) + 1 if op.kind == "capped_silu" else times
+                times = times.clip(-7, 7) + 1 if op.times and op.kind == "capped_silu" else times
                 return _ACTIVATIONS[op.kind](values[op.x] * op.before) * times * op.after
             case ops.Add():
                 return values[op.left] + values[op.right]

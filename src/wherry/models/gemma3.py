@@ -18,13 +18,22 @@ TENSOR_NAMES = decoder_config.TENSOR_NAMES | decoder_config.in_layers(
     }
 )
 DEFAULTS = {
-    "hidden_size": 2304, "intermediate_size": 9216, "max_position_embeddings": 131072,
-    "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
-    "tie_word_embeddings": True, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "tie_word_embeddings": True,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
 }
 _OWN_DEFAULTS = {
-    "vocab_size": 262208, "num_hidden_layers": 26, "query_pre_attn_scalar": 256,
-    "sliding_window": 4096, "sliding_window_pattern": 6,
+    "vocab_size": 262208,
+    "num_hidden_layers": 26,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
 }
 _DENSE_NAMES = {f"{n}_Dense.linear": f"dense_{n}" for n in (2, 3)}
 _ALIASES = {r"^dense\.0\.": "dense_2.", r"^dense\.1\.": "dense_3.", r"^norm\.": "output_norm."}

@@ -31,8 +31,11 @@ _TENSOR_NAMES = (
     )
 )
 _DEFAULTS = gemma3.DEFAULTS | {
-    "vocab_size": 262144, "num_hidden_layers": 30, "sliding_window": 512,
-    "global_head_dim": 512, "hidden_size_per_layer_input": 256,
+    "vocab_size": 262144,
+    "num_hidden_layers": 30,
+    "sliding_window": 512,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 256,
     "rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.25},
 }
 _ALIASES = {
