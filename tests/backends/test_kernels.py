@@ -22,6 +22,7 @@ from wherry.weights.gguf_file import open_gguf
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
+from support.families import FAMILIES
 from support.ggufs import decoded, random_llama, random_rows
 from support.products import FORMATS, ProductCase, floats, lookup_graph
 from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error, roomy_limits
@@ -135,6 +136,12 @@ def test_a_bad_index_never_reaches_a_kernel(chunk, tmp_path):
 
 
 def test_no_kernel_touches_a_guard_page(tmp_path):
+    from support.checkpoints import converted, random_checkpoint
+
+    for family in ("qwen35moe", "gpt-oss"):
+        model_type, settings = FAMILIES[family]
+        random_checkpoint(folder := tmp_path / family, model_type, **settings)
+        converted(folder, folder / "model.gguf", "Q8_0")
     script = [sys.executable, "-m", "support.guarded", str(tmp_path)]
     tests = Path(__file__).parents[1]
     assert subprocess.run(script, cwd=tests).returncode == 0

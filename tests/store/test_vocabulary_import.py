@@ -1,6 +1,7 @@
 """An imported tokenizer gives the ids that the checkpoint's own does."""
 
 import inspect
+import json
 from pydoc_data.topics import topics
 
 import pytest
@@ -9,6 +10,7 @@ import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, trainers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from wherry.errors import ModelFileError
 from wherry.store.checkpoint import Checkpoint
@@ -21,9 +23,12 @@ CORPUS = (topics["specialnames"] + topics["formatstrings"]).splitlines()
 TEXTS = [*topics["assignment"].split("\n\n"), "  Naïve 東京 🦊, it'S 1234567\t\r\n\n x"]
 
 
-def imported(folder):
+def imported(folder, architecture="llama"):
     (folder / "config.json").write_text('{"bos_token_id": 1}')
-    keys = tokenizer_keys(Checkpoint({path.name: path for path in folder.iterdir()}, "test"), 1200)
+    keys = tokenizer_keys(
+        Checkpoint({path.name: path for path in folder.iterdir()}, "test"), 1200, architecture
+    )
+    keys["general.architecture"] = architecture
     return Tokenizer(Metadata(keys, "test")), keys
 
 
@@ -42,7 +47,9 @@ def byte_level(pattern, **settings):
     return theirs
 
 
-@pytest.mark.parametrize(("name", "pattern"), [("llama-bpe", LLAMA3), ("qwen2", QWEN)])
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("llama-bpe", LLAMA3), ("qwen2", QWEN), ("qwen35", QWEN35)]
+)
 def test_byte_level(name, pattern, tmp_path):
     theirs = byte_level(pattern, ignore_merges=name == "llama-bpe")
     if name == "llama-bpe":
@@ -85,3 +92,29 @@ def test_sentencepiece(file, tmp_path):
     ours, _ = imported(tmp_path)
     assert [ours.encode(text) for text in TEXTS] == theirs.encode(TEXTS)
     assert [ours.decode(ours.encode(text)) for text in TEXTS] == TEXTS
+
+
+def test_gemma_4_in_both_dialects(tmp_path):
+    theirs = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
+    theirs.normalizer = normalizers.Replace(" ", "▁")
+    theirs.train_from_iterator(
+        CORPUS, trainers.BpeTrainer(vocab_size=900, special_tokens=["<e>", "<s>"])
+    )
+    document = json.loads(theirs.to_str())
+    document["model"]["vocab"] |= {f"<0x{byte:02X}>": 900 + byte for byte in range(256)}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(document))
+    theirs = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    ours, keys = imported(tmp_path, "gemma4")
+    assert keys["tokenizer.ggml.model"] == "gemma4"
+    as_ollamas = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}
+    for tokenizer in (ours, Tokenizer(Metadata(keys | as_ollamas, "test"))):
+        for text in TEXTS:
+            tokens = tokenizer.encode(text)
+            assert tokens == theirs.encode(text).ids and tokenizer.decode(tokens) == text
+
+
+def test_ollamas_files_are_split_by_their_architectures_rules(tmp_path):
+    (theirs := byte_level(QWEN35)).save(str(tmp_path / "tokenizer.json"))
+    keys = imported(tmp_path, "qwen35")[1] | {"tokenizer.ggml.pre": "default"}
+    ours = Tokenizer(Metadata(keys, "test"))
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]

@@ -51,7 +51,7 @@ def run(path, at_end, shortfall):
     graph = build_graph(replace(file, weights={n: moved(w) for n, w in file.weights.items()}))
     for isa in host_isas().values():
         # Exactly enough of everything, so that the last row and the last page are used.
-        stride = sum(group.page_bytes for group in graph.cache_groups)
+        stride = max(group.page_bytes for group in graph.cache_groups)
         backend = CpuBackend(graph, Limits(41, 41, 1, 287, 18 * stride), 3, isa)
         for chunk_size in (41, 16):
             assert np.isfinite(all_outputs(backend, graph, [259] * 287, chunk_size)).all()
@@ -64,3 +64,7 @@ if __name__ == "__main__":
         for at_end, cache in ((True, "f16"), (True, "q8_0"), (False, "f16")):
             os.environ["WHERRY_KV_CACHE_TYPE"] = cache
             run(model, at_end, 64 * ("overrun" in sys.argv))
+    # Those that need transformers to be made.
+    for model in Path(sys.argv[1]).glob("*/model.gguf"):
+        for at_end in (True, False):
+            run(model, at_end, 0)

@@ -39,7 +39,7 @@ class _Draft:
         )
 
 
-def tokenizer_keys(checkpoint: Checkpoint, size: int, architecture: str = "") -> Json:
+def tokenizer_keys(checkpoint: Checkpoint, size: int, architecture: str) -> Json:
     """`size` is the number of rows in the model's embedding table."""
     try:
         return _keys(checkpoint, size, architecture == "gemma4")

@@ -141,7 +141,7 @@ def _attend(
         tile = tiles.attention_tile(card, heads, is_prompt=bool(kind))
         splits, spans = tiles.attention_splits(card, count * heads.count), {"spans": records[kind]}
         tiling = {"ROWS": tile.rows, "KEYS": tile.keys}
-        pacing = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": 255}
+        pacing = {"num_warps": tile.warps, "num_stages": tile.stages}
         yield Launch(attend, (count, heads.count, splits), attending | spans | tiling | pacing)
         if splits > 1:
             sizes = {"splits": splits, "rows": tile.rows, "SPLITS": tiles.MOST_SPLITS}

@@ -16,17 +16,24 @@ import triton
 from wherry import machine, settings
 from wherry.backends.cuda.cards import Card, CardError, is_interpreted
 
+_THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65536
+
 
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
-    arguments: dict[str, object]
+    arguments: dict[str, Any]
 
     def __call__(self) -> None:
-        self.kernel[self.grid](**self.arguments)
+        self.kernel[self.grid](**self._with_options())
 
     def compile(self) -> Any:
-        return self.kernel.warmup(grid=self.grid, **self.arguments)
+        return self.kernel.warmup(grid=self.grid, **self._with_options())
+
+    def _with_options(self) -> dict[str, Any]:
+        """Unless it is given a limit, the assembler may spill registers to fit one more program."""
+        threads = 32 * self.arguments.get("num_warps", 4)
+        return {"maxnreg": min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // threads)} | self.arguments
 
 
 class Device(Protocol):

@@ -22,7 +22,7 @@ class ProductTile(NamedTuple):
     warps: int
     # One more than the rounds of loads that are under way during the arithmetic.
     stages: int
-    # For each thread. Left to itself, the assembler may spill a few to fit one more program.
+    # For each thread.
     registers: int = 255
 
 
