@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from wherry.errors import RequestError
+
 
 @contextmanager
 def scratch_file(folder: Path) -> Iterator[Path]:
@@ -30,6 +32,12 @@ def write_atomically(target: Path, data: bytes, scratch_folder: Path | None = No
     with scratch_file(scratch_folder or target.parent) as scratch:
         scratch.write_bytes(data)
         publish(scratch, target)
+
+
+def check_writable(path: Path) -> None:
+    """Before long work whose result goes there."""
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise RequestError(f"{path} cannot be written; name a file in a folder that exists")
 
 
 def as_path(model: str) -> Path | None:

@@ -27,6 +27,7 @@ from wherry.messages import (
     Job,
     Message,
     Request,
+    Timed,
     ToolCall,
     is_last,
     join_deltas,
@@ -189,7 +190,8 @@ class Model:
         ticket = self._pipeline.submit(job, events.put)
         try:
             while not is_last(event := events.get()):
-                yield event
+                if not isinstance(event, Timed):
+                    yield event
         finally:
             ticket.cancel()
         if isinstance(event, Failed):

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from wherry.errors import WherryError, error_with_status
 from wherry.options import Options
+from wherry.phases import Phase
 
 Json = dict[str, Any]
 Think = bool | str | None
@@ -67,6 +68,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     truncate: bool = True
     shift: bool = True
     render_only: bool = False
+    # Whether `Started` is to hold the prompt.
+    shows_prompt: bool = False
 
 
 class Embed(Struct, frozen=True, tag=True):
@@ -93,6 +96,15 @@ class Started(Struct, frozen=True, tag=True):
     """The request is sound, and queued."""
 
     prompt_tokens: int
+    prompt_text: str | None = None
+    # Each token, with its text.
+    prompt_pieces: tuple[tuple[int, str], ...] = ()
+
+
+class Timed(Struct, frozen=True, tag=True):
+    """Comes just before a job's last event."""
+
+    phases: list[Phase]
 
 
 class Logprob(Struct, frozen=True):
@@ -171,8 +183,8 @@ class Failed(Struct, frozen=True, tag=True):
         return error_with_status(self.status, self.message)
 
 
-Event = Started | Delta | Finished | Embedded | Tokenized | Failed
+Event = Started | Delta | Timed | Finished | Embedded | Tokenized | Failed
 
 
 def is_last(event: Event) -> bool:
-    return not isinstance(event, Started | Delta)
+    return not isinstance(event, Started | Delta | Timed)

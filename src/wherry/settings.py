@@ -156,6 +156,14 @@ def cpu_isa() -> str | None:
     return _read("CPU_ISA", str.lower, None)
 
 
+def sends_spans() -> bool:
+    return any(os.environ.get(f"OTEL_EXPORTER_OTLP_{part}ENDPOINT") for part in ("", "TRACES_"))
+
+
+def service_name() -> str:
+    return os.environ.get("OTEL_SERVICE_NAME") or "wherry"
+
+
 def debug() -> bool:
     return _read("DEBUG", _flag, False)
 

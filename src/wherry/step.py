@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from wherry.phases import KernelUse
 from wherry.units import ceil_div
 
 Floats = NDArray[np.float32]
@@ -121,6 +122,8 @@ class Step:
     chunks: Sequence[Chunk]
     # Applied in order, before any token is computed.
     edits: Sequence[PageEdit] = ()
+    # If there is one, the back end times its kernels into it.
+    kernels: dict[str, KernelUse] | None = None
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,12 @@ def format_size(size: float) -> str:
     return f"{int(size)} B"
 
 
+def format_duration(nanoseconds: int) -> str:
+    if nanoseconds >= 1e9:
+        return f"{nanoseconds / 1e9:.2f} s"
+    return f"{nanoseconds / 1e6:.{0 if nanoseconds >= 1e8 else 1}f} ms"
+
+
 def format_count(count: int) -> str:
     """A parameter count as Ollama's model details give it: 134.52M, 8.0B."""
     if count >= 1e9:

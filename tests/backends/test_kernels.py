@@ -99,7 +99,7 @@ def test_many_threads_share_one_tokens_attention_and_change_no_bit(window, tmp_p
     wanted = cpu_outputs(graph, tokens, threads=1)
     backend = CpuBackend(graph, roomy_limits(graph), threads=64)
     assert np.array_equal(all_outputs(backend, graph, tokens, 15), wanted)
-    assert backend._lowered.inputs.splits.memory.bytes[0] == 4
+    assert backend._lowered.inputs.queries[ops.Rows.TOKENS].splits.memory.bytes[0] == 4
     backend.close()
 
 

@@ -37,7 +37,7 @@ from support.cards import GIB, RTX_3060, backend_on, card_for, cuda_outputs
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
 from support.families import FAMILIES
 from support.ggufs import random_llama
-from support.stepping import agree, all_outputs, graph_of, relative_error
+from support.stepping import agree, all_outputs, graph_of, last_outputs, relative_error
 from support.traffic import Follower, related_scripts, traffic
 
 interpreted = pytest.mark.skipif(not is_interpreted(), reason="it describes the cards")
@@ -82,6 +82,8 @@ def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
     found = cuda_outputs(graph, tokens, min(128, count - 2), devices=devices, left=experts_on_host)
     wanted = transformers_logits(model, tokens)
     assert agree(found, wanted, 5e-3) and agree(found[-2:], wanted[-2:], 5e-3)
+    if len(graph.attending_rows) > 1:
+        assert agree(last_outputs(backend_on(graph), graph, tokens, 2), wanted[-2:], 5e-3)
 
 
 def test_a_recurrent_state_is_kept_apart_from_its_guesses(tmp_path):

@@ -9,12 +9,21 @@ import wherry
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.reference import ReferenceBackend
 from wherry.engine.engine import Engine
+from wherry.graph.ops import Attention, Rows
 from wherry.text import tokenizer as our
 from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
 from support.families import EMBEDDERS, FAMILIES
-from support.stepping import agree, all_outputs, cpu_outputs, graph_of, relative_error, roomy_limits
+from support.stepping import (
+    agree,
+    all_outputs,
+    cpu_outputs,
+    graph_of,
+    last_outputs,
+    relative_error,
+    roomy_limits,
+)
 from support.traffic import Follower
 
 PROSE = (
@@ -35,6 +44,17 @@ def test_random_model(family, tmp_path, monkeypatch):
     exact = all_outputs(ReferenceBackend(graph), graph, tokens)
     assert max(map(relative_error, exact, wanted)) < 1e-4
     assert agree(cpu_outputs(graph, tokens), wanted, 3e-3)
+
+
+def test_layers_that_share_keys_run_only_for_the_outputs(tmp_path):
+    model_type, settings = FAMILIES["gemma4"]
+    model, tokens = random_checkpoint(tmp_path, model_type, **settings), list(range(70))
+    graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
+    assert [op.out.rows for op in graph.ops if isinstance(op, Attention)][2:] == [Rows.OUTPUTS] * 2
+    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_limits(graph))):
+        assert agree(
+            last_outputs(backend, graph, tokens, 2), transformers_logits(model, tokens)[-2:], 3e-3
+        )
 
 
 @pytest.mark.parametrize("family", EMBEDDERS)

@@ -30,6 +30,16 @@ def all_outputs(backend, graph, tokens, chunk_size=128):
     return np.concatenate(rows)
 
 
+def last_outputs(backend, graph, tokens, count):
+    """In two steps, of which the first has no output. It closes the back end."""
+    tables, half = [PageTable(0, range(9)) for _ in graph.cache_groups], len(tokens) // 2
+    for chunk in (Chunk(tokens[:half], 0, tables), Chunk(tokens[half:], half, tables, count)):
+        backend.submit(Step([chunk]))
+        rows = np.array([whole_row(row) for row in backend.collect()])
+    backend.close()
+    return rows
+
+
 def cpu_outputs(graph, tokens, chunk_size=128, **settings):
     backend = CpuBackend(graph, roomy_limits(graph, max(1024, len(tokens))), **settings)
     try:

@@ -17,6 +17,8 @@ from wherry.api.ollama import catalog, encoding, manage, text
 from wherry.api.ollama.wire import DIALECT as OLLAMA
 from wherry.api.openai import completions, models, responses
 from wherry.api.openai.wire import DIALECT as OPENAI
+from wherry.api.watching import routes as watching
+from wherry.api.watching.watcher import Watcher
 from wherry.errors import WherryError
 from wherry.messages import Failed
 from wherry.residency.residency import Residency
@@ -44,6 +46,15 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
     ("DELETE", "/api/delete", manage.delete, OLLAMA),
     ("POST", "/api/pull", manage.pull, OLLAMA),
     ("POST", "/api/push", manage.push, OLLAMA),
+    ("GET", "/api/traces", watching.traces, OLLAMA),
+    ("GET", "/api/traces/{id}", watching.trace, OLLAMA),
+    ("POST", "/api/plan", watching.plan, OLLAMA),
+    ("GET", "/api/limits", watching.limits, OLLAMA),
+    ("GET", "/metrics", watching.metrics, OLLAMA),
+    ("GET", "/healthz", watching.health, OLLAMA),
+    ("GET", "/readyz", watching.readiness, OLLAMA),
+    ("GET", "/ui", watching.page, OLLAMA),
+    ("GET", "/ui/{name}", watching.page, OLLAMA),
     ("POST", "/v1/chat/completions", completions.chat, OPENAI),
     ("POST", "/v1/completions", completions.complete, OPENAI),
     ("POST", "/v1/embeddings", models.embeddings, OPENAI),
@@ -58,8 +69,8 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
 ]
 
 
-def make_app(store: Store) -> Starlette:
-    residency = Residency()
+def make_app(store: Store, watcher: Watcher) -> Starlette:
+    residency = Residency(watcher.metrics.count_load)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -70,9 +81,10 @@ def make_app(store: Store) -> Starlette:
             _log.warning("%s", error)
         yield
         await residency.close()
+        await asyncio.to_thread(watcher.close)
 
     routes = [
-        Route(path, Endpoint(handler, dialect, store, residency), methods=methods.split())
+        Route(path, Endpoint(handler, dialect, store, residency, watcher), methods=methods.split())
         for methods, path, handler, dialect in _ROUTES
     ]
     return Starlette(

@@ -1,13 +1,13 @@
 """Asks a stored model for something. Every dialect comes through here."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from wherry.api.exchange import Exchange
+from wherry.api.watching.trace import JobTrace
 from wherry.messages import (
     Delta,
     Detokenize,
@@ -19,6 +19,7 @@ from wherry.messages import (
     Job,
     Request,
     Started,
+    Timed,
     Tokenize,
     Tokenized,
     is_last,
@@ -36,12 +37,15 @@ E = TypeVar("E", Started, Embedded, Tokenized)
 
 
 class Events:
-    def __init__(self, lease: Lease) -> None:
-        self._lease = lease
+    def __init__(self, lease: Lease, job: JobTrace, note_gap: Callable[[float], None]) -> None:
+        self._lease, self._job, self._note_gap = lease, job, note_gap
         self._queue: asyncio.Queue[Event] = asyncio.Queue()
 
     def put(self, event: Event) -> None:
-        self._queue.put_nowait(event)
+        if (gap := self._job.see(event)) is not None:
+            self._note_gap(gap / 1e9)
+        if not isinstance(event, Timed):
+            self._queue.put_nowait(event)
         # The model is free from here on, however slowly the client reads.
         if is_last(event):
             self._lease.release()
@@ -101,7 +105,8 @@ class Target:
         self.warnings = exchange.warnings + warnings
         self.keep_alive = None if keep_alive is None else parse_keep_alive(keep_alive)
         self.load_ns = 0
-        self._exchange = exchange
+        self._exchange, self._trace = exchange, exchange.trace
+        self._trace.model, self._phases_before = profile.label, 0
 
     @classmethod
     async def named(
@@ -116,7 +121,8 @@ class Target:
 
     @property
     def total_ns(self) -> int:
-        return time.monotonic_ns() - self._exchange.arrived_ns
+        """Up to the end of the last job."""
+        return self._trace.duration
 
     async def load(self) -> None:
         lease, _ = await self._loaded()
@@ -128,7 +134,8 @@ class Target:
         options = (
             self.options if seed == -1 else replace(self.options, seed=(seed + seed_step) % 2**63)
         )
-        events = await self._submit(self.profile.complete(replace(request, options=options)))
+        request = replace(request, options=options, shows_prompt="prompt" in self._trace.extras)
+        events = await self._submit(self.profile.complete(request))
         return Reply(events, await events.expect(Started), self.warnings)
 
     async def render(self, request: Request) -> Tokenized:
@@ -151,15 +158,29 @@ class Target:
         residency = self._exchange.residency
         lease = residency.lease(self.model, self.profile, self.options, self.keep_alive)
         self._exchange.resources.callback(lease.release)
+        if not (trace := self._trace).phases:
+            trace.mark("parse")
         runner = await lease.runner()
-        self.load_ns = self.total_ns
+        # A request may have several jobs.
+        if not self._phases_before:
+            if lease.load_phases:
+                trace.mark("load", lease.load_phases)
+            self._phases_before, self.load_ns, trace.devices = (
+                len(trace.phases),
+                trace.duration,
+                lease.devices,
+            )
         self.warnings += [warning for warning in lease.warnings if warning not in self.warnings]
         return lease, runner
 
     async def _submit(self, job: Job) -> Events:
         lease, runner = await self._loaded()
-        events = Events(lease)
-        self._exchange.resources.callback(runner.cancel, runner.submit(job, events.put))
+        trace, gaps = self._trace, self._exchange.watcher.metrics.gaps
+        events = Events(
+            lease, JobTrace(trace, self._phases_before), gaps.labels(trace.model).observe
+        )
+        id = runner.submit(job, events.put, trace.id, "kernels" in trace.extras)
+        self._exchange.resources.callback(runner.cancel, id)
         return events
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
@@ -14,6 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from wherry.api.watching.trace import EXTRAS, Trace
+from wherry.api.watching.watcher import Watcher
 from wherry.conversation import read, within_depth
 from wherry.errors import BusyError, RequestError, TooLargeError, WherryError
 from wherry.messages import Failed, Json
@@ -45,11 +46,16 @@ class Exchange:
     request: Request
     store: Store
     residency: Residency
+    watcher: Watcher
     # Closed when the reply has been sent, or the client has left.
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
-    arrived_ns: int = field(default_factory=time.monotonic_ns)
     is_read: asyncio.Event = field(default_factory=asyncio.Event)
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def trace(self) -> Trace:
+        trace: Trace = self.request.scope["trace"]
+        return trace
 
     async def body(self, type: type[T]) -> T:
         """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
@@ -59,6 +65,10 @@ class Exchange:
             if len(data) > MAX_BODY_BYTES:
                 raise TooLargeError(f"the request is over {format_size(MAX_BODY_BYTES)}; send less")
         self.is_read.set()
+        self.warnings += [
+            f"{extra[:40]!r} in X-Wherry-Trace was not used; it takes {' and '.join(EXTRAS)}"
+            for extra in self.trace.extras.difference(EXTRAS)
+        ]
         document = read(within_depth(_decoded(data)), Json)
         given = {key.lower(): value for key, value in document.items() if value is not None}
         unknown = (
@@ -98,9 +108,10 @@ class Endpoint:
     dialect: Dialect
     store: Store
     residency: Residency
+    watcher: Watcher
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), self.store, self.residency)
+        exchange = Exchange(Request(scope, receive), self.store, self.residency, self.watcher)
         answering = asyncio.create_task(self._answer(exchange, send))
         watching = asyncio.create_task(_until_gone(exchange))
         try:
@@ -117,20 +128,20 @@ class Endpoint:
             result = await self.handler(exchange)
             if isinstance(result, AsyncIterator):
                 # Until the first line is there, a failure can still have its own status.
-                await self._stream(await anext(result), result, send)
+                await self._stream(await anext(result), result, send, exchange.trace)
                 return
         except ClientDisconnect:
             return
         except Exception as error:
             failure = _failure(error)
-            _log.info(
-                "%s %s: %d, %s", request.method, request.url.path, failure.status, failure.message
-            )
+            _log.debug("%s: %s", exchange.trace.id, failure.message)
             result = json_response(self.dialect.error(failure), failure.status)
         response = result if isinstance(result, Response) else json_response(result)
         await response(request.scope, request.receive, send)
 
-    async def _stream(self, first: Json, rest: AsyncIterator[Json], send: Send) -> None:
+    async def _stream(
+        self, first: Json, rest: AsyncIterator[Json], send: Send, trace: Trace
+    ) -> None:
         dialect = self.dialect
 
         async def write(data: bytes, is_last: bool = False) -> None:
@@ -150,7 +161,8 @@ class Endpoint:
                 await write(dialect.line(item))
             last = dialect.ending
         except Exception as error:
-            last = dialect.line(dialect.error(_failure(error)))
+            failure = _failure(error)
+            trace.status, last = failure.status, dialect.line(dialect.error(failure))
         finally:
             if beating:
                 beating.cancel()

@@ -16,6 +16,7 @@ import uvicorn
 from wherry import settings
 from wherry.api.app import make_app
 from wherry.api.guard import Guard
+from wherry.api.watching.watcher import Watcher
 from wherry.errors import WherryError
 from wherry.logs import log_to_stderr
 from wherry.settings import Address
@@ -96,8 +97,9 @@ def _is_loopback(listener: socket.socket) -> bool:
 
 def _server(listener: socket.socket, store: Store) -> _Server:
     settings.check()
+    watcher = Watcher()
     config = uvicorn.Config(
-        Guard(make_app(store), settings.origins(), _is_loopback(listener)),
+        watcher.around(Guard(make_app(store, watcher), settings.origins(), _is_loopback(listener))),
         log_config=None,
         access_log=False,
         server_header=False,

@@ -1,6 +1,7 @@
 """A step as flat lists. Every index is checked here, before a kernel can see it."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from wherry.graph.ops import Graph, Rows
 from wherry.step import PAGE_TOKENS, CacheGroup, Chunk, Limits, RecurrentState, SlidingWindow, Step
@@ -9,6 +10,24 @@ from wherry.units import ceil_div
 # A chunk's record for recurrent layers: its first row, its length, how many of its tokens are
 # known, its first index in the cache, and its pages for the state after those and after all.
 RUN_FIELDS = 6
+
+
+class Stretch(NamedTuple):
+    """Rows that follow each other in one chunk."""
+
+    first_row: int
+    length: int
+    # Indexes in the cache: of the first of them, and of the chunk's end.
+    start: int
+    end: int
+    chunk: int
+
+    def cut(self, most: int) -> list["Stretch"]:
+        row, length, start, end, chunk = self
+        if length <= most:
+            return [self]
+        offsets = range(0, length, most)
+        return [Stretch(row + at, min(most, length - at), start + at, end, chunk) for at in offsets]
 
 
 class Batch:
@@ -55,6 +74,18 @@ class Batch:
             count, tried = len(chunk.tokens), pages[at + bool(chunk.guesses)]
             records += row, count, count - chunk.guesses, chunk.start, pages[at], tried
         return records
+
+    def of_rows(self, values: list[int], rows: Rows) -> list[int]:
+        """From a value for each token."""
+        return values if rows is Rows.TOKENS else [values[token] for token in self.outputs]
+
+    def stretches(self, rows: Rows) -> Iterator[Stretch]:
+        row = 0
+        for n, chunk in enumerate(self.step.chunks):
+            end = chunk.start + len(chunk.tokens)
+            if count := len(chunk.tokens) if rows is Rows.TOKENS else chunk.outputs:
+                yield Stretch(row, count, end - count, end, n)
+                row += count
 
     def chunks(self) -> Iterator[tuple[int, Chunk]]:
         """With the row of each one's first token."""

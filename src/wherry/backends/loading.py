@@ -12,12 +12,13 @@ from wherry.backends.cpu.isa import chosen_isa
 from wherry.backends.cpu.team import Team
 from wherry.backends.cuda.cards import Card, CardError, CardFullError
 from wherry.backends.needs import Needs
-from wherry.backends.placement import HOST, Placement, Room, Wishes, place
+from wherry.backends.placement import HOST, Placement, Room, Wishes, devices_of_ops, place
 from wherry.backends.relay import Leg, Relay
 from wherry.disk_cache import source_digest
 from wherry.errors import WherryError
 from wherry.graph.ops import Graph
-from wherry.graph.stages import Stage, is_experts, layers_of, stages_of
+from wherry.graph.stages import Stage, stages_of
+from wherry.phases import timed
 from wherry.step import Backend, Limits
 from wherry.units import format_size
 
@@ -74,12 +75,7 @@ def load_placed(
     draft: Graph | None = None,
     draft_limits: Limits | None = None,
 ) -> LoadedGraph:
-    layers = enumerate(zip(layers_of(graph), placement.devices, strict=True))
-    devices = [
-        HOST if n < placement.experts_on_host and is_experts(op) else device
-        for n, (ops, device) in layers
-        for op in ops
-    ]
+    devices = devices_of_ops(graph, placement)
     stages = stages_of(graph, devices)
     with ExitStack() as loaded:
         # Two teams would take cores from each other while they wait.
@@ -118,7 +114,8 @@ def numerics(placement: Placement, cards: tuple[Card, ...]) -> str:
 def _on_card(graph: Graph, limits: Limits, card: Card, stages: list[Stage]) -> Leg:
     try:
         # PyTorch is optional, and takes seconds to import.
-        from wherry.backends.cuda.backend import CudaBackend
+        with timed("import PyTorch"):
+            from wherry.backends.cuda.backend import CudaBackend
     except (ImportError, OSError) as error:
         raise CardError(f"PyTorch or Triton is broken ({error}); install them again") from None
     return CudaBackend(graph, limits, card, stages)

@@ -14,8 +14,8 @@ from wherry.weights.tensor import Weight
 
 # Enough to hide the reading of the weights behind arithmetic, and a whole number of tiles.
 _HOST_STEP_TOKENS, _CARD_STEP_TOKENS = 192, 1024
-# The interpreter, its libraries, compiled kernels and a large tokenizer.
-RUNTIME_BYTES = 200_000_000
+# The interpreter, its libraries and compiled kernels; and the tokenizer, for each of its tokens.
+_RUNTIME_BYTES, _BYTES_A_TOKEN = 130_000_000, 700
 # What PyTorch, Triton and NVIDIA's driver add to that.
 CUDA_RUNTIME_BYTES = 1_000_000_000
 # On a card: kernels, recorded graphs, the repacking of weights, and the allocator's rounding.
@@ -53,9 +53,14 @@ class Stepping(NamedTuple):
 class Cost(NamedTuple):
     """Of some layers, on one device."""
 
-    fixed_bytes: int
+    weights: int
+    workspace: int
     # The part of every byte of the cache that lies with them.
     cache_share: float
+
+    @property
+    def fixed_bytes(self) -> int:
+        return self.weights + self.workspace
 
     def total(self, cache_bytes: int) -> int:
         return self.fixed_bytes + round(self.cache_share * cache_bytes)
@@ -70,6 +75,7 @@ class Needs:
     layers: tuple[Layer, ...]
     groups: tuple[CacheGroup, ...]
     trained_context: int
+    runtime_bytes: int
     # If the processor runs any of the model, and if cards run all of it.
     host_stepping: Stepping
     card_stepping: Stepping
@@ -90,6 +96,7 @@ class Needs:
             tuple(layers),
             graph.cache_groups,
             graph.context_length,
+            _RUNTIME_BYTES + _BYTES_A_TOKEN * graph.vocabulary_size,
             _stepping(graph, sequences, _HOST_STEP_TOKENS),
             _stepping(graph, sequences, _CARD_STEP_TOKENS),
             limits,
@@ -104,15 +111,15 @@ class Needs:
 
     def cost(self, layers: Sequence[Layer], stepping: Stepping, is_card: bool) -> Cost:
         if not layers:
-            return Cost(0, 0.0)
+            return Cost(0, 0, 0.0)
         held = (layer.on_card if is_card else layer.on_host for layer in layers)
         sizes = {name: size for weights in held for name, size in weights.items()}
         shares = (
             sum(layer.page_bytes[n] for layer in layers) / group.page_bytes
             for n, group in enumerate(self.groups)
         )
-        fixed = sum(sizes.values()) + stepping.workspace_bytes + _CARD_SLACK_BYTES * is_card
-        return Cost(fixed, max(shares, default=0.0))
+        workspace = stepping.workspace_bytes + _CARD_SLACK_BYTES * is_card
+        return Cost(sum(sizes.values()), workspace, max(shares, default=0.0))
 
     def cache_bytes(self, context: int, stepping: Stepping) -> int:
         """The least that can serve one request of that length."""

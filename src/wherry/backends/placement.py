@@ -2,12 +2,16 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count, takewhile
+from typing import NamedTuple
 
 from wherry import settings
 from wherry.backends.cuda.cards import Card
-from wherry.backends.needs import CUDA_RUNTIME_BYTES, RUNTIME_BYTES, Needs, Stepping
+from wherry.backends.needs import CUDA_RUNTIME_BYTES, Needs, Stepping
 from wherry.errors import NoRoomError, RequestError
+from wherry.graph.ops import Graph
+from wherry.graph.stages import is_experts, layers_of
 from wherry.options import Options
 from wherry.step import Limits
 from wherry.units import format_size
@@ -42,16 +46,30 @@ class Wishes:
         return cls(options.num_ctx or settings.context_length(), layers, main)
 
 
+class Use(NamedTuple):
+    """The bytes that a device gives to its layers."""
+
+    weights: int
+    workspace: int
+    cache: int
+
+
 @dataclass(frozen=True)
 class Placement:
     # For each layer.
     devices: tuple[int, ...]
     limits: Limits
-    # The bytes that each device gives to its layers, their workspace and their part of the cache.
-    grants: dict[int, int]
+    uses: dict[int, Use]
     notes: tuple[str, ...] = ()
     # The experts of this many of the first layers run on the processor, wherever the rest does.
     experts_on_host: int = 0
+    runtime_bytes: int = 0
+    # The context that there would be if the cache took all that is spare on these devices.
+    longest_possible: int = 0
+
+    @property
+    def grants(self) -> dict[int, int]:
+        return {device: sum(use) for device, use in self.uses.items()}
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -68,7 +86,7 @@ class Placement:
 
     @property
     def host_bytes(self) -> int:
-        return self.grants[HOST] + _runtime_bytes(self.devices)
+        return self.grants[HOST] + self.runtime_bytes
 
 
 def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
@@ -79,7 +97,8 @@ def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
     devices = _devices(needs, cards, wishes)
     stepping = needs.host_stepping if HOST in devices else needs.card_stepping
     free = {card.index: card.free_bytes for card in room.cards if card.index in devices}
-    free[HOST] = room.host_bytes - _runtime_bytes(devices)
+    runtime = needs.runtime_bytes + CUDA_RUNTIME_BYTES * bool(free)
+    free[HOST] = room.host_bytes - runtime
     own = {
         d: [layer for layer, at in zip(needs.layers, devices, strict=True) if at == d] for d in free
     }
@@ -88,7 +107,7 @@ def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
     least = needs.cache_bytes(_LEAST_CONTEXT, stepping)
     if costs[HOST].total(least) > free[HOST]:
         raise NoRoomError(
-            f"{label} needs {format_size(costs[HOST].total(least) + _runtime_bytes(devices))} of "
+            f"{label} needs {format_size(costs[HOST].total(least) + runtime)} of "
             f"memory and only {format_size(room.host_bytes)} is available; use a smaller model or "
             "quantization, or free some memory"
         )
@@ -97,16 +116,33 @@ def place(needs: Needs, room: Room, wishes: Wishes, label: str) -> Placement:
     # Unless the context needs it, half of what is spare stays free for other models.
     wanted = max(min(needs.ample_cache_bytes, spare / 2), needs.cache_bytes(context, stepping))
     cache = int(min(spare, wanted))
-    longest = bisect_right(
-        range(1, needs.trained_context + 1), cache, key=lambda n: needs.cache_bytes(n, stepping)
+    lengths, size_of = (
+        range(1, needs.trained_context + 1),
+        partial(needs.cache_bytes, stepping=stepping),
     )
     return Placement(
         devices,
-        replace(stepping.limits, context=longest, cache_bytes=cache),
-        {device: cost.total(cache) for device, cost in costs.items()},
+        replace(
+            stepping.limits, context=bisect_right(lengths, cache, key=size_of), cache_bytes=cache
+        ),
+        {d: Use(c.weights, c.workspace, c.total(cache) - c.fixed_bytes) for d, c in costs.items()},
         _notes(devices, left, room, wishes),
         left,
+        runtime,
+        bisect_right(lengths, spare, key=size_of),
     )
+
+
+def devices_of_ops(graph: Graph, placement: Placement) -> list[int]:
+    return [
+        HOST if n < placement.experts_on_host and is_experts(op) else device
+        for n, (ops, device) in enumerate(zip(layers_of(graph), placement.devices, strict=True))
+        for op in ops
+    ]
+
+
+def device_name(device: int) -> str:
+    return "cpu" if device == HOST else f"cuda:{device}"
 
 
 def _in_order(cards: tuple[Card, ...], main: int | None) -> list[Card]:
@@ -164,10 +200,6 @@ def _fill(
         sizes = [needs.cost(left[-n:], stepping, is_card=True).total(cache) for n in counts]
         found = (card.index,) * bisect_right(sizes, card.free_bytes) + found
     return found
-
-
-def _runtime_bytes(devices: tuple[int, ...]) -> int:
-    return RUNTIME_BYTES + CUDA_RUNTIME_BYTES * (set(devices) != {HOST})
 
 
 def _notes(devices: tuple[int, ...], left: int, room: Room, wishes: Wishes) -> tuple[str, ...]:

@@ -168,8 +168,10 @@ class ReferenceBackend:
             yield page[cache][slot]
 
     def _attend(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
-        cache, count = op.cache, len(chunk.tokens)
-        new = range(chunk.start, chunk.start + count)
+        cache, count, end = op.cache, len(values[op.queries]), chunk.start + len(chunk.tokens)
+        if not count:
+            return values[op.queries]
+        new = range(end - count, end)
         if op.keys and op.values:
             fresh = _as_stored(np.stack([values[op.keys], values[op.values]], 1), cache)
             for slot, pair in zip(self._slots(cache, chunk, new), fresh, strict=True):
@@ -207,8 +209,9 @@ def _positions(chunk: Chunk) -> Sequence[int]:
 
 def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     rotation, pairs = op.rotation, len(op.rotation.frequencies)
-    positions = np.array(_positions(chunk))
-    frequencies = np.array(rotation.by_segment, np.float32)[chunk.segments]
+    own = slice(len(chunk.tokens) - len(x), None)
+    positions = np.array(_positions(chunk))[own]
+    frequencies = np.array(rotation.by_segment, np.float32)[chunk.segments][own]
     angles = positions.astype(np.float32)[:, None] * frequencies
     gains = np.array(rotation.gains, np.float32)[positions // rotation.gain_span, None]
     cos, sin = ((gains * turn(angles))[:, None] for turn in (np.cos, np.sin))
@@ -216,7 +219,7 @@ def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)
-    heads = x.reshape(len(x), -1, op.head_size)
+    heads = x.reshape(len(x), op.out.width // op.head_size, op.head_size)
     turned = heads.copy()
     turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
     turned[..., second] = heads[..., first] * sin + heads[..., second] * cos

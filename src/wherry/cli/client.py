@@ -22,7 +22,8 @@ class NoServerError(WherryError):
 
 class Client:
     def __init__(self, address: Address) -> None:
-        self.address = address
+        self.address, self.headers = address, {"Content-Type": "application/json"}
+        self.last_request_id = ""
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
         with self._open(method, path, _encoded(body)) as response:
@@ -62,10 +63,9 @@ class Client:
             # A load or a long prompt can take any time.
             connection.sock.settimeout(None)
             try:
-                connection.request(
-                    method, address.path + path, body, {"Content-Type": "application/json"}
-                )
+                connection.request(method, address.path + path, body, self.headers)
                 response = connection.getresponse()
+                self.last_request_id = response.getheader("X-Request-Id", "")
                 if response.status >= 400:
                     raise error_with_status(response.status, _complaint(response))
                 yield response

@@ -165,9 +165,38 @@ def list_models(prefix: str) -> None:
 
 @app.command()
 @_prefix
-def ps(prefix: str) -> None:
+@option("--verbose", "-v", is_flag=True, help="Also each one's process, requests and memory.")
+def ps(prefix: str, verbose: bool) -> None:
     """List the loaded models."""
-    say(describe.loaded_table(running_server().call("GET", "/api/ps")["models"], prefix))
+    say(describe.loaded_table(running_server().call("GET", "/api/ps")["models"], prefix, verbose))
+
+
+@app.command(short_help="Show where a request's time goes.")
+@argument("model_or_id", shell_complete=_model_names)
+@argument("prompt", nargs=-1)
+@option(
+    "--tokens", type=click.IntRange(1), default=64, help="The most in the reply; 64 if not given."
+)
+@option("--out", type=_FILE, help="Also write a file that Perfetto opens.")
+def trace(model_or_id: str, prompt: tuple[str, ...], tokens: int, out: Path | None) -> None:
+    """Send a prompt and show where its time goes, or show a request by its X-Request-Id."""
+    from wherry.cli.trace import command
+
+    command.trace(model_or_id, list(prompt), tokens, out)
+
+
+@app.command(short_help="Show the memory and speed to expect.")
+@_model
+@option("--ctx", type=click.IntRange(0, 2**31), default=0, help="The tokens in each request.")
+@option("--parallel", type=click.IntRange(1, 1024), default=1, help="The requests at once.")
+@option(
+    "--vram", multiple=True, help="Plan for a card with this much free, such as 12GB. May repeat."
+)
+def plan(model: str, ctx: int, parallel: int, vram: tuple[str, ...]) -> None:
+    """Show the memory and speed to expect of a stored model or a GGUF file, without loading it."""
+    from wherry.cli import plan as planning
+
+    planning.plan(model, ctx, parallel, vram)
 
 
 @app.command()

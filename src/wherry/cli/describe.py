@@ -12,12 +12,31 @@ def stored_table(models: list[Json], prefix: str) -> str:
     return table([("NAME", "ID", "SIZE", "MODIFIED"), *rows])
 
 
-def loaded_table(models: list[Json], prefix: str) -> str:
+def loaded_table(models: list[Json], prefix: str, verbose: bool = False) -> str:
     rows = [
         (*_identity(m), _processor(m), m.get("context_length", ""), relative_time(m["expires_at"]))
         for m in _matching(models, prefix)
     ]
-    return table([("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *rows])
+    listed = table([("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *rows])
+    return "\n\n".join([listed, *map(_inside, _matching(models, prefix) if verbose else ())])
+
+
+def _inside(model: Json) -> str:
+    if "memory" not in model:
+        return f"{model['name']}: its process gives no details"
+    pages, kinds = model["pages"], ("weights", "cache", "workspace", "runtime")
+    rows = [
+        (name, *(format_size(sizes.get(kind, 0)) for kind in kinds))
+        for name, sizes in model["memory"].items()
+    ]
+    return (
+        f"{model['name']}: process {model['pid']}, {model['threads']} threads, "
+        f"{model['running']} running, {model['waiting']} waiting\n"
+        f"{table([('DEVICE', *map(str.upper, kinds)), *rows], '  ')}\n"
+        f"  Of its {format_size(pages['total'])} of cache, requests hold "
+        f"{format_size(sum(pages['requests'].values()) + pages['shared'])}, and "
+        f"{format_size(pages['cached'])} is kept for later ones."
+    )
 
 
 def summary(shown: Json, verbose: bool = False) -> str:

@@ -3,7 +3,9 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import TypeVar
 
 from wherry.engine.archive import Archive
@@ -15,6 +17,7 @@ from wherry.engine.sequence import Sequence
 from wherry.engine.shelf import Shelf
 from wherry.engine.speculation import Speculator
 from wherry.errors import WherryError
+from wherry.graph.effort import EffortModel
 from wherry.graph.ops import Graph
 from wherry.step import AsynchronousBackend, Backend, Limits, Outputs
 
@@ -31,9 +34,11 @@ class Engine:
         scheduler: Scheduler,
         drafter: Drafter | None = None,
         archive: Archive | None = None,
+        effort: EffortModel | None = None,
     ) -> None:
         self.scheduler, self.archive = scheduler, archive
-        self._backend = backend
+        self.prompt_tokens = self.output_tokens = 0
+        self._backend, self._effort = backend, effort or EffortModel(())
         self._pacer, self._speculator = Pacer(), Speculator(scheduler, drafter)
         self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
         self._foreseen: Plan | None = None
@@ -51,7 +56,7 @@ class Engine:
         cache = Cache(graph.cache_groups, limits)
         archive = Archive(*shelving, backend, cache) if shelving else None
         scheduler = Scheduler(cache, limits, graph.attention_cost, graph.long_after)
-        return cls(backend, scheduler, drafter, archive)
+        return cls(backend, scheduler, drafter, archive, EffortModel(graph.ops))
 
     @property
     def has_work(self) -> bool:
@@ -63,6 +68,12 @@ class Engine:
         started = time.monotonic_ns()
         for sequence in plan.sequences:
             sequence.started_ns = sequence.started_ns or admitted
+        if any(sequence.times_kernels for sequence in plan.sequences):
+            plan = plan._replace(step=replace(plan.step, kernels={}))
+        costs = [
+            len(c.tokens) * scheduler.token_cost(s)
+            for s, c in zip(plan.sequences, plan.step.chunks, strict=True)
+        ]
         self._backend.submit(plan.step)
         if not plan.guesses:
             scheduler.commit(plan)
@@ -71,7 +82,9 @@ class Engine:
             self._foreseen = None if plan.guesses else scheduler.foresee()
             if self._foreseen:
                 self._asynchronous.foresee(self._foreseen.step)
-        self._deliver(plan, self._backend.collect())
+        rows = self._backend.collect()
+        self._account(plan, costs, started - admitted, time.monotonic_ns() - started)
+        self._deliver(plan, rows)
         if not self._asynchronous:
             self._announce()
         seconds = (time.monotonic_ns() - started) / 1e9
@@ -90,13 +103,44 @@ class Engine:
             return foreseen
         return scheduler.plan(self._pacer.prompt_budget, guesses)
 
+    def _account(self, plan: Plan, costs: list[float], planning: int, duration: int) -> None:
+        scheduler, step = self.scheduler, plan.step
+        effort = self._effort.of(step.chunks)
+        preempted = takewhile(lambda sequence: sequence.started_ns, scheduler.waiting)
+        for sequence in (*scheduler.running, *preempted):
+            if sequence.started_ns:
+                sequence.spending_now.others += duration
+                sequence.spending_now.planning += planning
+        for sequence, chunk, cost in zip(plan.sequences, step.chunks, costs, strict=True):
+            spent, own = (
+                sequence.spending_now,
+                int(duration * self._speculator.share_of(cost, plan)),
+            )
+            spent.model += own
+            spent.others -= own
+            spent.step_time += duration
+            spent.step_bytes += effort.bytes
+            spent.step_operations += effort.operations
+            spent.batch_sizes[len(costs)] += 1
+            if not sequence.first_output_ns:
+                spent.tokens += len(chunk.tokens)
+                self.prompt_tokens += len(chunk.tokens)
+            for name, use in (
+                step.kernels.items() if step.kernels and sequence.times_kernels else ()
+            ):
+                spent.kernels[name].add(use)
+
     def _deliver(self, plan: Plan, rows: Outputs) -> None:
         changes = {}
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
             if chunk.outputs and sequence.is_running:
                 accept = partial(sequence.accept, own, plan.guesses.get(sequence, []))
+                started, length = time.monotonic_ns(), len(sequence.tokens)
+                sequence.first_output_ns = sequence.first_output_ns or started
                 changes[sequence] = _guarded(sequence, accept)
+                sequence.spending_now.sampling += time.monotonic_ns() - started
+                self.output_tokens += len(sequence.tokens) - length
         if plan.guesses:
             self.scheduler.commit(plan)
         for sequence, tokens in changes.items():

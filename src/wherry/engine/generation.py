@@ -1,6 +1,5 @@
 """A sequence that grows by sampling."""
 
-import time
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -64,7 +63,6 @@ class Generation(Sequence):
         self._unannounced: list[tuple[int, Scores | None]] = []
         self.guesses = self.accepted_guesses = 0
         self.shifted_out = 0
-        self.first_output_ns = 0
         self._bounds, self._sampler, self._listener = bounds, sampler, listener
         self._constraint, self._top_logprobs = constraint, top_logprobs
 
@@ -77,7 +75,6 @@ class Generation(Sequence):
     def accept(self, rows: Outputs, guesses: list[int]) -> list[int] | None:
         """Each token is drawn as if nothing had been guessed, so a guess changes no reply."""
         bounds = self._bounds
-        self.first_output_ns = self.first_output_ns or time.monotonic_ns()
         if bounds.max_tokens == 0:
             return self._finish("length")
         for row, guess in zip(rows, [*guesses, None], strict=True):

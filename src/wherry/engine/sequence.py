@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from wherry.engine.pool import Page
 from wherry.engine.prefix import Span
+from wherry.engine.spending import Spending
 from wherry.step import Outputs
 
 
@@ -46,7 +47,12 @@ class Sequence(Trail, ABC):
         # Both are set when the sequence first runs, and not again after a preemption.
         self.cached_tokens: int | None = None
         self.started_ns: int | None = None
+        self.first_output_ns = 0
         self.preemptions = 0
+        # The id of its request, and whether that wants its kernels timed.
+        self.owner, self.times_kernels = "", False
+        # Until its first output, and after it.
+        self.spending = Spending(), Spending()
         # Right guesses that a recurrent state has yet to take in, since a wrong one followed them.
         self.repeats = 0
         self._first_length = len(tokens)
@@ -55,6 +61,10 @@ class Sequence(Trail, ABC):
     def most_guesses(self) -> int:
         """How many tokens beyond the known ones its next step may try."""
         return 0
+
+    @property
+    def spending_now(self) -> Spending:
+        return self.spending[bool(self.first_output_ns)]
 
     @property
     def is_running(self) -> bool:

@@ -71,6 +71,10 @@ class Speculator:
             offers |= {sequence: iter(guesses) for sequence, guesses in drafts.items()}
         return self._choose(offers, cost)
 
+    def share_of(self, cost: float, plan: Plan) -> float:
+        """The part of a step's time that a step of that cost alone would have taken."""
+        return self._step_time.of(cost) / self._step_time.of(plan.cost)
+
     def record(self, plan: Plan, seconds: float) -> None:
         self._step_time.record(plan.cost, seconds)
 

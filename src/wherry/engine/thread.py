@@ -8,6 +8,7 @@ from functools import partial
 
 from wherry.engine.engine import Engine
 from wherry.engine.sequence import Sequence
+from wherry.engine.status import Status
 from wherry.errors import WherryError
 
 _log = logging.getLogger(__name__)
@@ -29,6 +30,9 @@ class EngineThread:
     def cancel(self, sequences: list[Sequence]) -> None:
         """Takes effect before the next step. The sequences hear no more."""
         self._orders.put(partial(self._remove, sequences))
+
+    def status(self) -> Status:
+        return Status.of(self._engine)
 
     def close(self) -> None:
         self._orders.put(None)

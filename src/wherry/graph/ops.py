@@ -155,7 +155,10 @@ class Rope(BaseOp):
 
 @dataclass(frozen=True)
 class Attention(BaseOp):
-    """Writes any new keys and values to the cache, then attends to what the cache holds."""
+    """Writes any new keys and values to the cache, then attends to what the cache holds.
+
+    Without new ones, the queries may be those of the outputs alone.
+    """
 
     queries: Tensor
     keys: Tensor | None
@@ -281,6 +284,12 @@ class Graph:
     def experts_used(self) -> int:
         """By each token. It is the same in every layer."""
         return next((op.routing.used for op in self.ops if isinstance(op, Spread)), 0)
+
+    @cached_property
+    def attending_rows(self) -> tuple[Rows, ...]:
+        """The kinds of rows that have queries."""
+        kinds = (op.out.rows for op in self.ops if isinstance(op, Attention))
+        return tuple(dict.fromkeys((Rows.TOKENS, *kinds)))
 
     @cached_property
     def long_after(self) -> int | None:

@@ -36,6 +36,7 @@ class Decoder:
         self.layers = blocks - max(
             0, min(self.settings.integer("nextn_predict_layers", 0), blocks - 1)
         )
+        self.last_caching_layer = self.layers - 1
         g.skip(*(f"blk.{n}." for n in range(self.layers, min(blocks, self.layers + 64))))
 
     @classmethod
@@ -80,7 +81,7 @@ class Decoder:
 
     def narrowed(self, layer: int, x: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
         """Once its last keys and values are cached, a token matters only for its own output."""
-        if layer < self.layers - 1 or self.g.has(f"blk.{layer}.ffn_gate_inp"):
+        if layer < self.last_caching_layer or self.g.has(f"blk.{self.layers - 1}.ffn_gate_inp"):
             return x, mixed
         return self.g.pick_outputs(x), self.g.pick_outputs(mixed)
 

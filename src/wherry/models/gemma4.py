@@ -54,7 +54,8 @@ class _Gemma4(gemma3.Gemma):
     def __init__(self, g: GraphBuilder) -> None:
         super().__init__(g)
         self._input_width = self.settings.integer("embedding_length_per_layer_input", 0)
-        self._first_sharing = self.layers - self.settings.integer("attention.shared_kv_layers", 0)
+        self.last_caching_layer -= max(0, self.settings.integer("attention.shared_kv_layers", 0))
+        self._inputs: Tensor
         # The latest of the sliding layers, and of the others.
         self._caches: dict[bool, KeyValueCache] = {}
 
@@ -74,8 +75,9 @@ class _Gemma4(gemma3.Gemma):
     def layer(self, layer: int, block: str, x: Tensor) -> Tensor:
         g, x, size = self.g, super().layer(layer, block, x), self._input_width
         if size > 0:
+            if self._inputs.rows is not x.rows:
+                self._inputs = g.pick_outputs(self._inputs)
             own = g.columns(self._inputs, layer * size, size)
-            own = own if own.rows is x.rows else g.pick_outputs(own)
             gated = g.activation(self.activation, g.linear(f"{block}.inp_gate", x, size), own)
             x = g.add(
                 x, self.norm(f"{block}.post_norm", g.linear(f"{block}.proj", gated, self.width))
@@ -100,7 +102,7 @@ class _Gemma4(gemma3.Gemma):
     def mix(self, layer: int, block: str, h: Tensor) -> Tensor:
         g, size, kind = self.g, self.head_size(layer), self.slides(layer)
         q = self.turned(layer, f"{block}.attn_q", g.linear(f"{block}.attn_q", h, self.heads * size))
-        if layer >= self._first_sharing:
+        if layer > self.last_caching_layer:
             if kind not in self._caches:
                 raise self.settings.damaged(f"no layer has keys for layer {layer} to share")
             g.skip(f"{block}.attn_k", f"{block}.attn_v")

@@ -9,13 +9,14 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from wherry import settings
 from wherry.backends.cuda.cards import usable_cards
-from wherry.backends.placement import HOST, Room, Wishes
+from wherry.backends.placement import HOST, Room, Wishes, device_name
 from wherry.errors import BusyError, WherryError
 from wherry.options import Options
+from wherry.phases import Phase
 from wherry.residency.budget import Budget
 from wherry.residency.resident import Resident, Tenancy
 from wherry.residency.runner import Runner
@@ -38,6 +39,8 @@ class Lease:
         self._tenancy: Tenancy | None = tenancy
         self._options = tenancy.options
         self.warnings: list[str] = []
+        # If it had to wait for one.
+        self.load_phases: list[Phase] | None = None
 
     async def runner(self) -> Runner:
         resident = self._resident
@@ -45,6 +48,10 @@ class Lease:
         # Other requests may be waiting for the same load.
         await asyncio.shield(resident.loading)
         assert resident.runner and resident.loaded
+        self.devices = [
+            device_name(d) for d, size in resident.loaded.placement.grants.items() if size
+        ]
+        self.load_phases = None if was_loaded else resident.load_phases
         self.warnings += [] if was_loaded else resident.loaded.notes
         self.warnings += [
             f"option {name} was not used, since these weights are in use with another value; "
@@ -68,7 +75,9 @@ class Lease:
 class Residency:
     """All of its methods are called on the server's event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_loaded: Callable[[str, float], None]) -> None:
+        """`on_loaded` is told of each load: the model's name, and its seconds."""
+        self._on_loaded = on_loaded
         self._residents: list[Resident] = []
         self._turn_to_load = asyncio.Lock()
         self._spare: asyncio.Task[Runner] | None = None
@@ -85,11 +94,7 @@ class Residency:
         self, model: StoredModel, profile: Profile, options: Options, keep_alive: float | None
     ) -> Lease:
         """With no `keep_alive`, a loaded model keeps the one that it has."""
-        if sum(resident.waiting for resident in self._residents) >= settings.max_queue():
-            raise BusyError(
-                f"the server is busy, with {settings.max_queue()} requests waiting; "
-                "try again shortly, or raise WHERRY_MAX_QUEUE"
-            )
+        self.require_place()
         resident, key = self._resident_for(model, profile, options), model.name.key
         self.unload(model.name, except_in=resident)
         tenancy = resident.tenancies.setdefault(key, Tenancy(model, options, settings.keep_alive()))
@@ -98,6 +103,18 @@ class Residency:
         tenancy.requests += 1
         tenancy.stop_timer()
         return Lease(self, resident, tenancy)
+
+    def require_place(self) -> None:
+        if sum(resident.waiting for resident in self._residents) >= settings.max_queue():
+            raise BusyError(
+                f"the server is busy, with {settings.max_queue()} requests waiting; "
+                "try again shortly, or raise WHERRY_MAX_QUEUE"
+            )
+
+    def loading(self) -> dict[str, int]:
+        """How many requests wait for each model that is not loaded yet."""
+        tenancies = (t for r in self._residents if not r.loaded for t in r.tenancies.values())
+        return {str(tenancy.model.name): tenancy.requests for tenancy in tenancies}
 
     def release(self, resident: Resident, tenancy: Tenancy) -> None:
         tenancy.requests -= 1
@@ -187,11 +204,12 @@ class Residency:
 
     async def _load(self, resident: Resident) -> None:
         profile, timeout = resident.profile, settings.load_timeout()
+        queued = time.monotonic_ns()
         try:
             async with self._turn_to_load:
-                started = time.monotonic()
                 wishes = Wishes.of(resident.options)
                 room, hints = await self._make_room(resident, wishes)
+                started = time.monotonic_ns()
                 runner = resident.runner = await self._take_spare()
                 runner.ended.add_done_callback(lambda _: self._forget(resident))
                 threads = resident.options.num_thread or None
@@ -206,7 +224,11 @@ class Residency:
             ) from None
         finally:
             resident.is_leaving = resident.is_leaving or not resident.loaded
-        seconds = time.monotonic() - started
+        duration = time.monotonic_ns() - started
+        # What the runner has not counted is its start, and its imports.
+        spawn = Phase("spawn", max(0, duration - sum(phase.duration for phase in loaded.phases)))
+        resident.load_phases = [Phase("turn", started - queued), spawn, *loaded.phases]
+        self._on_loaded(profile.label, seconds := duration / 1e9)
         _log.info("loaded %s in %.1f s: %s", profile.label, seconds, _described(loaded, room))
         for note in loaded.notes:
             _log.warning("%s: %s", profile.label, note)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import msgspec
 
 from wherry import settings
-from wherry.backends.placement import Placement
+from wherry.backends.placement import HOST, Placement, device_name
+from wherry.engine.status import Status
 from wherry.options import Options
+from wherry.phases import Phase
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
 from wherry.runner.protocol import Loaded
@@ -50,6 +52,7 @@ class Resident:
         # What it is granted, from the start of the load until the process has ended.
         self.placement: Placement | None = None
         self.had_cards = False
+        self.load_phases: list[Phase] = []
         self.runner: Runner | None = None
         self.loaded: Loaded | None = None
         # It takes no new requests, and ends after its last.
@@ -67,6 +70,15 @@ class Resident:
     @property
     def held_bytes(self) -> int:
         return self.runner.held_bytes if self.runner else 0
+
+    def memory(self, status: Status) -> dict[str, dict[str, int]]:
+        """By device and kind. On the host, the kinds add up to what the process holds."""
+        assert self.loaded
+        uses = {device: use._asdict() for device, use in self.loaded.placement.uses.items()}
+        host = uses[HOST]
+        host["cache"] = host["cache"] * status.pages.committed // max(1, status.pages.total)
+        host["runtime"] = max(0, self.held_bytes - sum(host.values()))
+        return {device_name(device): kinds for device, kinds in uses.items()}
 
     def unmet(self, options: Options) -> list[str]:
         """Those of the options that only another load could meet."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 import psutil
 
 from wherry import settings
+from wherry.engine.status import Status
 from wherry.errors import WherryError
 from wherry.messages import Event, Failed, Job, is_last
 from wherry.runner.protocol import (
@@ -20,6 +21,7 @@ from wherry.runner.protocol import (
     Load,
     Loaded,
     Order,
+    Report,
     Submit,
     decode_answers,
     frame,
@@ -27,6 +29,7 @@ from wherry.runner.protocol import (
 
 # NumPy's own threads would only compete with ours, and take time to start.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_REPORT_SECONDS = 2
 
 
 class Runner:
@@ -34,6 +37,8 @@ class Runner:
         self._process = process
         self._ids = itertools.count(1)
         self._sinks: dict[int, Callable[[Event], None]] = {}
+        self.pid = process.pid
+        self._reports: dict[int, asyncio.Future[Status]] = {}
         self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
         # Done once the process has ended.
         self.ended = asyncio.create_task(self._read())
@@ -65,14 +70,29 @@ class Runner:
             raise answer.error()
         return answer
 
-    def submit(self, job: Job, sink: Callable[[Event], None]) -> int:
+    def submit(
+        self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
+    ) -> int:
         id = next(self._ids)
         if self.ended.done():
             sink(self._death())
         else:
-            self._send(Submit(id, job))
+            self._send(Submit(id, job, request_id, times_kernels))
             self._sinks[id] = sink
         return id
+
+    async def status(self) -> Status | None:
+        """None if it does not answer soon."""
+        id = next(self._ids)
+        answer = self._reports[id] = asyncio.get_running_loop().create_future()
+        self._send(Report(id))
+        try:
+            await asyncio.wait(
+                (answer, self.ended), timeout=_REPORT_SECONDS, return_when="FIRST_COMPLETED"
+            )
+        finally:
+            del self._reports[id]
+        return answer.result() if answer.done() else None
 
     def cancel(self, id: int) -> None:
         if self._sinks.pop(id, None):
@@ -111,8 +131,11 @@ class Runner:
             for id in list(self._sinks):
                 self._deliver(id, self._death())
 
-    def _deliver(self, id: int, answer: Event | Loaded) -> None:
-        if isinstance(answer, Loaded) or (isinstance(answer, Failed) and id == LOAD_ID):
+    def _deliver(self, id: int, answer: Event | Loaded | Status) -> None:
+        if isinstance(answer, Status):
+            if id in self._reports:
+                self._reports[id].set_result(answer)
+        elif isinstance(answer, Loaded) or (isinstance(answer, Failed) and id == LOAD_ID):
             self._loaded.put_nowait(answer)
         elif sink := self._sinks.pop(id, None) if is_last(answer) else self._sinks.get(id):
             sink(answer)

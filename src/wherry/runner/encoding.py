@@ -7,6 +7,7 @@ from wherry.engine.sequence import Sequence
 from wherry.errors import RequestError, too_long
 from wherry.graph.ops import Graph
 from wherry.messages import Embed, Embedded, Failed
+from wherry.phases import timed
 from wherry.runner.writer import Sink
 from wherry.text.tokenizer import Tokenizer
 
@@ -19,7 +20,8 @@ def encodings(
     warnings: list[str],
     sink: Sink,
 ) -> list[Sequence]:
-    texts = [tokenizer.encode_plain(text) for text in job.texts]
+    with timed("tokenize"):
+        texts = [tokenizer.encode_plain(text) for text in job.texts]
     query = [] if job.query is None else tokenizer.encode_plain(job.query)
     between = [] if job.query is None else tokenizer.closing
     room = context - len(tokenizer.opening) - len(between) - len(tokenizer.closing)

@@ -98,7 +98,13 @@ class JobPlanner:
             request.top_logprobs,
         )
         generation.checkpoints = _checkpoints(prompt.tokens, bounds.end_tokens)
-        sink(Started(len(prompt.tokens)))
+        started = Started(len(prompt.tokens))
+        if request.shows_prompt:
+            pieces = (tokenizer.vocabulary.piece(n).decode(errors="replace") for n in prompt.tokens)
+            started = Started(
+                len(prompt.tokens), prompt.text, tuple(zip(prompt.tokens, pieces, strict=True))
+            )
+        sink(started)
         return [generation]
 
     def _context(self, options: Options) -> tuple[int, list[str]]:

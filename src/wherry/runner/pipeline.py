@@ -15,13 +15,16 @@ from wherry.engine.drafter import Drafter
 from wherry.engine.engine import Engine
 from wherry.engine.sequence import Sequence
 from wherry.engine.shelf import Shelf
+from wherry.engine.status import Status
 from wherry.engine.thread import EngineThread
 from wherry.errors import WherryError
 from wherry.messages import Failed, Job
 from wherry.models import build_graph
+from wherry.phases import Stopwatch, timed
 from wherry.runner.drafts import open_draft
 from wherry.runner.jobs import JobPlanner
 from wherry.runner.protocol import Load, Loaded
+from wherry.runner.timing import JobClock
 from wherry.runner.writer import Sink
 from wherry.store.local import known_digest
 from wherry.weights.gguf_file import open_gguf
@@ -55,19 +58,27 @@ class Pipeline:
     """Its methods may be called from any thread."""
 
     def __init__(self, order: Load) -> None:
-        file = open_gguf(Path(order.path), order.label)
-        graph, threads = build_graph(file), thread_count(order.threads)
-        draft, notes = open_draft(Path(order.draft_path) if order.draft_path else None, file)
+        with Stopwatch() as watch:
+            self._load(order)
+        self.loaded.phases = watch.phases()
+
+    def _load(self, order: Load) -> None:
+        with timed("header"):
+            file = open_gguf(Path(order.path), order.label)
+            graph, threads = build_graph(file), thread_count(order.threads)
+            draft, notes = open_draft(Path(order.draft_path) if order.draft_path else None, file)
         needs = Needs.of(graph, settings.max_parallel(), draft)
         asked = needs, order.room, order.wishes, order.label
         context = place(*asked).limits.context
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
         planner = self._preparers.submit(JobPlanner, file.metadata, graph, context)
-        self._devices = devices = load_graph(graph, *asked, threads, draft)
+        with timed("buffers"):
+            self._devices = devices = load_graph(graph, *asked, threads, draft)
         placement, limits = devices.placement, devices.placement.limits
         try:
-            self._planner = planner.result()
+            with timed("tokenizer"):
+                self._planner = planner.result()
             if limits.context != context:
                 self._planner = JobPlanner(file.metadata, graph, limits.context)
             shelving = _shelving(order, placement)
@@ -82,23 +93,36 @@ class Pipeline:
             return Engine.for_graph(devices.backend, graph, limits, drafter, shelving)
 
         notes += [*graph.notes, *placement.notes]
-        self.loaded = Loaded(threads, chosen_isa().name, placement, notes)
+        self.loaded = Loaded(threads, chosen_isa().name, placement, notes, [])
         self._engine = EngineThread(make_engine)
 
-    def submit(self, job: Job, sink: Sink) -> Ticket:
+    def submit(
+        self, job: Job, sink: Sink, request_id: str = "", times_kernels: bool = False
+    ) -> Ticket:
         """`sink` is called from other threads, and must not block."""
         ticket = Ticket(self._engine)
-        self._preparers.submit(self._prepare, job, sink, ticket)
+        self._preparers.submit(
+            self._prepare, job, JobClock(sink), ticket, request_id, times_kernels
+        )
         return ticket
+
+    def status(self) -> Status:
+        return self._engine.status()
 
     def close(self) -> None:
         self._preparers.shutdown()
         self._engine.close()
         self._devices.close()
 
-    def _prepare(self, job: Job, sink: Sink, ticket: Ticket) -> None:
+    def _prepare(
+        self, job: Job, sink: JobClock, ticket: Ticket, request_id: str, times_kernels: bool
+    ) -> None:
         try:
-            ticket.start(self._planner.sequences(job, sink))
+            with sink.preparation, timed("prepare"):
+                sink.sequences = self._planner.sequences(job, sink)
+            for sequence in sink.sequences:
+                sequence.owner, sequence.times_kernels = request_id, times_kernels
+            ticket.start(sink.sequences)
         except Exception as error:
             if not isinstance(error, WherryError):
                 _log.exception("a request could not be prepared")

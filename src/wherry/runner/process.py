@@ -23,6 +23,7 @@ from wherry.runner.protocol import (
     Cancel,
     Load,
     Order,
+    Report,
     Submit,
     decode_order,
     frame,
@@ -50,7 +51,12 @@ class _Runner:
             case Submit():
                 assert self._pipeline
                 sink = partial(self._answer, order.id)
-                self._tickets[order.id] = self._pipeline.submit(order.job, sink)
+                self._tickets[order.id] = self._pipeline.submit(
+                    order.job, sink, order.request_id, order.times_kernels
+                )
+            case Report():
+                assert self._pipeline
+                self._answers.put((order.id, self._pipeline.status()))
             case Cancel():
                 if ticket := self._tickets.pop(order.id, None):
                     ticket.cancel()

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import msgspec
 
 from wherry.backends.placement import Placement, Room, Wishes
+from wherry.engine.status import Status
 from wherry.messages import Event, Job
+from wherry.phases import Phase
 
 HEADER_BYTES = 4
 # The id under which a load is answered.
@@ -28,6 +30,14 @@ class Load(msgspec.Struct, tag=True):
 class Submit(msgspec.Struct, tag=True):
     id: int
     job: Job
+    request_id: str
+    times_kernels: bool
+
+
+class Report(msgspec.Struct, tag=True):
+    """Is answered with a status."""
+
+    id: int
 
 
 class Cancel(msgspec.Struct, tag=True):
@@ -39,10 +49,11 @@ class Loaded(msgspec.Struct, tag=True):
     isa: str
     placement: Placement
     notes: list[str]
+    phases: list[Phase]
 
 
-Order = Load | Submit | Cancel
-Answer = tuple[int, Event | Loaded]
+Order = Load | Submit | Cancel | Report
+Answer = tuple[int, Event | Loaded | Status]
 decode_order = msgspec.json.Decoder(Order).decode
 decode_answers = msgspec.json.Decoder(list[Answer]).decode
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from wherry.errors import RequestError
 from wherry.messages import Message, Request
+from wherry.phases import timed
 from wherry.text.budget import OverBudgetError
 from wherry.text.omissions import omissions
 from wherry.text.shield import Shield
@@ -64,11 +65,13 @@ class PromptMaker:
             conversation = Conversation(messages, request.tools, request.think, request.suffix)
             if not template.features.passes_through:
                 conversation, marker = self._shield.apply(conversation)
-            text = template.render(conversation)
-        tokens, text = (
-            tokenizer.with_start(tokenizer.encode(text, marker)),
-            text.replace(marker, ""),
-        )
+            with timed("template"):
+                text = template.render(conversation)
+        with timed("tokenize"):
+            tokens, text = (
+                tokenizer.with_start(tokenizer.encode(text, marker)),
+                text.replace(marker, ""),
+            )
         if request.context:
             text = tokenizer.decode(request.context) + text
             tokens = tokenizer.with_start(request.context + tokens[len(tokenizer.opening) :])

@@ -4,6 +4,7 @@ import asyncio
 import json
 from datetime import datetime
 
+import msgspec
 from starlette.responses import PlainTextResponse, Response
 
 from wherry.api.asking import read_model
@@ -11,6 +12,8 @@ from wherry.api.exchange import Exchange
 from wherry.api.ollama.wire import ModelBody, present
 from wherry.messages import Json
 from wherry.options import context_for, whole_if_possible
+from wherry.residency.residency import Residency
+from wherry.residency.resident import Resident, Tenancy
 from wherry.store.modelfile import Modelfile, flat_parameters, format_modelfile
 from wherry.store.store import Store
 from wherry.store.stored import StoredModel
@@ -47,24 +50,29 @@ async def tags(exchange: Exchange) -> Json:
 
 
 async def ps(exchange: Exchange) -> Json:
-    entries = []
-    for resident, tenancy in exchange.residency.loaded():
-        expires = min(tenancy.expires, datetime.now().timestamp() + _FOREVER_SECONDS)
-        assert resident.loaded
-        placement = resident.loaded.placement
-        entries.append(
-            _entry(tenancy.model)
-            | {
-                # Clients compare the two, so on a GPU both count only the model's own bytes.
-                "size": sum(placement.grants.values())
-                if placement.card_bytes
-                else resident.held_bytes,
-                "size_vram": placement.card_bytes,
-                "expires_at": datetime.fromtimestamp(expires).astimezone().isoformat(),
-                "context_length": context_for(tenancy.options, placement.limits.context),
-            }
-        )
-    return {"models": entries}
+    return {"models": await loaded_models(exchange.residency)}
+
+
+async def loaded_models(residency: Residency) -> list[Json]:
+    return list(await asyncio.gather(*(_loaded_entry(*pair) for pair in residency.loaded())))
+
+
+async def _loaded_entry(resident: Resident, tenancy: Tenancy) -> Json:
+    assert resident.loaded and resident.runner
+    placement, status = resident.loaded.placement, await resident.runner.status()
+    expires = min(tenancy.expires, datetime.now().timestamp() + _FOREVER_SECONDS)
+    entry = _entry(tenancy.model) | {
+        # Clients compare the two, so on a GPU both count only the model's own bytes.
+        "size": sum(placement.grants.values()) if placement.card_bytes else resident.held_bytes,
+        "size_vram": placement.card_bytes,
+        "expires_at": datetime.fromtimestamp(expires).astimezone().isoformat(),
+        "context_length": context_for(tenancy.options, placement.limits.context),
+        "pid": resident.runner.pid,
+        "threads": resident.loaded.threads,
+    }
+    if not status:
+        return entry
+    return entry | msgspec.structs.asdict(status) | {"memory": resident.memory(status)}
 
 
 async def show(exchange: Exchange) -> Json:

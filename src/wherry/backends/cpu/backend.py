@@ -11,6 +11,7 @@ from wherry.backends.cpu.isa import Isa, chosen_isa
 from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.team import Team
 from wherry.backends.cpu.weights import load_matrices
+from wherry.backends.metering import meter
 from wherry.graph.ops import Graph, Linear, Tensor
 from wherry.graph.stages import Stage
 from wherry.step import CopyPage, Floats, Limits, PageEdit, Step
@@ -75,7 +76,16 @@ class CpuBackend:
         self._batch = batch
 
     def run(self, stage: Stage) -> None:
-        self._team.play(self._lowered.tapes[stage])
+        tape, step, ops = (
+            self._lowered.tapes[stage],
+            self._batch.step,
+            self._lowered.main_ops[stage],
+        )
+        if step.kernels is None:
+            self._team.play(tape)
+            return
+        for n, (call, duration) in enumerate(zip(tape.calls, self._team.time(tape), strict=True)):
+            meter(step, call.code.name, duration, ops.get(n, []))
 
     def read(self, tensor: Tensor) -> Floats:
         return self._rows(tensor).copy()

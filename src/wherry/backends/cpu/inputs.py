@@ -41,10 +41,7 @@ class GroupPages:
         self.memory = Memory(capacity * self.stride)
         self.pages = self.memory.bytes.reshape(capacity, self.stride)[:, :page_bytes]
         self.tables = Integers(limits.sequences * ceil_div(limits.context, PAGE_TOKENS))
-        self.table_starts, self.runs = (
-            Integers(limits.step_tokens),
-            Integers(limits.sequences * RUN_FIELDS),
-        )
+        self.runs = Integers(limits.sequences * RUN_FIELDS)
 
     def copy(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]
@@ -53,49 +50,68 @@ class GroupPages:
         self.memory.discard(page * self.stride, self.stride)
 
 
+class Queries:
+    """For the rows of one kind: their places in their sequences, and how attention is divided."""
+
+    def __init__(self, capacity: int, groups: int, span_tokens: int, ample_spans: int) -> None:
+        """`ample_spans` are enough to keep every thread busy."""
+        self._span_tokens, self._ample_spans = span_tokens, ample_spans
+        self.positions, self.segments = Integers(capacity), Integers(capacity)
+        self.spans, self.span_count = Integers(capacity * SPAN_FIELDS), Count()
+        self.table_starts = [Integers(capacity) for _ in range(groups)]
+        self.splits, self.attended_spans, self.merged_tokens = Count(), Count(), Count()
+
+    def write(self, batch: Batch, rows: Rows) -> None:
+        self.positions.fill(batch.of_rows(batch.positions, rows))
+        self.segments.fill(batch.of_rows(batch.segments, rows))
+        spans = [span for whole in batch.stretches(rows) for span in whole.cut(self._span_tokens)]
+        self.spans.fill([field for span in spans for field in span[:SPAN_FIELDS]])
+        for own, (_, starts) in zip(self.table_starts, batch.tables, strict=True):
+            own.fill([starts[span.chunk] for span in spans])
+        count, tokens = len(spans), batch.count(rows)
+        is_split = count < self._ample_spans and tokens <= SPLIT_TOKENS and batch.longest > SEGMENT
+        splits = ceil_div(batch.longest, SEGMENT) if is_split else 0
+        self.span_count.set(count)
+        self.splits.set(splits)
+        self.attended_spans.set(count * max(1, splits))
+        self.merged_tokens.set(tokens * is_split)
+
+
 class StepInputs:
     def __init__(
         self, graph: Graph, layout: PageLayout, limits: Limits, span_tokens: int, ample_spans: int
     ) -> None:
-        """`ample_spans` are enough to keep every thread busy in attention."""
-        self._ample_spans, self._span_tokens = ample_spans, span_tokens
         self._width = graph.ops[0].out.width
-        self.splits, self.attended_spans, self.merged_tokens = Count(), Count(), Count()
+        self._retentions = [group.retention for group in graph.cache_groups]
         self.counts = {rows: Count() for rows in Rows}
         # 1 if there are any such rows: work that does not grow with them is skipped without any.
         self.any = {rows: Count() for rows in Rows}
-        self.ids, self.positions, self.is_given = (Integers(limits.step_tokens) for _ in range(3))
-        self.segments, self.zeros = Integers(limits.step_tokens), Integers(limits.step_tokens)
-        self.given = Memory(limits.step_tokens * row_stride(self._width))
-        self.output_rows = Integers(limits.step_outputs)
-        self.spans, self.span_count = Integers(limits.step_tokens * SPAN_FIELDS), Count()
         self.chunk_count = Count()
         # At most this many experts are in use, by how many there are.
         self.experts_in_use: dict[int, Count] = defaultdict(Count)
-        self._retentions = [group.retention for group in graph.cache_groups]
+        self.ids, self.is_given, self.zeros = (Integers(limits.step_tokens) for _ in range(3))
+        self.given = Memory(limits.step_tokens * row_stride(self._width))
+        self.output_rows = Integers(limits.step_outputs)
         self.groups = [
             GroupPages(group.pages_within(limits), size, limits)
             for group, size in zip(graph.cache_groups, layout.sizes, strict=True)
         ]
+        self.queries = {
+            rows: Queries(graph.capacity(rows, limits), len(self.groups), span_tokens, ample_spans)
+            for rows in graph.attending_rows
+        }
 
     def write(self, batch: Batch) -> None:
-        spans: list[int] = []
-        chunk_numbers: list[int] = []
-        for n, (row, chunk) in enumerate(batch.chunks()):
-            count = len(chunk.tokens)
-            for at in range(0, count, self._span_tokens):
-                length = min(self._span_tokens, count - at)
-                spans += row + at, length, chunk.start + at, chunk.start + count
-                chunk_numbers.append(n)
+        for row, chunk in batch.chunks():
             if chunk.embeddings is not None:
-                float_rows(self.given, self._width)[row : row + count] = chunk.embeddings
+                float_rows(self.given, self._width)[row : row + len(chunk.tokens)] = (
+                    chunk.embeddings
+                )
         self.ids.fill(batch.ids)
-        self.positions.fill(batch.positions)
-        self.segments.fill(batch.segments)
         self.is_given.fill(batch.is_given)
         self.output_rows.fill(batch.outputs)
-        self.spans.fill(spans)
-        self._divide_attention(len(chunk_numbers), len(batch.ids), batch.longest)
+        for rows, queries in self.queries.items():
+            queries.write(batch, rows)
         for rows in Rows:
             self.counts[rows].set(batch.count(rows))
             self.any[rows].set(batch.count(rows) > 0)
@@ -109,12 +125,3 @@ class StepInputs:
                 group.runs.fill(batch.runs(*table))
             else:
                 group.tables.fill(table[0])
-                group.table_starts.fill([table[1][n] for n in chunk_numbers])
-
-    def _divide_attention(self, spans: int, tokens: int, longest: int) -> None:
-        is_split = spans < self._ample_spans and tokens <= SPLIT_TOKENS and longest > SEGMENT
-        splits = ceil_div(longest, SEGMENT) if is_split else 0
-        self.span_count.set(spans)
-        self.splits.set(splits)
-        self.attended_spans.set(spans * max(1, splits))
-        self.merged_tokens.set(tokens * is_split)

@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from wherry.backends.cpu.isa import Isa, Target
 from wherry.backends.cpu.lang import Function, Kernel
 from wherry.disk_cache import cached, source_digest
+from wherry.phases import timed
 
 _KERNEL_SOURCES = (
     "backends/cpu/**/*.py",
@@ -44,7 +45,9 @@ _linked: dict[tuple[object, ...], Code] = {}
 def compiled(write: Callable[..., Function], isa: Isa, *details: object) -> Code:
     """The code of `write(isa, *details)`. Each detail's `repr` must tell it from any other."""
     key = (write, isa, *details)
-    with _lock:
+    if key in _linked:
+        return _linked[key]
+    with timed("compile"), _lock:
         if key not in _linked:
             # Writing a kernel out takes longer than loading its code, so its source stands for it.
             toolchain = llvm.llvm_version_info, source_digest(_KERNEL_SOURCES)

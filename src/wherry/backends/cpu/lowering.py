@@ -69,7 +69,7 @@ class Lowering:
         self._calls: list[Call] = []
         # The tape holds only their addresses.
         self._tables: list[Bytes] = []
-        self._angles: dict[Rotation, Memory] = {}
+        self._angles: dict[tuple[Rotation, Rows], Memory] = {}
         # For each shape of tiles, their buffer and the tensor that it holds at present.
         self._tiles: dict[tuple[Activations, int, Routing | None], Memory] = {}
         self._tiled: dict[Memory, Tensor] = {}
@@ -77,12 +77,17 @@ class Lowering:
             routing: _Picks(routing, graph.capacity(Rows.PICKS, limits))
             for routing in {op.routing for op in own if isinstance(op, ops.Spread)}
         }
+        # By its place on the tape, the op whose main work a call does.
+        self.main_ops: dict[Stage, dict[int, list[Op]]] = {}
         self.tapes = {stage: self._tape(stage) for stage in stages}
 
     def _tape(self, stage: Stage) -> Tape:
         self._calls = []
+        self.main_ops[stage] = {}
         for op in stage.ops:
             self._lower(op)
+            # Attention ends with merging, and any other op with its main work.
+            self.main_ops[stage][len(self._calls) - 1 - isinstance(op, ops.Attention)] = [op]
         return Tape(self._calls)
 
     def _lower(self, op: Op) -> None:
@@ -90,13 +95,12 @@ class Lowering:
         match op:
             case ops.Embed():
                 self._tables.append(op.table.raw())
+                own = inputs.queries[Rows.TOKENS]
                 self._each_row(
                     op,
                     self._code(embed, op.table.format, width),
                     table=self._tables[-1].ctypes.data,
-                    ids={"token": inputs.ids, "position": inputs.positions}.get(
-                        op.by, inputs.segments
-                    ),
+                    ids={"token": inputs.ids, "position": own.positions}.get(op.by, own.segments),
                     is_given=inputs.is_given if op is self._graph.ops[0] else inputs.zeros,
                     given=inputs.given,
                 )
@@ -109,7 +113,7 @@ class Lowering:
             case ops.Rope():
                 pairs = len(op.rotation.frequencies)
                 code = self._code(rows.rope, width, op.head_size, pairs, op.rotation.neighbours)
-                self._each_row(op, code, x=op.x, angles=self._angles_of(op.rotation))
+                self._each_row(op, code, x=op.x, angles=self._angles_of(op.rotation, op.out.rows))
             case ops.Attention():
                 self._attention(op)
             case ops.Convolve():
@@ -217,45 +221,45 @@ class Lowering:
         work, offset = Work(self.inputs.chunk_count, each), self._layout.offsets[state]
         self._call(code, work, self.buffers[op.out], cache_offset=offset, **arguments)
 
-    def _angles_of(self, rotation: Rotation) -> Memory:
-        if rotation not in self._angles:
+    def _angles_of(self, rotation: Rotation, kind: Rows) -> Memory:
+        if (rotation, kind) not in self._angles:
             pairs = len(rotation.frequencies)
-            self._angles[rotation] = self._rows(2 * pairs, Rows.TOKENS)
+            self._angles[rotation, kind] = self._rows(2 * pairs, kind)
             self._call(
                 self._code(rows.angles, pairs),
-                Work(self.inputs.counts[Rows.TOKENS]),
-                self._angles[rotation],
-                positions=self.inputs.positions,
-                segments=self.inputs.segments,
+                Work(self.inputs.counts[kind]),
+                self._angles[rotation, kind],
+                positions=self.inputs.queries[kind].positions,
+                segments=self.inputs.queries[kind].segments,
                 frequencies=padded_vector(np.array(rotation.by_segment, np.float32).ravel()),
                 gains=padded_vector(np.array(rotation.gains, np.float32)),
                 gain_span=rotation.gain_span,
             )
-        return self._angles[rotation]
+        return self._angles[rotation, kind]
 
     def _attention(self, op: ops.Attention) -> None:
-        heads = _heads(op)
-        group = self.inputs.groups[self._graph.group_of(op.cache)]
+        heads, number = _heads(op), self._graph.group_of(op.cache)
+        group, queries = self.inputs.groups[number], self.inputs.queries[op.out.rows]
         paging: dict[str, Argument] = {
-            "spans": self.inputs.spans,
-            "span_count": self.inputs.span_count.memory,
-            "table_starts": group.table_starts,
+            "spans": queries.spans,
+            "span_count": queries.span_count.memory,
+            "table_starts": queries.table_starts[number],
             "tables": group.tables,
             "cache_offset": self._layout.offsets[op.cache],
             "page_stride": group.stride,
         }
         if op.keys:
-            work, code = Work(self.inputs.span_count, heads.count), self._code(remember, heads)
+            work, code = Work(queries.span_count, heads.count), self._code(remember, heads)
             self._call(code, work, group.memory, keys=op.keys, values=op.values, **paging)
         out = self.buffers[op.out]
         splitting = {
             "partials": self._partials[heads],
-            "splits": self.inputs.splits.memory,
+            "splits": queries.splits.memory,
             "sinks": _vector(op.sinks) if op.sinks else None,
         }
         self._call(
             self._code(attention.attend, heads),
-            Work(self.inputs.attended_spans, heads.count),
+            Work(queries.attended_spans, heads.count),
             out,
             queries=op.queries,
             pages=group.memory,
@@ -265,7 +269,7 @@ class Lowering:
             **paging,
             **splitting,
         )
-        work = Work(self.inputs.merged_tokens, heads.count * heads.sharing)
+        work = Work(queries.merged_tokens, heads.count * heads.sharing)
         self._call(self._code(attention.merge, heads), work, out, **splitting)
 
     def _each_row(self, op: Op, code: Code, /, **arguments: Argument | Tensor) -> None:

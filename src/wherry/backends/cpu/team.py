@@ -6,8 +6,10 @@ delays nobody unless it holds items.
 """
 
 import threading
+import time
 from collections.abc import Callable
-from ctypes import c_int64, c_void_p
+from ctypes import CFUNCTYPE, c_int64, c_void_p, cast
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,7 +21,7 @@ from wherry.backends.cpu.system import Memory, waiting_calls
 from wherry.backends.cpu.tape import ENTRY_BYTES, FINISHED, ITEMS, TAKEN, Tape
 
 # The team's shared words, as byte offsets. The epoch is odd while a tape is open to helpers.
-_GIVE_WAY, _NAP, _NAP_LENGTH, _THREADS, _TAPE, _LENGTH = range(0, 48, 8)
+_GIVE_WAY, _NAP, _NAP_LENGTH, _THREADS, _TAPE, _LENGTH, _AFTER_CALL = range(0, 56, 8)
 _EPOCH, _INSIDE, _CONTROL_BYTES = 128, 256, 384
 
 # A waiting thread spins, then offers its core to other programs, and at last sleeps. Between
@@ -57,6 +59,17 @@ class Team:
             self._tape = tape
         self._lead(self._control.address, tape.memory.address, len(tape.calls))
 
+    def time(self, tape: Tape) -> list[int]:
+        """Play it, and give each call's nanoseconds as the leader sees them."""
+        times, words = [time.perf_counter_ns()], self._control.bytes.view(np.int64)
+        note = CFUNCTYPE(None)(lambda: times.append(time.perf_counter_ns()))
+        words[_AFTER_CALL // 8] = cast(note, c_void_p).value or 0
+        try:
+            self.play(tape)
+        finally:
+            words[_AFTER_CALL // 8] = 0
+        return [end - start for start, end in pairwise(times)]
+
     def close(self) -> None:
         self._closed = True
         self._wake()
@@ -88,7 +101,7 @@ def _leader(isa: Isa) -> Function:
         entry.store(f.index(0), TAKEN)
         entry.store(f.index(0), FINISHED)
     (control + _EPOCH).atomic_add(1)
-    _play(isa, f, control)
+    _play(isa, f, control, is_leader=True)
     (control + _EPOCH).atomic_add(1)
     return f
 
@@ -118,7 +131,7 @@ def _drainer(isa: Isa) -> Function:
     return f
 
 
-def _play(isa: Isa, f: Function, control: Pointer) -> None:
+def _play(isa: Isa, f: Function, control: Pointer, is_leader: bool = False) -> None:
     tape, threads = control.follow(_TAPE), control.load(I64, _THREADS)
     for index in f.loop(0, control.load(I64, _LENGTH)):
         entry = tape + index * ENTRY_BYTES
@@ -136,6 +149,9 @@ def _play(isa: Isa, f: Function, control: Pointer) -> None:
             (entry + FINISHED).atomic_add(last - first)
         for earlier in f.loop(entry.load(I64, entry_field.WAIT_FROM), index + 1):
             _wait_for_entry(isa, f, control, tape + earlier * ENTRY_BYTES)
+        if is_leader:
+            with f.when(control.follow(_AFTER_CALL).is_set()):
+                control.follow(_AFTER_CALL).call()
 
 
 def _wait_for_entry(isa: Isa, f: Function, control: Pointer, entry: Pointer) -> None:

@@ -1,5 +1,6 @@
 """Brings a graph's weights into the layouts that the kernels read."""
 
+import mmap
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from wherry.backends.cpu.panels import STRIP, Panel, panel_for
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Call, Count, Tape, Work
 from wherry.backends.cpu.team import Team
+from wherry.phases import timed
 from wherry.step import Floats
 from wherry.units import ceil_div, round_up
 from wherry.weights.tensor import Weight
@@ -55,16 +57,21 @@ def load_matrices(weights: Iterable[Weight], isa: Isa, team: Team) -> dict[Weigh
     memory = Memory(size)
     matrices = {w: Matrix(*shapes[w], memory, at) for w, at in zip(shapes, offsets, strict=True)}
     for weight, matrix in matrices.items():
-        _repack(weight, matrix, isa, team)
+        with timed("repack"):
+            _repack(weight, matrix, isa, team)
     return matrices
 
 
 def _repack(weight: Weight, matrix: Matrix, isa: Isa, team: Team) -> None:
     code, rows = compiled(repack, isa, matrix.layout), matrix.layout.rows
-    source = weight.raw()
+    with timed("read"):
+        source = weight.raw()
     at_once = max(1, _SLICE_BYTES // matrix.panel_bytes)
     for start in range(0, matrix.panels, at_once):
         count = min(at_once, matrix.panels - start)
+        with timed("read"):
+            # Otherwise the disk's time would count as repacking.
+            source[start * rows : (start + count) * rows].reshape(-1)[:: mmap.PAGESIZE].max()
         arguments = {
             "out": matrix.address,
             "source": source.ctypes.data,

@@ -34,15 +34,15 @@ def span_tokens(card: Card, ops: Iterable[Op]) -> tuple[int, int]:
 class AttentionLowering:
     def __init__(self, shop: Workshop) -> None:
         self._shop = shop
-        self._angles: dict[Rotation, Buffer] = {}
+        self._angles: dict[tuple[Rotation, Rows], Buffer] = {}
         # The queries when they are turned, and the parts of split spans.
         self._scratch: dict[Heads, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
 
     def lower(self, op: Attending) -> Iterator[Launcher]:
-        shop, heads, cache = self._shop, Heads.of(op.op), op.op.cache
+        shop, heads, cache, rows = self._shop, Heads.of(op.op), op.op.cache, op.out.rows
         for part in filter(None, (op.queries, op.keys)):
-            if part.rope and part.rope.rotation not in self._angles:
-                yield self._work_out_angles(part.rope.rotation)
+            if part.rope and (part.rope.rotation, rows) not in self._angles:
+                yield self._work_out_angles(part.rope.rotation, rows)
         queries, partials = self._scratch_for(heads)
         group, own = shop.graph.group_of(cache), shop.pages_of(cache)
         paging = {"cache": (own, own.view(torch.float16)), "H": heads}
@@ -53,10 +53,10 @@ class AttentionLowering:
                 "queries_out": queries,
                 "pages": shop.inputs["pages", group],
                 "slots": shop.inputs["slots"],
-                "count": shop.inputs[Rows.TOKENS],
+                "count": shop.inputs[rows],
             }
         )
-        yield partial(_remember, shop.card, heads, bool(op.keys), remembering)
+        yield partial(_remember, shop.card, heads, rows, bool(op.keys), remembering)
         sinks = shop.empty(heads.count * heads.sharing).fill_(HIDDEN.value)
         merging = {"out": shop.buffers.written(op.out), "partials": partials, "H": heads}
         attending = (
@@ -71,8 +71,16 @@ class AttentionLowering:
                 "scale": float(op.op.scale),
             }
         )
-        spans = [shop.inputs["spans", group, kind] for kind in (0, 1)]
-        yield partial(_attend, shop.card, heads, spans, attending, merging)
+        spans = [shop.inputs["spans", rows, group, kind] for kind in (0, 1)]
+        yield partial(
+            _attend,
+            shop.card,
+            heads,
+            shop.graph.attending_rows.index(rows),
+            spans,
+            attending,
+            merging,
+        )
 
     def _shaping(self, op: Attending, unused: torch.Tensor) -> Arguments:
         shop, turned = self._shop, (op.queries, op.keys or op.queries)
@@ -82,22 +90,26 @@ class AttentionLowering:
             "gains": tuple(shop.uploader.vector(p.norm.gain) if p.norm else unused for p in turned),
             "epsilons": tuple(float(p.norm.epsilon if p.norm else 0) for p in turned),
             "angles": tuple(
-                self._angles[p.rope.rotation] if p.rope else (unused, 0) for p in turned
+                self._angles[p.rope.rotation, op.out.rows] if p.rope else (unused, 0)
+                for p in turned
             ),
             "NORMS": tuple(part.norm is not None for part in turned),
             "PAIRS": len(rotation.frequencies) if rotation else 0,
             "NEIGHBOURS": bool(rotation and rotation.neighbours),
         }
 
-    def _work_out_angles(self, rotation: Rotation) -> Launcher:
+    def _work_out_angles(self, rotation: Rotation, rows: Rows) -> Launcher:
         shop, pairs = self._shop, len(rotation.frequencies)
-        out = self._angles[rotation] = shop.empty(shop.limits.step_tokens, 2 * pairs), 2 * pairs
+        out = self._angles[rotation, rows] = (
+            shop.empty(shop.limits.step_tokens, 2 * pairs),
+            2 * pairs,
+        )
         return shop.each_row(
             angles,
-            Rows.TOKENS,
+            rows,
             out=out,
-            positions=shop.inputs["positions"],
-            segments=shop.inputs["segments"],
+            positions=shop.inputs["positions", rows],
+            segments=shop.inputs["segments", rows],
             frequencies=out[0].new_tensor(rotation.by_segment),
             gains=out[0].new_tensor(rotation.gains),
             pairs=pairs,
@@ -119,23 +131,25 @@ class AttentionLowering:
 
 
 def _remember(
-    card: Card, heads: Heads, has_keys: bool, arguments: Arguments, shape: Shape
+    card: Card, heads: Heads, rows: Rows, has_keys: bool, arguments: Arguments, shape: Shape
 ) -> Iterator[Launch]:
-    # It holds a head's values, their partners, and a cosine and a sine for each.
-    at_once = tiles.rows_at_once(card, 4 * heads.columns, shape.tokens)
-    grid = ceil_div(shape.tokens, at_once), heads.count * (heads.sharing + has_keys)
-    yield Launch(remember, grid, arguments | {"TOKENS": at_once})
+    if count := shape.count(rows):
+        # It holds a head's values, their partners, and a cosine and a sine for each.
+        at_once = tiles.rows_at_once(card, 4 * heads.columns, count)
+        grid = ceil_div(count, at_once), heads.count * (heads.sharing + has_keys)
+        yield Launch(remember, grid, arguments | {"TOKENS": at_once})
 
 
 def _attend(
     card: Card,
     heads: Heads,
+    which_rows: int,
     records: list[torch.Tensor],
     attending: Arguments,
     merging: Arguments,
     shape: Shape,
 ) -> Iterator[Launch]:
-    for kind, count in enumerate(shape.spans):
+    for kind, count in enumerate(shape.spans[which_rows]):
         if not count:
             continue
         tile = tiles.attention_tile(card, heads, is_prompt=bool(kind))

@@ -13,8 +13,10 @@ from wherry.backends.cuda.device import Launch, launch_all, open_device
 from wherry.backends.cuda.inputs import Shape
 from wherry.backends.cuda.lowering import Lowering
 from wherry.backends.cuda.shortlists import Shortlister
-from wherry.graph.ops import Graph, Rows, Tensor
+from wherry.backends.metering import meter
+from wherry.graph.ops import Graph, Linear, Rows, Tensor
 from wherry.graph.stages import Stage
+from wherry.phases import timed
 from wherry.step import Floats, Limits, Outputs, PageEdit, Step
 from wherry.units import power_of_two
 
@@ -101,7 +103,9 @@ class CudaBackend:
     def run(self, stage: Stage) -> None:
         with self._device.in_use():
             recordings = self._recordings[self._shape]
-            if self._is_new_shape:
+            if self._batch.step.kernels is not None:
+                self._time(self.launches(stage, self._shape))
+            elif self._is_new_shape:
                 launch_all(self.launches(stage, self._shape))
             else:
                 if stage not in recordings:
@@ -133,10 +137,16 @@ class CudaBackend:
                 tokens,
                 min(tokens, power_of_two(self._limits.step_outputs)),
                 tokens * self._graph.experts_used,
-                (1, 1),
+                ((1, 1),) * len(self._graph.attending_rows),
             )
             for stage in self._stages:
                 yield from self.launches(stage, shape)
+
+    def _time(self, launches: list[Launch]) -> None:
+        for launch, duration in zip(launches, self._device.time(launches), strict=True):
+            formats = {op.weight.format.name for op in launch.ops if isinstance(op, Linear)}
+            name = "_".join(("cuda", launch.kernel.fn.__name__, *formats))
+            meter(self._batch.step, name, duration, launch.ops)
 
     def _try_to_load(self, card: Card) -> bool:
         try:
@@ -156,7 +166,8 @@ class CudaBackend:
             if self._stages[-1].ops[-1] is graph.ops[-1] and graph.gives_logits:
                 logits = lowered.buffers.wide(graph.output)
                 self._shortlister = Shortlister(logits, lowered.inputs[Rows.OUTPUTS], device)
-            device.compile(list(self.every_launch()))
+            with timed("compile"):
+                device.compile(list(self.every_launch()))
             self._wait = device.mark()
             self._wait()
             device.release_spare_memory()

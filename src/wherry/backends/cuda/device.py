@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import pairwise
+from timeit import timeit
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,14 +17,19 @@ import triton
 
 from wherry import machine, settings
 from wherry.backends.cuda.cards import Card, CardError, is_interpreted
+from wherry.graph.ops import Op
 
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65536
+# Of a card's clock: more than the host takes to launch a kernel.
+_LAUNCH_CYCLES = 150_000
 
 
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
+    # Those whose main work it does.
+    ops: tuple[Op, ...] = ()
 
     def __call__(self) -> None:
         self.kernel[self.grid](**self._with_options())
@@ -53,6 +60,9 @@ class Device(Protocol):
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Gives a function that launches all of them."""
+
+    def time(self, launches: Sequence[Launch]) -> list[int]:
+        """Run them, and give each one's nanoseconds."""
 
     def release_spare_memory(self) -> None: ...
 
@@ -123,6 +133,17 @@ class Gpu:
                 graph.capture_end()
         return graph.replay
 
+    def time(self, launches: Sequence[Launch]) -> list[int]:
+        # The card is held up while they are launched, so that the host's slowness does not count.
+        torch.cuda._sleep(_LAUNCH_CYCLES * len(launches))  # type: ignore[no-untyped-call]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(launches) + 1)]  # type: ignore[no-untyped-call]
+        events[0].record()
+        for launch, event in zip(launches, events[1:], strict=True):
+            launch()
+            event.record()
+        events[-1].synchronize()
+        return [round(1e6 * start.elapsed_time(end)) for start, end in pairwise(events)]
+
     def release_spare_memory(self) -> None:
         torch.cuda.empty_cache()
 
@@ -157,6 +178,9 @@ class Interpreter:
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return partial(launch_all, launches)
+
+    def time(self, launches: Sequence[Launch]) -> list[int]:
+        return [round(1e9 * timeit(launch.__call__, number=1)) for launch in launches]
 
     def release_spare_memory(self) -> None:
         """The host's allocator keeps none."""

@@ -1,13 +1,14 @@
 """A step as one array of integers, which reaches the card in one copy."""
 
 from collections.abc import Hashable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from wherry.backends.batch import RUN_FIELDS, Batch
+from wherry.backends.batch import RUN_FIELDS, Batch, Stretch
 from wherry.backends.cuda.arena import Arena
 from wherry.backends.cuda.device import Device
 from wherry.graph.ops import Graph, Rows
@@ -26,8 +27,8 @@ class Shape(NamedTuple):
     tokens: int
     outputs: int
     picks: int
-    # Of streams, and of prompts.
-    spans: tuple[int, int]
+    # Short ones and long ones, for each kind of rows that has queries.
+    spans: tuple[tuple[int, int], ...]
 
     def count(self, rows: Rows) -> int:
         return {Rows.TOKENS: self.tokens, Rows.OUTPUTS: self.outputs, Rows.PICKS: self.picks}[rows]
@@ -41,14 +42,15 @@ class StepInputs:
         self._graph, self._span_tokens, groups = graph, span_tokens, len(graph.cache_groups)
         most_spans = limits.sequences, limits.sequences + limits.step_tokens // span_tokens[1]
         sizes: dict[Hashable, int] = dict.fromkeys(Rows, 1) | {"outputs": limits.step_outputs}
-        sizes |= dict.fromkeys(
-            ("ids", "positions", "segments", "is_given", "slots"), limits.step_tokens
-        )
+        sizes |= dict.fromkeys(("ids", "is_given", "slots"), limits.step_tokens)
         sizes["runs"] = sum(map(power_of_two, most_spans)) * RUN_FIELDS
-        for group in range(groups):
-            sizes["pages", group] = limits.step_tokens
-            for kind, count in enumerate(most_spans):
-                sizes["spans", group, kind] = power_of_two(count) * SPAN_FIELDS
+        sizes |= {("pages", group): limits.step_tokens for group in range(groups)}
+        for rows in graph.attending_rows:
+            sizes |= dict.fromkeys(
+                (("positions", rows), ("segments", rows)), graph.capacity(rows, limits)
+            )
+            for group, (kind, count) in product(range(groups), enumerate(most_spans)):
+                sizes["spans", rows, group, kind] = power_of_two(count) * SPAN_FIELDS
         # They come last, since only the part that is in use is copied.
         sizes["tables"] = groups * limits.sequences * ceil_div(limits.context, PAGE_TOKENS)
         self._places: dict[Hashable, slice] = {}
@@ -71,14 +73,22 @@ class StepInputs:
         for rows in Rows:
             self._put(rows, [batch.count(rows)])
         self.set_ids(batch.ids)
-        self._put("positions", batch.positions)
-        self._put("segments", batch.segments)
+        for rows in self._graph.attending_rows:
+            self._put(("positions", rows), batch.of_rows(batch.positions, rows))
+            self._put(("segments", rows), batch.of_rows(batch.segments, rows))
         self._put("is_given", batch.is_given)
         self._put("outputs", batch.outputs)
         chunks = batch.step.chunks
         indexes = np.array([n for c in chunks for n in range(c.start, c.start + len(c.tokens))])
         self._put("slots", indexes % PAGE_TOKENS)
-        spans = self._spans(batch)
+        spans: dict[tuple[Rows, int], list[Stretch]] = {
+            key: [] for key in product(self._graph.attending_rows, (0, 1))
+        }
+        for rows in self._graph.attending_rows:
+            for whole in batch.stretches(rows):
+                kind = whole.length > self._span_tokens[0]
+                # The latest spans have the most keys, so they start first.
+                spans[rows, kind] += reversed(whole.cut(self._span_tokens[kind]))
         for group, (pages, starts) in enumerate(batch.tables):
             table = arena.places(group, pages)
             if isinstance(self._graph.cache_groups[group].retention, RecurrentState):
@@ -87,16 +97,17 @@ class StepInputs:
             own_starts = np.repeat(starts, [len(chunk.tokens) for chunk in chunks])
             self._put(("pages", group), table[own_starts + indexes // PAGE_TOKENS])
             before = self._length - self._places["tables"].start
-            for kind, listed in enumerate(spans):
+            for (rows, length), listed in spans.items():
                 fields = [n for *span, chunk in listed for n in (*span, before + starts[chunk])]
-                self._put(("spans", group, kind), fields)
+                self._put(("spans", rows, group, length), fields)
             self._array[self._length : self._length + len(table)] = table
             self._length += len(table)
         tokens, outputs = (
             _rounded(count, _FEWEST_ROWS) for count in (len(batch.ids), len(batch.outputs))
         )
         picks = _rounded(len(batch.ids)) * self._graph.experts_used
-        return Shape(tokens, outputs, picks, (_rounded(len(spans[0])), _rounded(len(spans[1]))))
+        counts = [_rounded(len(listed)) for listed in spans.values()]
+        return Shape(tokens, outputs, picks, tuple(zip(counts[::2], counts[1::2], strict=True)))
 
     def set_ids(self, ids: list[int]) -> None:
         self._put("ids", ids)
@@ -104,18 +115,6 @@ class StepInputs:
     def send(self) -> None:
         self._on_card[: self._length].copy_(self._filling[: self._length], non_blocking=True)
         self._filling, self._sent = self._sent, self._filling
-
-    def _spans(self, batch: Batch) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-        """Each ends with the number of its chunk."""
-        spans: tuple[list[tuple[int, ...]], list[tuple[int, ...]]] = [], []
-        for n, (row, chunk) in enumerate(batch.chunks()):
-            count = len(chunk.tokens)
-            kind = count > self._span_tokens[0]
-            # The latest spans have the most keys, so they start first.
-            for at in reversed(range(0, count, self._span_tokens[kind])):
-                length = min(self._span_tokens[kind], count - at)
-                spans[kind].append((row + at, length, chunk.start + at, chunk.start + count, n))
-        return spans
 
     def _put(self, name: Hashable, values: ArrayLike) -> None:
         numbers = np.asarray(values, np.int32)

@@ -1,6 +1,7 @@
 """Turns fused ops into launches on fixed buffers."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 
@@ -54,7 +55,9 @@ class _Lowerer:
         for tensor in stage.imports:
             yield from self._copy(tensor)
         for op in fused:
-            yield from self._lower(op)
+            *earlier, last = self._lower(op)
+            yield from earlier
+            yield partial(_with_ops, last, _ops_of(op))
             yield from self._copy(op.out)
 
     def _copy(self, tensor: Tensor) -> Iterator[Launcher]:
@@ -111,7 +114,7 @@ class _Lowerer:
             out=shop.buffers.written(op.out),
             matrix=matrix.arrays,
             row_scales=matrix.row_scales,
-            ids=shop.inputs["ids" if op.by == "token" else f"{op.by}s"],
+            ids=shop.inputs["ids" if op.by == "token" else (f"{op.by}s", Rows.TOKENS)],
             is_given=shop.inputs["is_given"],
             given=(self._given, self._given.shape[1]),
             rows=matrix.rows,
@@ -136,3 +139,12 @@ class _Lowerer:
             IS_CENTRED=op.bias is not None,
             COLUMNS=power_of_two(size),
         )
+
+
+def _ops_of(op: Fused) -> tuple[ops.Op, ...]:
+    return op.parts if isinstance(op, Product) else (op.op if isinstance(op, Attending) else op,)
+
+
+def _with_ops(launcher: Launcher, own: tuple[ops.Op, ...], shape: Shape) -> Iterator[Launch]:
+    for n, launch in enumerate(launcher(shape)):
+        yield launch if n else launch._replace(ops=own)

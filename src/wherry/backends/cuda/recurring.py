@@ -54,6 +54,6 @@ def _each_chunk(
 
     def launcher(shape: Shape) -> Iterator[Launch]:
         # Every chunk has a span.
-        yield Launch(kernel, (sum(shape.spans), *grid), arguments)
+        yield Launch(kernel, (sum(shape.spans[0]), *grid), arguments)
 
     return launcher

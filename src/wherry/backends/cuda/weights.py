@@ -9,6 +9,7 @@ import torch
 from wherry.backends.cuda.device import Device
 from wherry.backends.cuda.packing import Packing, packing_for
 from wherry.backends.cuda.repack import repack
+from wherry.phases import timed
 from wherry.weights.tensor import Bytes, Weight
 
 # Weights that go up at once. Repacking takes about a dozen bytes for each.
@@ -69,11 +70,14 @@ class Uploader:
         stored, at_once = weight.raw(), max(1, _SLICE // weight.columns)
         for start in range(0, weight.rows, at_once):
             rows = slice(start, min(start + at_once, weight.rows))
-            repacked = repack(self._sent(stored[rows]), weight.format)
-            for array, part in zip(arrays, repacked.arrays, strict=True):
-                if part is not None:
-                    array[:, rows] = part
-            scales[rows] = repacked.row_scales
+            with timed("upload"):
+                sent = self._sent(stored[rows])
+            with timed("repack"):
+                repacked = repack(sent, weight.format)
+                for array, part in zip(arrays, repacked.arrays, strict=True):
+                    if part is not None:
+                        array[:, rows] = part
+                scales[rows] = repacked.row_scales
             weight.release(range(rows.start, rows.stop))
 
     def _sent(self, rows: Bytes) -> torch.Tensor:
@@ -84,7 +88,8 @@ class Uploader:
         if buffer is None or len(buffer) < rows.size:
             buffer = self._device.pinned(rows.size, torch.uint8)
         used = buffer[: rows.size].view(rows.shape)
-        used.numpy()[:] = rows
+        with timed("read"):
+            used.numpy()[:] = rows
         sent = used.to(self._device.place, non_blocking=True)
         self._ring.append((buffer, self._device.mark()))
         return sent

@@ -1,7 +1,6 @@
 """Runs a benchmark from start to end."""
 
 import json
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -17,7 +16,7 @@ from wherry.cli.client import LOCAL_HOSTS, Json, any_server
 from wherry.cli.run import find_model
 from wherry.cli.terminal import note, say
 from wherry.errors import RequestError
-from wherry.files import write_atomically
+from wherry.files import check_writable, write_atomically
 
 _MOST_PARALLEL = 1024
 
@@ -43,8 +42,7 @@ def bench(
     chart_path: Path | None,
 ) -> None:
     for path in filter(None, (json_path, chart_path)):
-        if path.is_dir() or not os.access(path.parent, os.W_OK):
-            raise RequestError(f"{path} cannot be written; name a file in a folder that exists")
+        check_writable(path)
     with ExitStack() as stack:
         places = [(url, name or model) for url, _, name in (u.partition("#") for u in urls)]
         if not places:

@@ -1,0 +1,1 @@
+"""Shows what the server does: traces, metrics, plans and the page."""

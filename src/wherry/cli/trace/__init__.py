@@ -1,0 +1,1 @@
+"""`wherry trace`: shows where one request's time went."""

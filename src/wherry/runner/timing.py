@@ -1,0 +1,44 @@
+"""Times a job from its arrival in the runner to its last event."""
+
+import time
+
+from wherry.engine.generation import Generation
+from wherry.engine.sequence import Sequence
+from wherry.messages import Event, Timed, is_last
+from wherry.phases import Phase, Stopwatch, filled
+from wherry.runner.writer import Sink
+
+
+class JobClock:
+    """A sink that passes events on, with the job's phases ahead of the last."""
+
+    def __init__(self, sink: Sink) -> None:
+        self.preparation = Stopwatch()
+        self.sequences: list[Sequence] = []
+        self._sink, self._arrived = sink, time.monotonic_ns()
+
+    def __call__(self, event: Event) -> None:
+        if is_last(event):
+            self._sink(Timed(self._phases(time.monotonic_ns())))
+        self._sink(event)
+
+    def _phases(self, now: int) -> list[Phase]:
+        # Of several texts to embed, the last to start is the one that the job has waited for.
+        sequence = max(self.sequences, key=lambda each: each.started_ns or 0, default=None)
+        started = (sequence and sequence.started_ns) or now
+        phases = filled(self.preparation.phases(), started - self._arrived, "queue")
+        if sequence and sequence.started_ns:
+            first, (reading, answering) = sequence.first_output_ns or now, sequence.spending
+            phases.append(
+                reading.phase("prefill", first - started, cached_tokens=sequence.cached_tokens)
+            )
+            facts = {"preemptions": sequence.preemptions}
+            if isinstance(sequence, Generation):
+                answering.tokens = sequence.generated
+                facts |= {
+                    "guesses": sequence.guesses,
+                    "accepted_guesses": sequence.accepted_guesses,
+                }
+            phases.append(answering.phase("decode", now - first, **facts))
+            phases[-1].name = "decode" if isinstance(sequence, Generation) else "pool"
+        return phases
