@@ -199,7 +199,7 @@ def test_a_plan_foretells_the_memory_of_a_load(own, smol_gguf):
         plan["devices"]["cpu"][kind] for kind in ("weights", "cache", "workspace", "runtime")
     )
     # Other versions of Python and its libraries differ by some tens of megabytes.
-    assert own.loaded()["smol"]["size"] == pytest.approx(planned, rel=0.15)
+    assert own.loaded()["smol"]["size"] == pytest.approx(planned, rel=0.1)
     shown = own.cli("plan", smol_gguf, "--vram", "500MB", "--parallel", "4").stdout.decode()
     assert re.search(r"cuda:0 +\d+ ", shown) and "at most" in shown and "for all 4" in shown
 

@@ -134,7 +134,7 @@ class Endpoint:
             return
         except Exception as error:
             failure = _failure(error)
-            _log.debug("%s: %s", exchange.trace.id, failure.message)
+            _log.info("%s failed: %s", exchange.trace.id, failure.message)
             result = json_response(self.dialect.error(failure), failure.status)
         response = result if isinstance(result, Response) else json_response(result)
         await response(request.scope, request.receive, send)

@@ -1,5 +1,7 @@
 """`wherry plan`: the memory and the speed to expect of a model."""
 
+import math
+
 from wherry.cli.answer import warn_of
 from wherry.cli.client import Json, any_server
 from wherry.cli.terminal import say, table
@@ -9,7 +11,9 @@ from wherry.units import format_size, parse_size
 
 _KINDS = ("weights", "cache", "workspace", "runtime")
 # The parts of the measured limits that the processor's kernels reach, on the machines measured.
-_REACHED = {"bytes": 0.85, "operations": 0.45}
+_REACHED = {"bytes": 0.85, "operations": 0.4}
+# What a step takes besides, for each of its ops: threads meeting, small rows, and Python.
+_OP_SECONDS = 7e-6
 
 
 def plan(model: str, context: int, parallel: int, vram: tuple[str, ...]) -> None:
@@ -48,8 +52,8 @@ def _memory(found: Json) -> str:
     held, wanted = found["full_contexts"], found["parallel"]
     return (
         f"{table(rows)}\n\n"
-        f"That is with {min(held, wanted)} of {wanted} requests at once filling {found['context']} "
-        f"tokens each; the cache holds {held}.\n"
+        f"That is with {min(held, wanted)} at once of the {held} contexts of {found['context']} "
+        "tokens that the cache can hold.\n"
         f"The longest context that fits is {found['longest_context']} tokens, of the "
         f"{found['trained_context']} that the model was trained for."
     )
@@ -78,4 +82,5 @@ def _seconds(effort: Json, limits: Json, device: str) -> float:
     shares = _REACHED if device == "cpu" else dict.fromkeys(_REACHED, 1.0)
     times = (effort[kind] / (share * limits[f"{kind}_per_s"]) for kind, share in shares.items())
     # Reading and arithmetic overlap, but not wholly.
-    return float(sum(seconds**3 for seconds in times) ** (1 / 3))
+    busy = math.cbrt(sum(seconds**3 for seconds in times))
+    return busy + _OP_SECONDS * int(effort.get("ops", 0)) * (device == "cpu")

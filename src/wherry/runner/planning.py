@@ -1,5 +1,6 @@
 """What a load would take, from the model's header alone."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -8,6 +9,7 @@ from wherry import machine, settings
 from wherry.backends.cuda.cards import Card, usable_cards
 from wherry.backends.placement import HOST, Room, Wishes, device_name, devices_of_ops, place
 from wherry.graph.effort import EffortModel
+from wherry.graph.memory import workspace_bytes
 from wherry.messages import Json
 from wherry.models import build_graph
 from wherry.options import context_for
@@ -42,6 +44,8 @@ def make_plan(profile: Profile, question: Question) -> Json:
     in_use = min(1.0, question.parallel * each / max(1, placement.limits.cache_bytes))
     graph = build_graph(open_gguf(profile.weights, profile.label))
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
+    outputs = placement.limits.step_outputs if graph.reads_whole_texts else question.parallel
+    touched = workspace_bytes(graph, replace(placement.limits, step_outputs=outputs))
     devices = {}
     for device, use in placement.uses.items():
         effort = EffortModel(
@@ -53,15 +57,15 @@ def make_plan(profile: Profile, question: Question) -> Json:
         devices[device_name(device)] = {
             "layers": placement.devices.count(device),
             "weights": use.weights,
-            "workspace": use.workspace,
-            # The host's pages take memory only once they are used.
+            # The host's rows of output and its pages take memory only once they are used.
+            "workspace": min(use.workspace, touched) if device == HOST else use.workspace,
             "cache": round(use.cache * (in_use if device == HOST else 1)),
             "runtime": placement.runtime_bytes if device == HOST else 0,
             "prompt_token": {
                 "bytes": sum(part.bytes for part in prompt) // (step * len(prompt)),
                 "operations": sum(part.operations for part in prompt) // (step * len(prompt)),
             },
-            "decode_step": reply._asdict(),
+            "decode_step": reply._asdict() | {"ops": homes.count(device)},
         }
     return {
         "model": profile.label,

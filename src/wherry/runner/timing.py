@@ -26,7 +26,11 @@ class JobClock:
         # Of several texts to embed, the last to start is the one that the job has waited for.
         sequence = max(self.sequences, key=lambda each: each.started_ns or 0, default=None)
         started = (sequence and sequence.started_ns) or now
-        phases = filled(self.preparation.phases(), started - self._arrived, "queue")
+        phases = filled(
+            sorted(self.preparation.phases(), key=lambda phase: phase.name),
+            started - self._arrived,
+            "queue",
+        )
         if sequence and sequence.started_ns:
             first, (reading, answering) = sequence.first_output_ns or now, sequence.spending
             phases.append(
