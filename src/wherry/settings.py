@@ -35,8 +35,13 @@ class Address(NamedTuple):
         return f"{self.scheme}://{f'[{host}]' if ':' in host else host}:{self.port}{self.path}"
 
 
-def _read(name: str, parse: Callable[[str], T], default: T) -> T:
-    for variable in (f"WHERRY_{name}", f"OLLAMA_{name}"):
+def _read(
+    name: str,
+    parse: Callable[[str], T],
+    default: T,
+    prefixes: tuple[str, ...] = ("WHERRY", "OLLAMA"),
+) -> T:
+    for variable in (f"{prefix}_{name}" for prefix in prefixes):
         if text := os.environ.get(variable, "").strip().strip("\"'").strip():
             try:
                 return parse(text)
@@ -89,6 +94,31 @@ def cache_folder() -> Path:
 
 def origins() -> list[str]:
     return _read("ORIGINS", lambda text: [origin.strip() for origin in text.split(",")], [])
+
+
+def api_key() -> str | None:
+    # OLLAMA_API_KEY is the key to Ollama's cloud, and must not be sent anywhere else.
+    return _read("API_KEY", _key, None, prefixes=("WHERRY",))
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("a key travels in a header, so use printable ASCII without spaces")
+    return text
+
+
+def tls_files() -> tuple[Path, Path] | None:
+    """The certificate, and its key."""
+    certificate, key = (_read(name, _path, None) for name in ("TLS_CERT", "TLS_KEY"))
+    if certificate and key:
+        return certificate, key
+    if certificate or key:
+        raise WherryError("only one of WHERRY_TLS_CERT and WHERRY_TLS_KEY is set; set both")
+    return None
+
+
+def stall_timeout() -> float:
+    return _read("STALL_TIMEOUT", parse_keep_alive, 600.0) or float("inf")
 
 
 def keep_alive() -> float:
@@ -179,7 +209,7 @@ def is_address_chosen() -> bool:
 def check() -> None:
     """A setting that is wrong stops the server as it starts, not some request much later."""
     for setting in (
-        *(keep_alive, load_timeout, context_length, max_parallel, max_loaded_models),
+        *(keep_alive, load_timeout, stall_timeout, context_length, max_parallel, max_loaded_models),
         *(max_queue, memory_limit, threads, cache_format, backend, gpu_overhead, disk_cache_bytes),
     ):
         setting()

@@ -9,6 +9,7 @@ import pytest
 
 from wherry.api import exchange
 from wherry.api.anthropic import DIALECT
+from wherry.api.closing import Closing
 
 from support.server import AGENT_TEMPLATE, events, user
 
@@ -224,6 +225,6 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
     async def send(message):
         sent.append(message.get("body", b""))
 
-    endpoint = exchange.Endpoint(handler, DIALECT, None, None)
-    asyncio.run(asyncio.wait_for(endpoint({"type": "http"}, None, send), 60))
+    endpoint = exchange.Endpoint(handler, DIALECT, None, None, None, Closing())
+    asyncio.run(asyncio.wait_for(endpoint({"type": "http", "trace": None}, None, send), 60))
     assert b"message_stop" in b"".join(sent)

@@ -35,6 +35,16 @@ def test_a_chat_by_keyboard_shows_up_as_a_model_and_a_waterfall(tmp_path):
             assert brightness("dark") < 50 < 200 < brightness("light")
 
 
+def test_the_page_of_a_server_with_a_key_takes_it_as_a_password(tmp_path):
+    with Server(tmp_path, WHERRY_API_KEY="sesame") as server:
+        server.scripted("ahoy")
+        with page_at(server.url, http_credentials={"username": "", "password": "sesame"}) as page:
+            expect(page.locator("#model option")).to_have_count(1)
+            page.get_by_label("Message").fill("Hello")
+            page.get_by_role("button", name="Send").click()
+            expect(page.locator("#conversation .assistant")).to_have_text("ahoy")
+
+
 def test_a_running_request_has_its_pages_on_the_board_until_it_is_stopped(tmp_path):
     with Server(tmp_path) as server:
         server.scripted("a ", loops=True, parameters={"num_predict": 10**9})

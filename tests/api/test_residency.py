@@ -1,6 +1,7 @@
 import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from select import select
@@ -148,6 +149,34 @@ def test_a_runner_that_dies_costs_only_its_open_requests(own_server):
         psutil.Process(*pids(own_server)).kill()
         assert "ended unexpectedly" in json.loads(list(lines)[-1])["error"]
     assert own_server.generate(model, options={"num_predict": 2})["response"] == "aa"
+
+
+def test_a_stuck_runner_is_replaced_and_a_busy_or_idle_one_is_not(tmp_path):
+    with Server(tmp_path, WHERRY_STALL_TIMEOUT="2s") as server:
+        model = server.scripted("a", loops=True)
+        server.generate(model, options={"num_predict": 1})
+        (first,) = pids(server)
+        with abandoned(server, model, stream=False):
+            time.sleep(3)
+        time.sleep(3)
+        assert pids(server) == {first}
+        psutil.Process(first).suspend()
+        assert "no progress" in server.refusal("/api/generate", 500, model=model, prompt="x")
+        assert server.generate(model, options={"num_predict": 2})["response"] == "aa"
+        assert first not in pids(server)
+
+
+def test_requests_that_outlast_a_stopping_server_are_told_so(own_server):
+    body = {"model": own_server.scripted("a", loops=True), "prompt": "x", "options": ENDLESS}
+    with ThreadPoolExecutor() as pool:
+        streamed = pool.submit(own_server.lines, "/api/generate", **body)
+        whole = pool.submit(own_server.refusal, "/api/generate", 503, stream=False, **body)
+        wait_until(lambda: any(m["running"] == 2 for m in own_server.loaded().values()))
+        own_server.process.terminate()
+        assert "stopping" in streamed.result()[-1]["error"]
+        assert "stopping" in whole.result()
+    own_server.process.wait()
+    assert "Traceback" not in own_server.log
 
 
 @pytest.mark.parametrize("signal", ["kill", "terminate"])

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -64,9 +65,16 @@ class Server:
     def __init__(self, folder, command=WHERRY, **env):
         self.folder, self._names = folder, itertools.count()
         folder.mkdir(exist_ok=True)
-        self.url = f"http://127.0.0.1:{free_port()}"
+        certificate, key = env.get("WHERRY_TLS_CERT"), env.get("WHERRY_API_KEY")
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{free_port()}"
         self.env = {"OLLAMA_HOST": self.url, "OLLAMA_MODELS": str(folder / "models"), **env}
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url,
+            timeout=120,
+            trust_env=False,
+            headers={"x-api-key": key} if key else {},
+            verify=ssl.create_default_context(cafile=certificate) if certificate else True,
+        )
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "serve"], env=os.environ | self.env, stdout=log, stderr=log

@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from wherry.api import anthropic, rerank
+from wherry.api.closing import Closing
 from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
 from wherry.api.ollama import catalog, encoding, manage, text
 from wherry.api.ollama.wire import DIALECT as OLLAMA
@@ -69,7 +70,7 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
 ]
 
 
-def make_app(store: Store, watcher: Watcher) -> Starlette:
+def make_app(store: Store, watcher: Watcher, closing: Closing) -> Starlette:
     residency = Residency(watcher.metrics.count_load)
 
     @asynccontextmanager
@@ -84,7 +85,11 @@ def make_app(store: Store, watcher: Watcher) -> Starlette:
         await asyncio.to_thread(watcher.close)
 
     routes = [
-        Route(path, Endpoint(handler, dialect, store, residency, watcher), methods=methods.split())
+        Route(
+            path,
+            Endpoint(handler, dialect, store, residency, watcher, closing),
+            methods=methods.split(),
+        )
         for methods, path, handler, dialect in _ROUTES
     ]
     return Starlette(
@@ -98,7 +103,14 @@ async def _no_route(request: Request, error: Exception) -> Response:
     message = (
         f"{path} takes {allowed}, not {request.method}" if allowed else f"route {path} not found"
     )
-    dialect = OPENAI if path.startswith("/v1/") else OLLAMA
-    response = json_response(dialect.error(Failed(message, error.status_code)), error.status_code)
+    response = refusal(path, Failed(message, error.status_code))
     response.headers.update(error.headers or {})
     return response
+
+
+def refusal(path: str, failure: Failed) -> Response:
+    """For a request that reaches no handler, in the dialect that its path suggests."""
+    dialect = OPENAI if path.startswith("/v1/") else OLLAMA
+    if path.startswith("/v1/messages"):
+        dialect = anthropic.DIALECT
+    return json_response(dialect.error(failure), failure.status)

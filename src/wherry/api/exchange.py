@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from wherry.api.closing import Closing
 from wherry.api.watching.trace import EXTRAS, Trace
 from wherry.api.watching.watcher import Watcher
 from wherry.conversation import read, within_depth
@@ -109,6 +110,7 @@ class Endpoint:
     store: Store
     residency: Residency
     watcher: Watcher
+    closing: Closing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(Request(scope, receive), self.store, self.residency, self.watcher)
@@ -125,10 +127,12 @@ class Endpoint:
     async def _answer(self, exchange: Exchange, send: Send) -> None:
         request = exchange.request
         try:
-            result = await self.handler(exchange)
-            if isinstance(result, AsyncIterator):
+            async with self.closing.until_closed():
+                result = await self.handler(exchange)
                 # Until the first line is there, a failure can still have its own status.
-                await self._stream(await anext(result), result, send, exchange.trace)
+                first = await anext(result) if isinstance(result, AsyncIterator) else {}
+            if isinstance(result, AsyncIterator):
+                await self._stream(first, result, send, exchange.trace)
                 return
         except ClientDisconnect:
             return
@@ -157,8 +161,9 @@ class Endpoint:
         beating = dialect.heartbeat and asyncio.create_task(keep_awake(dialect.heartbeat))
         try:
             await write(dialect.line(first))
-            async for item in rest:
-                await write(dialect.line(item))
+            async with self.closing.until_closed():
+                async for item in rest:
+                    await write(dialect.line(item))
             last = dialect.ending
         except Exception as error:
             failure = _failure(error)

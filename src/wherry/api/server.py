@@ -5,17 +5,22 @@ import errno
 import ipaddress
 import logging
 import socket
+import ssl
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from wherry import settings
 from wherry.api.app import make_app
+from wherry.api.closing import Closing
 from wherry.api.guard import Guard
+from wherry.api.key import KeyCheck
 from wherry.api.watching.watcher import Watcher
 from wherry.errors import WherryError
 from wherry.logs import log_to_stderr
@@ -31,12 +36,14 @@ _GRACE_SECONDS = 5
 class _Server(uvicorn.Server):
     """It sleeps until it is stopped, where uvicorn's own wakes ten times a second to look."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, closing: Closing) -> None:
         super().__init__(config)
+        self._closing = closing
         self._stopped: Future[None] = Future()
 
     async def main_loop(self) -> None:
         await asyncio.wrap_future(self._stopped)
+        self._closing.begin(_GRACE_SECONDS)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
@@ -50,11 +57,18 @@ class _Server(uvicorn.Server):
 def serve() -> None:
     log_to_stderr(logging.INFO)
     address, store = settings.address(), Store.from_settings()
+    if tls := settings.tls_files():
+        _check_tls(*tls)
+        address = address._replace(scheme="https")
     listener = _listen(address)
-    server = _server(listener, store)
+    server = _server(listener, store, tls)
     _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
-    if not _is_loopback(listener):
-        _log.warning("other machines can reach this server, and it has no authentication")
+    if not _is_loopback(listener) and not settings.api_key():
+        _log.warning("other machines can reach this server and use it freely; set WHERRY_API_KEY")
+    if address.scheme == "https" and not tls:
+        _log.warning(
+            "the server speaks plain HTTP; for TLS, set WHERRY_TLS_CERT and WHERRY_TLS_KEY"
+        )
     for warning in settings.warnings():
         _log.warning("%s", warning)
     server.run([listener])
@@ -95,11 +109,28 @@ def _is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def _server(listener: socket.socket, store: Store) -> _Server:
+def _check_tls(certificate: Path, key: Path) -> None:
+    try:
+        # With no password given, OpenSSL would ask for one at the terminal.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise WherryError(
+            f"cannot serve TLS with {certificate} and {key} ({error.strerror or error}); "
+            "WHERRY_TLS_CERT and WHERRY_TLS_KEY must name a PEM certificate and its unencrypted key"
+        ) from None
+
+
+def _server(listener: socket.socket, store: Store, tls: tuple[Path, Path] | None = None) -> _Server:
     settings.check()
-    watcher = Watcher()
+    watcher, closing = Watcher(), Closing()
+    app: ASGIApp = make_app(store, watcher, closing)
+    if key := settings.api_key():
+        # Inside the guard, since a browser's preflight carries no key.
+        app = KeyCheck(app, key)
     config = uvicorn.Config(
-        watcher.around(Guard(make_app(store, watcher), settings.origins(), _is_loopback(listener))),
+        watcher.around(Guard(app, settings.origins(), _is_loopback(listener))),
+        ssl_certfile=tls[0] if tls else None,
+        ssl_keyfile=tls[1] if tls else None,
         log_config=None,
         access_log=False,
         server_header=False,
@@ -107,6 +138,7 @@ def _server(listener: socket.socket, store: Store) -> _Server:
         ws="none",
         # Clients keep idle connections for a while, and fail if one is closed as they reuse it.
         timeout_keep_alive=120,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
+        # Only a client that has stopped reading is still there by then.
+        timeout_graceful_shutdown=_GRACE_SECONDS + 2,
     )
-    return _Server(config)
+    return _Server(config, closing)

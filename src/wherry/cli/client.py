@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -23,6 +24,8 @@ class NoServerError(WherryError):
 class Client:
     def __init__(self, address: Address) -> None:
         self.address, self.headers = address, {"Content-Type": "application/json"}
+        if key := settings.api_key():
+            self.headers["Authorization"] = f"Bearer {key}"
         self.last_request_id = ""
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
@@ -55,6 +58,11 @@ class Client:
         ) as connection:
             try:
                 connection.connect()
+            except ssl.SSLError as error:
+                raise WherryError(
+                    f"TLS to {address.url} failed ({error.strerror}); check the scheme in "
+                    "WHERRY_HOST, or name the server's certificate in SSL_CERT_FILE"
+                ) from None
             except OSError as error:
                 raise NoServerError(
                     f"no server answers at {address.url} ({error.strerror or error}); "

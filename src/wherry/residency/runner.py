@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import logging
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -30,6 +32,9 @@ from wherry.runner.protocol import (
 # NumPy's own threads would only compete with ours, and take time to start.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _REPORT_SECONDS = 2
+# Checks are counted, not timed, so that a machine that was asleep does not look stalled.
+_CHECKS_TO_STALL = 4
+_log = logging.getLogger(__name__)
 
 
 class Runner:
@@ -40,6 +45,9 @@ class Runner:
         self.pid = process.pid
         self._reports: dict[int, asyncio.Future[Status]] = {}
         self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
+        self._events = 0
+        self._stall: str | None = None
+        self._watching = asyncio.create_task(self._watch(settings.stall_timeout()))
         # Done once the process has ended.
         self.ended = asyncio.create_task(self._read())
 
@@ -115,6 +123,27 @@ class Runner:
         if not self._process.stdin.is_closing():
             self._process.stdin.write(frame(order))
 
+    async def _watch(self, timeout: float) -> None:
+        """Ends a process that has work and does none of it, so that the next request loads anew."""
+        if timeout == math.inf:
+            return
+        last: tuple[int, ...] = ()
+        idle_checks = 0
+        while idle_checks < _CHECKS_TO_STALL:
+            await asyncio.sleep(timeout / _CHECKS_TO_STALL)
+            # A long prompt sends no events, so the engine's own counts are asked for.
+            status = await self.status() if self._sinks else None
+            counts = (status.prompt_tokens, status.output_tokens) if status else last[1:]
+            progress = (self._events, *counts)
+            idle_checks = idle_checks + 1 if self._sinks and progress == last else 0
+            last = progress
+        self._stall = (
+            f"the model's process made no progress for {timeout:g} s and was ended; try again, "
+            "or raise WHERRY_STALL_TIMEOUT if the model is just that slow"
+        )
+        _log.error("%s", self._stall)
+        self._kill()
+
     async def _read(self) -> None:
         source = self._process.stdout
         assert source
@@ -126,6 +155,7 @@ class Runner:
         except asyncio.IncompleteReadError:
             await self._process.wait()
         finally:
+            self._watching.cancel()
             self._kill()
             self._loaded.put_nowait(self._death())
             for id in list(self._sinks):
@@ -138,12 +168,12 @@ class Runner:
         elif isinstance(answer, Loaded) or (isinstance(answer, Failed) and id == LOAD_ID):
             self._loaded.put_nowait(answer)
         elif sink := self._sinks.pop(id, None) if is_last(answer) else self._sinks.get(id):
+            self._events += 1
             sink(answer)
 
     def _death(self) -> Failed:
-        return Failed.of(
-            WherryError(
-                f"the model's process ended unexpectedly (exit status {self._process.returncode}), "
-                "perhaps for lack of memory; see the server's log, and try again"
-            )
+        unexpected = (
+            f"the model's process ended unexpectedly (exit status {self._process.returncode}), "
+            "perhaps for lack of memory; see the server's log, and try again"
         )
+        return Failed.of(WherryError(self._stall or unexpected))

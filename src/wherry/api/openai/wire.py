@@ -13,6 +13,8 @@ from wherry.messages import Failed, Json, Think
 def error_type(failure: Failed) -> str:
     if failure.status == 404:
         return "not_found_error"
+    if failure.status == 401:
+        return "authentication_error"
     return "invalid_request_error" if failure.status < 500 else "api_error"
 
 

@@ -1,0 +1,48 @@
+"""Refuses requests that lack the server's API key."""
+
+import base64
+import hmac
+from collections.abc import Iterator
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from wherry.api.app import refusal
+from wherry.messages import Failed
+
+_OPEN_PATHS = ("/healthz", "/readyz")
+_REFUSED = Failed(
+    "the API key is missing or wrong; send the server's WHERRY_API_KEY as a Bearer token or in "
+    "x-api-key, or set it for the wherry command",
+    401,
+)
+
+
+class KeyCheck:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app, self._key = app, key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and not self._admits(scope):
+            app = refusal(scope["path"], _REFUSED)
+            # For Basic, a browser asks its user, and then sends it with the page's own requests.
+            scheme = "Basic" if scope["path"] == "/ui" else "Bearer"
+            app.headers["WWW-Authenticate"] = f'{scheme} realm="wherry"'
+        await app(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        return scope["path"] in _OPEN_PATHS or any(
+            hmac.compare_digest(key, self._key) for key in _offered(Headers(scope=scope))
+        )
+
+
+def _offered(headers: Headers) -> Iterator[bytes]:
+    yield headers.get("x-api-key", "").encode("latin-1")
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        yield credentials.strip().encode("latin-1")
+    elif scheme.lower() == "basic":
+        with suppress(ValueError):
+            yield base64.b64decode(credentials).partition(b":")[2]
