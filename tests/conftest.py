@@ -75,6 +75,12 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.fixture
+def own_server(tmp_path):
+    with Server(tmp_path / "server") as running:
+        yield running
+
+
 @pytest.fixture(scope="session")
 def smol(server, smol_gguf):
     return server.create(smol_gguf, parameters={"temperature": 0, "num_predict": 12})

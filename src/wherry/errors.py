@@ -26,6 +26,12 @@ class NotFoundError(WherryError):
     status = 404
 
 
+class UnreadError(WherryError):
+    """The client has stopped reading its reply."""
+
+    status = 408
+
+
 class TooLargeError(WherryError):
     status = 413
 

@@ -226,5 +226,5 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
         sent.append(message.get("body", b""))
 
     endpoint = exchange.Endpoint(handler, DIALECT, None, None, None, Closing())
-    asyncio.run(asyncio.wait_for(endpoint({"type": "http", "trace": None}, None, send), 60))
+    asyncio.run(asyncio.wait_for(endpoint({"type": "http"}, None, send), 60))
     assert b"message_stop" in b"".join(sent)

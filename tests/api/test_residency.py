@@ -1,42 +1,14 @@
-import json
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from select import select
-from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
+from support.requests import abandoned, pids
 from support.server import Server, wait_until
-
-ENDLESS = {"num_predict": 10**9}
-
-
-@contextmanager
-def abandoned(server, model, stream=True, prompt="x"):
-    """An endless request, whose client leaves at the end of the block."""
-    body = json.dumps({"model": model, "prompt": prompt, "stream": stream, "options": ENDLESS})
-    url = urlsplit(server.url)
-    with socket.create_connection((url.hostname, url.port)) as connection:
-        head = (
-            f"POST /api/generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        connection.sendall((head + body).encode())
-        yield connection
-
-
-def pids(server):
-    """Of the processes that hold a model, and not of the one that waits for the next."""
-    return {p.pid for p in server.runners if any("/blobs/" in m.path for m in p.memory_maps())}
-
-
-@pytest.fixture
-def own_server(tmp_path):
-    with Server(tmp_path / "server") as running:
-        yield running
 
 
 def test_models_that_share_weights_share_a_runner_that_num_ctx_never_reloads(own_server):
@@ -137,59 +109,3 @@ def test_the_model_that_would_expire_first_is_evicted(tmp_path):
         for model, keep_alive in ((kept, "-1"), (evicted, "1h"), (new, None)):
             server.generate(model, keep_alive=keep_alive)
         assert set(server.loaded()) == {kept, new}
-
-
-def test_a_runner_that_dies_costs_only_its_open_requests(own_server):
-    model = own_server.scripted("a", loops=True)
-    with own_server.http.stream(
-        "POST", "/api/generate", json={"model": model, "prompt": "x", "options": ENDLESS}
-    ) as response:
-        lines = response.iter_lines()
-        next(lines)
-        psutil.Process(*pids(own_server)).kill()
-        assert "ended unexpectedly" in json.loads(list(lines)[-1])["error"]
-    assert own_server.generate(model, options={"num_predict": 2})["response"] == "aa"
-
-
-def test_a_stuck_runner_is_replaced_and_a_busy_or_idle_one_is_not(tmp_path):
-    with Server(tmp_path, WHERRY_STALL_TIMEOUT="2s") as server:
-        model = server.scripted("a", loops=True)
-        server.generate(model, options={"num_predict": 1})
-        (first,) = pids(server)
-        with abandoned(server, model, stream=False):
-            time.sleep(3)
-        time.sleep(3)
-        assert pids(server) == {first}
-        psutil.Process(first).suspend()
-        assert "no progress" in server.refusal("/api/generate", 500, model=model, prompt="x")
-        assert server.generate(model, options={"num_predict": 2})["response"] == "aa"
-        assert first not in pids(server)
-
-
-def test_requests_that_outlast_a_stopping_server_are_told_so(own_server):
-    body = {"model": own_server.scripted("a", loops=True), "prompt": "x", "options": ENDLESS}
-    with ThreadPoolExecutor() as pool:
-        streamed = pool.submit(own_server.lines, "/api/generate", **body)
-        whole = pool.submit(own_server.refusal, "/api/generate", 503, stream=False, **body)
-        wait_until(lambda: any(m["running"] == 2 for m in own_server.loaded().values()))
-        own_server.process.terminate()
-        assert "stopping" in streamed.result()[-1]["error"]
-        assert "stopping" in whole.result()
-    own_server.process.wait()
-    assert "Traceback" not in own_server.log
-
-
-@pytest.mark.parametrize("signal", ["kill", "terminate"])
-def test_no_runner_outlives_the_server(own_server, signal):
-    own_server.generate(own_server.scripted("a"))
-    runners = own_server.runners
-    getattr(own_server.process, signal)()
-    own_server.process.wait()
-
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    assert runners and wait_until(lambda: all(map(is_gone, runners)))

@@ -17,7 +17,7 @@ from wherry.api.closing import Closing
 from wherry.api.watching.trace import EXTRAS, Trace
 from wherry.api.watching.watcher import Watcher
 from wherry.conversation import read, within_depth
-from wherry.errors import BusyError, RequestError, TooLargeError, WherryError
+from wherry.errors import BusyError, RequestError, TooLargeError, UnreadError, WherryError
 from wherry.messages import Failed, Json
 from wherry.residency.residency import Residency
 from wherry.store.store import Store
@@ -28,6 +28,8 @@ T = TypeVar("T", bound=msgspec.Struct)
 _log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 128_000_000
 HEARTBEAT_SECONDS = 5.0
+# Counted from when the connection's buffers are full.
+UNREAD_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class Endpoint:
                 # Until the first line is there, a failure can still have its own status.
                 first = await anext(result) if isinstance(result, AsyncIterator) else {}
             if isinstance(result, AsyncIterator):
-                await self._stream(first, result, send, exchange.trace)
+                await self._stream(first, result, send, exchange)
                 return
         except ClientDisconnect:
             return
@@ -144,12 +146,24 @@ class Endpoint:
         await response(request.scope, request.receive, send)
 
     async def _stream(
-        self, first: Json, rest: AsyncIterator[Json], send: Send, trace: Trace
+        self, first: Json, rest: AsyncIterator[Json], send: Send, exchange: Exchange
     ) -> None:
         dialect = self.dialect
 
         async def write(data: bytes, is_last: bool = False) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+        async def write_in_time(item: Json) -> None:
+            try:
+                async with asyncio.timeout(UNREAD_SECONDS):
+                    await write(dialect.line(item))
+            except TimeoutError:
+                # The model is let go now, and the error waits for as long as the client stays.
+                await exchange.resources.aclose()
+                raise UnreadError(
+                    f"the reply was ended, since none of it was read for {UNREAD_SECONDS:g} s; "
+                    "read a stream as it comes, or turn streaming off"
+                ) from None
 
         async def keep_awake(heartbeat: Json) -> None:
             while True:
@@ -163,11 +177,11 @@ class Endpoint:
             await write(dialect.line(first))
             async with self.closing.until_closed():
                 async for item in rest:
-                    await write(dialect.line(item))
+                    await write_in_time(item)
             last = dialect.ending
         except Exception as error:
             failure = _failure(error)
-            trace.status, last = failure.status, dialect.line(dialect.error(failure))
+            exchange.trace.status, last = failure.status, dialect.line(dialect.error(failure))
         finally:
             if beating:
                 beating.cancel()

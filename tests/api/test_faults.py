@@ -1,0 +1,137 @@
+import http.client
+import json
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import psutil
+import pytest
+
+from support.ggufs import scripted_llama
+from support.requests import ENDLESS, abandoned, pids
+from support.server import Server, digest, wait_until
+
+
+def running(server):
+    return sum(model["running"] for model in server.loaded().values())
+
+
+def test_a_runner_that_dies_costs_only_its_open_requests(own_server):
+    model = own_server.scripted("a", loops=True)
+    with own_server.http.stream(
+        "POST", "/api/generate", json={"model": model, "prompt": "x", "options": ENDLESS}
+    ) as response:
+        lines = response.iter_lines()
+        next(lines)
+        psutil.Process(*pids(own_server)).kill()
+        assert "ended unexpectedly" in json.loads(list(lines)[-1])["error"]
+    assert own_server.generate(model, options={"num_predict": 2})["response"] == "aa"
+
+
+def test_a_stuck_runner_is_replaced_and_a_busy_or_idle_one_is_not(tmp_path):
+    with Server(tmp_path, WHERRY_STALL_TIMEOUT="2s") as server:
+        model = server.scripted("a", loops=True)
+        server.generate(model, options={"num_predict": 1})
+        (first,) = pids(server)
+        with abandoned(server, model, stream=False):
+            time.sleep(3)
+        time.sleep(3)
+        assert pids(server) == {first}
+        psutil.Process(first).suspend()
+        assert "no progress" in server.refusal("/api/generate", 500, model=model, prompt="x")
+        assert server.generate(model, options={"num_predict": 2})["response"] == "aa"
+        assert first not in pids(server)
+
+
+def test_requests_that_outlast_a_stopping_server_are_told_so(own_server):
+    body = {"model": own_server.scripted("a", loops=True), "prompt": "x", "options": ENDLESS}
+    with ThreadPoolExecutor() as pool:
+        streamed = pool.submit(own_server.lines, "/api/generate", **body)
+        whole = pool.submit(own_server.refusal, "/api/generate", 503, stream=False, **body)
+        wait_until(lambda: running(own_server) == 2)
+        own_server.process.terminate()
+        assert "stopping" in streamed.result()[-1]["error"]
+        assert "stopping" in whole.result()
+    own_server.process.wait()
+    assert "Traceback" not in own_server.log
+
+
+@pytest.mark.parametrize("signal", ["kill", "terminate"])
+def test_no_runner_outlives_the_server(own_server, signal):
+    own_server.generate(own_server.scripted("a"))
+    runners = own_server.runners
+    getattr(own_server.process, signal)()
+    own_server.process.wait()
+
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert runners and wait_until(lambda: all(map(is_gone, runners)))
+
+
+def test_a_client_that_stops_reading_frees_the_model_and_is_told_why(tmp_path):
+    program = "from wherry.api import exchange, server; exchange.UNREAD_SECONDS = 1; server.serve()"
+    with Server(tmp_path, [sys.executable, "-c", program]) as server:
+        model = server.scripted("a" * 5000, loops=True)
+        with abandoned(server, model) as connection:
+            wait_until(lambda: running(server) == 1)
+            wait_until(lambda: running(server) == 0)
+            assert server.generate(model, options={"num_predict": 1})["eval_count"] == 1
+            response = http.client.HTTPResponse(connection)
+            response.begin()
+            *parts, last = map(json.loads, response.read().splitlines())
+        assert "none of it was read" in last["error"]
+        assert set("".join(part["response"] for part in parts)) == {"a"}
+
+
+@pytest.mark.parametrize("fate", ["deleted", "replaced"])
+def test_a_model_that_goes_while_it_answers_finishes_its_reply(own_server, fate):
+    model = own_server.scripted("a", loops=True)
+    body = {"model": model, "prompt": "x", "options": {"num_predict": 3000}}
+    with own_server.http.stream("POST", "/api/generate", json=body) as response:
+        lines = response.iter_lines()
+        first = next(lines)
+        runner = psutil.Process(*pids(own_server))
+        runner.suspend()
+        if fate == "deleted":
+            own_server.http.request("DELETE", "/api/delete", json={"model": model})
+        else:
+            own_server.scripted("b", name=model)
+        runner.resume()
+        assert "".join(json.loads(line)["response"] for line in (first, *lines)) == "a" * 3000
+    if fate == "deleted":
+        assert "not found" in own_server.refusal("/api/generate", 404, model=model, prompt="x")
+    else:
+        assert own_server.generate(model)["response"] == "b"
+
+
+def test_a_server_killed_during_an_upload_leaves_a_whole_store(tmp_path):
+    data = scripted_llama(tmp_path / "m.gguf", ["b"]).read_bytes() + bytes(4 << 20)
+    path = f"/api/blobs/{digest(data)}"
+    with Server(tmp_path / "server") as server:
+        kept = server.scripted("a")
+        store = server.folder / "models"
+
+        def stored_bytes():
+            return sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
+
+        before = stored_bytes()
+
+        def half():
+            yield data[: 3 << 20]
+            wait_until(lambda: stored_bytes() > before)
+            server.process.kill()
+            server.process.wait()
+
+        with suppress(httpx.TransportError):
+            server.http.post(path, content=half())
+    with Server(tmp_path / "server") as server:
+        assert server.http.head(path).status_code == 404
+        assert set(server.stored()) == {kept}
+        assert server.generate(kept)["response"] == "a"
+        assert server.http.post(path, content=data).is_success
