@@ -209,12 +209,12 @@ def test_a_model_that_cannot_run_gets_one_sentence_and_the_server_lives(server, 
         assert f"{path.name} {clue}" in server.refusal(
             "/api/create", model="no", files=files, stream=False
         )
-    unknown = {"blk.0.attn_q": (np.zeros((128, 18), np.uint8), Kind.Q1_0)}
+    unknown = {"token_embd": (np.zeros((128, 18), np.uint8), Kind.Q1_0)}
     sizes = {"block_count": 1, "embedding_length": 128, "attention.head_count": 1}
     for path, clue in (
         (random_llama(tmp_path / "a.gguf", architecture="mamba"), "family 'mamba'"),
         (write_llama(tmp_path / "b.gguf", unknown, sizes), "as Q1_0"),
-        (write_llama(tmp_path / "c.gguf", {}, {}), "lacks llama.block_count"),
+        (write_llama(tmp_path / "c.gguf", {}, {}), "lacks llama.embedding_length"),
         (random_llama(tmp_path / "d.gguf", **{"tokenizer.ggml.pre": "novel"}), "'novel'"),
     ):
         message = server.refusal("/api/generate", model=server.create(path), prompt="x")

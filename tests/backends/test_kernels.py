@@ -182,6 +182,13 @@ def test_the_expected_instruction_set_is_chosen():
 
 def test_a_matrixs_own_scale_is_applied(tmp_path):
     file = open_gguf(random_llama(tmp_path / "m.gguf", Kind.NVFP4))
-    scales = {f"token_embd.{kind}": floats(np.array([0.25])) for kind in ("scale", "input_scale")}
-    plain, scaled = build_graph(file), build_graph(replace(file, weights=file.weights | scales))
-    assert np.array_equal(cpu_outputs(scaled, [1, 2]), cpu_outputs(plain, [1, 2]) / 4)
+    table, quarter = file.weights["token_embd.weight"], floats(np.array([0.25]))
+
+    def outputs(changes):
+        weights = file.weights | {"output.weight": table} | changes
+        return cpu_outputs(build_graph(replace(file, weights=weights)), [1, 2])
+
+    scaled = outputs({"output.scale": quarter, "output.input_scale": quarter})
+    assert np.array_equal(scaled, outputs({}) / 4)
+    by_hand = outputs({"token_embd.weight": floats(table.floats() / 4)})
+    assert np.array_equal(outputs({"token_embd.scale": quarter}), by_hand)

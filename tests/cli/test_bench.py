@@ -1,10 +1,9 @@
 import json
 import math
-import runpy
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+import random_model
 
 import wherry
 from wherry.cli.bench.measure import summarize
@@ -65,15 +64,13 @@ def test_mistakes_are_named_before_any_timing(server):
 
 
 def test_random_models_have_their_originals_sizes_and_run(tmp_path):
-    tool = runpy.run_path(Path(__file__).parents[2] / "tools/random_model.py")
     for name, parameters in (("llama3.1-8b", 8_030_261_248), ("qwen3-8b", 8_190_735_360)):
-        shape = tool["SHAPES"][name]
-        sizes = tool["tensor_shapes"](shape).values()
-        assert sum(map(math.prod, sizes)) == parameters
-        small = shape._replace(
-            layers=2, width=256, hidden=512, vocabulary=600, heads=2, key_heads=1
-        )
-        tool["write_model"](tmp_path / name, small, RECIPES["Q4_K_M"])
+        shape = random_model.SHAPES[name]
+        weights = random_model.random_file(shape, RECIPES["Q4_K_M"]).weights.values()
+        assert sum(math.prod(weight.shape) for weight in weights) == parameters
+        small = shape | {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 512}
+        small |= {"vocab_size": 600, "num_attention_heads": 2, "num_key_value_heads": 1}
+        random_model.write_model(tmp_path / name, small, RECIPES["Q4_K_M"])
         with wherry.load(tmp_path / name) as model:
             assert (
                 model.generate("x", options={"num_predict": 3, "seed": 1}).result().output_tokens
