@@ -2,7 +2,8 @@
 
 import pytest
 
-from support.server import Server
+from support.ggufs import random_llama
+from support.server import Server, wait_until
 
 pytestmark = pytest.mark.downloads
 
@@ -32,3 +33,25 @@ def test_a_main_gpu_that_is_not_there_is_refused(tmp_path):
     with Server(tmp_path, WHERRY_BACKEND="cuda") as server:
         body = {"model": server.scripted("a"), "prompt": "x", "options": {"main_gpu": 99}}
         assert "main_gpu cannot be 99" in server.refusal("/api/generate", **body)
+
+
+@pytest.mark.parametrize("num_gpu", [-1, 1])
+def test_a_prefix_comes_back_from_the_disk_and_kernels_are_timed(num_gpu, tmp_path):
+    settings = {"WHERRY_DISK_CACHE": "1GB", "WHERRY_CACHE": str(tmp_path / "cache")}
+    options = {"num_predict": 2, "temperature": 0, "num_gpu": num_gpu}
+    with Server(tmp_path, WHERRY_BACKEND="cuda", **settings) as server:
+        body = {"model": server.create(random_llama(tmp_path / "m.gguf")), "prompt": "abcdefg" * 10}
+        body |= {"raw": True, "logprobs": True, "stream": False, "options": options}
+        first = server.ok("/api/generate", keep_alive=0, **body)
+        wait_until(lambda: not server.loaded())
+        reply = server.http.post("/api/generate", json=body, headers={"X-Wherry-Trace": "kernels"})
+        trace = server.http.get(f"/api/traces/{reply.headers['X-Request-Id']}").json()
+    again = reply.json()
+    assert again["prompt_eval_cached_count"] == 64
+    assert [entry["logprob"] for entry in again["logprobs"]] == pytest.approx(
+        [entry["logprob"] for entry in first["logprobs"]], abs=0.02
+    )
+    (decode,) = (phase for phase in trace["phases"] if phase["name"] == "decode")
+    kernels = decode["facts"]["kernels"]
+    on_card, on_host = (kernels.get(f"{side}product_Q8_0", {"calls": 0}) for side in ("cuda_", ""))
+    assert on_card["duration"] > 0 and on_host["calls"] == (7 if num_gpu == 1 else 0)
