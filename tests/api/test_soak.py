@@ -1,8 +1,11 @@
+import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
-import httpx
 import psutil
 
 from support.requests import abandoned, pids
@@ -17,7 +20,7 @@ def test_a_crowd_that_cancels_at_random_loses_no_reply_and_leaks_nothing(own_ser
     # The cache then stays as small as the other memory's noise.
     prompts = [f"{number} " * (1 + number % 9) for number in range(100)]
 
-    def ask(client, seed):
+    def ask(seed):
         chance = random.Random(seed)
         prompt, count = chance.choice(prompts), chance.randint(1, 8)
         if chance.random() < 0.25:
@@ -27,8 +30,10 @@ def test_a_crowd_that_cancels_at_random_loses_no_reply_and_leaks_nothing(own_ser
                     assert connection.recv(100).startswith(b"HTTP/1.1 200")
             return
         body = {"model": model, "prompt": prompt, "options": {"num_predict": count}}
-        reply = client.post("/api/generate", json=body | {"stream": False})
-        assert reply.json()["response"] == "a" * count
+        # A pool that threads share can close a socket that another of them is reading.
+        with closing(HTTPConnection(urlsplit(server.url).netloc, timeout=120)) as client:
+            client.request("POST", "/api/generate", json.dumps(body | {"stream": False}))
+            assert json.load(client.getresponse())["response"] == "a" * count
 
     def is_idle():
         (loaded,) = server.loaded().values()
@@ -39,14 +44,8 @@ def test_a_crowd_that_cancels_at_random_loses_no_reply_and_leaks_nothing(own_ser
         return sum(process.num_fds() for process in processes)
 
     def after(seeds):
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        with (
-            httpx.Client(
-                base_url=server.url, limits=limits, timeout=120, trust_env=False
-            ) as client,
-            ThreadPoolExecutor(CLIENTS) as pool,
-        ):
-            list(pool.map(lambda seed: ask(client, seed), seeds))
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            list(pool.map(ask, seeds))
         wait_until(is_idle)
         wait_until(lambda: open_descriptors() <= descriptors)
         return sum(process.memory_info().rss for process in processes)
