@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test kernels lint compat
+.PHONY: run test kernels cluster lint compat
 
 run: .venv/plain
 	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles and not ray"
 
 # Compiles the CUDA kernels for three cards, none of which need be there.
 kernels: .venv/dev
 	$(BIN)/pytest -q -n 2 -m compiles tests/cuda
+
+cluster: .venv/dev
+	$(BIN)/pytest -q -m ray tests/cluster
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -8,6 +8,9 @@ from pathlib import Path
 
 from wherry.errors import RequestError
 
+# A process's start is known only to about a second.
+_CLOCK_SLACK_SECONDS = 2
+
 
 @contextmanager
 def scratch_file(folder: Path) -> Iterator[Path]:
@@ -18,6 +21,19 @@ def scratch_file(folder: Path) -> Iterator[Path]:
         yield path
     finally:
         path.unlink(missing_ok=True)
+
+
+def is_abandoned(scratch: Path) -> bool:
+    """Whether its writer has ended. In a container, the next one often has the same id."""
+    import psutil  # Every command imports this module, and few need that one.
+
+    try:
+        writer = psutil.Process(int(scratch.name.split("-")[1]))
+        return bool(scratch.stat().st_mtime < writer.create_time() - _CLOCK_SLACK_SECONDS)
+    except (psutil.NoSuchProcess, FileNotFoundError):
+        return True
+    except psutil.AccessDenied:
+        return False
 
 
 def publish(scratch: Path, target: Path) -> None:

@@ -16,6 +16,11 @@ _WITHOUT_EFFECT = (
     *("FLASH_ATTENTION", "SCHED_SPREAD", "LLM_LIBRARY", "VULKAN"),
     *("NEW_ENGINE", "MULTIUSER_CACHE", "REMOTES", "MAX_TRANSFER_STREAMS", "DEBUG_LOG_REQUESTS"),
 )
+_OF_RUNNING = (
+    *("KEEP_ALIVE", "LOAD_TIMEOUT", "STALL_TIMEOUT", "CONTEXT_LENGTH", "NUM_PARALLEL", "MAX_QUEUE"),
+    *("MAX_LOADED_MODELS", "MEMORY", "DISK_CACHE", "THREADS", "KV_CACHE_TYPE", "BACKEND", "DEBUG"),
+    *("GPU_OVERHEAD", "CPU_ISA"),
+)
 
 
 class Address(NamedTuple):
@@ -204,6 +209,12 @@ def keeps_history() -> bool:
 
 def is_address_chosen() -> bool:
     return _read("HOST", bool, False)
+
+
+def for_replicas() -> dict[str, str]:
+    """The settings that say how models are run. Those that name a folder are each node's own."""
+    values = {f"WHERRY_{name}": _read(name, str, "") for name in _OF_RUNNING}
+    return {name: value for name, value in values.items() if value}
 
 
 def check() -> None:

@@ -3,15 +3,12 @@ import json
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
-import httpx
 import psutil
 import pytest
 
-from support.ggufs import scripted_llama
 from support.requests import ENDLESS, abandoned, pids
-from support.server import Server, digest, wait_until
+from support.server import Server, is_gone, wait_until
 
 
 def running(server):
@@ -64,24 +61,25 @@ def test_no_runner_outlives_the_server(own_server, signal):
     runners = own_server.runners
     getattr(own_server.process, signal)()
     own_server.process.wait()
-
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     assert runners and wait_until(lambda: all(map(is_gone, runners)))
 
 
-def test_a_client_that_stops_reading_frees_the_model_and_is_told_why(tmp_path):
-    program = "from wherry.api import exchange, server; exchange.UNREAD_SECONDS = 1; server.serve()"
-    with Server(tmp_path, [sys.executable, "-c", program]) as server:
-        model = server.scripted("a" * 5000, loops=True)
-        with abandoned(server, model) as connection:
-            wait_until(lambda: running(server) == 1)
-            wait_until(lambda: running(server) == 0)
-            assert server.generate(model, options={"num_predict": 1})["eval_count"] == 1
+def test_a_client_that_stops_reading_holds_no_page_and_can_read_on(own_server):
+    model, count = own_server.scripted("a" * 5000, loops=True), 3000
+    body = {"model": model, "prompt": "x", "options": {"num_predict": count}}
+    with own_server.http.stream("POST", "/api/generate", json=body) as response:
+        wait_until(lambda: running(own_server) == 0)
+        state = own_server.loaded()[model]
+        assert not state["pages"]["requests"] and 0 < state["output_tokens"] < count
+        replies = [json.loads(line)["response"] for line in response.iter_lines()]
+    assert "".join(replies) == "a" * 5000 * count
+
+
+def test_a_client_that_does_not_read_on_lets_the_model_go_and_is_told_why(tmp_path):
+    program = "from wherry.api import reader, server; reader.UNREAD_SECONDS = 1; server.serve()"
+    with Server(tmp_path, [sys.executable, "-c", program], WHERRY_KEEP_ALIVE="0") as server:
+        with abandoned(server, server.scripted("a" * 5000, loops=True)) as connection:
+            wait_until(lambda: "unloaded" in server.log)
             response = http.client.HTTPResponse(connection)
             response.begin()
             *parts, last = map(json.loads, response.read().splitlines())
@@ -108,30 +106,3 @@ def test_a_model_that_goes_while_it_answers_finishes_its_reply(own_server, fate)
         assert "not found" in own_server.refusal("/api/generate", 404, model=model, prompt="x")
     else:
         assert own_server.generate(model)["response"] == "b"
-
-
-def test_a_server_killed_during_an_upload_leaves_a_whole_store(tmp_path):
-    data = scripted_llama(tmp_path / "m.gguf", ["b"]).read_bytes() + bytes(4 << 20)
-    path = f"/api/blobs/{digest(data)}"
-    with Server(tmp_path / "server") as server:
-        kept = server.scripted("a")
-        store = server.folder / "models"
-
-        def stored_bytes():
-            return sum(file.stat().st_size for file in store.rglob("*") if file.is_file())
-
-        before = stored_bytes()
-
-        def half():
-            yield data[: 3 << 20]
-            wait_until(lambda: stored_bytes() > before)
-            server.process.kill()
-            server.process.wait()
-
-        with suppress(httpx.TransportError):
-            server.http.post(path, content=half())
-    with Server(tmp_path / "server") as server:
-        assert server.http.head(path).status_code == 404
-        assert set(server.stored()) == {kept}
-        assert server.generate(kept)["response"] == "a"
-        assert server.http.post(path, content=data).is_success

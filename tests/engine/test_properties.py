@@ -11,9 +11,7 @@ from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.cache import Cache
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.step import (
-    Limits,
-)
+from wherry.step import Limits
 
 from support.ggufs import random_llama
 from support.stepping import cpu_outputs, graph_of
@@ -36,7 +34,7 @@ from support.traffic import Follower, related_scripts, traffic
 @pytest.mark.parametrize("toy", [ToyBackend, AsynchronousToy])
 def test_every_output_is_right_and_the_books_balance(groups, toy):
     seen = Counter()
-    for seed in range(25):
+    for seed in range(32):
         chance = random.Random(seed)
         sequences = chance.randint(1, 6)
         step_tokens = chance.randint(2 * sequences, 60)
@@ -45,7 +43,8 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
             step_tokens, sequences + 9, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
         )
         engine = Engine(toy(groups), Scheduler(Cache(groups, limits), limits, 0.01))
-        for sequence in traffic(engine, chance, related_scripts(chance, 14, 120), cancels=0.02):
+        scripts, pauses = related_scripts(chance, 14, 120), 0.05 * (seed >= 25)
+        for sequence in traffic(engine, chance, scripts, cancels=0.02, pauses=pauses):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]

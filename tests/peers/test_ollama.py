@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from support.rays import server_on_own_ray
 from support.server import WHERRY, Server, user
 from support.shared import PEERS, SHARED
 
@@ -19,8 +21,9 @@ SETTINGS = {
 }
 
 
-def test_the_compatibility_contract(tmp_path):
-    with Server(tmp_path) as server:
+@pytest.mark.parametrize("start", [Server, server_on_own_ray])
+def test_the_compatibility_contract(tmp_path, start):
+    with start(tmp_path) as server:
         env = {
             "COMPAT_URL": server.url,
             "COMPAT_CHAT_GGUF": str(CHAT),

@@ -36,6 +36,13 @@ def wait_until(check, seconds=60):
     return result
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def digest(data):
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
@@ -62,7 +69,7 @@ def run_cli(*arguments, env, stdin="", cwd=None):
 
 
 class Server:
-    def __init__(self, folder, command=WHERRY, **env):
+    def __init__(self, folder, command=WHERRY, flags=(), **env):
         self.folder, self._names = folder, itertools.count()
         folder.mkdir(exist_ok=True)
         certificate, key = env.get("WHERRY_TLS_CERT"), env.get("WHERRY_API_KEY")
@@ -77,7 +84,7 @@ class Server:
         )
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve"], env=os.environ | self.env, stdout=log, stderr=log
+                [*command, "serve", *flags], env=os.environ | self.env, stdout=log, stderr=log
             )
         wait_until(self._answers)
 

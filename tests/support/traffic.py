@@ -64,7 +64,7 @@ def fixed_pace(engine, prompt_budget, balance):
     times._reading, times.record = balance, lambda *_: None
 
 
-def traffic(engine, chance, scripts, cancels=0.0, longest_reply=10**6):
+def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**6):
     """Runs each script from a random point on. Returns the sequences that were not cancelled."""
     coming = [
         Follower(script, chance.randint(max(1, len(script) - longest_reply), len(script)), 9)
@@ -75,7 +75,11 @@ def traffic(engine, chance, scripts, cancels=0.0, longest_reply=10**6):
     for _ in range(20_000):
         while coming and (chance.random() < 0.3 or not engine.has_work):
             scheduler.add(coming.pop())
+        for sequence in [s for s in kept if s in scheduler.paused and chance.random() < 0.2]:
+            scheduler.resume(sequence)
         if not engine.has_work:
+            if scheduler.paused:
+                continue
             assert scheduler.cache.pool.held_bytes == 0
             assert all(len(sequence.script) in sequence.outputs for sequence in kept)
             return kept
@@ -83,6 +87,8 @@ def traffic(engine, chance, scripts, cancels=0.0, longest_reply=10**6):
         if engine.has_work and chance.random() < cancels:
             kept.remove(victim := chance.choice([*scheduler.running, *scheduler.waiting]))
             scheduler.remove(victim)
+        if pauses and chance.random() < pauses:
+            scheduler.pause(chance.choice(kept))
         audit(scheduler)
     raise AssertionError("the sequences never finished")
 

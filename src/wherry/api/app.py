@@ -14,7 +14,7 @@ from starlette.routing import Route
 from wherry.api import anthropic, rerank
 from wherry.api.closing import Closing
 from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
-from wherry.api.ollama import catalog, encoding, manage, text
+from wherry.api.ollama import catalog, encoding, loaded, manage, text
 from wherry.api.ollama.wire import DIALECT as OLLAMA
 from wherry.api.openai import completions, models, responses
 from wherry.api.openai.wire import DIALECT as OPENAI
@@ -22,7 +22,7 @@ from wherry.api.watching import routes as watching
 from wherry.api.watching.watcher import Watcher
 from wherry.errors import WherryError
 from wherry.messages import Failed
-from wherry.residency.residency import Residency
+from wherry.residency.hosting import Hosting
 from wherry.store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
     ("GET", "/api/version", catalog.version, OLLAMA),
     ("GET", "/api/status", catalog.status, OLLAMA),
     ("GET", "/api/tags", catalog.tags, OLLAMA),
-    ("GET", "/api/ps", catalog.ps, OLLAMA),
+    ("GET", "/api/ps", loaded.ps, OLLAMA),
     ("POST", "/api/show", catalog.show, OLLAMA),
     ("POST", "/api/generate", text.generate, OLLAMA),
     ("POST", "/api/chat", text.chat, OLLAMA),
@@ -70,24 +70,22 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
 ]
 
 
-def make_app(store: Store, watcher: Watcher, closing: Closing) -> Starlette:
-    residency = Residency(watcher.metrics.count_load)
-
+def make_app(store: Store, hosting: Hosting, watcher: Watcher, closing: Closing) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        residency.prepare()
+        await hosting.open(watcher.metrics.count_load)
         try:
             await asyncio.to_thread(store.tidy)
         except WherryError as error:
             _log.warning("%s", error)
         yield
-        await residency.close()
+        await hosting.close()
         await asyncio.to_thread(watcher.close)
 
     routes = [
         Route(
             path,
-            Endpoint(handler, dialect, store, residency, watcher, closing),
+            Endpoint(handler, dialect, store, hosting, watcher, closing),
             methods=methods.split(),
         )
         for methods, path, handler, dialect in _ROUTES

@@ -25,8 +25,7 @@ from wherry.messages import (
     is_last,
     join_deltas,
 )
-from wherry.residency.residency import Lease
-from wherry.residency.runner import Runner
+from wherry.residency.hosting import Claim, Lease
 from wherry.runner.profile import Profile
 from wherry.store.names import ModelName
 from wherry.store.store import Store
@@ -51,6 +50,9 @@ class Events:
             self._lease.release()
 
     async def next(self) -> Event:
+        if self._queue.qsize() > 1:
+            # A backlog would otherwise be written out with no turn for other requests.
+            await asyncio.sleep(0)
         if isinstance(event := await self._queue.get(), Failed):
             raise event.error()
         return event
@@ -125,8 +127,7 @@ class Target:
         return self._trace.duration
 
     async def load(self) -> None:
-        lease, _ = await self._loaded()
-        lease.release()
+        (await self._lease(None)).release()
 
     async def generate(self, request: Request, seed_step: int = 0) -> Reply:
         """`seed_step` tells apart several replies to one seeded request."""
@@ -154,33 +155,30 @@ class Target:
     async def convert(self, job: Tokenize | Detokenize) -> Tokenized:
         return await (await self._submit(job)).expect(Tokenized)
 
-    async def _loaded(self) -> tuple[Lease, Runner]:
-        residency = self._exchange.residency
-        lease = residency.lease(self.model, self.profile, self.options, self.keep_alive)
+    async def _lease(self, job: Job | None) -> Lease:
+        claim = Claim(self.model, self.profile, self.options, self.keep_alive)
+        lease = self._exchange.hosting.lease(claim, job)
         self._exchange.resources.callback(lease.release)
+        self._exchange.leases.append(lease)
         if not (trace := self._trace).phases:
             trace.mark("parse")
-        runner = await lease.runner()
+        grant = await lease.granted()
         # A request may have several jobs.
         if not self._phases_before:
-            if lease.load_phases:
-                trace.mark("load", lease.load_phases)
-            self._phases_before, self.load_ns, trace.devices = (
-                len(trace.phases),
-                trace.duration,
-                lease.devices,
-            )
-        self.warnings += [warning for warning in lease.warnings if warning not in self.warnings]
-        return lease, runner
+            if grant.load_phases:
+                trace.mark("load", grant.load_phases)
+            self._phases_before, self.load_ns = len(trace.phases), trace.duration
+            trace.devices, trace.replica = grant.devices, grant.replica
+        self.warnings += [warning for warning in grant.warnings if warning not in self.warnings]
+        return lease
 
     async def _submit(self, job: Job) -> Events:
-        lease, runner = await self._loaded()
+        lease = await self._lease(job)
         trace, gaps = self._trace, self._exchange.watcher.metrics.gaps
         events = Events(
             lease, JobTrace(trace, self._phases_before), gaps.labels(trace.model).observe
         )
-        id = runner.submit(job, events.put, trace.id, "kernels" in trace.extras)
-        self._exchange.resources.callback(runner.cancel, id)
+        lease.submit(job, events.put, trace.id, "kernels" in trace.extras)
         return events
 
 

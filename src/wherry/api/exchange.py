@@ -14,12 +14,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from wherry.api.closing import Closing
+from wherry.api.reader import reading
 from wherry.api.watching.trace import EXTRAS, Trace
 from wherry.api.watching.watcher import Watcher
 from wherry.conversation import read, within_depth
-from wherry.errors import BusyError, RequestError, TooLargeError, UnreadError, WherryError
+from wherry.errors import BusyError, RequestError, TooLargeError, WherryError
 from wherry.messages import Failed, Json
-from wherry.residency.residency import Residency
+from wherry.residency.hosting import Hosting, Lease
 from wherry.store.store import Store
 from wherry.units import format_size
 
@@ -28,8 +29,6 @@ T = TypeVar("T", bound=msgspec.Struct)
 _log = logging.getLogger(__name__)
 MAX_BODY_BYTES = 128_000_000
 HEARTBEAT_SECONDS = 5.0
-# Counted from when the connection's buffers are full.
-UNREAD_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -48,10 +47,11 @@ class Dialect:
 class Exchange:
     request: Request
     store: Store
-    residency: Residency
+    hosting: Hosting
     watcher: Watcher
     # Closed when the reply has been sent, or the client has left.
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
+    leases: list[Lease] = field(default_factory=list)
     is_read: asyncio.Event = field(default_factory=asyncio.Event)
     warnings: list[str] = field(default_factory=list)
 
@@ -110,12 +110,12 @@ class Endpoint:
     handler: Handler
     dialect: Dialect
     store: Store
-    residency: Residency
+    hosting: Hosting
     watcher: Watcher
     closing: Closing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), self.store, self.residency, self.watcher)
+        exchange = Exchange(Request(scope, receive), self.store, self.hosting, self.watcher)
         answering = asyncio.create_task(self._answer(exchange, send))
         watching = asyncio.create_task(_until_gone(exchange))
         try:
@@ -153,18 +153,6 @@ class Endpoint:
         async def write(data: bytes, is_last: bool = False) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-        async def write_in_time(item: Json) -> None:
-            try:
-                async with asyncio.timeout(UNREAD_SECONDS):
-                    await write(dialect.line(item))
-            except TimeoutError:
-                # The model is let go now, and the error waits for as long as the client stays.
-                await exchange.resources.aclose()
-                raise UnreadError(
-                    f"the reply was ended, since none of it was read for {UNREAD_SECONDS:g} s; "
-                    "read a stream as it comes, or turn streaming off"
-                ) from None
-
         async def keep_awake(heartbeat: Json) -> None:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
@@ -175,9 +163,9 @@ class Endpoint:
         beating = dialect.heartbeat and asyncio.create_task(keep_awake(dialect.heartbeat))
         try:
             await write(dialect.line(first))
-            async with self.closing.until_closed():
+            async with self.closing.until_closed(), reading(exchange.leases) as reader:
                 async for item in rest:
-                    await write_in_time(item)
+                    await reader.give(write(dialect.line(item)))
             last = dialect.ending
         except Exception as error:
             failure = _failure(error)

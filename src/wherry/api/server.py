@@ -22,8 +22,11 @@ from wherry.api.closing import Closing
 from wherry.api.guard import Guard
 from wherry.api.key import KeyCheck
 from wherry.api.watching.watcher import Watcher
+from wherry.cluster import start_cluster
 from wherry.errors import WherryError
 from wherry.logs import log_to_stderr
+from wherry.residency.hosting import Hosting
+from wherry.residency.residency import Residency
 from wherry.settings import Address
 from wherry.store.store import Store
 from wherry.version import VERSION
@@ -54,14 +57,16 @@ class _Server(uvicorn.Server):
             self._stopped.set_result(None)
 
 
-def serve() -> None:
+def serve(ray_address: str | None = None, replicas: int | None = None) -> None:
     log_to_stderr(logging.INFO)
+    settings.check()
     address, store = settings.address(), Store.from_settings()
     if tls := settings.tls_files():
         _check_tls(*tls)
         address = address._replace(scheme="https")
     listener = _listen(address)
-    server = _server(listener, store, tls)
+    hosting = start_cluster(ray_address, replicas, store) if ray_address else Residency()
+    server = _server(listener, store, hosting, tls)
     _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
     if not _is_loopback(listener) and not settings.api_key():
         _log.warning("other machines can reach this server and use it freely; set WHERRY_API_KEY")
@@ -78,8 +83,9 @@ def serve() -> None:
 def private_server() -> Iterator[Address]:
     """On a free port, so that other programs do not come to rely on it."""
     log_to_stderr(logging.WARNING)
+    settings.check()
     listener = _listen(Address(port=0))
-    server = _server(listener, Store.from_settings())
+    server = _server(listener, Store.from_settings(), Residency())
     thread = threading.Thread(target=server.run, args=([listener],), name="wherry-server")
     thread.start()
     try:
@@ -120,10 +126,11 @@ def _check_tls(certificate: Path, key: Path) -> None:
         ) from None
 
 
-def _server(listener: socket.socket, store: Store, tls: tuple[Path, Path] | None = None) -> _Server:
-    settings.check()
+def _server(
+    listener: socket.socket, store: Store, hosting: Hosting, tls: tuple[Path, Path] | None = None
+) -> _Server:
     watcher, closing = Watcher(), Closing()
-    app: ASGIApp = make_app(store, watcher, closing)
+    app: ASGIApp = make_app(store, hosting, watcher, closing)
     if key := settings.api_key():
         # Inside the guard, since a browser's preflight carries no key.
         app = KeyCheck(app, key)
@@ -135,6 +142,9 @@ def _server(listener: socket.socket, store: Store, tls: tuple[Path, Path] | None
         access_log=False,
         server_header=False,
         proxy_headers=False,
+        # Left to itself, uvicorn takes up other loops and parsers that happen to be installed.
+        loop="asyncio",
+        http="h11",
         ws="none",
         # Clients keep idle connections for a while, and fail if one is closed as they reuse it.
         timeout_keep_alive=120,

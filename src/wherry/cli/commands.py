@@ -46,11 +46,23 @@ def app() -> None:
 
 
 @app.command()
-def serve() -> None:
+@option(
+    "--ray",
+    is_flag=False,
+    flag_value="local",
+    metavar="[ADDRESS]",
+    help="Run models on Ray Serve: on the cluster at HOST:PORT or auto, or on a Ray of its own.",
+)
+@option("--replicas", type=click.IntRange(1, 1024), help="One for each GPU or node, if not given.")
+def serve(ray: str | None, replicas: int | None) -> None:
     """Start the server."""
     from wherry.api import server
 
-    server.serve()
+    if replicas and not ray:
+        raise RequestError(
+            "--replicas needs --ray; one server already answers many requests at once"
+        )
+    server.serve(ray, replicas)
 
 
 @app.command(short_help="Run a model.")

@@ -5,6 +5,7 @@ from wherry.cli.terminal import relative_time, table
 from wherry.units import format_size
 
 PARTS = ("license", "modelfile", "parameters", "system", "template")
+MEMORY_KINDS = ("weights", "cache", "workspace", "runtime")
 
 
 def stored_table(models: list[Json], prefix: str) -> str:
@@ -18,21 +19,26 @@ def loaded_table(models: list[Json], prefix: str, verbose: bool = False) -> str:
         for m in _matching(models, prefix)
     ]
     listed = table([("NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL"), *rows])
-    return "\n\n".join([listed, *map(_inside, _matching(models, prefix) if verbose else ())])
+    if not verbose:
+        return listed
+    processes = (m | copy for m in _matching(models, prefix) for copy in m.get("replicas", [{}]))
+    return "\n\n".join([listed, *map(_inside, processes)])
 
 
 def _inside(model: Json) -> str:
+    title, pages = model["name"], model.get("pages", {})
+    if "replica" in model:
+        title += f", replica {model['replica']} on {model['node']}"
     if "memory" not in model:
-        return f"{model['name']}: its process gives no details"
-    pages, kinds = model["pages"], ("weights", "cache", "workspace", "runtime")
+        return f"{title}: its process gives no details"
     rows = [
-        (name, *(format_size(sizes.get(kind, 0)) for kind in kinds))
+        (name, *(format_size(sizes.get(kind, 0)) for kind in MEMORY_KINDS))
         for name, sizes in model["memory"].items()
     ]
     return (
-        f"{model['name']}: process {model['pid']}, {model['threads']} threads, "
+        f"{title}: process {model['pid']}, {model['threads']} threads, "
         f"{model['running']} running, {model['waiting']} waiting\n"
-        f"{table([('DEVICE', *map(str.upper, kinds)), *rows], '  ')}\n"
+        f"{table([('DEVICE', *map(str.upper, MEMORY_KINDS)), *rows], '  ')}\n"
         f"  Of its {format_size(pages['total'])} of cache, requests hold "
         f"{format_size(sum(pages['requests'].values()) + pages['shared'])}, and "
         f"{format_size(pages['cached'])} is kept for later ones."

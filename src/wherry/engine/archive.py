@@ -44,7 +44,7 @@ class Archive:
     def save(self, may_wait: bool) -> None:
         """As many pages as the disk can take now, or with `may_wait` at least one."""
         if may_wait:
-            self._apply_edits()
+            self._backend.edit(self._cache.pool.take_edits())
             if self._writes:
                 self._writes[0][0].result()
         while self._writes and self._writes[0][0].done():
@@ -123,14 +123,9 @@ class Archive:
                 ):
                     if data is not None:
                         page = self._cache.pool.take(group)
-                        self._apply_edits()
+                        self._backend.edit(self._cache.pool.take_edits())
                         self._backend.write_page(group, page.number, data)
                         yield span.offer(page)
-
-    def _apply_edits(self) -> None:
-        pool = self._cache.pool
-        edits, pool.edits = pool.edits, []
-        self._backend.edit(edits)
 
     def _note(self, span: Span) -> None:
         assert span.parent

@@ -125,16 +125,12 @@ class Drafter:
     def _run(self, chunks: dict[Sequence, Chunk]) -> dict[Sequence, Logits]:
         if not chunks:
             return {}
-        started, pool = time.monotonic(), self._cache.pool
-        edits, pool.edits = pool.edits, []
-        self._backend.submit(Step(list(chunks.values()), edits))
+        started = time.monotonic()
+        self._backend.submit(Step(list(chunks.values()), self._cache.pool.take_edits()))
         rows = self._backend.collect()
         if all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
-            self._time_step(time.monotonic() - started)
+            self._step_seconds += _SMOOTHING * (time.monotonic() - started - self._step_seconds)
         return dict(zip((s for s, chunk in chunks.items() if chunk.outputs), rows, strict=True))
-
-    def _time_step(self, seconds: float) -> None:
-        self._step_seconds += _SMOOTHING * (seconds - self._step_seconds)
 
     def _likeliest(self, row: Logits) -> tuple[int, float]:
         scores = row.scores if isinstance(row, Shortlist) else row

@@ -49,6 +49,10 @@ class PagePool:
                 self._evict()
         return self.hold(self.free[group].pop())
 
+    def take_edits(self) -> list[PageEdit]:
+        edits, self.edits = self.edits, []
+        return edits
+
     def hold(self, page: Page) -> Page:
         if not page.holders:
             self.cached.pop(page, None)

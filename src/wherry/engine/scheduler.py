@@ -33,6 +33,8 @@ class Scheduler:
         # Both in the order in which they would be given memory.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
+        # They hold no pages and no place, until they are resumed.
+        self.paused: set[Sequence] = set()
         self._limits = limits
         self._attention_cost = attention_cost
 
@@ -45,6 +47,16 @@ class Scheduler:
             self.cache.detach(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+        self.paused.discard(sequence)
+
+    def pause(self, sequence: Sequence) -> None:
+        if sequence.is_running or sequence in self.waiting:
+            self.remove(sequence)
+            self.paused.add(sequence)
+
+    def resume(self, sequence: Sequence) -> None:
+        if sequence in self.paused:
+            self.restart(sequence, sequence.tokens)
 
     def restart(self, sequence: Sequence, tokens: list[int]) -> None:
         """Go on with other tokens, ahead of those that are waiting."""
@@ -94,10 +106,8 @@ class Scheduler:
                 )
             )
             cost += len(tokens) * self.token_cost(sequence)
-        edits, self.cache.pool.edits = self.cache.pool.edits, []
-        return Plan(
-            Step(chunks, edits), sequences, cost, all(s.is_answering for s in sequences), tried
-        )
+        step = Step(chunks, self.cache.pool.take_edits())
+        return Plan(step, sequences, cost, all(s.is_answering for s in sequences), tried)
 
     def foresee(self) -> Plan | None:
         """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""

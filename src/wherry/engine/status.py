@@ -1,8 +1,13 @@
 """What an engine is doing at present. It may be read from any thread, in the middle of a step."""
 
+from collections import Counter, defaultdict
+
 from msgspec import Struct
 
+from wherry.engine.cache import Cache
 from wherry.engine.engine import Engine
+from wherry.engine.pool import Page
+from wherry.engine.sequence import Sequence
 from wherry.step import PAGE_TOKENS, RecurrentState
 
 
@@ -19,6 +24,30 @@ class Pages(Struct):
     shared: int
     cached: int
 
+    @classmethod
+    def of(cls, cache: Cache, running: list[Sequence]) -> "Pages":
+        pool, sizes = cache.pool, [group.page_bytes for group in cache.groups]
+        requests, shared = {sequence.owner: 0 for sequence in running}, 0
+        for page, owners in _owners(running).items():
+            if len(owners) > 1:
+                shared += sizes[page.group]
+            else:
+                requests[owners.pop()] += sizes[page.group]
+        free = sum(len(pages) * size for pages, size in zip(pool.free, sizes, strict=True))
+        cached = max(0, pool.committed_bytes - pool.held_bytes - free)
+        growing = (g for g in cache.groups if not isinstance(g.retention, RecurrentState))
+        page_bytes = sum(group.page_bytes for group in growing) or PAGE_TOKENS
+        return cls(page_bytes, pool.budget, pool.committed_bytes, requests, shared, cached)
+
+
+def _owners(running: list[Sequence]) -> dict[Page, set[str]]:
+    owners = defaultdict(set)
+    for sequence in running:
+        for holding in list(sequence.holdings):
+            for page in list(holding.pages):
+                owners[page].add(sequence.owner)
+    return owners
+
 
 class Status(Struct, tag=True):
     running: int
@@ -31,35 +60,27 @@ class Status(Struct, tag=True):
     @classmethod
     def of(cls, engine: Engine) -> "Status":
         scheduler = engine.scheduler
-        pool, groups, running = (
-            scheduler.cache.pool,
-            scheduler.cache.groups,
-            list(scheduler.running),
-        )
-        owners: dict[object, tuple[int, set[str]]] = {}
-        for sequence in running:
-            for page in (
-                page for holding in list(sequence.holdings) for page in list(holding.pages)
-            ):
-                owners.setdefault(page, (groups[page.group].page_bytes, set()))[1].add(
-                    sequence.owner
-                )
-        requests, shared = {sequence.owner: 0 for sequence in running}, 0
-        for size, ids in owners.values():
-            if len(ids) > 1:
-                shared += size
-            else:
-                requests[ids.pop()] += size
-        free = sum(
-            len(pages) * group.page_bytes for pages, group in zip(pool.free, groups, strict=True)
-        )
-        cached = max(0, pool.committed_bytes - pool.held_bytes - free)
-        page_bytes = sum(
-            g.page_bytes for g in groups if not isinstance(g.retention, RecurrentState)
-        )
-        pages = Pages(
-            page_bytes or PAGE_TOKENS, pool.budget, pool.committed_bytes, requests, shared, cached
-        )
+        running, waiting = list(scheduler.running), len(scheduler.waiting)
+        pages = Pages.of(scheduler.cache, running)
+        return cls(len(running), waiting, engine.prompt_tokens, engine.output_tokens, pages)
+
+    @classmethod
+    def total(cls, statuses: list["Status"]) -> "Status":
+        """Of engines that hold the same model."""
+        caches, requests = [status.pages for status in statuses], Counter[str]()
+        for cache in caches:
+            requests.update(cache.requests)
         return cls(
-            len(running), len(scheduler.waiting), engine.prompt_tokens, engine.output_tokens, pages
+            sum(status.running for status in statuses),
+            sum(status.waiting for status in statuses),
+            sum(status.prompt_tokens for status in statuses),
+            sum(status.output_tokens for status in statuses),
+            Pages(
+                caches[0].page,
+                sum(cache.total for cache in caches),
+                sum(cache.committed for cache in caches),
+                dict(requests),
+                sum(cache.shared for cache in caches),
+                sum(cache.cached for cache in caches),
+            ),
         )

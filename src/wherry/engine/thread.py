@@ -4,9 +4,9 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from functools import partial
 
 from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
 from wherry.engine.sequence import Sequence
 from wherry.engine.status import Status
 from wherry.errors import WherryError
@@ -25,11 +25,14 @@ class EngineThread:
         self._thread.start()
 
     def add(self, sequences: list[Sequence]) -> None:
-        self._orders.put(partial(self._add, sequences))
+        self._order(Scheduler.add, sequences)
 
     def cancel(self, sequences: list[Sequence]) -> None:
         """Takes effect before the next step. The sequences hear no more."""
-        self._orders.put(partial(self._remove, sequences))
+        self._order(Scheduler.remove, sequences)
+
+    def pause(self, sequences: list[Sequence], is_paused: bool) -> None:
+        self._order(Scheduler.pause if is_paused else Scheduler.resume, sequences)
 
     def status(self) -> Status:
         return Status.of(self._engine)
@@ -38,13 +41,12 @@ class EngineThread:
         self._orders.put(None)
         self._thread.join()
 
-    def _add(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._engine.scheduler.add(sequence)
+    def _order(self, act: Callable[[Scheduler, Sequence], None], sequences: list[Sequence]) -> None:
+        def obey() -> None:
+            for sequence in sequences:
+                act(self._engine.scheduler, sequence)
 
-    def _remove(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._engine.scheduler.remove(sequence)
+        self._orders.put(obey)
 
     def _run(self) -> None:
         while self._obey_orders():
@@ -72,5 +74,6 @@ class EngineThread:
         return True
 
     def _fail_all(self, error: Exception) -> None:
-        for sequence in (*self._engine.scheduler.running, *self._engine.scheduler.waiting):
+        scheduler = self._engine.scheduler
+        for sequence in (*scheduler.running, *scheduler.waiting, *scheduler.paused):
             sequence.fail(error)

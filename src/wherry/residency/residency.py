@@ -9,15 +9,18 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from functools import partial
 
 from wherry import settings
 from wherry.backends.cuda.cards import usable_cards
-from wherry.backends.placement import HOST, Room, Wishes, device_name
+from wherry.backends.placement import HOST, Room, Wishes
 from wherry.errors import BusyError, WherryError
+from wherry.messages import Job
 from wherry.options import Options
 from wherry.phases import Phase
 from wherry.residency.budget import Budget
+from wherry.residency.hosting import Claim, Occupant, OnLoaded
+from wherry.residency.lease import LocalLease
 from wherry.residency.resident import Resident, Tenancy
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
@@ -31,69 +34,24 @@ _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 10
 
 
-class Lease:
-    """Keeps a model loaded until it is released."""
-
-    def __init__(self, residency: "Residency", resident: Resident, tenancy: Tenancy) -> None:
-        self._residency, self._resident = residency, resident
-        self._tenancy: Tenancy | None = tenancy
-        self._options = tenancy.options
-        self.warnings: list[str] = []
-        # If it had to wait for one.
-        self.load_phases: list[Phase] | None = None
-
-    async def runner(self) -> Runner:
-        resident = self._resident
-        was_loaded = resident.loaded is not None
-        # Other requests may be waiting for the same load.
-        await asyncio.shield(resident.loading)
-        assert resident.runner and resident.loaded
-        self.devices = [
-            device_name(d) for d, size in resident.loaded.placement.grants.items() if size
-        ]
-        self.load_phases = None if was_loaded else resident.load_phases
-        self.warnings += [] if was_loaded else resident.loaded.notes
-        self.warnings += [
-            f"option {name} was not used, since these weights are in use with another value; "
-            "stop the models that share them first"
-            for name in resident.unmet(self._options)
-        ]
-        if not resident.had_cards:
-            self.warnings += [
-                f"option {name} has no effect, since no GPU is in use"
-                for name in ("num_gpu", "main_gpu")
-                if getattr(self._options, name) > 0
-            ]
-        return resident.runner
-
-    def release(self) -> None:
-        if tenancy := self._tenancy:
-            self._tenancy = None
-            self._residency.release(self._resident, tenancy)
-
-
 class Residency:
-    """All of its methods are called on the server's event loop."""
+    """The hosting on this machine."""
 
-    def __init__(self, on_loaded: Callable[[str, float], None]) -> None:
-        """`on_loaded` is told of each load: the model's name, and its seconds."""
-        self._on_loaded = on_loaded
+    _on_loaded: OnLoaded
+
+    def __init__(self) -> None:
         self._residents: list[Resident] = []
         self._turn_to_load = asyncio.Lock()
         self._spare: asyncio.Task[Runner] | None = None
         self._quiet_timer: asyncio.TimerHandle | None = None
         self._is_closed = False
 
-    def prepare(self) -> None:
-        """Start the process for the next load, so that its imports are done by then."""
-        # They would take a core from any request that is being answered.
-        if not (self._spare or self._is_closed or any(r.requests for r in self._residents)):
-            self._spare = asyncio.create_task(Runner.start())
+    async def open(self, on_loaded: OnLoaded) -> None:
+        self._on_loaded = on_loaded
+        self._prepare()
 
-    def lease(
-        self, model: StoredModel, profile: Profile, options: Options, keep_alive: float | None
-    ) -> Lease:
-        """With no `keep_alive`, a loaded model keeps the one that it has."""
+    def lease(self, claim: Claim, job: Job | None = None) -> LocalLease:
+        model, profile, options, keep_alive = claim
         self.require_place()
         resident, key = self._resident_for(model, profile, options), model.name.key
         self.unload(model.name, except_in=resident)
@@ -102,7 +60,7 @@ class Residency:
         tenancy.keep_alive = tenancy.keep_alive if keep_alive is None else keep_alive
         tenancy.requests += 1
         tenancy.stop_timer()
-        return Lease(self, resident, tenancy)
+        return LocalLease(resident, options, partial(self._release, resident, tenancy))
 
     def require_place(self) -> None:
         if sum(resident.waiting for resident in self._residents) >= settings.max_queue():
@@ -112,30 +70,18 @@ class Residency:
             )
 
     def loading(self) -> dict[str, int]:
-        """How many requests wait for each model that is not loaded yet."""
         tenancies = (t for r in self._residents if not r.loaded for t in r.tenancies.values())
         return {str(tenancy.model.name): tenancy.requests for tenancy in tenancies}
 
-    def release(self, resident: Resident, tenancy: Tenancy) -> None:
-        tenancy.requests -= 1
-        tenancy.idle_since = time.time()
-        self._review(resident, tenancy)
-        if not self._spare:
-            if self._quiet_timer:
-                self._quiet_timer.cancel()
-            self._quiet_timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self.prepare)
-
     def unload(self, name: ModelName, except_in: Resident | None = None) -> None:
-        """Once the model's running requests are answered."""
         for resident in list(self._residents):
             if resident is not except_in and (tenancy := resident.tenancies.get(name.key)):
                 tenancy.keep_alive = 0
                 self._review(resident, tenancy)
 
-    def loaded(self) -> Iterator[tuple[Resident, Tenancy]]:
-        for resident in self._residents:
-            if resident.loaded:
-                yield from ((resident, tenancy) for tenancy in resident.tenancies.values())
+    async def occupants(self) -> list[Occupant]:
+        loaded = (resident for resident in self._residents if resident.loaded)
+        return await asyncio.gather(*(r.occupant(t) for r in loaded for t in r.tenancies.values()))
 
     async def close(self) -> None:
         self._is_closed = True
@@ -146,6 +92,21 @@ class Residency:
             runners.append(await self._spare)
             runners[-1].stop()
         await asyncio.gather(*(runner.ended for runner in runners))
+
+    def _prepare(self) -> None:
+        """Start the process for the next load, so that its imports are done by then."""
+        # They would take a core from any request that is being answered.
+        if not (self._spare or self._is_closed or any(r.requests for r in self._residents)):
+            self._spare = asyncio.create_task(Runner.start())
+
+    def _release(self, resident: Resident, tenancy: Tenancy) -> None:
+        tenancy.requests -= 1
+        tenancy.idle_since = time.time()
+        self._review(resident, tenancy)
+        if not self._spare:
+            if self._quiet_timer:
+                self._quiet_timer.cancel()
+            self._quiet_timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._prepare)
 
     def _resident_for(self, model: StoredModel, profile: Profile, options: Options) -> Resident:
         for resident in list(self._residents):
@@ -200,7 +161,7 @@ class Residency:
             self._residents.remove(resident)
             if resident.loaded:
                 _log.info("unloaded %s", resident.profile.label)
-                self.prepare()
+                self._prepare()
 
     async def _load(self, resident: Resident) -> None:
         profile, timeout = resident.profile, settings.load_timeout()

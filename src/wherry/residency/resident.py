@@ -10,8 +10,9 @@ import msgspec
 from wherry import settings
 from wherry.backends.placement import HOST, Placement, device_name
 from wherry.engine.status import Status
-from wherry.options import Options
+from wherry.options import Options, context_for
 from wherry.phases import Phase
+from wherry.residency.hosting import Occupant
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
 from wherry.runner.protocol import Loaded
@@ -19,6 +20,8 @@ from wherry.store.stored import StoredModel
 
 # With the least value of each that asks for something.
 _SET_AT_LOAD = {"num_thread": 1, "num_gpu": 0, "main_gpu": 0}
+# What Ollama's "forever" comes to: the longest duration that Go can hold.
+_FOREVER_SECONDS = 2**63 / 1e9
 
 
 @dataclass(eq=False)
@@ -71,7 +74,25 @@ class Resident:
     def held_bytes(self) -> int:
         return self.runner.held_bytes if self.runner else 0
 
-    def memory(self, status: Status) -> dict[str, dict[str, int]]:
+    async def occupant(self, tenancy: Tenancy) -> Occupant:
+        assert self.loaded and self.runner
+        model, placement, status = tenancy.model, self.loaded.placement, await self.runner.status()
+        return Occupant(
+            str(model.name),
+            model.digest,
+            model.config,
+            # Clients compare the two sizes, so on a GPU both count only the model's own bytes.
+            sum(placement.grants.values()) if placement.card_bytes else self.held_bytes,
+            placement.card_bytes,
+            min(tenancy.expires, time.time() + _FOREVER_SECONDS),
+            context_for(tenancy.options, placement.limits.context),
+            self.runner.pid,
+            self.loaded.threads,
+            status,
+            self._memory(status) if status else None,
+        )
+
+    def _memory(self, status: Status) -> dict[str, dict[str, int]]:
         """By device and kind. On the host, the kinds add up to what the process holds."""
         assert self.loaded
         uses = {device: use._asdict() for device, use in self.loaded.placement.uses.items()}

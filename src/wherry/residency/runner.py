@@ -23,6 +23,7 @@ from wherry.runner.protocol import (
     Load,
     Loaded,
     Order,
+    Pause,
     Report,
     Submit,
     decode_answers,
@@ -42,6 +43,7 @@ class Runner:
         self._process = process
         self._ids = itertools.count(1)
         self._sinks: dict[int, Callable[[Event], None]] = {}
+        self._paused: set[int] = set()
         self.pid = process.pid
         self._reports: dict[int, asyncio.Future[Status]] = {}
         self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
@@ -102,7 +104,12 @@ class Runner:
             del self._reports[id]
         return answer.result() if answer.done() else None
 
+    def pause(self, id: int, is_paused: bool) -> None:
+        (self._paused.add if is_paused else self._paused.discard)(id)
+        self._send(Pause(id, is_paused))
+
     def cancel(self, id: int) -> None:
+        self._paused.discard(id)
         if self._sinks.pop(id, None):
             self._send(Cancel(id))
 
@@ -135,7 +142,8 @@ class Runner:
             status = await self.status() if self._sinks else None
             counts = (status.prompt_tokens, status.output_tokens) if status else last[1:]
             progress = (self._events, *counts)
-            idle_checks = idle_checks + 1 if self._sinks and progress == last else 0
+            has_work = self._sinks.keys() - self._paused
+            idle_checks = idle_checks + 1 if has_work and progress == last else 0
             last = progress
         self._stall = (
             f"the model's process made no progress for {timeout:g} s and was ended; try again, "

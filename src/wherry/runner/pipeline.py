@@ -48,6 +48,10 @@ class Ticket:
                 self._sequences = sequences
                 self._engine.add(sequences)
 
+    def pause(self, is_paused: bool) -> None:
+        with self._lock:
+            self._engine.pause(self._sequences or [], is_paused)
+
     def cancel(self) -> None:
         with self._lock:
             self._engine.cancel(self._sequences or [])

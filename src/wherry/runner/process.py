@@ -23,6 +23,7 @@ from wherry.runner.protocol import (
     Cancel,
     Load,
     Order,
+    Pause,
     Report,
     Submit,
     decode_order,
@@ -57,6 +58,9 @@ class _Runner:
             case Report():
                 assert self._pipeline
                 self._answers.put((order.id, self._pipeline.status()))
+            case Pause():
+                if ticket := self._tickets.get(order.id):
+                    ticket.pause(order.is_paused)
             case Cancel():
                 if ticket := self._tickets.pop(order.id, None):
                     ticket.cancel()

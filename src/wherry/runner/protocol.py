@@ -40,6 +40,13 @@ class Report(msgspec.Struct, tag=True):
     id: int
 
 
+class Pause(msgspec.Struct, tag=True):
+    """A paused job gives up its pages and its place in the batch."""
+
+    id: int
+    is_paused: bool
+
+
 class Cancel(msgspec.Struct, tag=True):
     id: int
 
@@ -52,7 +59,7 @@ class Loaded(msgspec.Struct, tag=True):
     phases: list[Phase]
 
 
-Order = Load | Submit | Cancel | Report
+Order = Load | Submit | Pause | Cancel | Report
 Answer = tuple[int, Event | Loaded | Status]
 decode_order = msgspec.json.Decoder(Order).decode
 decode_answers = msgspec.json.Decoder(list[Answer]).decode

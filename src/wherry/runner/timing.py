@@ -36,13 +36,9 @@ class JobClock:
             phases.append(
                 reading.phase("prefill", first - started, cached_tokens=sequence.cached_tokens)
             )
-            facts = {"preemptions": sequence.preemptions}
+            name, facts = "pool", {"preemptions": sequence.preemptions}
             if isinstance(sequence, Generation):
-                answering.tokens = sequence.generated
-                facts |= {
-                    "guesses": sequence.guesses,
-                    "accepted_guesses": sequence.accepted_guesses,
-                }
-            phases.append(answering.phase("decode", now - first, **facts))
-            phases[-1].name = "decode" if isinstance(sequence, Generation) else "pool"
+                name, answering.tokens = "decode", sequence.generated
+                facts.update(guesses=sequence.guesses, accepted_guesses=sequence.accepted_guesses)
+            phases.append(answering.phase(name, now - first, **facts))
         return phases

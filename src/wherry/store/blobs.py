@@ -7,16 +7,16 @@ import re
 import shutil
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
 from wherry.errors import NoRoomError, NotFoundError, RequestError, WherryError
-from wherry.files import publish, scratch_file
+from wherry.files import is_abandoned, publish, scratch_file
+from wherry.units import format_size
 
 # A client uploads blobs first and names them in a model later.
 _GRACE_SECONDS = 3600
+_RESUMING_SECONDS = 7 * 24 * 3600
 
 
 def digest_of(path: Path) -> str:
@@ -37,10 +37,13 @@ def file_name(digest: str) -> str:
 class Blobs:
     """Written under `root`, and also read from the stores in `borrowed`."""
 
-    def __init__(self, root: Path, borrowed: list[Path]) -> None:
+    def __init__(self, root: Path, borrowed: list[Path], setting: str = "WHERRY_MODELS") -> None:
+        """`setting` is the one that chose `root`."""
+        self._setting = setting
         self._root, self._folders = root, [store / "blobs" for store in (root, *borrowed)]
         # Ollama deletes whatever it does not know in blobs/, so our own files stay out of there.
         self.work_folder = root / ".wherry"
+        self.partial_folder = self.work_folder / "partial"
         # An empty file here for each blob that we wrote and no manifest has named yet.
         self._unclaimed = self.work_folder / "unclaimed"
 
@@ -67,8 +70,18 @@ class Blobs:
             kind = NoRoomError if error.errno in (errno.ENOSPC, errno.EDQUOT) else WherryError
             raise kind(
                 f"the store at {self._root} cannot be written ({error.strerror or error}); "
-                "make room or allow writing there, or set WHERRY_MODELS to another folder"
+                f"make room or allow writing there, or set {self._setting} to another folder"
             ) from None
+
+    def require_room(self, size: int) -> None:
+        """Before long work that would only end with a full disk."""
+        with self.explaining_errors():
+            self.work_folder.mkdir(parents=True, exist_ok=True)
+            disk = shutil.disk_usage(self.work_folder)
+            # Some network file systems report no sizes at all.
+            if disk.total and size > disk.free:
+                cause = f"{format_size(size)} are needed, and {format_size(disk.free)} are free"
+                raise OSError(errno.ENOSPC, cause)
 
     def add_file(self, finished: Path, digest: str | None = None) -> str:
         """Move a file in. A `digest` that is given has been checked by the caller."""
@@ -102,6 +115,13 @@ class Blobs:
         self._own(digest).unlink(missing_ok=True)
         (self._unclaimed / file_name(digest)).unlink(missing_ok=True)
 
+    def keep_only(self, digests: Collection[str]) -> None:
+        """For a folder of copies, which no manifest names."""
+        for path in self._folders[0].glob("sha256-*"):
+            if (digest := path.name.replace("-", ":")) not in digests:
+                self.remove(digest)
+        self.tidy(digests)
+
     def tidy(self, used: Collection[str], finished_with: Collection[str] = ()) -> None:
         """Remove what wherry itself wrote and left behind, and nothing else."""
         for marker in self._unclaimed.glob("sha256-*"):
@@ -110,9 +130,12 @@ class Blobs:
                 marker.unlink(missing_ok=True)
             elif digest in finished_with or time.time() - marker.stat().st_mtime > _GRACE_SECONDS:
                 self.remove(digest)
-        for path in self.work_folder.glob(".wherry-*-*"):
-            if not psutil.pid_exists(int(path.name.split("-")[1])):
-                path.unlink(missing_ok=True)
+        for path in filter(is_abandoned, self.work_folder.glob(".wherry-*-*")):
+            path.unlink(missing_ok=True)
+        for path in self.partial_folder.glob("sha256-*"):
+            with suppress(FileNotFoundError):
+                if time.time() - path.stat().st_mtime > _RESUMING_SECONDS:
+                    path.unlink()
 
     def _own(self, digest: str) -> Path:
         return self._folders[0] / file_name(digest)

@@ -62,7 +62,7 @@ def download(blobs: Blobs, digest: str, size: int, open_blob: Opener, report: Re
 class _Download:
     def __init__(self, blobs: Blobs, digest: str, size: int, open_blob: Opener) -> None:
         self._blobs, self._digest, self._size, self._open = blobs, digest, size, open_blob
-        self._data = blobs.work_folder / "partial" / file_name(digest)
+        self._data = blobs.partial_folder / file_name(digest)
         self._state = self._data.with_suffix(".json")
 
     def run(self, progress: Callable[[int], None]) -> None:
@@ -91,7 +91,9 @@ class _Download:
             return None
 
     def _fresh(self, most: int) -> list[_Part]:
-        self._data.parent.mkdir(parents=True, exist_ok=True)
+        self._data.unlink(missing_ok=True)
+        self._blobs.require_room(self._size)
+        self._data.parent.mkdir(exist_ok=True)
         with self._data.open("wb") as file:
             file.truncate(self._size)
         length = max(LEAST_PART_BYTES, ceil_div(self._size, most))

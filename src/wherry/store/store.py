@@ -25,8 +25,8 @@ class Store:
 
     def __init__(self, root: Path, borrowed: list[Path] | None = None) -> None:
         self.root = root
-        self._roots = [root, *(borrowed or [])]
-        self.blobs = Blobs(root, self._roots[1:])
+        self.roots = [root, *(borrowed or [])]
+        self.blobs = Blobs(root, self.roots[1:])
         # Held from the check that a blob is there, or unused, to the act that relies on it.
         self._lock = threading.Lock()
 
@@ -38,7 +38,7 @@ class Store:
         return cls(settings.home_folder() / "models", ollamas)
 
     def get(self, name: ModelName) -> StoredModel:
-        for root in self._roots:
+        for root in self.roots:
             if model := self._read(_manifest_path(root, name)):
                 return model
         raise NotFoundError(f"model '{name}' not found; pull or create it first")
@@ -46,7 +46,7 @@ class Store:
     def all(self) -> list[StoredModel]:
         """The newest first."""
         models: dict[str, StoredModel] = {}
-        for root in self._roots:
+        for root in self.roots:
             for model in self._models_under(root):
                 try:
                     _ = model.manifest, model.config

@@ -49,15 +49,18 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        with ThreadPoolExecutor(machine.usable_cores()) as pool:
-            for tensor in tensors:
-                report(done, total)
-                writer.write_tensor_data(_converted(tensor, pool))
-                tensor.source.release(range(tensor.source.rows))
-                done += tensor.source.size
-        report(total, total)
     finally:
         writer.close()
+    # The package would write these through NumPy, whose errors do not say that a disk is full.
+    with path.open("ab") as file, ThreadPoolExecutor(machine.usable_cores()) as pool:
+        file.write(bytes(-file.tell() % writer.data_alignment))
+        for tensor in tensors:
+            report(done, total)
+            file.write(np.ascontiguousarray(_converted(tensor, pool)).data)
+            file.write(bytes(-file.tell() % writer.data_alignment))
+            tensor.source.release(range(tensor.source.rows))
+            done += tensor.source.size
+    report(total, total)
 
 
 def _usual_types(value: object) -> tuple[int, ...]:

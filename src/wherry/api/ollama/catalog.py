@@ -1,19 +1,15 @@
-"""What there is: /api/tags, /api/ps, /api/show and /api/version."""
+"""What there is: /api/tags, /api/show and /api/version."""
 
 import asyncio
 import json
-from datetime import datetime
 
-import msgspec
 from starlette.responses import PlainTextResponse, Response
 
 from wherry.api.asking import read_model
 from wherry.api.exchange import Exchange
-from wherry.api.ollama.wire import ModelBody, present
+from wherry.api.ollama.wire import ModelBody, details, present
 from wherry.messages import Json
-from wherry.options import context_for, whole_if_possible
-from wherry.residency.residency import Residency
-from wherry.residency.resident import Resident, Tenancy
+from wherry.options import whole_if_possible
 from wherry.store.modelfile import Modelfile, flat_parameters, format_modelfile
 from wherry.store.store import Store
 from wherry.store.stored import StoredModel
@@ -21,8 +17,6 @@ from wherry.text.formats import PASS_THROUGH, is_stand_in
 from wherry.version import OLLAMA_API_VERSION, VERSION
 from wherry.weights.gguf_file import open_gguf
 
-# What Ollama's "forever" comes to: the longest duration that Go can hold.
-_FOREVER_SECONDS = 2**63 / 1e9
 # Longer lists, such as the vocabulary, are left out unless they are asked for.
 _SHORT_LIST = 5
 
@@ -49,32 +43,6 @@ async def tags(exchange: Exchange) -> Json:
     return {"models": [_entry(m) | {"modified_at": m.modified.isoformat()} for m in models]}
 
 
-async def ps(exchange: Exchange) -> Json:
-    return {"models": await loaded_models(exchange.residency)}
-
-
-async def loaded_models(residency: Residency) -> list[Json]:
-    return list(await asyncio.gather(*(_loaded_entry(*pair) for pair in residency.loaded())))
-
-
-async def _loaded_entry(resident: Resident, tenancy: Tenancy) -> Json:
-    assert resident.loaded and resident.runner
-    placement, status = resident.loaded.placement, await resident.runner.status()
-    expires = min(tenancy.expires, datetime.now().timestamp() + _FOREVER_SECONDS)
-    entry = _entry(tenancy.model) | {
-        # Clients compare the two, so on a GPU both count only the model's own bytes.
-        "size": sum(placement.grants.values()) if placement.card_bytes else resident.held_bytes,
-        "size_vram": placement.card_bytes,
-        "expires_at": datetime.fromtimestamp(expires).astimezone().isoformat(),
-        "context_length": context_for(tenancy.options, placement.limits.context),
-        "pid": resident.runner.pid,
-        "threads": resident.loaded.threads,
-    }
-    if not status:
-        return entry
-    return entry | msgspec.structs.asdict(status) | {"memory": resident.memory(status)}
-
-
 async def show(exchange: Exchange) -> Json:
     body = await exchange.body(_Show)
     return await asyncio.to_thread(_described, exchange.store, body)
@@ -87,19 +55,7 @@ def _entry(model: StoredModel) -> Json:
         "model": name,
         "size": model.size,
         "digest": model.digest,
-        "details": _details(model),
-    }
-
-
-def _details(model: StoredModel, parent: str = "") -> Json:
-    config = model.config
-    return {
-        "parent_model": parent,
-        "format": config.get("model_format", ""),
-        "family": config.get("model_family", ""),
-        "families": config.get("model_families"),
-        "parameter_size": config.get("model_type", ""),
-        "quantization_level": config.get("file_type", ""),
+        "details": details(model.config),
     }
 
 
@@ -138,7 +94,7 @@ def _described(store: Store, body: _Show) -> Json:
             messages=messages,
             requires=fields["requires"],
         ),
-        "details": _details(model, model.weights.parent),
+        "details": details(model.config, model.weights.parent),
         "model_info": dict(
             sorted((info | {"general.parameter_count": file.parameter_count}).items())
         ),

@@ -58,6 +58,7 @@ async def blob(exchange: Exchange) -> Response:
         async for _ in request.stream():
             pass
         return Response()
+    blobs.require_room(int(request.headers.get("content-length", 0)))
     with blobs.scratch() as path:
         found = hashlib.sha256()
         with path.open("wb") as file:
@@ -104,7 +105,7 @@ async def copy(exchange: Exchange) -> Response:
 async def delete(exchange: Exchange) -> Response:
     name = ModelName.parse((await exchange.body(ModelBody)).model)
     await asyncio.to_thread(exchange.store.delete, name)
-    exchange.residency.unload(name)
+    exchange.hosting.unload(name)
     return Response()
 
 

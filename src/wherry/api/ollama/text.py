@@ -109,7 +109,7 @@ async def _respond(
         return {"model": body.model, "created_at": now(), **shape(delta), **logprobs, **fields}
 
     if request is None and target.keep_alive == 0:
-        exchange.residency.unload(target.model.name)
+        exchange.hosting.unload(target.model.name)
         return line(Delta(), done=True, done_reason="unload")
     if request is None:
         await target.load()

@@ -35,3 +35,14 @@ def now() -> str:
 def present(**fields: object) -> Json:
     """Go leaves out the optional fields that are empty."""
     return {key: value for key, value in fields.items() if value}
+
+
+def details(config: Json, parent: str = "") -> Json:
+    return {
+        "parent_model": parent,
+        "format": config.get("model_format", ""),
+        "family": config.get("model_family", ""),
+        "families": config.get("model_families"),
+        "parameter_size": config.get("model_type", ""),
+        "quantization_level": config.get("file_type", ""),
+    }

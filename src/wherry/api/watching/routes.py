@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from wherry.api.asking import read_model
 from wherry.api.exchange import Exchange
-from wherry.api.ollama.catalog import loaded_models
+from wherry.api.ollama.loaded import loaded_models
 from wherry.api.watching.watcher import KEPT
 from wherry.errors import BusyError, NotFoundError, WherryError
 from wherry.messages import Json
@@ -41,8 +41,8 @@ async def trace(exchange: Exchange) -> Json:
 
 
 async def metrics(exchange: Exchange) -> Response:
-    residency = exchange.residency
-    text = exchange.watcher.metrics.text(await loaded_models(residency), residency.loading())
+    hosting = exchange.hosting
+    text = exchange.watcher.metrics.text(await loaded_models(hosting), hosting.loading())
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
@@ -51,7 +51,7 @@ async def health(_: Exchange) -> Json:
 
 
 async def readiness(exchange: Exchange) -> Json:
-    exchange.residency.require_place()
+    exchange.hosting.require_place()
     root = exchange.store.root
     if root.exists() and not os.access(root, os.R_OK | os.X_OK):
         raise BusyError(f"the store {root} cannot be read; check its permissions")
@@ -75,7 +75,7 @@ async def limits(exchange: Exchange) -> Json:
         output, _ = await process.communicate()
     if process.returncode:
         raise WherryError("this machine's limits could not be measured; see the server's log")
-    is_busy = any(resident.requests for resident, _ in exchange.residency.loaded())
+    is_busy = any(model.get("running") for model in await loaded_models(exchange.hosting))
     return dict(json.loads(output)) | {"was_busy": is_busy}
 
 

@@ -25,6 +25,7 @@ class Trace:
         self.counts = dict.fromkeys(("prompt_tokens", "cached_tokens", "output_tokens"), 0)
         self.first_token: int | None = None
         self.devices: list[str] = []
+        self.replica: int | None = None
         self.prompt: Json | None = None
 
     @property
@@ -62,6 +63,7 @@ class Trace:
             "total_duration": self.elapsed if self.is_open else self.duration,
             "first_token_duration": self.first_token,
             **self.counts,
+            **({} if self.replica is None else {"replica": self.replica}),
         }
 
     def as_json(self) -> Json:

@@ -37,9 +37,9 @@ const samples = [];
 let counted = null;
 
 function showFigures(models, traces) {
-  const now = performance.now(), counts = new Map(models.filter((m) => m.pages).map((m) => [m.pid, m]));
+  const now = performance.now(), counts = new Map(models.filter((m) => m.pages).map((m) => [`${m.node} ${m.pid}`, m]));
   const rate = (name) => !counted ? 0 : sum([...counts].map(
-    ([pid, model]) => model[name] - (counted.counts.get(pid)?.[name] ?? 0),
+    ([process, model]) => model[name] - (counted.counts.get(process)?.[name] ?? 0),
   )) / (now - counted.now) * 1000;
   const recent = traces.filter((trace) => !trace.status
     || Date.now() - Date.parse(trace.created_at) - trace.total_duration / 1e6 < HISTORY * POLL_MS);
@@ -89,6 +89,7 @@ function showModels(models) {
 function modelCard(model) {
   const gpu = Math.round(100 * model.size_vram / model.size);
   const facts = [size(model.size), gpu ? `${gpu}% GPU` : `CPU, ${model.threads} threads`, `context ${model.context_length}`];
+  if (model.node) facts.unshift(`replica ${model.replica} on ${model.node}`);
   if (model.pages) facts.push(`${model.running} running`, `${model.waiting} waiting`);
   const parts = model.pages ? board(model.pages) : [make("p", "error", "Its process does not answer.")];
   return make("article", "", make("h3", "", model.name), make("p", "quiet", facts.join(" · ")), ...parts);
@@ -264,8 +265,9 @@ async function poll() {
   try {
     if (!document.hidden) {
       const [{ models }, { traces }] = await Promise.all([get("/api/ps"), get("/api/traces")]);
-      showFigures(models, traces);
-      showModels(models);
+      const processes = models.flatMap((model) => model.replicas?.map((own) => ({ name: model.name, ...own })) ?? model);
+      showFigures(processes, traces);
+      showModels(processes);
       showRequests(traces);
       if (!$("model").length) await listModels();
     }

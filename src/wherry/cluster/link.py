@@ -1,0 +1,153 @@
+"""The server's end of one replica."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Protocol
+
+from wherry.cluster.outbox import Outbox
+from wherry.cluster.protocol import (
+    SILENCE_SECONDS,
+    UNASKED,
+    Answer,
+    Greeting,
+    Keep,
+    LoadTimed,
+    Order,
+    decode_answers,
+)
+from wherry.errors import WherryError
+from wherry.residency.hosting import OnLoaded
+from wherry.store.store import Store
+
+_log = logging.getLogger(__name__)
+_PIECE_BYTES = 16 << 20
+_RETRY_SECONDS = 1
+
+
+class Remote(Protocol):
+    """The methods of a `Replica`, wherever it is."""
+
+    def answers(self, token: str) -> AsyncGenerator[bytes, None]: ...
+
+    async def obey(self, token: str, orders: bytes) -> None: ...
+
+    async def receive(self, digest: str, offset: int, piece: bytes) -> str: ...
+
+
+class LostError(WherryError):
+    """The replica has gone. Another may do."""
+
+
+class Link:
+    """Finds its replica again whenever that is lost. Until then, `node` is None."""
+
+    def __init__(self, number: int, remote: Remote, store: Store) -> None:
+        self.number, self._remote, self._store = number, remote, store
+        self.node: str | None = None
+        self._outbox = Outbox[Order]()
+        self._ids = itertools.count(UNASKED + 1)
+        self._sinks: dict[int, Callable[[Answer | LostError], None]] = {}
+        self._transfers: dict[str, asyncio.Task[None]] = {}
+
+    def send(self, order: Order) -> None:
+        if self.node:
+            self._outbox.put(order)
+
+    def listen(self, sink: Callable[[Answer | LostError], None]) -> int:
+        """Gives the id for orders whose answers go to `sink`."""
+        self._sinks[id := next(self._ids)] = sink
+        if not self.node:
+            self._sinks.pop(id)(self._loss())
+        return id
+
+    def ignore(self, id: int) -> None:
+        self._sinks.pop(id, None)
+
+    async def prune(self) -> None:
+        """Has the node remove its copies of blobs that are no longer in the store."""
+        models = await asyncio.to_thread(self._store.all)
+        self.send(Keep({layer.digest for model in models for layer in model.manifest.blobs}))
+
+    async def copy(self, digest: str) -> None:
+        """Requests that need the same blob share one transfer, which outlasts them."""
+        if not self.node:
+            raise self._loss()
+        if not (transfer := self._transfers.get(digest)) or transfer.done():
+            transfer = self._transfers[digest] = asyncio.create_task(self._copy(digest))
+        await asyncio.wait((transfer,))
+        if transfer.cancelled():
+            raise self._loss()
+        transfer.result()
+
+    async def keep_up(self, on_change: Callable[["Link"], None], on_loaded: OnLoaded) -> None:
+        while True:
+            token, self._outbox = secrets.token_hex(8), Outbox()
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    await self._read(token, tasks, on_change, on_loaded)
+            except ExceptionGroup as group:
+                if self.node:
+                    cause = repr(group.exceptions[0]).partition("\\n")[0][:200]
+                    _log.error("replica %d on %s was lost: %s", self.number, self.node, cause)
+            finally:
+                self._drop()
+            on_change(self)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _read(
+        self,
+        token: str,
+        tasks: asyncio.TaskGroup,
+        on_change: Callable[["Link"], None],
+        on_loaded: OnLoaded,
+    ) -> None:
+        async with aclosing(self._remote.answers(token)) as batches:
+            while True:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    batch = await anext(batches)
+                for id, answer in decode_answers(batch):
+                    if isinstance(answer, Greeting):
+                        self.node = answer.node
+                        tasks.create_task(self._write(token))
+                        tasks.create_task(self.prune())
+                        _log.info("replica %d is ready on %s", self.number, self.node)
+                        on_change(self)
+                    elif isinstance(answer, LoadTimed):
+                        on_loaded(answer.model, answer.seconds)
+                    elif sink := self._sinks.get(id):
+                        sink(answer)
+
+    async def _write(self, token: str) -> None:
+        """One call at a time, since Ray Serve does not keep calls in order."""
+        while True:
+            await self._remote.obey(token, await self._outbox.batch())
+
+    def _drop(self) -> None:
+        self.node = None
+        for transfer in self._transfers.values():
+            transfer.cancel()
+        sinks, self._sinks, self._transfers = self._sinks, {}, {}
+        for sink in sinks.values():
+            sink(self._loss())
+
+    async def _copy(self, digest: str) -> None:
+        _log.debug("sending %s to replica %d", digest, self.number)
+        await self.prune()
+        with self._store.blobs.path(digest).open("rb") as file:
+            while True:
+                offset, piece = file.tell(), await asyncio.to_thread(file.read, _PIECE_BYTES)
+                try:
+                    problem = await self._remote.receive(digest, offset, piece)
+                except Exception as error:
+                    raise self._loss() from error
+                if problem:
+                    raise WherryError(f"replica {self.number} on {self.node}: {problem}")
+                if not piece:
+                    return
+
+    def _loss(self) -> LostError:
+        return LostError(f"replica {self.number} was lost; try again, and another will answer")

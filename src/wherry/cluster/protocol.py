@@ -1,0 +1,66 @@
+"""What passes between the server and a replica: lists of orders and of answers, as JSON."""
+
+import msgspec
+from msgspec import Struct
+
+from wherry.messages import Event
+from wherry.options import Options
+from wherry.residency.hosting import Grant, Occupant
+from wherry.runner.protocol import Cancel, Pause, Report, Submit
+from wherry.store.names import ModelName
+
+# Each side sends at least an empty list this often, and gives the other up after a silence.
+BEAT_SECONDS, SILENCE_SECONDS = 2, 30
+
+
+class Ask(Struct, tag=True):
+    """For a lease, which later orders name by this id."""
+
+    id: int
+    name: ModelName
+    manifest: bytes
+    options: Options
+    # JSON has no infinity, so for ever is negative.
+    keep_alive: float | None
+
+
+class Unload(Struct, tag=True):
+    name: ModelName
+
+
+class Keep(Struct, tag=True):
+    """Copies of other blobs than these are no longer needed."""
+
+    digests: set[str]
+
+
+class Greeting(Struct, tag=True):
+    """The first answer."""
+
+    node: str
+
+
+class Lacking(Struct, tag=True):
+    """Answers `Ask` if the node needs blobs first."""
+
+    digests: list[str]
+
+
+class Occupants(Struct, tag=True):
+    """Answers `Report`."""
+
+    occupants: list[Occupant]
+
+
+class LoadTimed(Struct, tag=True):
+    model: str
+    seconds: float
+
+
+Order = Ask | Submit | Pause | Cancel | Report | Unload | Keep
+Answer = Event | Grant | Lacking | Occupants | Greeting | LoadTimed
+# The id of answers that nothing asked for.
+UNASKED = 0
+encode = msgspec.json.encode
+decode_orders = msgspec.json.Decoder(list[Order]).decode
+decode_answers = msgspec.json.Decoder(list[tuple[int, Answer]]).decode
