@@ -11,6 +11,7 @@ from wherry.messages import MAX_TOP_LOGPROBS, Json, Message, Request, Think, Too
 T = TypeVar("T")
 
 MAX_DEPTH = 100
+_CONTAINERS = (dict, list)
 _ROLES = {"developer": "system", "function": "tool"}
 _SHORT_FORMS = ({"regex"}, {"lark"})
 _THINK_LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"} | {
@@ -70,14 +71,12 @@ def read(value: object, type: type[T], thing: str = "request") -> T:
 
 
 def is_deeper(document: object, depth: int) -> bool:
-    level = [document]
-    for _ in range(depth):
-        inner = (
-            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
-        )
-        if not (level := [item for items in inner for item in items]):
+    level = [document] if isinstance(document, _CONTAINERS) else []
+    for _ in range(depth - 1):
+        inner = (x.values() if isinstance(x, dict) else x for x in level)
+        if not (level := [x for items in inner for x in items if isinstance(x, _CONTAINERS)]):
             return False
-    return True
+    return any(level)
 
 
 def within_depth(document: T) -> T:

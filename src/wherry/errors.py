@@ -55,5 +55,5 @@ def too_long(thing: str, length: int, context: int) -> RequestError:
 
 def error_with_status(status: int, message: str) -> WherryError:
     """An error that has crossed from another process."""
-    kinds = {kind.status: kind for kind in (RequestError, NotFoundError, BusyError, NoRoomError)}
-    return kinds.get(status, WherryError)(message)
+    kinds = (RequestError, NotFoundError, TooLargeError, BusyError, NoRoomError)
+    return next((kind for kind in kinds if kind.status == status), WherryError)(message)

@@ -41,6 +41,9 @@ from wherry.store.pull import pull
 from wherry.store.store import Store
 from wherry.vectors import unit_vectors
 
+# A job has limits, which a caller need not know of.
+_TEXTS_AT_ONCE = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
@@ -155,9 +158,11 @@ class Model:
     def embed(self, texts: Sequence[str]) -> list[list[float]]:
         """Unit vectors. A text that is longer than the model's context is refused."""
         self._profile.require("embedding")
-        job = Embed([texts] if isinstance(texts, str) else list(texts), truncate=False)
-        results = [e for e in self._events(job) if isinstance(e, Embedded)] if job.texts else []
-        return [vector for result in results for vector in unit_vectors(result.vectors, None)]
+        texts, vectors = [texts] if isinstance(texts, str) else list(texts), []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            for event in self._events(Embed(texts[start : start + _TEXTS_AT_ONCE], truncate=False)):
+                vectors += unit_vectors(event.vectors, None) if isinstance(event, Embedded) else []
+        return vectors
 
     def close(self) -> None:
         """Frees the model's memory. Replies that are under way fail."""

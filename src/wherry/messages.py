@@ -11,6 +11,7 @@ from wherry.phases import Phase
 Json = dict[str, Any]
 Think = bool | str | None
 MAX_TOP_LOGPROBS = 20
+_LONGEST_ERROR = 2000
 
 
 class ToolCall(Struct, frozen=True):
@@ -176,11 +177,17 @@ class Failed(Struct, frozen=True, tag=True):
     @classmethod
     def of(cls, error: Exception) -> "Failed":
         if isinstance(error, WherryError):
-            return cls(str(error), error.status)
+            return cls(_within_reason(str(error)), error.status)
         return cls(f"internal error ({error!r}); please report it, with the server's log", 500)
 
     def error(self) -> WherryError:
         return error_with_status(self.status, self.message)
+
+
+def _within_reason(message: str) -> str:
+    """An error may quote a value of any length. The cause comes first, and the remedy last."""
+    half = _LONGEST_ERROR // 2
+    return f"{message[:half]} [...] {message[-half:]}" if len(message) > _LONGEST_ERROR else message
 
 
 Event = Started | Delta | Timed | Finished | Embedded | Tokenized | Failed

@@ -28,7 +28,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     seed: _Integer = -1
     num_predict: _Integer = -1
     num_keep: _Integer = 4
-    stop: tuple[str, ...] = ()
+    # Each is looked for after every token, while other requests wait.
+    stop: Annotated[tuple[str, ...], Meta(max_length=1024)] = ()
     num_ctx: _Count = 0
     num_thread: Annotated[int, Meta(ge=0, le=1024)] = 0
     # Negative ones leave the choice to wherry.

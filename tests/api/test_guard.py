@@ -1,4 +1,11 @@
-from support.server import Server
+import os
+import shutil
+import subprocess
+from itertools import takewhile
+
+import pytest
+
+from support.server import WHERRY, Server
 
 
 def test_origins_and_hosts(tmp_path):
@@ -15,3 +22,21 @@ def test_origins_and_hosts(tmp_path):
         asking = {"origin": "app://x", "access-control-request-headers": "x-api-key"}
         allowed = server.http.options("/v1/messages", headers=asking).headers
         assert allowed["access-control-allow-headers"] == "x-api-key"
+        assert "WHERRY_API_KEY" not in server.log
+
+
+@pytest.mark.parametrize(("key", "warns"), [("", True), ("secret", False)])
+def test_a_server_that_others_can_reach_warns_if_it_has_no_key(key, warns):
+    # With a network of its own, in which there are no others.
+    alone = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("this system gives no process a network of its own")
+    env = {"WHERRY_HOST": "0.0.0.0", "WHERRY_API_KEY": key, "OLLAMA_VULKAN": "1"}
+    with subprocess.Popen(
+        [*alone, *WHERRY, "serve"], env=os.environ | env, stderr=subprocess.PIPE, text=True
+    ) as server:
+        # That setting's warning is the last.
+        lines = list(takewhile(lambda line: "OLLAMA_VULKAN" not in line, server.stderr))
+        server.kill()
+    assert "is listening" in lines[0]
+    assert any("set WHERRY_API_KEY" in line for line in lines) == warns

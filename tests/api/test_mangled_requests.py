@@ -1,14 +1,19 @@
-"""Sound requests, with one value at a time swapped for an odd one or left out."""
+"""Sound requests, with one value or a few bytes at a time swapped for odd ones or left out."""
 
 import copy
+import json
 import os
 import random
+from itertools import chain
 
 import pytest
 
-from support.server import AGENT_TEMPLATE, Server, user
+from support.checkpoints import converted
+from support.ggufs import scripted_llama
+from support.registry import FileHost, Registry
+from support.server import AGENT_TEMPLATE, Server, loopback_only, user
 
-CASES_PER_ROUTE = int(os.environ.get("MANGLED_REQUESTS", 120))
+CASES_PER_ROUTE = int(os.environ.get("MANGLED_REQUESTS", 80))
 ABSENT = object()
 ODD = [
     *(ABSENT, None, True, 0, -1, -2, 0.5, 2**31, 2**63, -(2**64), 1e308, 1e-320),
@@ -48,6 +53,10 @@ BODIES = {
     },
     "/api/chat": {"messages": history({"n": 1}), "tools": TOOLS, "think": True, "format": SCHEMA},
     "/api/embed": {"input": ["a"], "truncate": True, "dimensions": 8, "options": {"num_ctx": 64}},
+    "/api/embeddings": {"prompt": "a", "keep_alive": "5m"},
+    "/api/rerank": {"query": "q", "documents": ["a", {"text": "b"}], "top_n": 1, "truncate": True},
+    "/v1/embeddings": {"input": ["a"], "dimensions": 8, "encoding_format": "base64"},
+    "/v1/messages/count_tokens": {"messages": [user("hi")], "system": "s"},
     "/api/tokenize": {"text": "hi"},
     "/api/detokenize": {"tokens": [1, 2]},
     "/api/show": {"verbose": True},
@@ -88,6 +97,11 @@ BODIES = {
 }
 
 
+MODELS = dict.fromkeys(("/api/embed", "/api/embeddings", "/v1/embeddings"), "embedder") | {
+    "/api/rerank": "reranker"
+}
+
+
 def places(value):
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
@@ -107,23 +121,79 @@ def mangled(body, place, value):
 
 
 @pytest.fixture(scope="module")
-def target(tmp_path_factory, minilm_gguf):
-    with Server(tmp_path_factory.mktemp("mangled")) as server:
+def target(tmp_path_factory, minilm_gguf, ms_marco_folder):
+    folder = tmp_path_factory.mktemp("mangled")
+    # No odd value is a name that would be looked for in Ollama's registry, and this makes sure.
+    with Server(folder, **loopback_only(folder)) as server:
         server.scripted("a", name="m", template=AGENT_TEMPLATE, parameters={"num_predict": 5})
         server.create(minilm_gguf, name="embedder")
+        server.create(converted(ms_marco_folder, folder / "reranker.gguf", "F16"), name="reranker")
         yield server
+
+
+def assert_no_500(target, path, contents, method="POST"):
+    """`contents` are pairs of a description and a body."""
+    failures = []
+    for description, content in contents:
+        logged = len(target.log)
+        reply = target.http.request(method, path, content=content)
+        if reply.status_code == 500 or "Traceback" in target.log[logged:]:
+            failures.append(f"{description}: {reply.text[-200:]}")
+    assert not failures, "\n".join(failures)
+
+
+def odd_values(path, body, values=ODD):
+    cases = [(place, value) for place in places(body) for value in values]
+    random.Random(path).shuffle(cases)
+    for place, value in cases[:CASES_PER_ROUTE]:
+        yield f"{place} = {value!r:.30}", json.dumps(mangled(body, place, value))
+
+
+def odd_bytes(path, body):
+    chance, sound = random.Random(path), json.dumps(body).encode()
+    for _ in range(min(CASES_PER_ROUTE // 4, 2000)):
+        at = chance.randrange(len(sound))
+        put = chance.choice([b"", b"\\", b'"', b"\\ud800", b"e999", b"NaN", chance.randbytes(1)])
+        content = sound[:at] + put + sound[at + chance.choice([0, 1, 5, len(sound)]) :]
+        yield content, content
 
 
 @pytest.mark.parametrize("path", BODIES)
 def test_no_request_gives_a_500(target, path):
-    body = {"model": "embedder" if path == "/api/embed" else "m"} | BODIES[path]
+    body = {"model": MODELS.get(path, "m")} | BODIES[path]
     assert (sound := target.post(path, **body)).status_code == 200, sound.text
-    cases = [(place, value) for place in places(body) for value in ODD]
-    random.Random(path).shuffle(cases)
-    failures = []
-    for place, value in cases[:CASES_PER_ROUTE]:
-        logged = len(target.log)
-        reply = target.post(path, **mangled(body, place, value))
-        if reply.status_code == 500 or "Traceback" in target.log[logged:]:
-            failures.append(f"{place} = {value!r:.30}: {reply.text[-200:]}")
-    assert not failures, "\n".join(failures)
+    assert_no_500(target, path, chain(odd_values(path, body), odd_bytes(path, body)))
+
+
+def test_no_change_to_the_store_gives_a_500_or_a_model_that_does(target, tmp_path):
+    weights = {"m.gguf": target.upload(scripted_llama(tmp_path / "m.gguf", ["a"]))}
+    parts = {
+        **dict.fromkeys(("system", "requires"), "1"),
+        "template": "{{ .Prompt }}",
+        "license": ["l"],
+        "parameters": {"stop": ["z"], "num_predict": 2},
+        "messages": [user("hi")],
+        "renderer": "qwen3-coder",
+        "parser": "qwen3-coder",
+    }
+    files = {"model": "made", "files": weights, "quantize": "f16", "draft_files": weights}
+    for body in (files | {"stream": False}, {"model": "made", "from": "m", **parts}):
+        assert target.post("/api/create", **body).status_code == 200
+        for case in odd_values("create", body):
+            assert_no_500(target, "/api/create", [case])
+            for path in ("/api/show", "/api/generate"):
+                use = json.dumps({"model": "made", "prompt": "x", "options": {"num_predict": 1}})
+                assert_no_500(target, path, [(case[0], use)])
+    with FileHost() as host, Registry(host) as registry:
+        name = registry.publish("m", {"model": b"weights"})
+        transfer = {"model": name, "insecure": True, "stream": False}
+        # Those would send the request to a port that speaks no TLS.
+        values = [v for v in ODD if v not in (None, ABSENT)]
+        for method, path, body in (
+            ("POST", "/api/pull", transfer),
+            ("POST", "/api/push", transfer),
+            ("POST", "/api/copy", {"source": "m", "destination": "copy"}),
+            ("DELETE", "/api/delete", {"model": "copy"}),
+        ):
+            assert_no_500(target, path, odd_values(path, body, values), method)
+    assert not (target.folder / "refused").exists()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from support.server import WHERRY, Server
+from support.server import WHERRY, Server, loopback_only
 
 ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -28,11 +28,7 @@ def ray_environment():
     # Ray's sockets lie there, and their paths have to be short.
     with tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as folder:
         refused = Path(folder) / "refused"
-        yield {
-            "RAY_TMPDIR": folder,
-            "PYTHONPATH": str(Path(__file__).with_name("loopback")),
-            "REFUSED_HOSTS": str(refused),
-        }
+        yield {"RAY_TMPDIR": folder, **loopback_only(Path(folder))}
         assert not refused.exists(), refused.read_text()
 
 

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import httpx
 import psutil
@@ -26,6 +27,12 @@ AGENT_TEMPLATE = (
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def loopback_only(folder):
+    """An environment in which Python reaches no other host, and notes attempts in `refused`."""
+    guard = Path(__file__).with_name("loopback")
+    return {"PYTHONPATH": str(guard), "REFUSED_HOSTS": str(folder / "refused")}
 
 
 def wait_until(check, seconds=60):

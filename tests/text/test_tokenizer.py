@@ -3,6 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wherry.text import tokenizer as tokenizing
 from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
@@ -13,7 +14,9 @@ from support.shared import SHARED, needs_shared
 @pytest.mark.parametrize(
     "path", sorted(SHARED.glob("data/vocab/*.gguf")), ids=lambda path: path.stem
 )
-def test_public_vocabularies(path):
+@pytest.mark.parametrize("slice_characters", [1, tokenizing.SLICE_CHARACTERS])
+def test_public_vocabularies(path, slice_characters, monkeypatch):
+    monkeypatch.setattr(tokenizing, "SLICE_CHARACTERS", slice_characters)
     tokenizer = Tokenizer(open_gguf(path).metadata)
     texts = (
         path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
@@ -40,3 +43,6 @@ def pair(request):
 def test_any_text_gets_the_ids_that_the_models_own_tokenizer_gives(pair, text):
     ours, theirs = pair
     assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tokenizing, "SLICE_CHARACTERS", 1)
+        assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids

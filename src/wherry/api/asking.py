@@ -136,12 +136,12 @@ class Target:
             self.options if seed == -1 else replace(self.options, seed=(seed + seed_step) % 2**63)
         )
         request = replace(request, options=options, shows_prompt="prompt" in self._trace.extras)
-        events = await self._submit(self.profile.complete(request))
+        events = await self._submit(await self._completed(request))
         return Reply(events, await events.expect(Started), self.warnings)
 
     async def render(self, request: Request) -> Tokenized:
         request = replace(request, options=self.options, render_only=True)
-        return await (await self._submit(self.profile.complete(request))).expect(Tokenized)
+        return await (await self._submit(await self._completed(request))).expect(Tokenized)
 
     async def embed(self, texts: list[str], truncate: bool, query: str | None = None) -> Embedded:
         self.profile.require("embedding" if query is None else "rerank")
@@ -154,6 +154,12 @@ class Target:
 
     async def convert(self, job: Tokenize | Detokenize) -> Tokenized:
         return await (await self._submit(job)).expect(Tokenized)
+
+    async def _completed(self, request: Request) -> Request:
+        if request.template:
+            # Learning what a new template can do means running it.
+            return await asyncio.to_thread(self.profile.complete, request)
+        return self.profile.complete(request)
 
     async def _lease(self, job: Job | None) -> Lease:
         claim = Claim(self.model, self.profile, self.options, self.keep_alive)

@@ -1,7 +1,6 @@
 """One HTTP request from start to end: its body, its reply, its errors, and a client that leaves."""
 
 import asyncio
-import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -13,21 +12,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from wherry.api.body import decoded, received
 from wherry.api.closing import Closing
 from wherry.api.reader import reading
 from wherry.api.watching.trace import EXTRAS, Trace
 from wherry.api.watching.watcher import Watcher
-from wherry.conversation import read, within_depth
-from wherry.errors import BusyError, RequestError, TooLargeError, WherryError
+from wherry.conversation import read
+from wherry.errors import BusyError, WherryError
 from wherry.messages import Failed, Json
 from wherry.residency.hosting import Hosting, Lease
 from wherry.store.store import Store
-from wherry.units import format_size
 
 T = TypeVar("T", bound=msgspec.Struct)
 
 _log = logging.getLogger(__name__)
-MAX_BODY_BYTES = 128_000_000
 HEARTBEAT_SECONDS = 5.0
 
 
@@ -62,17 +60,13 @@ class Exchange:
 
     async def body(self, type: type[T]) -> T:
         """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
-        data = bytearray()
-        async for piece in self.request.stream():
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise TooLargeError(f"the request is over {format_size(MAX_BODY_BYTES)}; send less")
+        data = await received(self.request)
         self.is_read.set()
         self.warnings += [
             f"{extra[:40]!r} in X-Wherry-Trace was not used; it takes {' and '.join(EXTRAS)}"
             for extra in self.trace.extras.difference(EXTRAS)
         ]
-        document = read(within_depth(_decoded(data)), Json)
+        document = read(decoded(data), Json)
         given = {key.lower(): value for key, value in document.items() if value is not None}
         unknown = (
             key
@@ -81,19 +75,6 @@ class Exchange:
         )
         self.warnings += [f"field {key} was not used" for key in unknown]
         return read(given, type)
-
-
-def _decoded(data: bytearray) -> object:
-    try:
-        try:
-            return msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeError):
-            # Clients send byte order marks, and strings that were cut in the middle of an emoji.
-            text = data.decode(json.detect_encoding(data), errors="replace")
-            text = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
-            return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the request's body is not JSON: {error}") from None
 
 
 Result = Json | Response | AsyncIterator[Json]

@@ -4,12 +4,15 @@ from functools import partial
 
 from wherry.engine.embedding import Embedding
 from wherry.engine.sequence import Sequence
-from wherry.errors import RequestError, too_long
+from wherry.errors import RequestError, TooLargeError, too_long
 from wherry.graph.ops import Graph
 from wherry.messages import Embed, Embedded, Failed
 from wherry.phases import timed
 from wherry.runner.writer import Sink
-from wherry.text.tokenizer import Tokenizer
+from wherry.text.tokenizer import Tokenizer, check_length
+
+# In one job, and in all of its vectors.
+MAX_TEXTS, MAX_NUMBERS = 1 << 15, 1 << 23
 
 
 def encodings(
@@ -20,7 +23,12 @@ def encodings(
     warnings: list[str],
     sink: Sink,
 ) -> list[Sequence]:
+    if len(job.texts) > (most := min(MAX_TEXTS, MAX_NUMBERS // graph.output.width)):
+        raise TooLargeError(
+            f"this model takes up to {most:,} texts at a time; send them in batches"
+        )
     with timed("tokenize"):
+        check_length(sum(map(len, job.texts)))
         texts = [tokenizer.encode_plain(text) for text in job.texts]
     query = [] if job.query is None else tokenizer.encode_plain(job.query)
     between = [] if job.query is None else tokenizer.closing

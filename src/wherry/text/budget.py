@@ -4,6 +4,7 @@ import time
 
 from wherry.errors import RequestError
 
+MAX_SOURCE_CHARACTERS = 200_000
 MAX_STEPS = 2_000_000
 MAX_CHARACTERS = 1 << 27
 # One step can search or copy a long text, so their number alone does not bound the time.
@@ -14,6 +15,14 @@ class OverBudgetError(RequestError):
     def __init__(self, excess: str) -> None:
         super().__init__(
             f"the template {excess}; send a shorter prompt, or give the model a simpler TEMPLATE"
+        )
+
+
+def check_source(source: str) -> None:
+    if len(source) > MAX_SOURCE_CHARACTERS:
+        raise RequestError(
+            f"the template has over {MAX_SOURCE_CHARACTERS:,} characters; "
+            "give the model a shorter TEMPLATE, and put long text in SYSTEM"
         )
 
 

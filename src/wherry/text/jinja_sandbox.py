@@ -18,7 +18,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from wherry.errors import RequestError
-from wherry.text.budget import MAX_CHARACTERS, Budget
+from wherry.text.budget import MAX_CHARACTERS, Budget, check_source
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 _MAX_INTEGER_BITS = 4096
@@ -170,6 +170,7 @@ def _environment() -> _Sandbox:
 
 
 def compile_jinja(source: str) -> Callable[[Mapping[str, object]], str]:
+    check_source(source)
     sandbox = _environment()
     try:
         tree = _Weigher().visit(sandbox.parse(source))

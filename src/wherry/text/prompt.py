@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from wherry.errors import RequestError
 from wherry.messages import Message, Request
@@ -96,7 +97,10 @@ class PromptMaker:
                 return None
 
         def first_accepted(count: int) -> tuple[Prompt, int]:
-            attempts = ((without(n), n) for n in range(count, len(droppable) + 1))
+            later = range(count + 1, len(droppable))
+            at_users = (n for n in later if messages[droppable[n]].role == "user")
+            counts = dict.fromkeys((count, *islice(at_users, 1), len(droppable)))
+            attempts = ((without(n), n) for n in counts if n <= len(droppable))
             return next(((prompt, n) for prompt, n in attempts if prompt), (whole, 0))
 
         counts = range(1, len(droppable))

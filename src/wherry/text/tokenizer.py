@@ -2,11 +2,23 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
-from wherry.errors import RequestError
+from wherry.errors import RequestError, TooLargeError
 from wherry.text.encoders import build_encoder, pre_tokenizer
 from wherry.text.vocabulary import Vocabulary, byte_alphabet
 from wherry.weights.metadata import Metadata
+
+MAX_CHARACTERS = 10_000_000
+# The library takes about 200 bytes for each character that it is given at once.
+SLICE_CHARACTERS, MAX_UNBROKEN_CHARACTERS = 1 << 16, 2_000_000
+_WORD_END = re.compile(r"[^\W\d_](?= )")
+_AFTER_A_WORD = re.compile(rb"[A-Za-z\x80-\xff] ")
+
+
+def check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise TooLargeError(f"the text has over {MAX_CHARACTERS:,} characters; send less")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -38,15 +50,18 @@ class Tokenizer:
 
     def encode_plain(self, text: str, *, space_prefix: bool = True) -> list[int]:
         """With no control tokens, whatever the text looks like."""
-        if not text:
-            return []
-        # The batch call releases the GIL, so a long prompt does not hold up other streams.
-        batch = [" " + text if space_prefix and self._space_prefix else text]
-        ids: list[int] = self._encoder.encode_batch_fast(batch, add_special_tokens=False)[0].ids
-        return ids
+        check_length(len(text))
+        tokens: list[int] = []
+        for part in self._slices(
+            " " + text if text and space_prefix and self._space_prefix else text
+        ):
+            # The batch call releases the GIL, so a long prompt does not hold up other streams.
+            tokens += self._encoder.encode_batch_fast([part], add_special_tokens=False)[0].ids
+        return tokens
 
     def encode(self, text: str, shield: str = "") -> list[int]:
         """Added tokens are recognized, unless `shield` breaks them up. It is then removed."""
+        check_length(len(text))
         tokens = []
         for part in self._parts(text):
             if isinstance(part, int):
@@ -81,9 +96,27 @@ class Tokenizer:
         """A warning if the vocabulary cannot spell some of the text's bytes."""
         lost = sorted(self._unspellable.intersection(text.encode())) if self._unspellable else []
         listed = ", ".join(f"0x{byte:02X}" for byte in lost)
-        return [f"the model has no token for the bytes {listed}, so they were left out"] * bool(
-            lost
-        )
+        warning = f"the model has no token for the bytes {listed}, so they were left out"
+        return [warning] if lost else []
+
+    def _slices(self, text: str) -> Iterator[str]:
+        """They end where no token can go on, so they have the same tokens as the whole."""
+        start = 0
+        while start < len(text):
+            found = _WORD_END.search(text, start + SLICE_CHARACTERS)
+            end = found.end() if found and self._keeps_words_apart else len(text)
+            if end - start > MAX_UNBROKEN_CHARACTERS:
+                raise TooLargeError(
+                    f"the text runs for over {MAX_UNBROKEN_CHARACTERS:,} characters without "
+                    "a break between words; send less"
+                )
+            yield text[start:end]
+            start = end
+
+    @cached_property
+    def _keeps_words_apart(self) -> bool:
+        pieces = map(self.vocabulary.piece, range(len(self.vocabulary)))
+        return not any(map(_AFTER_A_WORD.search, pieces))
 
     def _parts(self, text: str) -> Iterator[str | int]:
         start = 0

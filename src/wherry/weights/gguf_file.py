@@ -15,8 +15,9 @@ from wherry.weights.tensor import Weight
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
-MAX_ARRAY_ITEMS = 1 << 24
-MAX_HEADER_BYTES = 1 << 29
+# In all arrays together.
+MAX_ARRAY_ITEMS = 1 << 23
+MAX_HEADER_BYTES = 128_000_000
 _MAX_DIMENSIONS = 4
 
 _STRING, _ARRAY = 8, 9
@@ -58,7 +59,7 @@ def open_gguf(path: Path, label: str | None = None) -> GgufFile:
 class _Header:
     def __init__(self, data: mmap.mmap, label: str) -> None:
         self._data = data
-        self._at = 4
+        self._at, self._array_items = 4, 0
         self._values: dict[str, object] = {}
         self._metadata = Metadata(self._values, label)
 
@@ -105,7 +106,8 @@ class _Header:
         if type_id != _ARRAY:
             return self._items(type_id, 1)[0], (type_id,)
         item_type = self._integer("I")
-        count = self._count("items in an array", MAX_ARRAY_ITEMS)
+        count = self._count("items in its arrays", MAX_ARRAY_ITEMS, self._array_items)
+        self._array_items += count
         return self._items(item_type, count), (type_id, item_type)
 
     def _items(self, type_id: int, count: int) -> list[str] | list[object]:
@@ -136,9 +138,11 @@ class _Header:
     def _integer(self, code: str) -> int:
         return int.from_bytes(self._take(struct.calcsize(code)), "little")
 
-    def _count(self, things: str, most: int) -> int:
-        if (count := self._integer("Q")) > most:
-            raise self._metadata.damaged(f"it claims {count} {things}, and the limit is {most}")
+    def _count(self, things: str, most: int, earlier: int = 0) -> int:
+        if earlier + (count := self._integer("Q")) > most:
+            raise self._metadata.damaged(
+                f"it claims {earlier + count} {things}, and the limit is {most}"
+            )
         return count
 
     def _take(self, size: int) -> bytes:

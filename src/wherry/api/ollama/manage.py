@@ -81,7 +81,7 @@ async def create(exchange: Exchange) -> Result:
     if body.modelfile and not (body.parent or body.files):
         raise RequestError("the field modelfile is retired; give `from` or `files`, or use the CLI")
     body.quantize = body.quantize or body.quantization
-    body.check()
+    await asyncio.to_thread(body.check)
     return await _run(exchange, partial(_create, exchange.store, name, body), body.stream)
 
 

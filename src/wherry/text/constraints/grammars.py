@@ -2,6 +2,7 @@
 
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import llguidance
@@ -17,6 +18,11 @@ from wherry.text.tokenizer import Tokenizer
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 # Requests can bring templates of their own, and each index is large.
 _MOST_INDEXES = 4
+# llguidance takes up to 6 KB of stack for each object that it follows, and an overflow would end
+# the process.
+MAX_OBJECTS, _STACK_BYTES = 25_000, 250 << 20
+MAX_CHARACTERS = 4_000_000
+_stack_lock = threading.Lock()
 
 
 class Grammars:
@@ -99,7 +105,16 @@ def _markup(expected: Expected) -> list[str]:
 
 
 def _matcher(index: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-    matcher = llguidance.LLMatcher(index, grammar, log_level=0)
+    if len(grammar) > MAX_CHARACTERS or grammar.count("{") > MAX_OBJECTS:
+        raise RequestError(
+            f"it has over {MAX_OBJECTS:,} objects or {MAX_CHARACTERS:,} characters; simplify it"
+        )
+    with ThreadPoolExecutor(1) as compiler:
+        with _stack_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            compiling = compiler.submit(llguidance.LLMatcher, index, grammar, log_level=0)
+            threading.stack_size(usual)
+        matcher = compiling.result()
     if matcher.is_error():
         raise RequestError(_problem(matcher.get_error()))
     return matcher

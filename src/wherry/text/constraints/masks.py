@@ -156,4 +156,5 @@ class Grammar:
         for matcher in self._matchers:
             if matcher.is_error():
                 problem = matcher.get_error().splitlines()[0]
+                problem = "no text fits it" if problem.startswith("NoExtension") else problem
                 raise RequestError(f"the format could not be enforced ({problem}); simplify it")

@@ -16,6 +16,8 @@ from wherry.text.reply.syntax import CallSyntax, Head
 from wherry.text.tokenizer import any_of
 from wherry.text.vocabulary import Vocabulary
 
+# Each may be a level of recursion in llguidance.
+MAX_GRAMMAR_PARTS = 5000
 _GBNF_START = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 _SPACE = r"/[ \n]{1,4}/?"
 
@@ -68,10 +70,14 @@ class ReplyGrammars:
     def _format(self, format: Json) -> str:
         if format.get("type") != "grammar":
             return self._rules.json(format)
-        definition = format["definition"]
-        if format["syntax"] == "regex":
+        definition = str(format.get("definition"))
+        if format.get("syntax") == "regex":
             # Left to Unicode, a model could write the digits of any script for \d.
             definition = f"start: /{llguidance.regex_to_lark(definition, 'd')}/"
+        elif sum(map(definition.count, ":([")) > MAX_GRAMMAR_PARTS:
+            raise RequestError(
+                f"the grammar has over {MAX_GRAMMAR_PARTS:,} rules and groups; shorten it"
+            )
         elif _GBNF_START.search(definition):
             try:
                 definition = llguidance.grammar_from("gbnf", definition)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from wherry.messages import Message
-from wherry.text.budget import Budget
+from wherry.text.budget import Budget, check_source
 from wherry.text.go.data import message_record, tool_records
 from wherry.text.go.features import fields_used, infer_features
 from wherry.text.go.interpreter import execute
@@ -16,6 +16,7 @@ from wherry.text.template import Conversation
 
 class GoTemplate:
     def __init__(self, source: str) -> None:
+        check_source(source)
         tree = parse(source)
         used = fields_used(tree)
         self.features = infer_features(tree)
