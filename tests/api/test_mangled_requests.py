@@ -1,8 +1,6 @@
 """Sound requests, with one value or a few bytes at a time swapped for odd ones or left out."""
 
-import copy
 import json
-import os
 import random
 from itertools import chain
 
@@ -10,16 +8,10 @@ import pytest
 
 from support.checkpoints import converted
 from support.ggufs import scripted_llama
+from support.mangling import ABSENT, CASES, ODD, variants
 from support.registry import FileHost, Registry
 from support.server import AGENT_TEMPLATE, Server, loopback_only, user
 
-CASES_PER_ROUTE = int(os.environ.get("MANGLED_REQUESTS", 80))
-ABSENT = object()
-ODD = [
-    *(ABSENT, None, True, 0, -1, -2, 0.5, 2**31, 2**63, -(2**64), 1e308, 1e-320),
-    *("", " ", "\0", "../x", "{{", "é" * 300, [], [None], [[]], [""], [-1], [2**40], [{}]),
-    *({}, {"": None}, {"type": []}, {"$ref": "#"}, {"type": "x"}),
-]
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 FUNCTION = {"name": "f", "description": "d", "parameters": SCHEMA}
 TOOLS = [{"type": "function", "function": FUNCTION}]
@@ -102,24 +94,6 @@ MODELS = dict.fromkeys(("/api/embed", "/api/embeddings", "/v1/embeddings"), "emb
 }
 
 
-def places(value):
-    if isinstance(value, dict | list):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            yield (key,)
-            yield from ((key, *rest) for rest in places(value[key]))
-
-
-def mangled(body, place, value):
-    holder = body = copy.deepcopy(body)
-    for key in place[:-1]:
-        holder = holder[key]
-    if value is ABSENT:
-        del holder[place[-1]]
-    else:
-        holder[place[-1]] = value
-    return body
-
-
 @pytest.fixture(scope="module")
 def target(tmp_path_factory, minilm_gguf, ms_marco_folder):
     folder = tmp_path_factory.mktemp("mangled")
@@ -143,15 +117,12 @@ def assert_no_500(target, path, contents, method="POST"):
 
 
 def odd_values(path, body, values=ODD):
-    cases = [(place, value) for place in places(body) for value in values]
-    random.Random(path).shuffle(cases)
-    for place, value in cases[:CASES_PER_ROUTE]:
-        yield f"{place} = {value!r:.30}", json.dumps(mangled(body, place, value))
+    return ((text, json.dumps(odd)) for text, odd in variants(body, path, values))
 
 
 def odd_bytes(path, body):
     chance, sound = random.Random(path), json.dumps(body).encode()
-    for _ in range(min(CASES_PER_ROUTE // 4, 2000)):
+    for _ in range(min(CASES // 4, 2000)):
         at = chance.randrange(len(sound))
         put = chance.choice([b"", b"\\", b'"', b"\\ud800", b"e999", b"NaN", chance.randbytes(1)])
         content = sound[:at] + put + sound[at + chance.choice([0, 1, 5, len(sound)]) :]

@@ -4,12 +4,12 @@ import math
 
 from wherry.cli.answer import warn_of
 from wherry.cli.client import Json, any_server
+from wherry.cli.describe import MEMORY_KINDS
 from wherry.cli.terminal import say, table
 from wherry.errors import RequestError
 from wherry.files import as_path
 from wherry.units import format_size, parse_size
 
-_KINDS = ("weights", "cache", "workspace", "runtime")
 # The parts of the measured limits that the processor's kernels reach, on the machines measured.
 _REACHED = {"bytes": 0.85, "operations": 0.4}
 # What a step takes besides, for each of its ops: threads meeting, small rows, and Python.
@@ -45,9 +45,9 @@ def _of_file(model: str, question: Json) -> Json | None:
 
 
 def _memory(found: Json) -> str:
-    rows: list[tuple[object, ...]] = [("DEVICE", "LAYERS", *map(str.upper, _KINDS), "TOTAL")]
+    rows: list[tuple[object, ...]] = [("DEVICE", "LAYERS", *map(str.upper, MEMORY_KINDS), "TOTAL")]
     for name, device in found["devices"].items():
-        sizes = [device[kind] for kind in _KINDS]
+        sizes = [device[kind] for kind in MEMORY_KINDS]
         rows.append((name, device["layers"], *map(format_size, (*sizes, sum(sizes)))))
     held, wanted = found["full_contexts"], found["parallel"]
     return (

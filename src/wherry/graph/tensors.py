@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from wherry.errors import ModelFileError
 from wherry.weights.derived import Indexes, outputs_of
 from wherry.weights.formats import RUNNABLE, BlockFormat, FloatFormat
@@ -56,6 +58,13 @@ class FileTensors:
         self.skip(f"{name}.input_scale")
         if scale := self.take(f"{name}.scale"):
             self._weights |= {f"{part}.scale": scale for part in parts}
+
+    def split_qkv(self, block: str, queries: int, keys: int, width: int) -> None:
+        """If the block has one matrix for all three."""
+        if self.has(name := f"{block}.attn_qkv"):
+            rows = np.arange(self.weight(f"{name}.weight", queries + 2 * keys, width).rows)
+            names = (f"{block}.attn_{part}" for part in "qkv")
+            self.split(name, dict(zip(names, np.split(rows, [queries, -keys]), strict=True)))
 
     def skip(self, *prefixes: str) -> None:
         """Tensors that the answers do not depend on."""

@@ -2,8 +2,6 @@
 
 from functools import cached_property
 
-import numpy as np
-
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import ActivationKind, KeyValueCache, Rotation, Tensor
@@ -91,13 +89,7 @@ class Decoder:
     def mix(self, layer: int, block: str, h: Tensor) -> Tensor:
         g, size = self.g, self.head_size(layer)
         queries, keys = self.heads * size, self.key_heads(layer) * size
-        if g.has(f"{block}.attn_qkv"):
-            g.weight(f"{block}.attn_qkv.weight", queries + 2 * keys, self.width)
-            parts = np.split(np.arange(queries + 2 * keys), [queries, queries + keys])
-            g.split(
-                f"{block}.attn_qkv",
-                {f"{block}.attn_{n}": p for n, p in zip("qkv", parts, strict=True)},
-            )
+        g.split_qkv(block, queries, keys, self.width)
         q = g.linear(f"{block}.attn_q", h, queries)
         k, v = (g.linear(f"{block}.attn_{part}", h, keys) for part in "kv")
         q, k = self.turned(layer, f"{block}.attn_q", q), self.turned(layer, f"{block}.attn_k", k)

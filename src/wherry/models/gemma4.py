@@ -146,6 +146,8 @@ def _translate(config: Metadata) -> Translation:
     )
     full_size, full_heads = own.size("head_dim"), own.size("num_key_value_heads")
     shared, hidden = config.integer("num_kv_shared_layers", 0), config.size("intermediate_size")
+    if not 0 <= shared <= len(slides):
+        raise config.damaged(f"{shared} of its {len(slides)} layers cannot share keys")
     wide = hidden * (1 + config.flag("use_double_wide_mlp", False))
     settings: Settings = {
         "attention.sliding_window_pattern": slides,

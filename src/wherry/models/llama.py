@@ -8,6 +8,8 @@ from wherry.models.family import Family, Translation, reordering
 from wherry.weights.derived import Indexes
 from wherry.weights.metadata import Metadata
 
+_MOST_ROWS = 1 << 20
+
 
 class Llama(Decoder):
     rope_neighbours = True
@@ -16,6 +18,8 @@ class Llama(Decoder):
 def translate(config: Metadata) -> Translation:
     heads, size = config.size("num_attention_heads"), decoder_config.head_size(config)
     counts = {"attn_q": heads, "attn_k": config.size("num_key_value_heads", heads)}
+    if max(counts.values()) * size > _MOST_ROWS or size % 2:
+        raise config.damaged("its heads are impossibly many or large")
     orders = (reordering(name, _pairs_side_by_side(n, size)) for name, n in counts.items())
     return decoder_config.translate(config).plus({}, *orders)
 

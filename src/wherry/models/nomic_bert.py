@@ -1,6 +1,5 @@
 """Nomic's BERT: rotary positions and a gated feed-forward layer, as a sentence embedder."""
 
-import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
@@ -51,10 +50,7 @@ def _build(g: GraphBuilder) -> None:
     x, size = g.layer_norm("token_embd_norm", x, epsilon), width // heads
     rotation = rope.plain(settings, settings.number("rope.freq_base", _USUAL_BASE), size)
     for layer in range(settings.size("block_count")):
-        block, parts = f"blk.{layer}", np.arange(3 * width).reshape(3, -1)
-        g.split(
-            f"{block}.attn_qkv", {f"{block}.attn_{n}": p for n, p in zip("qkv", parts, strict=True)}
-        )
+        g.split_qkv(block := f"blk.{layer}", width, width, width)
         q, k, v = (g.linear(f"{block}.attn_{part}", x, width) for part in "qkv")
         q, k = g.rope(q, size, rotation), g.rope(k, size, rotation)
         mixed = g.attention(q, k, v, KeyValueCache(block, heads, size, FullHistory()), causal=False)

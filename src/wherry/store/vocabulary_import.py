@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from wherry.errors import ModelFileError
 from wherry.messages import Json
 from wherry.store.checkpoint import Checkpoint
@@ -34,7 +36,7 @@ class _Draft:
 
     def add(self, token: int, entry: Json) -> None:
         self.tokens[token] = (
-            entry["content"],
+            msgspec.convert(entry["content"], str),
             Kind.CONTROL if entry.get("special") else Kind.USER_DEFINED,
         )
 

@@ -1,5 +1,6 @@
 """Writes a GGUF file, converting one tensor at a time."""
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -49,6 +50,10 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except (struct.error, OverflowError) as error:
+        raise ModelFileError(
+            f"one of the model's settings is out of range ({error}); download the model again"
+        ) from None
     finally:
         writer.close()
     # The package would write these through NumPy, whose errors do not say that a disk is full.

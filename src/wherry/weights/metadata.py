@@ -1,12 +1,13 @@
 """Checked access to the keys of a GGUF header or of a checkpoint's JSON."""
 
-import math
 from collections.abc import Mapping
 from typing import TypeVar
 
 from wherry.errors import ModelFileError
 
 T = TypeVar("T")
+# Files and kernels hold numbers as 32-bit floats.
+_SMALLEST, _LARGEST = 1e-45, 3.4e38
 
 
 class Metadata:
@@ -59,7 +60,7 @@ class Metadata:
 
     def size(self, key: str, default: int | None = None) -> int:
         value = self.integer(key, default)
-        if not 0 < value < 2**31:
+        if isinstance(value, bool) or not 0 < value < 2**31:
             raise self.damaged(f"{self._prefix}{key} is {value}, which is no possible size")
         return value
 
@@ -67,7 +68,7 @@ class Metadata:
         default = None if default is None else float(default)
         is_whole = type(self.values.get(self._prefix + key)) is int
         value = self.integer(key) if is_whole else self._get(key, float, "a number", default)
-        if not 0 <= value < math.inf:
+        if value and not _SMALLEST <= value <= _LARGEST:
             raise self.damaged(f"{self._prefix}{key} is {value}, which is out of range")
         return float(value)
 

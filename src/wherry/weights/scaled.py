@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from wherry.errors import ModelFileError
 from wherry.step import Floats
+from wherry.units import ceil_div
 from wherry.weights.formats import BF16, F16, F32, FP8, MXFP4, NVFP4, BlockFormat, Format
 from wherry.weights.quantize import SLAB
 from wherry.weights.safetensors_file import F8_E4M3, F8_E8M0, U8
@@ -151,7 +152,7 @@ def _fp8(parts: _Parts, module: str, tiles: Collection[Tile]) -> Weight:
 
 def _grid(matrix: Weight, tile: Tile) -> tuple[int, int]:
     """The tiles at the far edges may be cut short."""
-    return math.ceil(matrix.rows / tile.rows), math.ceil(matrix.columns / tile.columns)
+    return ceil_div(matrix.rows, tile.rows), ceil_div(matrix.columns, tile.columns)
 
 
 def _has_one_for_each(scales: Weight, tile: Tile, matrix: Weight) -> bool:

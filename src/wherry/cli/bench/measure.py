@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from wherry.cli.bench.servers import Server, Timing
+from wherry.units import ceil_div
 
 Figures = dict[str, float | None]
 
@@ -126,4 +127,4 @@ def _gaps(arrivals: list[float]) -> list[float]:
 
 
 def _percentile(ordered: list[float], percent: int) -> float | None:
-    return ordered[max(0, -(-len(ordered) * percent // 100) - 1)] if ordered else None
+    return ordered[max(0, ceil_div(len(ordered) * percent, 100) - 1)] if ordered else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from wherry.messages import Json, Message, ToolCall
 from wherry.text.builtin.turns import runs, split_system, to_json
 from wherry.text.history import reasoning_effort
+from wherry.text.schemas import properties
 from wherry.text.template import Conversation
 
 _ANSWER = "<|im_start|>assistant\n"
@@ -129,9 +130,8 @@ def _bare(value: object) -> str:
 
 def _declaration(function: Json) -> str:
     schema = function.get("parameters") or {}
-    declared = schema.get("properties")
     lines = ["<function>", *_elements(function, "name", "description"), "<parameters>"]
-    for name, fields in declared.items() if isinstance(declared, dict) else ():
+    for name, fields in properties(schema).items():
         fields = (fields if isinstance(fields, dict) else {}) | {"name": name}
         known = ("name", "type", "description")
         lines += ["<parameter>", *_elements(fields, *known), *_rest(fields, *known), "</parameter>"]

@@ -9,6 +9,7 @@ from wherry.backends.cpu.kernels.elementary import exp, sigmoid, silu, softplus,
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value, Variable
 from wherry.graph.ops import DELTA_EPSILON
+from wherry.units import ceil_div
 
 # That one item of a convolution has.
 CHANNELS = 512
@@ -43,7 +44,7 @@ def convolve(isa: Isa, width: int, length: int) -> Kernel:
     """An item is some channels of a chunk. The state is the last inputs. `taps` go by rows."""
     k = Kernel("convolve")
     out, x, taps = k.pointers("out", "x", "taps")
-    runs, parts, type = _Runs(k), -(-width // CHANNELS), F32[gcd(width, isa.lanes)]
+    runs, parts, type = _Runs(k), ceil_div(width, CHANNELS), F32[gcd(width, isa.lanes)]
     for item in k.items():
         run, first = runs[item // parts], item % parts * CHANNELS
         for channel in k.loop(first, (first + CHANNELS).min(width), type.lanes):
