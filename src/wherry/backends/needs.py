@@ -128,7 +128,8 @@ class Needs:
 
     @property
     def ample_cache_bytes(self) -> int:
-        tokens = max(_AMPLE_CONTEXTS * self.trained_context, _AMPLE_TOKENS)
+        # Each request may need a page for a copy.
+        tokens = max(_AMPLE_CONTEXTS * (self.trained_context + PAGE_TOKENS), _AMPLE_TOKENS)
         recurrent = [g.page_bytes for g in self.groups if isinstance(g.retention, RecurrentState)]
         paged = sum(group.page_bytes for group in self.groups) - sum(recurrent)
         return ceil_div(tokens, PAGE_TOKENS) * paged + _AMPLE_STATES * sum(recurrent)

@@ -1,6 +1,5 @@
 """Nomic's BERT: rotary positions and a gated feed-forward layer, as a sentence embedder."""
 
-
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import KeyValueCache

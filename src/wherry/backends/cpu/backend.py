@@ -11,7 +11,7 @@ from wherry.backends.cpu.isa import Isa, chosen_isa
 from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.team import Team
 from wherry.backends.cpu.weights import load_matrices
-from wherry.backends.metering import meter
+from wherry.backends.metering import Meter
 from wherry.graph.ops import Graph, Linear, Tensor
 from wherry.graph.stages import Stage
 from wherry.step import CopyPage, Floats, Limits, PageEdit, Step
@@ -34,6 +34,7 @@ class CpuBackend:
         isa, threads = isa or chosen_isa(), thread_count(threads)
         self._graph, self._limits = graph, limits
         self._stages = stages or [Stage(0, graph.ops)]
+        self._meters: dict[Stage, Meter] = {}
         self._team = team or Team(isa, threads)
         try:
             weights = (op.weight for s in self._stages for op in s.ops if isinstance(op, Linear))
@@ -76,16 +77,15 @@ class CpuBackend:
         self._batch = batch
 
     def run(self, stage: Stage) -> None:
-        tape, step, ops = (
-            self._lowered.tapes[stage],
-            self._batch.step,
-            self._lowered.main_ops[stage],
-        )
+        tape, step = self._lowered.tapes[stage], self._batch.step
         if step.kernels is None:
             self._team.play(tape)
             return
-        for n, (call, duration) in enumerate(zip(tape.calls, self._team.time(tape), strict=True)):
-            meter(step, call.code.name, duration, ops.get(n, []))
+        if stage not in self._meters:
+            ops = self._lowered.main_ops[stage]
+            calls = ((call.code.name, ops.get(n, [])) for n, call in enumerate(tape.calls))
+            self._meters[stage] = Meter(calls)
+        self._meters[stage].record(step, self._team.time(tape))
 
     def read(self, tensor: Tensor) -> Floats:
         return self._rows(tensor).copy()

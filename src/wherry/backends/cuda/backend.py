@@ -13,7 +13,7 @@ from wherry.backends.cuda.device import Launch, launch_all, open_device
 from wherry.backends.cuda.inputs import Shape
 from wherry.backends.cuda.lowering import Lowering
 from wherry.backends.cuda.shortlists import Shortlister
-from wherry.backends.metering import meter
+from wherry.backends.metering import Meter
 from wherry.graph.ops import Graph, Linear, Rows, Tensor
 from wherry.graph.stages import Stage
 from wherry.phases import timed
@@ -143,10 +143,12 @@ class CudaBackend:
                 yield from self.launches(stage, shape)
 
     def _time(self, launches: list[Launch]) -> None:
-        for launch, duration in zip(launches, self._device.time(launches), strict=True):
+        def name(launch: Launch) -> str:
             formats = {op.weight.format.name for op in launch.ops if isinstance(op, Linear)}
-            name = "_".join(("cuda", launch.kernel.fn.__name__, *formats))
-            meter(self._batch.step, name, duration, launch.ops)
+            return "_".join(("cuda", launch.kernel.fn.__name__, *formats))
+
+        meter = Meter((name(launch), launch.ops) for launch in launches)
+        meter.record(self._batch.step, self._device.time(launches))
 
     def _try_to_load(self, card: Card) -> bool:
         try:
