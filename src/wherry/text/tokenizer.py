@@ -12,8 +12,8 @@ from wherry.weights.metadata import Metadata
 MAX_CHARACTERS = 10_000_000
 # The library takes about 200 bytes for each character that it is given at once.
 SLICE_CHARACTERS, MAX_UNBROKEN_CHARACTERS = 1 << 16, 2_000_000
-_WORD_END = re.compile(r"[^\W\d_](?= )")
-_AFTER_A_WORD = re.compile(rb"[A-Za-z\x80-\xff] ")
+_WORD_END = re.compile(r"\w(?= )")
+_AFTER_A_WORD = re.compile(rb"[\w\x80-\xff] ")
 
 
 def check_length(characters: int) -> None:
