@@ -115,8 +115,9 @@ class Tokenizer:
 
     @cached_property
     def _keeps_words_apart(self) -> bool:
+        """The other kinds cut a text into words first. SentencePiece joins whatever it has."""
         pieces = map(self.vocabulary.piece, range(len(self.vocabulary)))
-        return not any(map(_AFTER_A_WORD.search, pieces))
+        return self.vocabulary.model != "llama" or not any(map(_AFTER_A_WORD.search, pieces))
 
     def _parts(self, text: str) -> Iterator[str | int]:
         start = 0
