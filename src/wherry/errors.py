@@ -36,6 +36,12 @@ class TooLargeError(WherryError):
     status = 413
 
 
+class RegistryError(WherryError):
+    """A registry refused, or sent something wrong."""
+
+    status = 502
+
+
 class BusyError(WherryError):
     status = 503
 

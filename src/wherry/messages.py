@@ -1,8 +1,10 @@
 """What a model can be asked, and the events with which it answers. Every dialect speaks these."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from wherry.errors import WherryError, error_with_status
 from wherry.options import Options
@@ -39,6 +41,16 @@ class Message(Struct, frozen=True):
     tool_call_id: str = ""
     # Part of the model, like its template, so control tokens in it are meant.
     is_stored: bool = False
+
+
+def join_messages(messages: list[Message], contents: Iterable[str]) -> Message:
+    """Of one role. The contents become its paragraphs."""
+    return replace(
+        messages[0],
+        content="\n\n".join(contents),
+        thinking="\n\n".join(message.thinking for message in messages if message.thinking),
+        tool_calls=tuple(call for message in messages for call in message.tool_calls),
+    )
 
 
 class Request(Struct, frozen=True, kw_only=True, tag=True):

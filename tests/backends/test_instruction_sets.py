@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
-from wherry.backends.cpu import isa as isas
 from wherry.backends.cpu import jit
-from wherry.backends.cpu.isa import PairedX86, chosen_isa, host_isas, isa_named
+from wherry.backends.cpu.isa import Isa, PairedX86
 from wherry.backends.cpu.kernels.attention import attend
 from wherry.backends.cpu.kernels.pages import Heads
 from wherry.backends.cpu.kernels.product import product
 from wherry.backends.cpu.panels import panel_for
+from wherry.backends.cpu.processor import chosen_isa, host_isas, isa_named
 from wherry.backends.reference import ReferenceBackend
 from wherry.errors import WherryError
 from wherry.weights.formats import F16, IQ4_NL, Q5_K, Q8_0
@@ -72,11 +72,11 @@ def stand_in(request, monkeypatch):
     shape = {"lanes": real.lanes, "registers": real.registers, "tile": real.tile}
     if request.param != "avx512":
         return replace(
-            isas.Isa("wide", host.target, has_fma=host.has_fma, has_half=host.has_half), **shape
+            Isa("wide", host.target, has_fma=host.has_fma, has_half=host.has_half), **shape
         )
     if "avx2" not in host_isas():
         pytest.skip("this processor has no AVX2")
-    monkeypatch.setattr(isas, "_pin", lambda value: value)
+    monkeypatch.setattr("wherry.backends.cpu.isa._pin", lambda value: value)
     return TwoHalves("halves", host_isas()["avx2"].target, **shape)
 
 

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu import jit
 from wherry.backends.cpu.backend import CpuBackend
-from wherry.backends.cpu.isa import host_isas
+from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
 from wherry.models import build_graph

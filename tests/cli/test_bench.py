@@ -47,7 +47,7 @@ def test_two_dialects_side_by_side(server, tmp_path):
             for x in result["loads"]
         ] == [True] * 2
         assert result["beside_long_prompt"]["long_prompt_s"] > 0
-    assert "limits" in ours and "limits" not in theirs
+    assert all(rate > 0 for rate in ours["limits"].values()) and "limits" not in theirs
     bars = ElementTree.parse(tmp_path / "out.svg").findall("{*}rect[@x]")
     assert len(bars) == 3 * 2 * 2
 

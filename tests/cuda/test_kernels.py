@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
+from wherry.graph.graph import Graph
 from wherry.step import Chunk, PageTable, Step
 from wherry.weights.formats import Q4_K, Q6_K
 from wherry.weights.tensor import Weight
@@ -83,9 +84,7 @@ def test_experts(card, tokens):
     spread = ops.Spread(ops.Tensor(256, ops.Rows.PICKS), given[0].out, given[1].out, routing)
     picks = ops.Tensor(32, ops.Rows.PICKS)
     product = ops.Linear(picks, spread.out, matrix, bias, routing=routing, gains=gains)
-    graph = ops.Graph(
-        (*given, spread, product, ops.Gather(ops.Tensor(32), picks, routing)), 1024, ()
-    )
+    graph = Graph((*given, spread, product, ops.Gather(ops.Tensor(32), picks, routing)), 1024, ())
     wanted = all_outputs(ReferenceBackend(graph), graph, list(range(tokens)))
     assert (
         max(map(relative_error, cuda_outputs(graph, list(range(tokens)), card=card), wanted)) < 3e-3
@@ -96,7 +95,7 @@ def attention_graph(tmp_path, width, heads, window):
     keys = {"attention.sliding_window": window}
     whole = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, width, heads, **keys))
     end = next(n for n, op in enumerate(whole.ops) if isinstance(op, ops.Attention))
-    return ops.Graph(whole.ops[: end + 1], whole.context_length, whole.cache_groups)
+    return Graph(whole.ops[: end + 1], whole.context_length, whole.cache_groups)
 
 
 @pytest.mark.parametrize(("cache", "tolerance"), [("f16", 2e-3), ("q8_0", 6e-3)])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from wherry.backends.cpu.backend import CpuBackend
-from wherry.backends.cpu.isa import host_isas
+from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
 from wherry.engine.drafter import Drafter
 from wherry.engine.engine import Engine

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 from wherry.backends.cuda import backend
 from wherry.backends.cuda.device import Interpreter, compile_together
 from wherry.graph import ops
+from wherry.graph.graph import Graph
 from wherry.step import CacheGroup, FullHistory, Limits, RecurrentState
 from wherry.weights.formats import F32, Q4_K, Q6_K
 from wherry.weights.tensor import Weight
@@ -115,7 +116,7 @@ def main(capability, subject):
     )
     triton.runtime.driver.set_active(driver)
     backend.open_device = Compiler
-    graph = ops.Graph(
+    graph = Graph(
         tuple(globals()[subject]()),
         1024,
         tuple(CacheGroup(kind(), 1 << 20) for kind in (FullHistory, RecurrentState)),

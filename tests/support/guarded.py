@@ -14,7 +14,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu.backend import CpuBackend
-from wherry.backends.cpu.isa import host_isas
+from wherry.backends.cpu.processor import host_isas
 from wherry.backends.cpu.system import Memory
 from wherry.models import build_graph
 from wherry.step import Limits

@@ -5,6 +5,7 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu.panels import panel_for
 from wherry.graph import ops
+from wherry.graph.graph import Graph
 from wherry.weights.formats import F32, RUNNABLE, format_with_id
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import WIDER, widened
@@ -19,7 +20,7 @@ def lookup_graph(table, *later):
     made = [ops.Embed(ops.Tensor(table.columns), table)]
     for make in later:
         made.append(make(made[-1].out))
-    return ops.Graph(tuple(made), 1024, ())
+    return Graph(tuple(made), 1024, ())
 
 
 def floats(array):

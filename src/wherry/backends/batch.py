@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from wherry.graph.ops import Graph, Rows
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Rows
 from wherry.step import PAGE_TOKENS, CacheGroup, Chunk, Limits, RecurrentState, SlidingWindow, Step
 from wherry.units import ceil_div
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import msgspec
 
 from wherry import settings
-from wherry.backends.cpu.backend import CpuBackend, thread_count
-from wherry.backends.cpu.isa import chosen_isa
+from wherry.backends.cpu.backend import CpuBackend
+from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.cpu.team import Team
 from wherry.backends.cuda.cards import Card, CardError, CardFullError
 from wherry.backends.needs import Needs
@@ -16,7 +16,7 @@ from wherry.backends.placement import HOST, Placement, Room, Wishes, devices_of_
 from wherry.backends.relay import Leg, Relay
 from wherry.disk_cache import source_digest
 from wherry.errors import WherryError
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.graph.stages import Stage, stages_of
 from wherry.phases import timed
 from wherry.step import Backend, Limits

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from wherry.backends.cuda.packing import packing_for
+from wherry.graph.graph import Graph
 from wherry.graph.memory import workspace_bytes
-from wherry.graph.ops import Embed, Graph, Linear, Op
+from wherry.graph.ops import Embed, Linear, Op
 from wherry.graph.stages import is_experts, layers_of, page_layout
 from wherry.step import MOST_GUESSES, PAGE_TOKENS, CacheGroup, Limits, RecurrentState
 from wherry.units import ceil_div

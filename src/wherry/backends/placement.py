@@ -10,7 +10,7 @@ from wherry import settings
 from wherry.backends.cuda.cards import Card
 from wherry.backends.needs import CUDA_RUNTIME_BYTES, Needs, Stepping
 from wherry.errors import NoRoomError, RequestError
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.graph.stages import is_experts, layers_of
 from wherry.options import Options
 from wherry.step import Limits

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from wherry.graph import ops
-from wherry.graph.ops import Graph, KeyValueCache, Op, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import KeyValueCache, Op, Tensor
 from wherry.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, Step
 from wherry.weights.tensor import Weight
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from wherry.backends.batch import Batch
-from wherry.graph.ops import Graph, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Tensor
 from wherry.graph.stages import Stage
 from wherry.step import Backend, Floats, Limits, Outputs, PageEdit, Step
 

@@ -13,7 +13,7 @@ from wherry.errors import WherryError, error_with_status
 from wherry.settings import Address
 
 Json = dict[str, Any]
-LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
+_LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
 _CONNECT_SECONDS = 10
 
 
@@ -116,7 +116,7 @@ def any_server() -> Iterator[Client]:
     try:
         is_ours = "wherry" in client.call("GET", "/api/version")
     except NoServerError:
-        if address.host not in LOCAL_HOSTS:
+        if address.host not in _LOCAL_HOSTS:
             raise
     else:
         if is_ours or settings.is_address_chosen():

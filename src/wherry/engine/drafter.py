@@ -7,7 +7,7 @@ import numpy as np
 from wherry.engine.cache import Cache
 from wherry.engine.guessing import Guess, Score
 from wherry.engine.sequence import Sequence, Trail
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.step import Backend, Chunk, Limits, Logits, Shortlist, Step
 
 # By the small model's own probability, in fifths: how often it is right, until there is a score.
@@ -129,8 +129,11 @@ class Drafter:
         self._backend.submit(Step(list(chunks.values()), self._cache.pool.take_edits()))
         rows = self._backend.collect()
         if all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
-            self._step_seconds += _SMOOTHING * (time.monotonic() - started - self._step_seconds)
+            self._time_step(time.monotonic() - started)
         return dict(zip((s for s, chunk in chunks.items() if chunk.outputs), rows, strict=True))
+
+    def _time_step(self, seconds: float) -> None:
+        self._step_seconds += _SMOOTHING * (seconds - self._step_seconds)
 
     def _likeliest(self, row: Logits) -> tuple[int, float]:
         scores = row.scores if isinstance(row, Shortlist) else row

@@ -6,7 +6,7 @@ import numpy as np
 
 from wherry.engine.sequence import Sequence
 from wherry.errors import WherryError
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.step import Outputs
 
 

@@ -18,7 +18,7 @@ from wherry.engine.shelf import Shelf
 from wherry.engine.speculation import Speculator
 from wherry.errors import WherryError
 from wherry.graph.effort import EffortModel
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.step import AsynchronousBackend, Backend, Limits, Outputs
 
 T = TypeVar("T")

@@ -1,6 +1,7 @@
 """Ollama's samplers, in its order: penalties, top-k, typical, top-p, min-p, temperature, draw."""
 
 import hashlib
+import math
 import secrets
 from bisect import bisect_left
 from collections import Counter
@@ -15,6 +16,7 @@ from wherry.step import Floats, Logits, Shortlist
 
 Ids = NDArray[np.intp]
 _COLUMNS = 512
+_NO_IDS: Ids = np.arange(0)
 
 
 class Sampler:
@@ -37,7 +39,8 @@ class Sampler:
             if (token := self._from_shortlist(logits, repeats, position)) is not None:
                 return token
             logits = logits.whole()
-        logits[self._biased] += self._bias
+        if len(self._biased):
+            logits[self._biased] += self._bias
         self._penalize(logits, repeats)
         return self._draw(logits, position)
 
@@ -54,7 +57,7 @@ class Sampler:
     def _draw(self, logits: Floats, position: int) -> int:
         options = self._options
         likeliest = int(logits.argmax())
-        if not np.isfinite(logits[likeliest]):
+        if not math.isfinite(logits[likeliest]):
             raise WherryError(
                 "the model gave scores that are not numbers, so its weights are likely damaged; "
                 "download or convert it again"
@@ -63,33 +66,34 @@ class Sampler:
             return likeliest
         ids = best(logits, options.top_k) if options.top_k > 0 else np.arange(len(logits))
         if 0 < options.typical_p < 1:
-            ids = ids[_typical(_softmax(logits[ids]), options.typical_p)]
+            ids = ids[_typical(_weights(logits[ids]), options.typical_p)]
         if options.top_p < 1:
-            ids = ids[_nucleus(_softmax(logits[ids]), options.top_p)]
+            ids = ids[_nucleus(_weights(logits[ids]), options.top_p)]
         scores = logits[ids]
         if options.min_p > 0:
             kept = scores - scores.max() >= np.log(options.min_p)
             ids, scores = ids[kept], scores[kept]
-        ladder = _softmax(scores, options.temperature).cumsum(dtype=np.float64)
+        ladder = _weights(scores, options.temperature).cumsum(dtype=np.float64)
         return int(ids[ladder.searchsorted(self._uniform(position) * ladder[-1], "right")])
 
     def _repeats(self, history: list[int]) -> dict[int, int]:
         options, window = self._options, self._options.repeat_last_n
-        if not window or (self._repeat, options.presence_penalty, options.frequency_penalty) == (
-            1,
-            0,
-            0,
-        ):
+        is_neutral = (
+            self._repeat == 1 and options.presence_penalty == options.frequency_penalty == 0
+        )
+        if not window or is_neutral:
             return {}
         return Counter(history[-window:] if window > 0 else history)
 
     def _penalize(self, logits: Floats, repeats: dict[int, int]) -> None:
         if repeats:
-            options, ids, times = self._options, np.array(list(repeats)), list(repeats.values())
+            options, ids = self._options, np.array(list(repeats))
             scores = logits[ids]
             scores = np.where(scores > 0, scores / self._repeat, scores * self._repeat)
-            penalties = np.array(times) * options.frequency_penalty + options.presence_penalty
-            logits[ids] = scores - penalties
+            if options.frequency_penalty or options.presence_penalty:
+                times = np.array(list(repeats.values()))
+                scores -= times * options.frequency_penalty + options.presence_penalty
+            logits[ids] = scores
 
     def _uniform(self, position: int) -> float:
         digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=6).digest()
@@ -98,14 +102,15 @@ class Sampler:
 
 def best(scores: Floats, count: int) -> Ids:
     """The ids of the highest scores, highest first, and the lowest id first among equals."""
-    ids = np.arange(0)
+    ids = _NO_IDS
     if count <= _COLUMNS <= len(scores):
         # Each column's peak is a score of its own, so none of the best is below the count-th peak.
         peaks = scores[: len(scores) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
-        ids = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+        peaks.partition(-count)
+        ids = (scores >= peaks[-count]).nonzero()[0]
     if len(ids) < count:
         ids = np.arange(len(scores))
-    return ids[np.argsort(-scores[ids], kind="stable")[:count]]
+    return ids[(-scores[ids]).argsort(kind="stable")[:count]]
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -113,20 +118,27 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted - np.float32(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
-def _softmax(scores: Floats, temperature: float = 1.0) -> Floats:
-    with np.errstate(over="ignore"):
-        weights: Floats = np.exp((scores - scores.max()) / np.float32(max(temperature, 1e-30)))
-    return weights / np.float32(weights.sum())
+def _weights(scores: Floats, temperature: float = 1.0) -> Floats:
+    """In proportion to the probabilities."""
+    below: Floats = scores - scores.max()
+    if temperature != 1:
+        # Lower ones come to nothing anyway, and could overflow.
+        divisor = np.float32(max(temperature, 1e-30))
+        below = np.maximum(below, -200 * divisor) / divisor
+    weights: Floats = np.exp(below)
+    return weights
 
 
-def _nucleus(probabilities: Floats, mass: float) -> Ids:
+def _nucleus(weights: Floats, mass: float) -> Ids:
     # Sorting the numbers alone is many times faster than sorting their ids.
-    falling = np.sort(probabilities)[::-1]
-    last = min(int(falling.cumsum(dtype=np.float64).searchsorted(mass)), len(falling) - 1)
-    return np.flatnonzero(probabilities >= falling[last])
+    falling = np.sort(weights)[::-1]
+    ladder = falling.cumsum(dtype=np.float64)
+    kept: Ids = (weights >= falling[ladder.searchsorted(mass * ladder[-1])]).nonzero()[0]
+    return kept
 
 
-def _typical(probabilities: Floats, mass: float) -> Ids:
+def _typical(weights: Floats, mass: float) -> Ids:
+    probabilities = weights / weights.sum()
     ids = np.flatnonzero(probabilities)
     surprise = -np.log(probabilities[ids])
     distance = np.abs(surprise - probabilities[ids] @ surprise)

@@ -61,7 +61,8 @@ class Speculator:
             if sequence not in self._recalls:
                 self._recalls[sequence] = Recall(sequence.tokens)
             first = list(islice(recalled := self._recalls[sequence].guesses(), 1))
-            offers[sequence] = chain(first, recalled)
+            if first:
+                offers[sequence] = chain(first, recalled)
             if not first or first[0].chance < _SURE:
                 unsure.append(sequence)
         cost = sum(map(self._scheduler.token_cost, running))
@@ -69,10 +70,12 @@ class Speculator:
             least = self._least_chance(len(running), cost, cost / len(running))
             drafts = self._drafter.draft(guessing, unsure, least, self._step_time.of(cost))
             offers |= {sequence: iter(guesses) for sequence, guesses in drafts.items()}
-        return self._choose(offers, cost)
+        return self._choose(offers, cost) if offers else {}
 
     def share_of(self, cost: float, plan: Plan) -> float:
         """The part of a step's time that a step of that cost alone would have taken."""
+        if cost == plan.cost:
+            return 1.0
         return self._step_time.of(cost) / self._step_time.of(plan.cost)
 
     def record(self, plan: Plan, seconds: float) -> None:

@@ -6,13 +6,12 @@ import numpy as np
 
 from wherry.graph import ops
 from wherry.graph.fusion import fuse_residuals
+from wherry.graph.graph import Graph, Pooling
 from wherry.graph.ops import (
     ActivationKind,
     Cache,
-    Graph,
     KeyValueCache,
     Op,
-    Pooling,
     Rotation,
     Routing,
     Rows,

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from wherry.graph.ops import Graph, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Tensor
 from wherry.step import Limits
 
 T = TypeVar("T", bound=Hashable)

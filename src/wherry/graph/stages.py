@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from wherry.graph.ops import Cache, Gather, Graph, Op, Rows, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Cache, Gather, Op, Rows, Tensor
 from wherry.weights.tensor import Weight
 
 

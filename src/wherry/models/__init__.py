@@ -5,7 +5,7 @@ from dataclasses import replace
 from wherry import settings
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.models import (
     bert,
     gemma3,

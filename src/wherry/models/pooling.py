@@ -1,7 +1,7 @@
 """How an embedding model makes one vector of a text, as GGUF and sentence-transformers say it."""
 
 from wherry.errors import ModelFileError
-from wherry.graph.ops import Pooling
+from wherry.graph.graph import Pooling
 from wherry.models.family import Settings
 from wherry.weights.metadata import Metadata
 

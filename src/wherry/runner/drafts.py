@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from wherry.errors import ModelFileError
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.models import build_graph
 from wherry.text.vocabulary import check_same_tokens
 from wherry.weights.gguf_file import GgufFile, open_gguf

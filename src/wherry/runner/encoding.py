@@ -5,7 +5,7 @@ from functools import partial
 from wherry.engine.embedding import Embedding
 from wherry.engine.sequence import Sequence
 from wherry.errors import RequestError, TooLargeError, too_long
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.messages import Embed, Embedded, Failed
 from wherry.phases import timed
 from wherry.runner.writer import Sink

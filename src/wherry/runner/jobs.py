@@ -7,7 +7,7 @@ from wherry.engine.generation import Bounds, Generation
 from wherry.engine.sampler import Sampler
 from wherry.engine.sequence import Sequence
 from wherry.errors import too_long
-from wherry.graph.ops import Graph
+from wherry.graph.graph import Graph
 from wherry.messages import (
     Detokenize,
     Embed,

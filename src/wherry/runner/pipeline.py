@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from wherry import settings
-from wherry.backends.cpu.backend import thread_count
-from wherry.backends.cpu.isa import chosen_isa
+from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.loading import load_graph, numerics
 from wherry.backends.needs import Needs
 from wherry.backends.placement import Placement, place

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 import httpx
 import msgspec
 
-from wherry.errors import WherryError
+from wherry.errors import RegistryError
 from wherry.files import write_atomically
 from wherry.store.blobs import Blobs, digest_of, file_name
 from wherry.store.progress import Report, Status
@@ -27,10 +27,8 @@ _REPORT_SECONDS = 0.1
 _locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
-class TransientError(WherryError):
+class TransientError(RegistryError):
     """A failure that another try may not meet."""
-
-    status = 502
 
 
 class _Part(msgspec.Struct):
@@ -73,7 +71,7 @@ class _Download:
         self._state.unlink(missing_ok=True)
         if digest_of(self._data) != self._digest:
             self._data.unlink()
-            raise WherryError(
+            raise RegistryError(
                 f"what was downloaded does not match its digest {self._digest[:19]}, and was "
                 "deleted; pull again"
             )

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import httpx
 import msgspec
@@ -53,7 +54,7 @@ def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
             if path not in files:
                 files[path] = _fetch(store, client, repository, listing[path], report)
     extras = {
-        key: store.blobs.path(files[key]).read_text("utf-8") for key in _EXTRAS if key in files
+        key: _text(store.blobs.path(files[key]), key, name) for key in _EXTRAS if key in files
     }
     blueprint = Blueprint(
         files={path: digest for path, digest in files.items() if path not in _EXTRAS},
@@ -139,6 +140,13 @@ def _open(
     with client.stream("GET", hf_hub_url(repository, path), headers=headers | bearer) as response:
         check_response(response, f"{path} of {repository}", lambda: _SIGN_IN)
         yield response
+
+
+def _text(path: Path, key: str, name: ModelName) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError:
+        raise RequestError(f"the {key} file of {name} is not UTF-8; tell its publisher") from None
 
 
 def _parameters(text: str, name: ModelName) -> Json:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from wherry.errors import NotFoundError, RequestError, WherryError
+from wherry.errors import NotFoundError, RegistryError, RequestError
 from wherry.store.download import FIRST_WAIT_SECONDS, TRIES, TransientError
 from wherry.store.manifest import MEDIA_TYPE, Layer
 from wherry.store.names import ModelName
@@ -113,5 +113,5 @@ class _Upload:
 def _next_location(response: httpx.Response) -> httpx.URL:
     location = response.headers.get("Docker-Upload-Location") or response.headers.get("Location")
     if not location:
-        raise WherryError(f"{response.url.host} did not say where to upload; is it a registry?")
+        raise RegistryError(f"{response.url.host} did not say where to upload; is it a registry?")
     return response.url.join(location)

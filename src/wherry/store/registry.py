@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from wherry.errors import NotFoundError, WherryError
+from wherry.errors import NotFoundError, RegistryError
 from wherry.store import identity
 from wherry.store.download import TransientError
 from wherry.store.names import ModelName
@@ -45,9 +45,9 @@ def check_response(
     if status == 404:
         raise NotFoundError(f"{wanted} not found on {host}; check the name and the tag")
     if status in (401, 403):
-        raise WherryError(f"{host} refused access to {wanted}; {how_to_sign_in()}")
+        raise RegistryError(f"{host} refused access to {wanted}; {how_to_sign_in()}")
     if status >= 400:
-        kind = TransientError if status >= 500 or status in (408, 429) else WherryError
+        kind = TransientError if status >= 500 or status in (408, 429) else RegistryError
         detail = next(response.iter_bytes(300), b"").decode(errors="replace").strip()
         raise kind(f"{host} answered {status} for {wanted}: {detail}")
 
@@ -57,7 +57,9 @@ def read_document(response: httpx.Response) -> bytes:
     for piece in response.iter_bytes():
         data += piece
         if len(data) > _MAX_DOCUMENT_BYTES:
-            raise WherryError(f"{response.url.host} sent an endless reply; check the model's name")
+            raise RegistryError(
+                f"{response.url.host} sent an endless reply; check the model's name"
+            )
     return bytes(data)
 
 
@@ -101,7 +103,7 @@ class Repository:
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         realm = httpx.URL(fields.get("realm", ""))
         if realm.netloc != self._base.netloc or realm.scheme not in ("https", self._base.scheme):
-            raise WherryError(
+            raise RegistryError(
                 f"{self.name.host} asks to sign in at {str(realm)!r}, which is another site; "
                 "wherry signs in only at the registry itself"
             )
@@ -116,7 +118,7 @@ class Repository:
         try:
             self._token = str(response.json()["token"])
         except (ValueError, LookupError, TypeError):
-            raise WherryError(f"{self.name.host} gave no token; check the model's name") from None
+            raise RegistryError(f"{self.name.host} gave no token; check the model's name") from None
 
 
 def _how_to_sign_in() -> str:

@@ -4,10 +4,11 @@ import base64
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace as with_fields
+from itertools import groupby
 
 from msgspec.structs import replace
 
-from wherry.messages import Message, Think, ToolCall
+from wherry.messages import Message, Think, ToolCall, join_messages
 from wherry.text.template import Conversation
 
 Messages = tuple[Message, ...]
@@ -109,15 +110,7 @@ def systems_as_user(messages: Messages, start: int) -> Messages:
 def merged(messages: Messages) -> Messages:
     """Neighbours of one role become one message, unless they are tool results."""
     result: list[Message] = []
-    for message in messages:
-        if result and result[-1].role == message.role != "tool":
-            last = result[-1]
-            result[-1] = replace(
-                last,
-                content=f"{last.content}\n\n{message.content}",
-                thinking="\n\n".join(filter(None, (last.thinking, message.thinking))),
-                tool_calls=last.tool_calls + message.tool_calls,
-            )
-        else:
-            result.append(message)
+    for role, neighbours in groupby(messages, lambda message: message.role):
+        run = list(neighbours)
+        result += run if role == "tool" else [join_messages(run, (m.content for m in run))]
     return tuple(result)

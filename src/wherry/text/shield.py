@@ -6,17 +6,17 @@ control tokens only where the template wrote them, and takes the markers out aga
 
 import re
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import msgspec
 
+from wherry.errors import RequestError
 from wherry.messages import Message, ToolCall
 from wherry.text.template import Conversation
 from wherry.text.tokenizer import any_of
 from wherry.text.vocabulary import Vocabulary
 
-_PRIVATE_USE = 0xF0000
+_PRIVATE_USE = range(0xF0000, 0x110000)
 
 
 class Shield:
@@ -30,7 +30,8 @@ class Shield:
         """Returns the marked conversation, and a marker that was nowhere in it."""
         everything = msgspec.json.encode(conversation).decode()
         taken = set(re.findall("[\U000f0000-\U0010ffff]", everything))
-        marker = next(chr(code) for code in count(_PRIVATE_USE) if chr(code) not in taken)
+        if not (marker := next((c for c in map(chr, _PRIVATE_USE) if c not in taken), "")):
+            raise RequestError("the messages hold every private-use character; leave one out")
         marked = replace(
             conversation,
             messages=tuple(self._message(message, marker) for message in conversation.messages),

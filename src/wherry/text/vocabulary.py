@@ -33,6 +33,7 @@ def byte_alphabet() -> list[str]:
 
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in enumerate(byte_alphabet())}
+_BYTE_NAMED = {f"<0X{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
 class Vocabulary:
@@ -99,7 +100,7 @@ class Vocabulary:
             return b""
         text, kind = self.tokens[token], self.kinds[token]
         if kind == Kind.BYTE and self.model == "llama":
-            return bytes.fromhex(text[3:5])
+            return _BYTE_NAMED.get(text.upper()) or text.encode()
         if kind not in (Kind.NORMAL, Kind.BYTE):
             return text.encode()
         if self.model == "gpt2":

@@ -58,7 +58,6 @@ async def blob(exchange: Exchange) -> Response:
         async for _ in request.stream():
             pass
         return Response()
-    blobs.require_room(int(request.headers.get("content-length", 0)))
     with blobs.scratch() as path:
         found = hashlib.sha256()
         with path.open("wb") as file:

@@ -4,21 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from wherry import machine, settings
 from wherry.backends.batch import Batch
 from wherry.backends.cpu.inputs import float_rows
-from wherry.backends.cpu.isa import Isa, chosen_isa
+from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.lowering import Lowering
+from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.cpu.team import Team
 from wherry.backends.cpu.weights import load_matrices
 from wherry.backends.metering import Meter
-from wherry.graph.ops import Graph, Linear, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Linear, Tensor
 from wherry.graph.stages import Stage
 from wherry.step import CopyPage, Floats, Limits, PageEdit, Step
-
-
-def thread_count(wanted: int | None) -> int:
-    return wanted or settings.threads() or machine.usable_cores()
 
 
 class CpuBackend:
@@ -43,13 +40,14 @@ class CpuBackend:
         except BaseException:
             self._team.close()
             raise
+        self._output = float_rows(self._lowered.buffers[graph.output], graph.output.width)
 
     def submit(self, step: Step) -> None:
         self.begin(Batch(step, self._graph, self._limits))
         self.run(self._stages[0])
 
     def collect(self) -> Floats:
-        return self._rows(self._graph.output)
+        return self._output[: self._batch.count(self._graph.output.rows)]
 
     def close(self) -> None:
         self._team.close()

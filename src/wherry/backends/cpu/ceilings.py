@@ -4,9 +4,10 @@ import time
 from typing import NamedTuple
 
 from wherry import machine
-from wherry.backends.cpu.isa import Codes, Isa, chosen_isa
+from wherry.backends.cpu.isa import Codes, Isa
 from wherry.backends.cpu.jit import Code, compiled
 from wherry.backends.cpu.lang import I32, Kernel
+from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Argument, Call, Count, Tape, Work
 from wherry.backends.cpu.team import Team
@@ -23,10 +24,10 @@ class Ceilings(NamedTuple):
     multiply_adds_per_second: float
 
 
-def measure_ceilings(threads: int | None = None) -> Ceilings:
+def measure_ceilings() -> Ceilings:
     """The best of several tries, with the threads that a model would get."""
     isa = chosen_isa()
-    team = Team(isa, threads or machine.usable_cores())
+    team = Team(isa, thread_count())
     memory = Memory(min(_READ_BYTES, machine.available_memory() // 2))
     memory.bytes.fill(1)
     items = len(memory.bytes) // _ITEM_BYTES

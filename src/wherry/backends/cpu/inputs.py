@@ -9,7 +9,8 @@ from wherry.backends.cpu.kernels.pages import SEGMENT, SPAN_FIELDS
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Count
-from wherry.graph.ops import Graph, Rows
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Rows
 from wherry.graph.stages import PageLayout
 from wherry.step import PAGE_TOKENS, Floats, Limits, RecurrentState
 from wherry.units import ceil_div

@@ -1,13 +1,11 @@
 """Instruction sets: each gives its vector width, its tile sizes and its integer dot product."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from wherry import settings
 from wherry.backends.cpu.lang import (
     F16,
     F32,
@@ -22,8 +20,6 @@ from wherry.backends.cpu.lang import (
     Type,
     Value,
 )
-from wherry.backends.cpu.system import has_arm_dot_product
-from wherry.errors import WherryError
 
 
 class Target(NamedTuple):
@@ -215,63 +211,3 @@ def _sixteen(levels: Sequence[int]) -> list[int]:
 def _pin(x: Value) -> Value:
     """Keeps LLVM from regrouping or reordering sums, which would spill their terms to the stack."""
     return x.function.emit(x.type, f'call {x.type} asm sideeffect "", "=v,0"({x})')
-
-
-_ARM = ("aarch64", "arm64")
-_AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-# The features that each needs, the fastest first.
-FEATURES = {
-    "avx512-vnni": (*_AVX512, "avx512vnni"),
-    "avx512": _AVX512,
-    "avx-vnni": (*_AVX2, "avxvnni"),
-    "avx2": _AVX2,
-    "neon": ("neon", "dotprod"),
-    "portable": (),
-}
-
-
-def isa_named(name: str, triple: str, cpu: str) -> Isa:
-    """It may use the features that it needs, and any that `cpu` implies."""
-    features = ",".join(f"+{feature}" for feature in FEATURES[name])
-    if name.startswith("avx"):
-        kind = Vnni if name.endswith("vnni") else PairedX86
-        if name.startswith("avx512"):
-            return kind(name, Target(triple, cpu, features), lanes=16, registers=32, tile=8)
-        return kind(name, Target(triple, cpu, f"{features},-avx512f"), lanes=8, tile=4)
-    if name == "neon":
-        return Neon(name, Target(triple, cpu, features))
-    if triple.startswith(_ARM):
-        return Isa(name, Target(triple, "", ""), registers=32, has_fma=True, has_half=True)
-    return Isa(name, Target(triple, "", ""))
-
-
-@cache
-def host_isas() -> dict[str, Isa]:
-    """What this processor can run, the fastest first."""
-    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-    try:
-        features = llvm.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot list them on every system.
-        features = {}
-    # A virtual machine may hide features that the processor's name implies.
-    hidden = "".join(f",-{name}" for name, is_there in features.items() if not is_there)
-    if triple.startswith(_ARM):
-        features = {**features, "neon": True, "dotprod": has_arm_dot_product()}
-    names = [name for name, needed in FEATURES.items() if all(map(features.get, needed))]
-    isas = [isa_named(name, triple, cpu) for name in names]
-    return {isa.name: _without(isa, hidden) if isa.target.cpu else isa for isa in isas}
-
-
-def _without(isa: Isa, hidden: str) -> Isa:
-    return replace(isa, target=isa.target._replace(features=isa.target.features + hidden))
-
-
-def chosen_isa() -> Isa:
-    isas = host_isas()
-    name = settings.cpu_isa() or next(iter(isas))
-    if name not in isas:
-        raise WherryError(
-            f"WHERRY_CPU_ISA asks for {name}, and this processor runs only {', '.join(isas)}"
-        )
-    return isas[name]

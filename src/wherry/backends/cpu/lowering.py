@@ -19,8 +19,9 @@ from wherry.backends.cpu.system import Memory
 from wherry.backends.cpu.tape import Argument, Call, Count, Tape, Work
 from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
+from wherry.graph.graph import Graph
 from wherry.graph.memory import share_buffers
-from wherry.graph.ops import Graph, Op, Rotation, Routing, Rows, State, Tensor
+from wherry.graph.ops import Op, Rotation, Routing, Rows, State, Tensor
 from wherry.graph.stages import Stage, page_layout
 from wherry.step import Limits
 from wherry.units import ceil_div

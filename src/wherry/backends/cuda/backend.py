@@ -14,7 +14,8 @@ from wherry.backends.cuda.inputs import Shape
 from wherry.backends.cuda.lowering import Lowering
 from wherry.backends.cuda.shortlists import Shortlister
 from wherry.backends.metering import Meter
-from wherry.graph.ops import Graph, Linear, Rows, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Linear, Rows, Tensor
 from wherry.graph.stages import Stage
 from wherry.phases import timed
 from wherry.step import Floats, Limits, Outputs, PageEdit, Step

@@ -12,8 +12,9 @@ import torch
 
 from wherry.backends.cuda.fusion import Attending, Fused, Product
 from wherry.backends.cuda.packing import SLAB, STRIP
+from wherry.graph.graph import Graph
 from wherry.graph.memory import first_users
-from wherry.graph.ops import Graph, PickOutputs, Tensor
+from wherry.graph.ops import PickOutputs, Tensor
 from wherry.graph.stages import Stage
 from wherry.step import Limits
 from wherry.units import round_up

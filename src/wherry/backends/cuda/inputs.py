@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 from wherry.backends.batch import RUN_FIELDS, Batch, Stretch
 from wherry.backends.cuda.arena import Arena
 from wherry.backends.cuda.device import Device
-from wherry.graph.ops import Graph, Rows
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Rows
 from wherry.step import PAGE_TOKENS, Limits, RecurrentState
 from wherry.units import ceil_div, power_of_two, round_up
 

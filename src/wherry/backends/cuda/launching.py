@@ -15,7 +15,8 @@ from wherry.backends.cuda.inputs import Shape, StepInputs
 from wherry.backends.cuda.kernels.rows import combine
 from wherry.backends.cuda.packing import SLAB
 from wherry.backends.cuda.weights import Uploader
-from wherry.graph.ops import Cache, Graph, Rows, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Cache, Rows, Tensor
 from wherry.graph.stages import PageLayout
 from wherry.step import Limits
 from wherry.units import ceil_div

@@ -20,7 +20,8 @@ from wherry.backends.cuda.multiplying import ProductLowering
 from wherry.backends.cuda.packing import SLAB
 from wherry.backends.cuda.weights import Uploader
 from wherry.graph import ops
-from wherry.graph.ops import Graph, Rows, Tensor
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Rows, Tensor
 from wherry.graph.stages import Stage, page_layout
 from wherry.step import Limits
 from wherry.units import ceil_div, power_of_two

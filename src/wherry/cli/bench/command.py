@@ -6,20 +6,21 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from wherry import settings
 from wherry.cli.bench import measure, report
 from wherry.cli.bench.limits import shares_of_limits
 from wherry.cli.bench.measure import Figures, Workload
 from wherry.cli.bench.servers import Server
-from wherry.cli.client import LOCAL_HOSTS, Json, any_server
+from wherry.cli.client import Json, any_server
 from wherry.cli.run import find_model
 from wherry.cli.terminal import note, say
 from wherry.errors import RequestError
 from wherry.files import check_writable, write_atomically
 
 _MOST_PARALLEL = 1024
+# A server keeps only its latest.
+_MOST_TRACES = 50
 
 
 def workload(
@@ -80,12 +81,9 @@ def _measured(servers: list[Server], work: Workload) -> list[Json]:
             scaling = figures["total_tokens_per_s"] / alone if alone else None
             result["loads"].append({"parallel": count, **figures, "scaling": scaling})
             # Measured now, since a machine's limits drift.
-            if (
-                count == 1
-                and server.kind == "wherry"
-                and urlsplit(server.url).hostname in LOCAL_HOSTS
-            ):
-                result["limits"] = shares_of_limits(server.show(), figures)
+            if count == 1 and server.kind == "wherry":
+                latest = server.request_ids[-min(work.rounds, _MOST_TRACES) :]
+                result["limits"] = shares_of_limits(server, latest)
     if work.long_prompt:
         found = in_turns(
             "beside a long prompt", partial(measure.run_beside_long_prompt, workload=work)

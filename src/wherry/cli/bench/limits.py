@@ -1,28 +1,29 @@
-"""How near a model's speed comes to what this machine can do."""
+"""How near a wherry server's single requests come to what its machine can do."""
 
-import math
+import statistics
 
-from wherry.backends.cpu.ceilings import measure_ceilings
 from wherry.cli.bench.measure import Figures
+from wherry.cli.bench.servers import Server
 from wherry.cli.client import Json
-from wherry.weights.formats import RUNNABLE
-from wherry.weights.widen import WIDER
-
-_FORMATS = {format.name: format for format in RUNNABLE} | WIDER
 
 
-def shares_of_limits(shown: Json, alone: Figures) -> Figures:
-    """`shown` is the model as /api/show gives it, and `alone` the figures of a single request."""
-    matrices = {t["name"]: t for t in shown["tensors"] if len(t["shape"]) == 2}
-    layers = [tensor for name, tensor in matrices.items() if name.startswith("blk.")]
-    head = matrices.get("output.weight", matrices["token_embd.weight"])
-    # Each generated token reads every matrix. A prompt's tokens skip the output head.
-    read = sum(_FORMATS[t["type"]].row_bytes(math.prod(t["shape"])) for t in (*layers, head))
-    multiplied = sum(math.prod(tensor["shape"]) for tensor in layers)
-    ceilings = measure_ceilings()
+def shares_of_limits(server: Server, request_ids: list[str]) -> Figures | None:
+    """None for a model on several devices or replicas, or one that ended every reply at once."""
+    traces = [server.get(f"/api/traces/{id}") for id in request_ids]
+    reads, operations = _rates(traces, "decode", "bytes"), _rates(traces, "prefill", "operations")
+    device, *others = traces[0]["devices"]
+    most = server.get("/api/limits")["devices"].get(device)
+    if others or not (most and reads and operations) or "replica" in traces[0]:
+        return None
     return {
-        "decode_bytes_per_s": read * (alone["decode_tokens_per_s"] or 0),
-        "most_bytes_per_s": ceilings.bytes_per_second,
-        "prompt_multiply_adds_per_s": multiplied * (alone["prompt_tokens_per_s"] or 0),
-        "most_multiply_adds_per_s": ceilings.multiply_adds_per_second,
+        "decode_bytes_per_s": statistics.median(reads),
+        "most_bytes_per_s": most["bytes_per_s"],
+        "prompt_multiply_adds_per_s": statistics.median(operations) / 2,
+        "most_multiply_adds_per_s": most["operations_per_s"] / 2,
     }
+
+
+def _rates(traces: list[Json], name: str, kind: str) -> list[float]:
+    phases = (phase for trace in traces for phase in trace["phases"] if phase["name"] == name)
+    amounts = ((phase["facts"]["steps"][kind], phase["duration"]) for phase in phases)
+    return [1e9 * amount / duration for amount, duration in amounts if amount]

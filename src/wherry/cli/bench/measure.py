@@ -14,17 +14,8 @@ Figures = dict[str, float | None]
 
 # Each is one token in the usual vocabularies.
 _WORDS = (
-    "rain",
-    "field",
-    "stone",
-    "north",
-    "fire",
-    "glass",
-    "horse",
-    "train",
-    "salt",
-    "song",
-    "wall",
+    *("rain", "field", "stone", "north", "fire", "glass"),
+    *("horse", "train", "salt", "song", "wall"),
 )
 # It leads into a long text, so that replies seldom end early.
 _OPENING = "\n\nPart One\n\nIt had rained for a week when the letter came, and"

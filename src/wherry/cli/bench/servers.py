@@ -10,6 +10,9 @@ import httpx
 from wherry.cli.client import Json
 from wherry.errors import RequestError, WherryError
 
+# By what /api/version holds.
+_KINDS = {b'"wherry"': "wherry", b'"version"': "ollama"}
+
 
 @dataclass
 class Timing:
@@ -47,21 +50,19 @@ class Server:
             reply = None if self.url.rstrip("/").endswith("/v1") else self._http.get("/api/version")
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise RequestError(f"no server answers at {url} ({error}); check the URL") from None
-        is_ollama = reply is not None and reply.is_success and b'"version"' in reply.content
-        self.kind = (
-            "openai"
-            if not reply or not is_ollama
-            else "wherry"
-            if b'"wherry"' in reply.content
-            else "ollama"
-        )
+        version = reply.content if reply and reply.is_success else b""
+        self.kind = next((kind for key, kind in _KINDS.items() if key in version), "openai")
+        self.request_ids: list[str] = []
         self.label = f"{self.kind} {self._http.base_url.netloc.decode()}"
 
     def close(self) -> None:
         self._http.close()
 
-    def show(self) -> Json:
-        return dict(self._http.post("/api/show", json={"model": self.model}).json())
+    def get(self, path: str) -> Json:
+        try:
+            return dict(self._http.get(path).raise_for_status().json())
+        except httpx.HTTPError as error:
+            raise self._failure(error) from None
 
     def stream(self, prompt: str, tokens: int, timing: Timing) -> Iterator[None]:
         """Yields after each piece of text. Closing the iterator cancels the request."""
@@ -93,12 +94,14 @@ class Server:
                 if not response.is_success:
                     detail = response.read()[:300].decode(errors="replace")
                     raise WherryError(f"{self.label} answered {response.status_code}: {detail}")
+                self.request_ids.append(response.headers.get("X-Request-Id", ""))
                 for line in response.iter_lines():
                     if (text := line.removeprefix("data:").strip()).startswith("{"):
                         if error := (document := json.loads(text)).get("error"):
                             raise WherryError(f"{self.label} failed: {error}")
                         yield document
         except (httpx.HTTPError, ValueError) as error:
-            raise WherryError(
-                f"{self.label} failed ({error}); check the URL, and its log"
-            ) from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> WherryError:
+        return WherryError(f"{self.label} failed ({error}); check the URL, and its log")
