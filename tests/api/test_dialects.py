@@ -225,6 +225,6 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
     async def send(message):
         sent.append(message.get("body", b""))
 
-    endpoint = exchange.Endpoint(handler, DIALECT, None, None, None, Closing())
+    endpoint = exchange.Endpoint(handler, DIALECT, None, None, None, None, Closing())
     asyncio.run(asyncio.wait_for(endpoint({"type": "http"}, None, send), 60))
     assert b"message_stop" in b"".join(sent)

@@ -1,12 +1,14 @@
 """Requests beyond each limit, sent to a server that has little memory and processor time."""
 
 import json
+import socket
 import struct
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from support.server import AGENT_TEMPLATE, WHERRY, Server, digest, user
+from support.server import AGENT_TEMPLATE, WHERRY, Server, digest, user, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 # For each process, and all requests together. One that runs out of either is ended.
@@ -96,6 +98,20 @@ def test_a_request_beyond_a_limit_is_told_which(capped, words):
 def test_a_request_just_within_a_limit_is_answered(capped, make):
     path, content = make()
     assert capped.http.post(path, content=content).status_code == 200
+
+
+def test_large_bodies_count_together_and_leave_small_ones_alone(capped):
+    path, large = generating(unused="a" * 60_000_000)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 128000000\r\n\r\n"
+    with ExitStack() as unfinished:
+        for _ in range(8):
+            client = socket.create_connection(("127.0.0.1", capped.http.base_url.port))
+            unfinished.enter_context(client).sendall(head.encode() + bytes(120_000_000))
+        reply = capped.http.post(path, content=large)
+        assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+        assert "together" in reply.text
+        assert capped.generate("m")["done"]
+    wait_until(lambda: capped.http.post(path, content=large).is_success)
 
 
 def test_a_ggufs_arrays_count_together(capped):

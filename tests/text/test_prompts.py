@@ -1,9 +1,11 @@
+import random
+
 import pytest
 
 from wherry.errors import RequestError
 from wherry.messages import Message, Request, ToolCall
 from wherry.options import Options
-from wherry.text import budget
+from wherry.text import budget, history
 from wherry.text.formats import choose_template, go_stand_in
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
@@ -137,3 +139,19 @@ def test_the_stand_in_for_ollama_renders_as_the_jinja_template_does():
         assert GoTemplate(stand_in).render(conversation) == JinjaTemplate(source).render(
             conversation
         )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_result_answers_the_first_call_that_it_fits_best(seed):
+    pick = random.Random(seed).choice
+    calls = [ToolCall(pick("abcdef"), pick("xyz"), {}) for _ in range(8)]
+    results = [
+        Message("tool", tool_call_id=pick(["", *"abcg"]), tool_name=pick(["", *"xyw"]))
+        for _ in range(9)
+    ]
+    _, *paired, extra = history.paired((Message("assistant", tool_calls=tuple(calls)), *results))
+    for given, made in zip(results, paired, strict=False):
+        best = max(calls, key=lambda c: (c.id == given.tool_call_id, c.name == given.tool_name))
+        calls.remove(best)
+        assert (made.tool_call_id, made.tool_name) == (best.id, given.tool_name or best.name)
+    assert extra == results[-1]

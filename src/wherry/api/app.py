@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from wherry.api import anthropic, rerank
+from wherry.api.body import Bodies
 from wherry.api.closing import Closing
 from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
 from wherry.api.ollama import catalog, encoding, loaded, manage, text
@@ -82,10 +83,11 @@ def make_app(store: Store, hosting: Hosting, watcher: Watcher, closing: Closing)
         await hosting.close()
         await asyncio.to_thread(watcher.close)
 
+    bodies = Bodies()
     routes = [
         Route(
             path,
-            Endpoint(handler, dialect, store, hosting, watcher, closing),
+            Endpoint(handler, dialect, store, hosting, watcher, bodies, closing),
             methods=methods.split(),
         )
         for methods, path, handler, dialect in _ROUTES

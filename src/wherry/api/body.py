@@ -2,33 +2,55 @@
 
 import json
 import re
+from contextlib import AsyncExitStack
 from itertools import islice
 
 import msgspec
 from starlette.requests import Request
 
 from wherry.conversation import within_depth
-from wherry.errors import RequestError, TooLargeError
+from wherry.errors import BusyError, RequestError, TooLargeError
 from wherry.units import format_size
 
 MAX_BYTES = 128_000_000
 # A value of three bytes can take a hundred once it is decoded.
-MAX_VALUES = 1_500_000
+MAX_VALUES, _VALUE_BYTES = 1_500_000, 100
+MAX_HELD_BYTES = 1_000_000_000
+# Up to this size a request is never turned away for the sake of others.
+_SMALL_BYTES = 2_000_000
 _TO_NEXT_VALUE = re.compile(rb'(?s)(?:[^",[{]++|"(?:[^"\\]++|\\.)*+"?)*+(?:[,[{]|\Z)')
 
 
-async def received(request: Request) -> bytearray:
-    data = bytearray()
-    _check_size(int(request.headers.get("content-length", 0)))
-    async for piece in request.stream():
-        data += piece
-        _check_size(len(data))
-    return data
+class Bodies:
+    """Counts what the bodies of all open requests take, so that they cannot fill the memory."""
+
+    def __init__(self) -> None:
+        self._held = 0
+
+    async def read(self, request: Request, until: AsyncExitStack) -> object:
+        """The body counts until that stack closes."""
+        data, mine = bytearray(), 0
+
+        def hold(size: int) -> None:
+            nonlocal mine
+            self._held, mine = self._held + size - mine, size
+            if size > _SMALL_BYTES and self._held > MAX_HELD_BYTES:
+                raise BusyError(
+                    f"the open requests take over {format_size(MAX_HELD_BYTES)} together; "
+                    "send this one again when others have ended"
+                )
+
+        until.callback(hold, 0)
+        _check_size(int(request.headers.get("content-length", 0)))
+        async for piece in request.stream():
+            data += piece
+            _check_size(len(data))
+            hold(len(data))
+        hold(len(data) + _VALUE_BYTES * _most_values(data))
+        return _decoded(data)
 
 
-def decoded(data: bytearray) -> object:
-    if _has_too_many_values(data):
-        raise TooLargeError(f"the request holds over {MAX_VALUES:,} JSON values; send less")
+def _decoded(data: bytearray) -> object:
     try:
         try:
             document = msgspec.json.decode(data)
@@ -49,10 +71,12 @@ def _check_size(size: int) -> None:
         raise TooLargeError(f"the request is over {format_size(MAX_BYTES)}; send less")
 
 
-def _has_too_many_values(data: bytearray) -> bool:
+def _most_values(data: bytearray) -> int:
     """Each value follows a comma or an opening bracket. Strings are skipped only if need be."""
-    if sum(map(data.count, (b",", b"[", b"{"))) <= MAX_VALUES:
-        return False
+    if (most := sum(map(data.count, (b",", b"[", b"{")))) <= MAX_VALUES:
+        return most
     if (encoding := json.detect_encoding(data)).startswith(("utf-16", "utf-32")):
         data = bytearray(data.decode(encoding, errors="replace").encode())
-    return any(islice(_TO_NEXT_VALUE.finditer(data), MAX_VALUES + 2, None))
+    if any(islice(_TO_NEXT_VALUE.finditer(data), MAX_VALUES + 2, None)):
+        raise TooLargeError(f"the request holds over {MAX_VALUES:,} JSON values; send less")
+    return MAX_VALUES

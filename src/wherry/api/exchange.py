@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from wherry.api.body import decoded, received
+from wherry.api.body import Bodies
 from wherry.api.closing import Closing
 from wherry.api.reader import reading
 from wherry.api.watching.trace import EXTRAS, Trace
@@ -47,6 +47,7 @@ class Exchange:
     store: Store
     hosting: Hosting
     watcher: Watcher
+    bodies: Bodies
     # Closed when the reply has been sent, or the client has left.
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
     leases: list[Lease] = field(default_factory=list)
@@ -60,13 +61,13 @@ class Exchange:
 
     async def body(self, type: type[T]) -> T:
         """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
-        data = await received(self.request)
+        parsed = await self.bodies.read(self.request, until=self.resources)
         self.is_read.set()
         self.warnings += [
             f"{extra[:40]!r} in X-Wherry-Trace was not used; it takes {' and '.join(EXTRAS)}"
             for extra in self.trace.extras.difference(EXTRAS)
         ]
-        document = read(decoded(data), Json)
+        document = read(parsed, Json)
         given = {key.lower(): value for key, value in document.items() if value is not None}
         unknown = (
             key
@@ -93,10 +94,12 @@ class Endpoint:
     store: Store
     hosting: Hosting
     watcher: Watcher
+    bodies: Bodies
     closing: Closing
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(Request(scope, receive), self.store, self.hosting, self.watcher)
+        request = Request(scope, receive)
+        exchange = Exchange(request, self.store, self.hosting, self.watcher, self.bodies)
         answering = asyncio.create_task(self._answer(exchange, send))
         watching = asyncio.create_task(_until_gone(exchange))
         try:

@@ -123,8 +123,9 @@ def _weights(scores: Floats, temperature: float = 1.0) -> Floats:
     below: Floats = scores - scores.max()
     if temperature != 1:
         # Lower ones come to nothing anyway, and could overflow.
-        divisor = np.float32(max(temperature, 1e-30))
-        below = np.maximum(below, -200 * divisor) / divisor
+        divisor = max(temperature, 1e-30)
+        np.maximum(below, -200 * divisor, out=below)
+        below /= divisor
     weights: Floats = np.exp(below)
     return weights
 

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace as with_fields
 from itertools import groupby
@@ -12,6 +13,8 @@ from wherry.messages import Message, Think, ToolCall, join_messages
 from wherry.text.template import Conversation
 
 Messages = tuple[Message, ...]
+# An id and a name, where None stands for any.
+_Fit = tuple[str | None, str | None]
 
 # Stands for the text after a last assistant message, which the model is to continue.
 _CONTINUE_HERE = "\ufdef"
@@ -35,14 +38,13 @@ def reasoning_effort(think: Think) -> str:
 
 def paired(messages: Messages) -> Messages:
     """Every call has an id, and every result its call's id and name. Ollama's clients omit them."""
-    result, waiting = [], []
+    result, waiting = [], _Unanswered([])
     for place, message in enumerate(messages):
         if message.tool_calls:
-            calls = enumerate(message.tool_calls)
-            waiting = [replace(call, id=call.id or f"call_{place}_{n}") for n, call in calls]
-            message = replace(message, tool_calls=tuple(waiting))
-        elif message.role == "tool" and waiting:
-            call = waiting.pop(_answered(message, waiting))
+            numbered = enumerate(message.tool_calls)
+            calls = [replace(call, id=call.id or f"call_{place}_{n}") for n, call in numbered]
+            message, waiting = replace(message, tool_calls=tuple(calls)), _Unanswered(calls)
+        elif message.role == "tool" and (call := waiting.take(message)):
             message = replace(
                 message, tool_call_id=call.id, tool_name=message.tool_name or call.name
             )
@@ -50,9 +52,26 @@ def paired(messages: Messages) -> Messages:
     return tuple(result)
 
 
-def _answered(result: Message, calls: list[ToolCall]) -> int:
-    fits = [(call.id == result.tool_call_id, call.name == result.tool_name) for call in calls]
-    return fits.index(max(fits))
+class _Unanswered:
+    """One turn's calls. A result answers the first of those that it fits best."""
+
+    def __init__(self, calls: list[ToolCall]) -> None:
+        self._calls = dict(enumerate(calls))
+        self._places: dict[_Fit, deque[int]] = defaultdict(deque)
+        for place, call in self._calls.items():
+            for fit in _fits(call.id, call.name):
+                self._places[fit].append(place)
+
+    def take(self, result: Message) -> ToolCall | None:
+        for fit in _fits(result.tool_call_id, result.tool_name):
+            while places := self._places[fit]:
+                if call := self._calls.pop(places.popleft(), None):
+                    return call
+        return None
+
+
+def _fits(id: str, name: str) -> list[_Fit]:
+    return [(id, name), (id, None), (None, name), (None, None)]
 
 
 def one_call_a_turn(messages: Messages) -> Messages:
