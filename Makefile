@@ -1,17 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test kernels cluster lint compat
+.PHONY: run test cuda cluster lint compat
 
 run: .venv/plain
 	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not compiles and not ray"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not ray" --ignore tests/cuda
 
-# Compiles the CUDA kernels for three cards, none of which need be there.
-kernels: .venv/dev
-	$(BIN)/pytest -q -n 2 -m compiles tests/cuda
+# Needs no card: the kernels run in Triton's interpreter, and are compiled for three cards.
+cuda: .venv/dev
+	$(BIN)/pytest -q -n 2 tests/cuda
 
 cluster: .venv/dev
 	$(BIN)/pytest -q -m ray tests/cluster

@@ -168,7 +168,8 @@ class Backend(Protocol):
 
     def read_page(self, group: int, page: int) -> bytes: ...
 
-    def write_page(self, group: int, page: int, data: memoryview) -> None: ...
+    def write_page(self, group: int, page: int, data: memoryview) -> None:
+        """Between steps, several threads may each write a page at once."""
 
     def close(self) -> None: ...
 

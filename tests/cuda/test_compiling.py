@@ -1,4 +1,4 @@
-"""Every kernel, compiled for cards that need not be there. `make kernels` runs these."""
+"""Every kernel, compiled for cards that need not be there."""
 
 import json
 import os

@@ -114,18 +114,22 @@ class Archive:
         return ((at, n) for at in range(depth) for n, first in enumerate(firsts) if at >= first)
 
     def _read(self, wanted: list[tuple[Span, int]]) -> Iterator[Page]:
+        pool = self._cache.pool
+        spans, pages = [span for span, _ in wanted], [pool.take(group) for _, group in wanted]
+        self._backend.edit(pool.take_edits())
         with ThreadPoolExecutor(_READERS) as readers:
-            for start in range(0, len(wanted), 2 * _READERS):
-                some = wanted[start : start + 2 * _READERS]
-                names = [_name(span.digest, group) for span, group in some]
-                for (span, group), data in zip(
-                    some, readers.map(self._shelf.get, names), strict=True
-                ):
-                    if data is not None:
-                        page = self._cache.pool.take(group)
-                        self._backend.edit(self._cache.pool.take_edits())
-                        self._backend.write_page(group, page.number, data)
-                        yield span.offer(page)
+            filled = list(readers.map(self._fill, spans, pages))
+        for span, page, is_filled in zip(spans, pages, filled, strict=True):
+            if is_filled:
+                yield span.offer(page)
+            else:
+                pool.release(page)
+
+    def _fill(self, span: Span, page: Page) -> bool:
+        """On a reader's thread, since the first touch of a page can cost more than reading it."""
+        if (data := self._shelf.get(_name(span.digest, page.group))) is not None:
+            self._backend.write_page(page.group, page.number, data)
+        return data is not None
 
     def _note(self, span: Span) -> None:
         assert span.parent

@@ -1,6 +1,7 @@
 """Runs a graph, or some stages of one, on one card."""
 
 import gc
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -33,6 +34,8 @@ class CudaBackend:
         self._stages = stages or [Stage(0, graph.ops)]
         self._shortlister: Shortlister | None = None
         self._foreseen: tuple[Batch, Shape] | None = None
+        # The arena gives out places one at a time.
+        self._writing = threading.Lock()
         # The least recently used comes first.
         self._recordings: OrderedDict[Shape, dict[Stage, Callable[[], None]]] = OrderedDict()
         if not self._try_to_load(card):
@@ -88,7 +91,7 @@ class CudaBackend:
             return self._lowered.arena.page(group, page).cpu().numpy().tobytes()
 
     def write_page(self, group: int, page: int, data: memoryview) -> None:
-        with self._device.in_use():
+        with self._writing, self._device.in_use():
             self._lowered.arena.page(group, page).copy_(torch.tensor(np.frombuffer(data, np.int8)))
 
     def begin(self, batch: Batch) -> None:
