@@ -37,7 +37,7 @@ def test_product_is_exact_for_activations_that_bytes_can_hold(isa, format):
     case = ProductCase(isa, format)
     together = cpu_outputs(case.graph, case.tokens, isa=isa)
     case.check(together)
-    for size in (1, 2, 3, 4, 5, 7):
+    for size in (1, 2, 3, 4, 5, 7, 13):
         assert np.array_equal(cpu_outputs(case.graph, case.tokens, size, isa=isa), together)
 
 

@@ -18,8 +18,9 @@ from wherry.units import ceil_div
 # How far ahead of the arithmetic the weights are fetched, in bytes.
 _AHEAD = 2048
 _LINE = 64
-# For one tile of tokens, weights are unpacked in registers as they are used. For more, about this
-# many bytes are unpacked at a time, and stay in the nearest cache.
+# For this many tiles of tokens, weights are unpacked in registers as they are used.
+_FEW_TILES = 2
+# For more, about this many bytes are unpacked at a time, and stay in the nearest cache.
 _UNPACKED_BYTES = 12 << 10
 
 
@@ -86,9 +87,9 @@ class _Product:
         if isinstance(panel, FloatPanel):
             self._floats(panel)
         else:
-            for size in k.cases(self._job.tokens, self._isa.tile):
-                self._one_tile(panel, size)
-            with k.when(self._job.tokens > self._isa.tile):
+            with k.when(self._job.tokens <= _FEW_TILES * self._isa.tile):
+                self._few_tiles(panel)
+            with k.when(self._job.tokens > _FEW_TILES * self._isa.tile):
                 self._many_tiles(panel)
         self._finish()
 
@@ -128,20 +129,22 @@ class _Product:
                 ):
                     total.value = isa.fma(part.value, scale, total.value)
 
-    def _one_tile(self, panel: IntegerPanel, size: int) -> None:
+    def _few_tiles(self, panel: IntegerPanel) -> None:
+        """Memory is read in order, and a later tile finds the panel in cache."""
         isa, k = self._isa, self._k
         strip_share = ceil_div(panel.part_bytes, self._block_strips)
         for item in self._items():
-            totals = self._zeros(size)
-            for index in k.loop(0, self._blocks):
-                parts = self._parts(panel, item, index)
-                block = PackedBlock(isa, k, panel, parts)
-                for strip in self._each_strip():
-                    for part in parts:
-                        _prefetch(part + _AHEAD + strip * strip_share, strip_share)
-                    records = self._records(0, index * self._block_strips + strip, size)
-                    add_strip(isa, panel, block.strip(strip), records, totals)
-            self._store(totals, item, 0)
+            for start, size in self._each_tile():
+                totals = self._zeros(size)
+                for index in k.loop(0, self._blocks):
+                    parts = self._parts(panel, item, index)
+                    block = PackedBlock(isa, k, panel, parts)
+                    for strip in self._each_strip():
+                        for part in parts:
+                            _prefetch(part + _AHEAD + strip * strip_share, strip_share)
+                        records = self._records(start, index * self._block_strips + strip, size)
+                        add_strip(isa, panel, block.strip(strip), records, totals)
+                self._store(totals, item, start)
 
     def _many_tiles(self, panel: IntegerPanel) -> None:
         """A run of columns is done for all of the panels, while its activations are in cache."""
