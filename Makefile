@@ -11,7 +11,7 @@ test: .venv/dev
 
 # Needs no card: the kernels run in Triton's interpreter, and are compiled for three cards.
 cuda: .venv/dev
-	$(BIN)/pytest -q -n 2 tests/cuda
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/cuda
 
 cluster: .venv/dev
 	$(BIN)/pytest -q -m ray tests/cluster

@@ -45,7 +45,7 @@ def _use(copies: list[Occupant]) -> Json:
         "size": sum(copy.size for copy in copies),
         "size_vram": sum(copy.size_vram for copy in copies),
         "expires_at": expires.astimezone().isoformat(),
-        "context_length": min(copy.context_length for copy in copies),
+        "context_length": max(copy.context_length for copy in copies),
         **(msgspec.structs.asdict(Status.total(statuses)) if statuses else {}),
     }
 
