@@ -1,7 +1,7 @@
 """The models on this machine, in Ollama's layout."""
 
+import glob
 import logging
-import os
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -101,8 +101,9 @@ class Store:
             return None
 
     def _models_under(self, root: Path) -> Iterator[StoredModel]:
-        paths = (root / "manifests").glob("*/*/*/[!.]*") if os.access(root, os.R_OK) else ()
-        return filter(None, map(self._read, paths))
+        # Unlike Path.glob, it passes over a folder that a delete removes meanwhile.
+        names = glob.iglob("manifests/*/*/*/*", root_dir=root)  # noqa: PTH207
+        return filter(None, (self._read(root / name) for name in names))
 
     def _read(self, path: Path) -> StoredModel | None:
         try:
