@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import BinaryIO
 
@@ -100,7 +101,7 @@ class _Runner:
             try:
                 self._output.write(frame(answers))
                 self._output.flush()
-            except BrokenPipeError:
+            except ConnectionError:
                 return
 
 
@@ -117,8 +118,10 @@ def main() -> None:
     os.dup2(2, 1)
     log_to_stderr(logging.WARNING)
     runner = _Runner(output)
-    for order in _orders(sys.stdin.buffer):
-        runner.obey(order)
+    # Under some event loops the pipes are sockets, which a killed parent resets.
+    with suppress(ConnectionError):
+        for order in _orders(sys.stdin.buffer):
+            runner.obey(order)
     if settings.disk_cache_bytes():
         runner.finish()
     # A step may be under way that would take long to end.
