@@ -1,6 +1,7 @@
 """The hosting that passes each job to one of several replicas."""
 
 import asyncio
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
@@ -21,6 +22,7 @@ from wherry.runner.protocol import Report
 from wherry.store.names import ModelName
 from wherry.store.store import Store
 
+_log = logging.getLogger(__name__)
 _REPORT_SECONDS = 5
 _TRIES = 3
 
@@ -168,6 +170,11 @@ async def _occupants(link: Link) -> list[Occupant]:
     try:
         answer = await asyncio.wait_for(answers.get(), _REPORT_SECONDS)
     except TimeoutError:
+        _log.warning(
+            "replica %d did not report within %d s, so its models are not listed",
+            link.number,
+            _REPORT_SECONDS,
+        )
         return []
     finally:
         link.ignore(id)

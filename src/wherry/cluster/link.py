@@ -10,6 +10,7 @@ from typing import Protocol
 
 from wherry.cluster.outbox import Outbox
 from wherry.cluster.protocol import (
+    BATCHES_PER_RECEIPT,
     SILENCE_SECONDS,
     UNASKED,
     Answer,
@@ -17,6 +18,7 @@ from wherry.cluster.protocol import (
     Keep,
     LoadTimed,
     Order,
+    Receipt,
     decode_answers,
 )
 from wherry.errors import WherryError
@@ -106,9 +108,11 @@ class Link:
         on_loaded: OnLoaded,
     ) -> None:
         async with aclosing(self._remote.answers(token)) as batches:
-            while True:
+            for count in itertools.count(1):
                 async with asyncio.timeout(SILENCE_SECONDS):
                     batch = await anext(batches)
+                if count % BATCHES_PER_RECEIPT == 0:
+                    self.send(Receipt())
                 for id, answer in decode_answers(batch):
                     if isinstance(answer, Greeting):
                         self.node = answer.node

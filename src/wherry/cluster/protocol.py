@@ -11,6 +11,9 @@ from wherry.store.names import ModelName
 
 # Each side sends at least an empty list this often, and gives the other up after a silence.
 BEAT_SECONDS, SILENCE_SECONDS = 2, 30
+# Nothing holds a stream through Ray back, so a replica keeps at most two of these ahead of the
+# server. Otherwise a busy server would hear each answer later than the one before.
+BATCHES_PER_RECEIPT = 8
 
 
 class Ask(Struct, tag=True):
@@ -32,6 +35,10 @@ class Keep(Struct, tag=True):
     """Copies of other blobs than these are no longer needed."""
 
     digests: set[str]
+
+
+class Receipt(Struct, tag=True):
+    """The server has read another `BATCHES_PER_RECEIPT` batches."""
 
 
 class Greeting(Struct, tag=True):
@@ -57,7 +64,7 @@ class LoadTimed(Struct, tag=True):
     seconds: float
 
 
-Order = Ask | Submit | Pause | Cancel | Report | Unload | Keep
+Order = Ask | Submit | Pause | Cancel | Report | Unload | Keep | Receipt
 Answer = Event | Grant | Lacking | Occupants | Greeting | LoadTimed
 # The id of answers that nothing asked for.
 UNASKED = 0

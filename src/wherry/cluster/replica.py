@@ -9,6 +9,7 @@ from functools import partial
 from wherry.cluster.copies import Copies
 from wherry.cluster.outbox import Outbox
 from wherry.cluster.protocol import (
+    BATCHES_PER_RECEIPT,
     UNASKED,
     Answer,
     Ask,
@@ -18,6 +19,7 @@ from wherry.cluster.protocol import (
     LoadTimed,
     Occupants,
     Order,
+    Receipt,
     Unload,
     decode_orders,
 )
@@ -31,7 +33,7 @@ from wherry.store.stored import StoredModel
 from wherry.units import parse_keep_alive
 
 _log = logging.getLogger(__name__)
-# Nothing holds a stream through Ray back, and a small model can outrun it with one token a batch.
+# Without it, a small model would spend its cores on sending a batch for each token.
 _LEAST_GAP_SECONDS = 0.005
 
 
@@ -44,11 +46,13 @@ class Replica:
         self._line: _Line | None = None
 
     async def answers(self, token: str) -> AsyncIterator[bytes]:
+        if self._line:
+            self._line.close()
         line = self._line = _Line(token, self._residency, self._copies)
         try:
             await self._residency.open(lambda *load: line.answer(UNASKED, LoadTimed(*load)))
             line.answer(UNASKED, Greeting(self._node))
-            while self._line is line:
+            while await line.may_send():
                 yield await line.outbox.batch()
                 await asyncio.sleep(_LEAST_GAP_SECONDS)
         finally:
@@ -69,7 +73,8 @@ class Replica:
         return ""
 
     async def close(self) -> None:
-        self._line = None
+        if self._line:
+            self._line.close()
         await self._residency.close()
 
 
@@ -79,6 +84,12 @@ class _Line:
         self._residency, self._blobs = residency, copies.blobs
         self._leases: dict[int, Lease] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._allowance = asyncio.Semaphore(2 * BATCHES_PER_RECEIPT)
+
+    async def may_send(self) -> bool:
+        """Waits until the server is ready for another batch, or the line is closed."""
+        await self._allowance.acquire()
+        return bool(self.token)
 
     def answer(self, id: int, answer: Answer) -> None:
         self.outbox.put((id, answer))
@@ -103,9 +114,13 @@ class _Line:
                 self._residency.unload(order.name)
             case Keep():
                 self._blobs.keep_only(order.digests)
+            case Receipt():
+                for _ in range(BATCHES_PER_RECEIPT):
+                    self._allowance.release()
 
     def close(self) -> None:
         self.token = ""
+        self._allowance.release()
         for id in {*self._tasks, *self._leases}:
             self._end(id)
 
