@@ -4,6 +4,7 @@ import wherry
 
 from support.checkpoints import random_checkpoint
 from support.ggufs import scripted_llama
+from support.requests import ENDLESS
 
 GREEDY = {"temperature": 0, "num_predict": 10}
 
@@ -44,11 +45,10 @@ def test_a_bad_request_raises_where_it_is_made(model):
 def test_cancel_and_close(tmp_path, monkeypatch):
     monkeypatch.setenv("WHERRY_NUM_PARALLEL", "1")
     model = wherry.load(str(scripted_llama(tmp_path / "m.gguf", ["a"], loops=True)))
-    endless = {"num_predict": 10**9}
-    model.generate("x", options=endless).cancel()
-    model.generate("dropped", options=endless)
+    model.generate("x", options=ENDLESS).cancel()
+    model.generate("dropped", options=ENDLESS)
     assert model.generate("x", options=GREEDY).result().text == "a" * 10
-    running = model.generate("x", options=endless)
+    running = model.generate("x", options=ENDLESS)
     model.close()
     for late in (running.result, lambda: model.generate("x")):
         with pytest.raises(wherry.WherryError, match="closed"):

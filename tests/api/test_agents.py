@@ -4,11 +4,11 @@ import json
 import re
 from typing import NamedTuple
 
-import anthropic
 import ollama
-import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from support.clients import anthropic_client, openai_client
 from support.replies import tool
 from support.server import AGENT_TEMPLATE, events, user
 
@@ -37,15 +37,9 @@ def by_ollama(server, model, tools=(), choice="auto", grammar=None, parallel=Tru
     )
 
 
-def gpt(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
-
-
 def by_chat(server, model, tools=(), choice="auto", grammar=None, parallel=True):
-    from openai.lib.streaming.chat import ChatCompletionStreamState
-
     state, body = ChatCompletionStreamState(), {"tools": tools, "response_format": grammar}
-    for chunk in gpt(server).chat.completions.create(
+    for chunk in openai_client(server.url).chat.completions.create(
         model=model,
         messages=HELLO,
         tool_choice=choice,
@@ -60,7 +54,7 @@ def by_chat(server, model, tools=(), choice="auto", grammar=None, parallel=True)
 
 
 def by_responses(server, model, tools=(), choice="auto", grammar=None, parallel=True):
-    with gpt(server).responses.stream(
+    with openai_client(server.url).responses.stream(
         model=model,
         input=HELLO,
         tools=[flat(each) for each in tools],
@@ -81,9 +75,8 @@ def flat(each):
 
 
 def by_anthropic(server, model, tools=(), choice="auto", grammar=None, parallel=True):
-    client = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
     functions = (each["function"] for each in tools)
-    with client.messages.stream(
+    with anthropic_client(server.url).messages.stream(
         model=model,
         messages=HELLO,
         max_tokens=200,

@@ -11,6 +11,7 @@ from wherry.api import exchange
 from wherry.api.anthropic import DIALECT
 from wherry.api.closing import Closing
 
+from support.clients import anthropic_client, openai_client
 from support.server import AGENT_TEMPLATE, events, user
 
 PLACE = {
@@ -33,12 +34,12 @@ HELLO = [user("Hello")]
 
 @pytest.fixture(scope="module")
 def gpt(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    return openai_client(server.url)
 
 
 @pytest.fixture(scope="module")
 def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=120)
+    return anthropic_client(server.url)
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from wherry.api.app import _ROUTES
 
+from support.clients import anthropic_client, openai_client
 from support.server import Server, free_port, run_cli, user
 
 KEY = "open:sesame"
@@ -70,11 +71,11 @@ def test_each_client_sends_the_key_its_own_way_and_understands_a_refusal(locked)
         return client.chat(**asked).message.content
 
     def by_openai(key):
-        client = openai.OpenAI(base_url=f"{locked.url}/v1", api_key=key)
+        client = openai_client(locked.url, key)
         return client.chat.completions.create(**asked).choices[0].message.content
 
     def by_anthropic(key):
-        client = anthropic.Anthropic(base_url=locked.url, api_key=key)
+        client = anthropic_client(locked.url, key)
         return client.messages.create(max_tokens=9, **asked).content[0].text
 
     for ask, refusal in (

@@ -236,19 +236,3 @@ def test_show_modelfile_creates_the_same_model(server, tmp_path):
     assert server.cli("create", "again", cwd=tmp_path).returncode == 0
     first, second = (server.ok("/api/show", model=name) for name in (model, "again"))
     assert all(first[key] == second[key] for key in ("template", "parameters", "details", *fields))
-
-
-def test_models_can_be_listed_while_others_are_deleted(server):
-    model = server.scripted("a")
-
-    def come_and_go(owner):
-        for n in range(20):
-            name = f"{owner}{n}/passing"
-            assert server.post("/api/copy", source=model, destination=name).is_success
-            assert server.http.request("DELETE", "/api/delete", json={"model": name}).is_success
-
-    with ThreadPoolExecutor(1) as pool:
-        changing = pool.submit(come_and_go, "owner")
-        while not changing.done():
-            assert model in server.stored()
-        changing.result()

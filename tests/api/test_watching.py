@@ -12,6 +12,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.requests import ENDLESS
 from support.server import Server, user, wait_until
 
 SECRET = "the ferry leaves at nine"
@@ -151,7 +152,7 @@ def test_metrics_count_what_the_replies_say(own):
 
 def test_a_busy_model_shows_in_ps_and_in_the_gauges(own):
     model = own.scripted("a", loops=True)
-    body = {"model": model, "prompt": "x" * 100, "options": {"num_predict": 10**9}}
+    body = {"model": model, "prompt": "x" * 100, "options": ENDLESS}
     with own.http.stream("POST", "/api/generate", json=body) as response:
         next(lines := response.iter_lines())
         shown, id = (

@@ -2,11 +2,13 @@
 
 import os
 import re
+import signal
 import sys
 
 import pexpect
 import pytest
 
+from support.requests import ENDLESS
 from support.server import user
 
 
@@ -18,7 +20,13 @@ class Terminal:
             | {"HOME": str(home), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         )
         self.child = pexpect.spawn(
-            sys.executable, ["-m", "wherry", "run", model], env=env, encoding="utf-8", timeout=60
+            sys.executable,
+            ["-m", "wherry", "run", model],
+            env=env,
+            encoding="utf-8",
+            timeout=60,
+            # A shell's background jobs ignore Ctrl+C, and so would their children.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self.child.expect_exact("Send a message")
 
@@ -81,7 +89,7 @@ def test_history_lasts_unless_it_is_turned_off(server, open_terminal, tmp_path):
 
 
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(server, open_terminal):
-    terminal = open_terminal(server.scripted("row ", loops=True, parameters={"num_predict": 10**9}))
+    terminal = open_terminal(server.scripted("row ", loops=True, parameters=ENDLESS))
     terminal.child.send("go\r")
     terminal.child.expect_exact("row row")
     terminal.type("\x03")

@@ -59,7 +59,8 @@ def test_pages_are_private_bounded_and_only_their_own_models(tmp_path):
 
 
 def test_a_prefix_outlasts_an_unload_and_a_restart(tmp_path):
-    path, prompt = random_llama(tmp_path / "m.gguf"), "".join(random.choices("abcdef", k=500))
+    path = random_llama(tmp_path / "m.gguf")
+    prompt = "".join(random.Random(0).choices("abcdef", k=500))
     settings = {"WHERRY_DISK_CACHE": "1GB", "WHERRY_CACHE": str(tmp_path / "cache")}
     asked = {"raw": True, "logprobs": True, "options": {"num_predict": 5, "seed": 1}}
     with Server(tmp_path / "server", **settings) as server:

@@ -2,10 +2,9 @@
 
 import json
 
-import anthropic
-import openai
 import pytest
 
+from support.clients import anthropic_client, openai_client
 from support.server import Server, user
 from support.shared import PEERS
 
@@ -59,7 +58,7 @@ def url(tmp_path_factory):
 
 @pytest.fixture
 def gpt(url):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+    return openai_client(url)
 
 
 @pytest.mark.parametrize(("question", "fact"), QUESTIONS)
@@ -95,7 +94,7 @@ def test_responses_with_strict_tools(gpt, question, fact):
 
 @pytest.mark.parametrize(("question", "fact"), QUESTIONS)
 def test_anthropics_messages_streamed(url, question, fact):
-    claude = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0)
+    claude = anthropic_client(url)
     tools = [{"name": n, "description": d, "input_schema": PLACE} for n, d in DESCRIPTIONS.items()]
     messages = [user(question)]
     for _ in range(MOST_TURNS):

@@ -90,6 +90,21 @@ def test_a_failed_write_leaves_the_old_model_whole(weights, tmp_path, monkeypatc
     assert store.get(name("m")).system == "old"
 
 
+def test_a_model_that_is_deleted_during_a_listing_is_left_out(weights, tmp_path, monkeypatch):
+    store, scandir = Store(tmp_path / "store"), os.scandir
+    make(store, "kept", weights)
+    make(store, "crew/gone", parent="kept")
+
+    def delete_before_entering(path):
+        if Path(path).name == "gone":
+            monkeypatch.undo()
+            store.delete(name("crew/gone"))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", delete_before_entering)
+    assert [model.name.model for model in store.all()] == ["kept"]
+
+
 def test_a_damaged_manifest_hides_no_other_model_and_can_be_removed(weights, tmp_path):
     store = Store(tmp_path / "store")
     make(store, "good", weights)

@@ -38,19 +38,8 @@ def their_perplexity(path, chunks):
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
         text.write(TEXT)
         text.flush()
-        flags = [
-            "-m",
-            path,
-            "-f",
-            text.name,
-            "-c",
-            CONTEXT,
-            "-b",
-            CONTEXT,
-            "--chunks",
-            chunks,
-            "--no-escape",
-        ]
+        sizes = ["-c", CONTEXT, "-b", CONTEXT, "--chunks", chunks]
+        flags = ["-m", path, "-f", text.name, *sizes, "--no-escape"]
         command = [PEERS / "tools/bin/llama-perplexity", *map(str, flags)]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])

@@ -109,42 +109,10 @@ def test_bad_or_endless_templates_are_refused(source):
 
 
 WORDS = [
-    *(
-        "{{",
-        "}}",
-        "{{-",
-        "-}}",
-        " ",
-        "(",
-        ")",
-        "|",
-        ":=",
-        "=",
-        ",",
-        '"a"',
-        "`",
-        "1",
-        "-2",
-        "$",
-        "$x",
-        ".",
-    ),
-    *(
-        "if",
-        "else",
-        "end",
-        "range",
-        "with",
-        "break",
-        "len",
-        "slice",
-        "index",
-        "eq",
-        "lt",
-        "json",
-        "nil",
-    ),
-    *("printf", "toTypeScriptType", ".Messages", ".Role", ".Tools", ".Prompt", "/*", "*/"),
+    *("{{", "}}", "{{-", "-}}", " ", "(", ")", "|", ":=", "=", ",", '"a"', "`", "1", "-2", "$"),
+    *("$x", ".", "if", "else", "end", "range", "with", "break", "len", "slice", "index", "eq"),
+    *("lt", "json", "nil", "printf", "toTypeScriptType", ".Messages", ".Role", ".Tools"),
+    *(".Prompt", "/*", "*/"),
 ]
 
 
