@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from wherry.cluster import front
+from wherry.cluster import front, link
 from wherry.cluster.copies import Copies
 from wherry.cluster.protocol import BATCHES_PER_RECEIPT
 from wherry.cluster.replica import Replica
@@ -85,5 +85,24 @@ def test_a_new_line_ends_one_that_waits_for_a_lost_server(connected):
             await fall_behind(cluster, wire)
             assert b"Greeting" in await anext(wire.replica.answers("new"))
             await asyncio.wait_for(wire.taking, 30)
+
+    asyncio.run(run())
+
+
+def test_a_silent_replica_fails_what_is_open_and_is_found_again(tmp_path, monkeypatch, caplog):
+    async def run():
+        wire = Wire(Replica(Copies(tmp_path / "copies"), "here"))
+        ours, nodes, answers = link.Link(0, wire, Store(tmp_path)), asyncio.Queue(), []
+        keeping = asyncio.create_task(ours.keep_up(lambda _: nodes.put_nowait(ours.node), print))
+        assert await nodes.get() == "here"
+        ours.listen(answers.append)
+        with monkeypatch.context() as patch:
+            # It is shorter than the replica's beat.
+            patch.setattr(link, "SILENCE_SECONDS", 0.05)
+            assert await nodes.get() is None
+        assert isinstance(*answers, link.LostError) and "silent for 0.05 s" in caplog.text
+        assert await nodes.get() == "here"
+        keeping.cancel()
+        await wire.close([0])
 
     asyncio.run(run())

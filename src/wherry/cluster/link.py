@@ -93,7 +93,7 @@ class Link:
                     await self._read(token, tasks, on_change, on_loaded)
             except ExceptionGroup as group:
                 if self.node:
-                    cause = repr(group.exceptions[0]).partition("\\n")[0][:200]
+                    cause = _cause(group.exceptions[0])
                     _log.error("replica %d on %s was lost: %s", self.number, self.node, cause)
             finally:
                 self._drop()
@@ -155,3 +155,9 @@ class Link:
 
     def _loss(self) -> LostError:
         return LostError(f"replica {self.number} was lost; try again, and another will answer")
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it was silent for {SILENCE_SECONDS} s"
+    return repr(error).partition("\\n")[0][:200]
