@@ -39,20 +39,24 @@ class Wire:
 
 
 @pytest.fixture
-def connected(tmp_path, monkeypatch):
+def store(tmp_path, monkeypatch):
     monkeypatch.setenv("WHERRY_MODELS", str(tmp_path / "models"))
+    return Store.from_settings()
 
-    @asynccontextmanager
-    async def connect():
-        wire = Wire(Replica(Copies(tmp_path / "copies"), "here"))
-        cluster = front.Cluster(wire, Store.from_settings())
-        await cluster.open(print)
-        try:
-            yield cluster, wire
-        finally:
-            await cluster.close()
 
-    return connect
+@pytest.fixture
+def wire(tmp_path, store):
+    return Wire(Replica(Copies(tmp_path / "copies"), "here"))
+
+
+@asynccontextmanager
+async def connected(wire, store):
+    cluster = front.Cluster(wire, store)
+    await cluster.open(print)
+    try:
+        yield cluster
+    finally:
+        await cluster.close()
 
 
 async def fall_behind(cluster, wire):
@@ -64,9 +68,9 @@ async def fall_behind(cluster, wire):
             await cluster.occupants()
 
 
-def test_a_replica_waits_for_a_server_that_falls_behind(connected, caplog):
+def test_a_replica_waits_for_a_server_that_falls_behind(wire, store, caplog):
     async def run():
-        async with connected() as (cluster, wire):
+        async with connected(wire, store) as cluster:
             await fall_behind(cluster, wire)
             assert 0 < wire.unread.qsize() <= 2 * BATCHES_PER_RECEIPT
             assert "replica 0 did not report" in caplog.text
@@ -79,9 +83,9 @@ def test_a_replica_waits_for_a_server_that_falls_behind(connected, caplog):
     asyncio.run(run())
 
 
-def test_a_new_line_ends_one_that_waits_for_a_lost_server(connected):
+def test_a_new_line_ends_one_that_waits_for_a_lost_server(wire, store):
     async def run():
-        async with connected() as (cluster, wire):
+        async with connected(wire, store) as cluster:
             await fall_behind(cluster, wire)
             assert b"Greeting" in await anext(wire.replica.answers("new"))
             await asyncio.wait_for(wire.taking, 30)
@@ -89,10 +93,9 @@ def test_a_new_line_ends_one_that_waits_for_a_lost_server(connected):
     asyncio.run(run())
 
 
-def test_a_silent_replica_fails_what_is_open_and_is_found_again(tmp_path, monkeypatch, caplog):
+def test_a_silent_replica_fails_what_is_open_and_is_found_again(wire, store, monkeypatch, caplog):
     async def run():
-        wire = Wire(Replica(Copies(tmp_path / "copies"), "here"))
-        ours, nodes, answers = link.Link(0, wire, Store(tmp_path)), asyncio.Queue(), []
+        ours, nodes, answers = link.Link(0, wire, store), asyncio.Queue(), []
         keeping = asyncio.create_task(ours.keep_up(lambda _: nodes.put_nowait(ours.node), print))
         assert await nodes.get() == "here"
         ours.listen(answers.append)
