@@ -41,7 +41,7 @@ def test_num_thread_applies_at_load_and_is_never_ignored_in_silence(own_server):
 @pytest.fixture(scope="module")
 def small_server(tmp_path_factory):
     """It has room for one model, which answers one request at a time."""
-    settings = {"WHERRY_MEMORY": "300MB", "WHERRY_NUM_PARALLEL": "1", "WHERRY_MAX_QUEUE": "3"}
+    settings = {"WHERRY_MEMORY": "250MB", "WHERRY_NUM_PARALLEL": "1", "WHERRY_MAX_QUEUE": "3"}
     with Server(tmp_path_factory.mktemp("small"), **settings) as running:
         yield running
 
@@ -52,7 +52,7 @@ def test_a_model_too_big_is_refused_and_evicts_nothing(small_server, smol_gguf):
     message = small_server.refusal(
         "/api/generate", 507, model=small_server.create(smol_gguf), prompt="x"
     )
-    assert "needs" in message and "only 300 MB is available" in message
+    assert "needs" in message and "only 250 MB is available" in message
     assert set(small_server.loaded()) == {small}
 
 

@@ -191,6 +191,8 @@ def test_trace_draws_a_request_and_writes_it_for_perfetto(own, tmp_path):
 
 
 def test_a_plan_foretells_the_memory_of_a_load(own, smol_gguf):
+    # A load that compiles its kernels holds more, so that one is not the one that is measured.
+    own.generate("smol")
     own.generate("smol", "", keep_alive=0)
     plan = own.ok("/api/plan", model="smol", num_ctx=1024)
     assert "smol" not in own.loaded() and plan["longest_context"] == 8192

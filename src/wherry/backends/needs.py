@@ -16,7 +16,8 @@ from wherry.weights.tensor import Weight
 # Enough to hide the reading of the weights behind arithmetic, and a whole number of tiles.
 _HOST_STEP_TOKENS, _CARD_STEP_TOKENS = 192, 1024
 # The interpreter, its libraries and compiled kernels; and the tokenizer, for each of its tokens.
-_RUNTIME_BYTES, _BYTES_A_TOKEN = 165_000_000, 700
+# Machines differ by some 30 MB, so this is the middle of those that were measured.
+_RUNTIME_BYTES, _BYTES_A_TOKEN = 145_000_000, 700
 # What PyTorch, Triton and NVIDIA's driver add to that.
 CUDA_RUNTIME_BYTES = 1_000_000_000
 # On a card: kernels, recorded graphs, the repacking of weights, and the allocator's rounding.
