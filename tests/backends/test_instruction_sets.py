@@ -43,8 +43,8 @@ def test_they_compile_to_the_intended_instructions(name, triple, cpu, multiply, 
     isa = isa_named(name, triple, cpu)
     lines = jit.assembly(product(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
     products = [line for line in lines if multiply in line]
-    # On both paths, for each size of tile: 8 steps for 2 vectors of rows.
-    assert len(products) == 2 * 16 * sum(range(isa.tile + 1))
+    # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for a pair of panels.
+    assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2)
     assert all(register in line for line in products) and any(look_up in line for line in lines)
     text = jit.assembly(attend(isa, Heads(8, 128, 4, "f16")), isa.target)
     assert "fmla" in text or any("vfmadd" in x and register in x for x in text.splitlines())

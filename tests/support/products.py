@@ -30,8 +30,8 @@ def floats(array):
 class ProductCase:
     def __init__(self, isa, format):
         random = np.random.default_rng(format.type_id)
-        # Wide enough for several runs of unpacked columns, and no whole number of panels.
-        rows, columns = 45, 1792 if format.block > 1 else 70
+        # Several runs of unpacked columns, several pairs of panels, and a short panel.
+        rows, columns = 205, 1792 if format.block > 1 else 70
         stored = random_rows(random, format.type_id, rows, columns)
         self._weights = decoded(stored, format.type_id).astype(np.float64) * 0.5
         matrix = widened(Weight("matrix", format, (rows, columns), stored.tobytes()))

@@ -131,20 +131,32 @@ class _Product:
 
     def _few_tiles(self, panel: IntegerPanel) -> None:
         """Memory is read in order, and a later tile finds the panel in cache."""
-        isa, k = self._isa, self._k
-        strip_share = ceil_div(panel.part_bytes, self._block_strips)
-        for item in self._items():
+        k, job = self._k, self._job
+        # One token waits for memory, which gives more to four streams than to two. It also leaves
+        # the registers for a second panel.
+        pairs = job.tokens.equals(1).pick((job.last - job.first) // 2, 0)
+        for item in k.loop(job.first, job.first + pairs):
+            self._packed(panel, [item, item + pairs], 0, 1)
+        for item in k.loop(job.first + 2 * pairs, job.last):
             for start, size in self._each_tile():
-                totals = self._zeros(size)
-                for index in k.loop(0, self._blocks):
-                    parts = self._parts(panel, item, index)
-                    block = PackedBlock(isa, k, panel, parts)
-                    for strip in self._each_strip():
-                        for part in parts:
-                            _prefetch(part + _AHEAD + strip * strip_share, strip_share)
-                        records = self._records(start, index * self._block_strips + strip, size)
-                        add_strip(isa, panel, block.strip(strip), records, totals)
-                self._store(totals, item, start)
+                self._packed(panel, [item], start, size)
+
+    def _packed(self, panel: IntegerPanel, items: list[Value], start: Index, size: int) -> None:
+        """Whole panels side by side, times one tile."""
+        isa, k, ahead = self._isa, self._k, _AHEAD // len(items)
+        strip_share = ceil_div(panel.part_bytes, self._block_strips)
+        totals = [self._zeros(size) for _ in items]
+        for index in k.loop(0, self._blocks):
+            parts = [self._parts(panel, item, index) for item in items]
+            blocks = [PackedBlock(isa, k, panel, own) for own in parts]
+            for strip in self._each_strip():
+                records = self._records(start, index * self._block_strips + strip, size)
+                for own_parts, block, own_totals in zip(parts, blocks, totals, strict=True):
+                    for part in own_parts:
+                        _prefetch(part + ahead + strip * strip_share, strip_share)
+                    add_strip(isa, panel, block.strip(strip), records, own_totals)
+        for item, own_totals in zip(items, totals, strict=True):
+            self._store(own_totals, item, start)
 
     def _many_tiles(self, panel: IntegerPanel) -> None:
         """A run of columns is done for all of the panels, while its activations are in cache."""
