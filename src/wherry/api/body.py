@@ -1,9 +1,9 @@
 """Reads a request's JSON, within limits that bound the time and memory that this takes."""
 
+import asyncio
+import codecs
 import json
-import re
 from contextlib import AsyncExitStack
-from itertools import islice
 
 import msgspec
 from starlette.requests import Request
@@ -18,7 +18,8 @@ MAX_VALUES, _VALUE_BYTES = 1_500_000, 100
 MAX_HELD_BYTES = 1_000_000_000
 # Up to this size a request is never turned away for the sake of others.
 _SMALL_BYTES = 2_000_000
-_TO_NEXT_VALUE = re.compile(rb'(?s)(?:[^",[{]++|"(?:[^"\\]++|\\.)*+"?)*+(?:[,[{]|\Z)')
+# Other requests get a turn after this much of a body has been counted.
+_SLICE_BYTES = 1 << 18
 
 
 class Bodies:
@@ -46,8 +47,17 @@ class Bodies:
             data += piece
             _check_size(len(data))
             hold(len(data))
-        hold(len(data) + _VALUE_BYTES * _most_values(data))
+        data = _as_utf8(data)
+        hold(len(data) + _VALUE_BYTES * await _most_values(data))
         return _decoded(data)
+
+
+def _as_utf8(data: bytearray) -> bytearray:
+    if (encoding := json.detect_encoding(data)) == "utf-8-sig":
+        del data[: len(codecs.BOM_UTF8)]
+    elif encoding != "utf-8":
+        return bytearray(data.decode(encoding, errors="replace"), "utf-8")
+    return data
 
 
 def _decoded(data: bytearray) -> object:
@@ -55,8 +65,8 @@ def _decoded(data: bytearray) -> object:
         try:
             document = msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError):
-            # Clients send byte order marks, and strings that were cut in the middle of an emoji.
-            text = data.decode(json.detect_encoding(data), errors="replace")
+            # Clients send strings that were cut in the middle of an emoji.
+            text = data.decode(errors="replace")
             text = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
             document = json.loads(
                 text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
@@ -71,12 +81,18 @@ def _check_size(size: int) -> None:
         raise TooLargeError(f"the request is over {format_size(MAX_BYTES)}; send less")
 
 
-def _most_values(data: bytearray) -> int:
-    """Each value follows a comma or an opening bracket. Strings are skipped only if need be."""
-    if (most := sum(map(data.count, (b",", b"[", b"{")))) <= MAX_VALUES:
-        return most
-    if (encoding := json.detect_encoding(data)).startswith(("utf-16", "utf-32")):
-        data = bytearray(data.decode(encoding, errors="replace").encode())
-    if any(islice(_TO_NEXT_VALUE.finditer(data), MAX_VALUES + 2, None)):
-        raise TooLargeError(f"the request holds over {MAX_VALUES:,} JSON values; send less")
-    return MAX_VALUES
+async def _most_values(data: bytearray) -> int:
+    """Each value follows a comma or an opening bracket that lies outside any string."""
+    count, in_string, open_escape = 0, False, b""
+    for start in range(0, len(data), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        piece = open_escape + data[start : start + _SLICE_BYTES]
+        piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        open_escape = b"\\" * piece.endswith(b"\\")
+        parts = piece.split(b'"')
+        count += sum(map(b"".join(parts[in_string::2]).count, b",[{"))
+        in_string ^= len(parts) % 2 == 0
+        if count > MAX_VALUES:
+            raise TooLargeError(f"the request holds over {MAX_VALUES:,} JSON values; send less")
+    return count
