@@ -12,7 +12,9 @@ from support.server import Server, is_gone, wait_until
 
 
 def running(server):
-    return sum(model["running"] for model in server.loaded().values())
+    """None if a report came too late to be listed."""
+    counts = [model.get("running") for model in server.loaded().values()]
+    return None if None in counts else sum(counts)
 
 
 def test_a_runner_that_dies_costs_only_its_open_requests(own_server):

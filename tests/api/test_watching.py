@@ -156,7 +156,7 @@ def test_a_busy_model_shows_in_ps_and_in_the_gauges(own):
     with own.http.stream("POST", "/api/generate", json=body) as response:
         next(lines := response.iter_lines())
         shown, id = (
-            wait_until(lambda: (m := own.loaded()[model])["running"] and m),
+            wait_until(lambda: (m := own.loaded()[model]).get("running") and m),
             response.headers["X-Request-Id"],
         )
         assert (
@@ -171,7 +171,7 @@ def test_a_busy_model_shows_in_ps_and_in_the_gauges(own):
         assert f"process {shown['pid']}," in own.cli("ps", "-v").stdout.decode()
         lines.close()
     assert wait_until(lambda: own.http.get(f"/api/traces/{id}").json()["status"]) == 499
-    assert wait_until(lambda: own.loaded()[model]["pages"]["cached"])
+    assert wait_until(lambda: own.loaded()[model].get("pages", {}).get("cached"))
     assert own.http.get("/readyz").is_success
 
 

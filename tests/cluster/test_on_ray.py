@@ -26,8 +26,15 @@ def replica_of(server, response):
     return server.http.get(f"/api/traces/{response.headers['x-request-id']}").json()["replica"]
 
 
-def replicas(server, model):
-    return {entry["replica"]: entry for entry in server.loaded()[model]["replicas"]}
+def replicas(server, model, numbers=(0, 1)):
+    """Behind a flood of scripted tokens, a report can come too late to be listed."""
+
+    def once_all_report():
+        entries = server.loaded().get(model, {}).get("replicas", ())
+        found = {entry["replica"]: entry for entry in entries if "running" in entry}
+        return found.keys() >= set(numbers) and found
+
+    return wait_until(once_all_report)
 
 
 def ask(server, model, prompt="x"):
@@ -117,7 +124,7 @@ def test_killing_a_replica_costs_only_its_open_requests(cluster):
         assert 1 in [ask(cluster, model, prompt) for prompt in "yz12"]
         assert "replica 0 was lost" in list(streams[0])[-1]["error"]
         # More than it can have sent by now.
-        count = replicas(cluster, model)[1]["output_tokens"] + 100
+        count = replicas(cluster, model, [1])[1]["output_tokens"] + 100
         assert [part["response"] for part in islice(streams[1], count)] == ["a"] * count
     wait_until(lambda: is_gone(runner))
     wait_until(lambda: ask(cluster, model, token_hex(4)) == 0)
