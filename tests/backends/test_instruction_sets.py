@@ -85,7 +85,8 @@ def test_products_are_right_at_their_width(stand_in, format):
     case = ProductCase(stand_in, format)
     together = cpu_outputs(case.graph, case.tokens, isa=stand_in)
     case.check(together)
-    assert np.array_equal(cpu_outputs(case.graph, case.tokens, 3, isa=stand_in), together)
+    for size in (1, 3):
+        assert np.array_equal(cpu_outputs(case.graph, case.tokens, size, isa=stand_in), together)
 
 
 def test_a_whole_model_is_right_at_their_width(stand_in, tmp_path):
