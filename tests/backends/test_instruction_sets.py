@@ -85,8 +85,10 @@ def test_products_are_right_at_their_width(stand_in, format):
     case = ProductCase(stand_in, format)
     together = cpu_outputs(case.graph, case.tokens, isa=stand_in)
     case.check(together)
-    for size in (1, 3):
-        assert np.array_equal(cpu_outputs(case.graph, case.tokens, size, isa=stand_in), together)
+    assert np.array_equal(cpu_outputs(case.graph, case.tokens, 3, isa=stand_in), together)
+    # At these widths, only a lone thread's share has several pairs of panels.
+    alone = cpu_outputs(case.graph, case.tokens, 1, isa=stand_in, threads=1)
+    assert np.array_equal(alone, together)
 
 
 def test_a_whole_model_is_right_at_their_width(stand_in, tmp_path):
