@@ -1,6 +1,6 @@
-import json
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 from secrets import token_hex
 
@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from support.rays import ON_LOOPBACK, Nodes, kill_tree, ray_environment, server_on_own_ray
-from support.requests import ENDLESS, abandoned
+from support.replicas import a_stream_on_each, ask, replica_of, replicas
+from support.requests import abandoned
 from support.server import WHERRY, Server, is_gone, user, wait_until
 
 pytestmark = pytest.mark.ray
@@ -20,42 +21,6 @@ def cluster(tmp_path_factory):
     with server_on_own_ray(tmp_path_factory.mktemp("cluster"), OLLAMA_NUM_PARALLEL="3") as server:
         yield server
     assert "Traceback" not in server.log
-
-
-def replica_of(server, response):
-    return server.http.get(f"/api/traces/{response.headers['x-request-id']}").json()["replica"]
-
-
-def replicas(server, model, numbers=(0, 1)):
-    """Behind a flood of scripted tokens, a report can come too late to be listed."""
-
-    def once_all_report():
-        entries = server.loaded().get(model, {}).get("replicas", ())
-        found = {entry["replica"]: entry for entry in entries if "running" in entry}
-        return found.keys() >= set(numbers) and found
-
-    return wait_until(once_all_report)
-
-
-def ask(server, model, prompt="x"):
-    response = server.post(
-        "/api/generate", model=model, prompt=prompt, stream=False, options={"num_predict": 2}
-    )
-    assert response.json().get("response") == "aa", response.text
-    return replica_of(server, response)
-
-
-@contextmanager
-def a_stream_on_each(server, model):
-    """By replica."""
-    with ExitStack() as stack:
-        streams = {}
-        for prompt in "yz":
-            body = {"model": model, "prompt": prompt, "options": ENDLESS}
-            response = stack.enter_context(server.http.stream("POST", "/api/generate", json=body))
-            streams[replica_of(server, response)] = map(json.loads, response.iter_lines())
-        assert set(streams) == {0, 1}
-        yield streams
 
 
 def test_conversations_stay_on_their_replicas_and_answer_as_one_server_does(
@@ -114,6 +79,20 @@ def test_a_crowd_gets_every_reply_and_a_bad_request_its_error(cluster):
         used = pool.map(lambda number: ask(cluster, model, str(number)), range(100))
         error = cluster.refusal("/api/detokenize", model=model, tokens=[10**8])
         assert "100000000" in error and set(used) == {0, 1}
+
+
+def test_new_requests_pass_a_silent_replica_by(cluster):
+    model = cluster.scripted("a", loops=True)
+    cluster.ok("/api/generate", model=model)
+    silent = psutil.Process(replicas(cluster, model)[0]["pid"]).parent()
+    silent.suspend()
+    try:
+        time.sleep(8)
+        assert {ask(cluster, model, token_hex(4)) for _ in range(4)} == {1}
+    finally:
+        silent.resume()
+    wait_until(lambda: ask(cluster, model, token_hex(4)) == 0)
+    assert "it was silent" not in cluster.log
 
 
 def test_killing_a_replica_costs_only_its_open_requests(cluster):

@@ -77,11 +77,17 @@ class Cluster:
         await asyncio.wait(self._tasks)
         await self._replicas.close(reachable)
 
-    async def loads(self) -> dict[int, int]:
-        """The open requests of each replica that can be reached, once there is one."""
+    async def choose(self, claim: Claim, job: Job | None) -> list[int]:
+        """One replica for a job, and all for none. It waits until one can be reached."""
         await self._until(lambda: bool(self._reachable()))
         self.require_place()
-        return {link.number: len(self._leases[link]) for link in self._reachable()}
+        links = self._reachable()
+        if not job:
+            return [link.number for link in links]
+        # On a quiet one, the job might wait until that is given up.
+        links = [link for link in links if not link.is_quiet] or links
+        loads = {link.number: len(self._leases[link]) for link in links}
+        return [self.router.choose(blocks_of(claim.profile.files, job), loads)]
 
     def lease_on(self, replica: int, claim: Claim) -> ReplicaLease:
         link = self._links[replica]
@@ -150,9 +156,7 @@ class _RoutedLease:
 
     async def _try(self) -> Grant:
         cluster, claim = self._cluster, self._claim
-        loads = await cluster.loads()
-        blocks = blocks_of(claim.profile.files, self._job)
-        replicas = [cluster.router.choose(blocks, loads)] if self._job else list(loads)
+        replicas = await cluster.choose(claim, self._job)
         self._leases = [cluster.lease_on(replica, claim) for replica in replicas]
         outcomes = await asyncio.gather(
             *(lease.granted() for lease in self._leases), return_exceptions=True

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import secrets
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Protocol
@@ -28,6 +29,8 @@ from wherry.store.store import Store
 _log = logging.getLogger(__name__)
 _PIECE_BYTES = 16 << 20
 _RETRY_SECONDS = 1
+# Two beats have been missed.
+_QUIET_SECONDS = 5
 
 
 class Remote(Protocol):
@@ -50,10 +53,15 @@ class Link:
     def __init__(self, number: int, remote: Remote, store: Store) -> None:
         self.number, self._remote, self._store = number, remote, store
         self.node: str | None = None
+        self._heard_at = 0.0
         self._outbox = Outbox[Order]()
         self._ids = itertools.count(UNASKED + 1)
         self._sinks: dict[int, Callable[[Answer | LostError], None]] = {}
         self._transfers: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def is_quiet(self) -> bool:
+        return time.monotonic() - self._heard_at > _QUIET_SECONDS
 
     def send(self, order: Order) -> None:
         if self.node:
@@ -111,6 +119,7 @@ class Link:
             for count in itertools.count(1):
                 async with asyncio.timeout(SILENCE_SECONDS):
                     batch = await anext(batches)
+                self._heard_at = time.monotonic()
                 if count % BATCHES_PER_RECEIPT == 0:
                     self.send(Receipt())
                 for id, answer in decode_answers(batch):
