@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test cuda cluster lint compat
+.PHONY: run test cuda cluster network lint compat
 
 run: .venv/plain
 	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
@@ -15,6 +15,9 @@ cuda: .venv/dev
 
 cluster: .venv/dev
 	$(BIN)/pytest -q -m ray tests/cluster
+
+network: .venv/dev
+	unshare --map-root-user --net $(BIN)/pytest -q tests/network
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -40,6 +40,12 @@ def server_on_own_ray(folder, **env):
             yield server
 
 
+def keep_from_metadata(home):
+    """Without this file in its home, a head asks the clouds' metadata services where it is."""
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+
+
 class Nodes:
     """A Ray cluster whose nodes each have a home, a store and a cache, as on other machines."""
 
@@ -54,9 +60,7 @@ class Nodes:
 
     def add(self, home):
         """Gives the node's main process."""
-        home.mkdir()
-        # Without it, a head asks the clouds' metadata services where it is.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        keep_from_metadata(home)
         print(home, file=self._starter.stdin, flush=True)
         self.address, pid = self._starter.stdout.readline().split()
         return psutil.Process(int(pid))

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 _OWN = (None, "", "localhost", "127.0.0.1", "::1", socket.gethostname())
+# Those that the test has made itself.
+_OWN += tuple(os.environ.get("OWN_HOSTS", "").split())
 
 
 def _refuse_others(event, arguments):
