@@ -8,7 +8,7 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu import jit
-from wherry.backends.cpu.isa import Isa, PairedX86
+from wherry.backends.cpu.isa import Isa, PairedX86, Reading
 from wherry.backends.cpu.kernels.attention import attend
 from wherry.backends.cpu.kernels.pages import Heads
 from wherry.backends.cpu.kernels.product import product
@@ -29,6 +29,7 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
     ("name", "triple", "cpu", "multiply", "look_up", "register"),
     [
         ("avx2", X86, "haswell", "vpmaddubsw", "vpshufb", "%ymm"),
+        ("avx2", X86, "znver3", "vpmaddubsw", "vpshufb", "%ymm"),
         ("avx-vnni", X86, "alderlake", "vpdpbusd", "vpshufb", "%ymm"),
         ("avx512", X86, "skylake-avx512", "vpmaddubsw", "vpshufb", "%zmm"),
         ("avx512-vnni", X86, "icelake-server", "vpdpbusd", "vpshufb", "%zmm"),
@@ -43,8 +44,8 @@ def test_they_compile_to_the_intended_instructions(name, triple, cpu, multiply, 
     isa = isa_named(name, triple, cpu)
     lines = jit.assembly(product(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
     products = [line for line in lines if multiply in line]
-    # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for a pair of panels.
-    assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2)
+    # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for Zen 3's pairs.
+    assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2 * (cpu == "znver3"))
     assert all(register in line for line in products) and any(look_up in line for line in lines)
     text = jit.assembly(attend(isa, Heads(8, 128, 4, "f16")), isa.target)
     assert "fmla" in text or any("vfmadd" in x and register in x for x in text.splitlines())
@@ -85,10 +86,31 @@ def test_products_are_right_at_their_width(stand_in, format):
     case = ProductCase(stand_in, format)
     together = cpu_outputs(case.graph, case.tokens, isa=stand_in)
     case.check(together)
-    assert np.array_equal(cpu_outputs(case.graph, case.tokens, 3, isa=stand_in), together)
-    # At these widths, only a lone thread's share has several pairs of panels.
-    alone = cpu_outputs(case.graph, case.tokens, 1, isa=stand_in, threads=1)
-    assert np.array_equal(alone, together)
+    for size in (1, 3):
+        assert np.array_equal(cpu_outputs(case.graph, case.tokens, size, isa=stand_in), together)
+
+
+@pytest.mark.parametrize("format", [F16, Q5_K], ids=lambda format: format.name)
+@pytest.mark.parametrize("reading", [Reading(pairs_panels=True), Reading(prefetches_from=3)])
+def test_the_way_of_reading_changes_no_bit(reading, format):
+    plain = replace(chosen_isa(), reading=Reading())
+    case, isa = ProductCase(plain, format), replace(plain, reading=reading)
+    together = cpu_outputs(case.graph, case.tokens, isa=plain)
+    case.check(together)
+    # At AVX-512's width, only a lone thread's share has several pairs of panels.
+    for threads in (1, 2):
+        alone = cpu_outputs(case.graph, case.tokens, 1, isa=isa, threads=threads)
+        assert np.array_equal(alone, together)
+
+
+@pytest.mark.skipif(not llvm.get_process_triple().startswith("x86"), reason="compiles for x86")
+@pytest.mark.parametrize("format", [F16, Q8_0], ids=lambda format: format.name)
+def test_zen_4_prefetches_for_fewer_tiles(format):
+    def prefetches(cpu):
+        isa = isa_named("avx512-vnni", X86, cpu)
+        return product(isa, panel_for(format, isa)).text("product").count("@llvm.prefetch")
+
+    assert 0 < prefetches("znver4") < prefetches("icelake-server")
 
 
 def test_a_whole_model_is_right_at_their_width(stand_in, tmp_path):

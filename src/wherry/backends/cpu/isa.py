@@ -1,7 +1,7 @@
 """Instruction sets: each gives its vector width, its tile sizes and its integer dot product."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -38,6 +38,15 @@ class Codes(NamedTuple):
     zero: int
 
 
+class Reading(NamedTuple):
+    """How a product gets the most from memory. It changes no result."""
+
+    # Whether a lone token is multiplied with two panels at a time, which doubles the streams.
+    pairs_panels: bool = False
+    # The smallest tile of tokens for which weights are prefetched.
+    prefetches_from: int = 1
+
+
 @dataclass(frozen=True)
 class Isa:
     """Portable vectors: plain LLVM operations, which compile for any processor."""
@@ -51,6 +60,7 @@ class Isa:
     tile: int = 2
     has_fma: bool = False
     has_half: bool = False
+    reading: Reading = field(default_factory=Reading)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         if not self.has_fma:

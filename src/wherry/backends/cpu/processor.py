@@ -1,12 +1,12 @@
 """Which instruction set this processor gets, and how many threads."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import llvmlite.binding as llvm
 
 from wherry import machine, settings
-from wherry.backends.cpu.isa import Isa, Neon, PairedX86, Target, Vnni
+from wherry.backends.cpu.isa import Isa, Neon, PairedX86, Reading, Target, Vnni
 from wherry.backends.cpu.system import has_arm_dot_product
 from wherry.errors import WherryError
 
@@ -22,6 +22,8 @@ FEATURES = {
     "neon": ("neon", "dotprod"),
     "portable": (),
 }
+# By LLVM's name for the processor. Each was measured there, and what helps one slows the other.
+_READINGS = {"znver3": Reading(pairs_panels=True), "znver4": Reading(prefetches_from=3)}
 
 
 def isa_named(name: str, triple: str, cpu: str) -> Isa:
@@ -29,9 +31,10 @@ def isa_named(name: str, triple: str, cpu: str) -> Isa:
     features = ",".join(f"+{feature}" for feature in FEATURES[name])
     if name.startswith("avx"):
         kind = Vnni if name.endswith("vnni") else PairedX86
+        x86 = partial(kind, name, reading=_READINGS.get(cpu, Reading()))
         if name.startswith("avx512"):
-            return kind(name, Target(triple, cpu, features), lanes=16, registers=32, tile=8)
-        return kind(name, Target(triple, cpu, f"{features},-avx512f"), lanes=8, tile=4)
+            return x86(Target(triple, cpu, features), lanes=16, registers=32, tile=8)
+        return x86(Target(triple, cpu, f"{features},-avx512f"), lanes=8, tile=4)
     if name == "neon":
         return Neon(name, Target(triple, cpu, features))
     if triple.startswith(_ARM):

@@ -112,7 +112,8 @@ class _Product:
             records = self._records(start, index * self._block_strips + strip, len(totals))
             for first in k.loop(0, STRIP, unrolled):
                 columns = block + (strip * STRIP + first) * column_bytes
-                _prefetch(columns + _AHEAD, unrolled * column_bytes)
+                if len(totals) >= isa.reading.prefetches_from:
+                    _prefetch(columns + _AHEAD, unrolled * column_bytes)
                 for column in range(unrolled):
                     weights = self._halves(
                         load_floats(isa, format, columns + column * column_bytes, panel.rows)
@@ -131,13 +132,14 @@ class _Product:
 
     def _few_tiles(self, panel: IntegerPanel) -> None:
         """Memory is read in order, and a later tile finds the panel in cache."""
-        k, job = self._k, self._job
-        # One token waits for memory, which gives more to four streams than to two. It also leaves
-        # the registers for a second panel.
-        pairs = job.tokens.equals(1).pick((job.last - job.first) // 2, 0)
-        for item in k.loop(job.first, job.first + pairs):
-            self._packed(panel, [item, item + pairs], 0, 1)
-        for item in k.loop(job.first + 2 * pairs, job.last):
+        k, job, rest = self._k, self._job, self._job.first
+        if self._isa.reading.pairs_panels:
+            # Only one token leaves the registers for a second panel.
+            pairs = job.tokens.equals(1).pick((job.last - job.first) // 2, 0)
+            for item in k.loop(job.first, job.first + pairs):
+                self._packed(panel, [item, item + pairs], 0, 1)
+            rest += 2 * pairs
+        for item in k.loop(rest, job.last):
             for start, size in self._each_tile():
                 self._packed(panel, [item], start, size)
 
@@ -152,8 +154,9 @@ class _Product:
             for strip in self._each_strip():
                 records = self._records(start, index * self._block_strips + strip, size)
                 for own_parts, block, own_totals in zip(parts, blocks, totals, strict=True):
-                    for part in own_parts:
-                        _prefetch(part + ahead + strip * strip_share, strip_share)
+                    if size >= isa.reading.prefetches_from:
+                        for part in own_parts:
+                            _prefetch(part + ahead + strip * strip_share, strip_share)
                     add_strip(isa, panel, block.strip(strip), records, own_totals)
         for item, own_totals in zip(items, totals, strict=True):
             self._store(own_totals, item, start)
