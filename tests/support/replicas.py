@@ -33,10 +33,12 @@ def ask(server, model, prompt="x"):
 @contextmanager
 def a_stream_on_each(server, model):
     """By replica."""
+    # With guesses, a looping model runs minutes of reading ahead while a test waits for a loss.
+    options = ENDLESS | {"draft_num_predict": 0}
     with ExitStack() as stack:
         streams = {}
         for prompt in "yz":
-            body = {"model": model, "prompt": prompt, "options": ENDLESS}
+            body = {"model": model, "prompt": prompt, "options": options}
             response = stack.enter_context(server.http.stream("POST", "/api/generate", json=body))
             streams[replica_of(server, response)] = map(json.loads, response.iter_lines())
         assert set(streams) == {0, 1}
