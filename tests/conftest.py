@@ -34,10 +34,15 @@ def own_home(tmp_path_factory):
 
 
 def _download(repository):
-    from huggingface_hub import snapshot_download
+    """File by file: a snapshot fails on a mirror that names a newer commit than it holds."""
+    from huggingface_hub import hf_hub_download, list_repo_files
 
-    wanted = ["*.json", "model.safetensors"]
-    return Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=["onnx/*"]))
+    folder = Path(os.environ["HF_HOME"], "wherry-tests", repository)
+    for name in list_repo_files(repository):
+        is_wanted = name.endswith(".json") or name == "model.safetensors"
+        if is_wanted and not name.startswith(("onnx/", "openvino/")):
+            hf_hub_download(repository, name, local_dir=folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
