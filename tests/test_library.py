@@ -45,10 +45,10 @@ def test_a_bad_request_raises_where_it_is_made(model):
 def test_cancel_and_close(tmp_path, monkeypatch):
     monkeypatch.setenv("WHERRY_NUM_PARALLEL", "1")
     model = wherry.load(str(scripted_llama(tmp_path / "m.gguf", ["a"], loops=True)))
-    model.generate("x", options=ENDLESS).cancel()
-    model.generate("dropped", options=ENDLESS)
+    model.generate("x", **ENDLESS).cancel()
+    model.generate("dropped", **ENDLESS)
     assert model.generate("x", options=GREEDY).result().text == "a" * 10
-    running = model.generate("x", options=ENDLESS)
+    running = model.generate("x", **ENDLESS)
     model.close()
     for late in (running.result, lambda: model.generate("x")):
         with pytest.raises(wherry.WherryError, match="closed"):
@@ -66,3 +66,8 @@ def test_a_folder_is_converted_once(tmp_path, monkeypatch):
             {path: path.stat().st_mtime_ns for path in (tmp_path / "store/blobs").iterdir()}
         )
     assert blobs[0] == blobs[1] and len(blobs[0]) == 2
+
+
+def test_callers_with_different_salts_share_no_cache(model):
+    streams = (model.generate("Hi", options=GREEDY, cache_salt=salt) for salt in "aba")
+    assert [bool(stream.result().cached_tokens) for stream in streams] == [False, False, True]

@@ -44,6 +44,7 @@ def test_sizes():
         (":8080", "http://127.0.0.1:8080"),
         ("box:1/ai/", "http://box:1/ai"),
         ("https://box", "https://box:443"),
+        ("HTTPS://Box", "https://box:443"),
         ("::1", "http://[::1]:11434"),
         ("[::]:9", "http://[::1]:9"),
     ],
@@ -51,6 +52,16 @@ def test_sizes():
 def test_host(host, url, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", host)
     assert settings.address().url == url
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "clue"),
+    [("HOST", "htps://box", "neither http"), ("MODELS", "~models", "~/models")],
+)
+def test_a_slip_in_a_scheme_or_a_path_is_named(name, value, clue, monkeypatch):
+    monkeypatch.setenv(f"WHERRY_{name}", value)
+    with pytest.raises(WherryError, match=f"WHERRY_{name}.*{clue}"):
+        settings.address(), settings.models_folder()
 
 
 def test_our_variable_wins_and_a_wrong_one_is_named(monkeypatch):

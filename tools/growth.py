@@ -77,7 +77,9 @@ def measure(
 ) -> tuple[float, int]:
     """Seconds, and the most bytes that the server and its runners took beyond what they held."""
     options = {"num_ctx": 64, "num_predict": 4} | body.get("options", {})
-    content = json.dumps({"model": "jinja", "stream": False} | body | {"options": options})
+    content = json.dumps(
+        {"model": "jinja", "stream": False, "truncate": True} | body | {"options": options}
+    )
     processes = [server, *server.children()]
     for process in processes:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")

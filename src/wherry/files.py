@@ -1,39 +1,26 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Files as people name and save them, and writing so that a crash leaves no part of one."""
 
+import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from wherry.errors import RequestError
-
-# A process's start is known only to about a second.
-_CLOCK_SLACK_SECONDS = 2
+from wherry.errors import MAX_CHARACTERS, ModelFileError, RequestError, check_length
 
 
 @contextmanager
 def scratch_file(folder: Path) -> Iterator[Path]:
     """A fresh path in `folder`. Whatever is still there afterwards is removed."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f".wherry-{os.getpid()}-{secrets.token_hex(6)}"
+    path = folder / f".wherry-{secrets.token_hex(8)}"
     try:
         yield path
     finally:
         path.unlink(missing_ok=True)
-
-
-def is_abandoned(scratch: Path) -> bool:
-    """Whether its writer has ended. In a container, the next one often has the same id."""
-    import psutil  # Every command imports this module, and few need that one.
-
-    try:
-        writer = psutil.Process(int(scratch.name.split("-")[1]))
-        return bool(scratch.stat().st_mtime < writer.create_time() - _CLOCK_SLACK_SECONDS)
-    except (psutil.NoSuchProcess, FileNotFoundError):
-        return True
-    except psutil.AccessDenied:
-        return False
 
 
 def publish(scratch: Path, target: Path) -> None:
@@ -44,8 +31,8 @@ def publish(scratch: Path, target: Path) -> None:
     scratch.replace(target)
 
 
-def write_atomically(target: Path, data: bytes, scratch_folder: Path | None = None) -> None:
-    with scratch_file(scratch_folder or target.parent) as scratch:
+def write_atomically(target: Path, data: bytes) -> None:
+    with scratch_file(target.parent) as scratch:
         scratch.write_bytes(data)
         publish(scratch, target)
 
@@ -56,9 +43,44 @@ def check_writable(path: Path) -> None:
         raise RequestError(f"{path} cannot be written; name a file in a folder that exists")
 
 
+def read_at_most(file: BinaryIO) -> bytes:
+    """All of a text file, unless it holds too many characters in any encoding."""
+    data = file.read(4 * (MAX_CHARACTERS + 2))
+    check_length(len(data) // 4 - 1)
+    return data
+
+
+def decode_text(data: bytes, label: str) -> str:
+    """A file's text, whether it was saved as UTF-8, -16 or -32, and with whatever line ends."""
+    try:
+        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RequestError(f"line {line} of {label} is not UTF-8; save it as UTF-8") from None
+
+
+def refuse_lfs_pointer(path: Path, label: str) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise ModelFileError(
+                f"{label} is only a Git LFS pointer; install Git LFS, and run `git lfs pull` in "
+                "the clone"
+            )
+
+
+def expand_home(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise RequestError(
+            f"{text} starts with the home of a user who does not exist; "
+            f"for your own, write ~/{text[1:]}"
+        ) from None
+
+
 def as_path(model: str) -> Path | None:
     """The file or folder that a text names, unless it is better read as a stored model's name."""
-    path = Path(model).expanduser()
+    path = expand_home(model)
     if model.startswith((".", "~")) or path.is_absolute():
         return path
     if model.lower().endswith((".gguf", ".safetensors")) and ":" not in model:

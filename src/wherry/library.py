@@ -18,6 +18,7 @@ from wherry.conversation import read_format, read_messages, read_think, read_too
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.files import as_path
 from wherry.messages import (
+    CacheScope,
     Delta,
     Embed,
     Embedded,
@@ -125,13 +126,20 @@ class Model:
         format: str | Mapping[str, Any] | None = None,
         think: bool | str | None = None,
         options: Mapping[str, object] | None = None,
+        truncate: bool | None = None,
+        shift: bool = False,
+        cache_salt: str = "",
     ) -> Stream:
         """The arguments mean what they do in /api/generate."""
         if raw and system:
             raise RequestError("a raw prompt takes no system message; write it into the prompt")
         messages = [Message("system", system)] if system else []
         request = Request(
-            messages=(*messages, Message("user", prompt)), raw=prompt if raw else None
+            messages=(*messages, Message("user", prompt)),
+            raw=prompt if raw else None,
+            truncate=truncate,
+            shift=shift,
+            cache_scope=CacheScope(cache_salt),
         )
         return self._stream(request, format, think, options)
 
@@ -144,23 +152,32 @@ class Model:
         format: str | Mapping[str, Any] | None = None,
         think: bool | str | None = None,
         options: Mapping[str, object] | None = None,
+        truncate: bool | None = None,
+        shift: bool = False,
+        cache_salt: str = "",
     ) -> Stream:
         """The arguments mean what they do in /api/chat."""
         if not messages:
             raise RequestError("there are no messages; give at least one")
         request = Request(
-            messages=read_messages(messages), tools=read_tools(list(map(dict, tools)))
+            messages=read_messages(messages),
+            tools=read_tools(list(map(dict, tools))),
+            truncate=truncate,
+            shift=shift,
+            cache_scope=CacheScope(cache_salt),
         )
         choice = tool_choice if isinstance(tool_choice, str) else dict(tool_choice)
         request = with_tool_choice(request, choice, parallel=True)
         return self._stream(request, format, think, options)
 
-    def embed(self, texts: Sequence[str]) -> list[list[float]]:
-        """Unit vectors. A text that is longer than the model's context is refused."""
+    def embed(self, texts: Sequence[str], *, truncate: bool | None = None) -> list[list[float]]:
+        """Unit vectors. `truncate` means what it does in /api/embed."""
         self._profile.require("embedding")
+        options, _ = self._profile.options({})
         texts, vectors = [texts] if isinstance(texts, str) else list(texts), []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            for event in self._events(Embed(texts[start : start + _TEXTS_AT_ONCE], truncate=False)):
+            job = Embed(texts[start : start + _TEXTS_AT_ONCE], options, truncate)
+            for event in self._events(job):
                 vectors += unit_vectors(event.vectors, None) if isinstance(event, Embedded) else []
         return vectors
 
@@ -230,9 +247,10 @@ def _imported(store: Store, path: Path, files: dict[str, Path]) -> Profile:
     try:
         return Profile.of(store.get(name))
     except NotFoundError:
-        for file in files.values():
-            with store.blobs.scratch() as copy:
-                store.blobs.add_file(shutil.copyfile(file, copy))
-        create(store, name, Blueprint(files=digests), lambda _: None)
+        with store.transaction() as importing:
+            for file in files.values():
+                with importing.blobs.scratch() as copy:
+                    importing.blobs.add_file(shutil.copyfile(file, copy))
+            create(importing, name, Blueprint(files=digests), lambda _: None)
         store.tidy(finished_with=digests.values())
         return Profile.of(store.get(name))

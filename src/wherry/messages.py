@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from wherry.errors import WherryError, error_with_status
+from wherry.errors import WherryError, error_with_status, out_of_files
 from wherry.options import Options
 from wherry.phases import Phase
 
@@ -23,7 +23,7 @@ class ToolCall(Struct, frozen=True):
 
 
 class CallPiece(Struct, frozen=True):
-    """More of a call's arguments, as JSON text. A call's pieces always add up to an object."""
+    """More of a call's arguments, as JSON text. Only a whole call's pieces add up to an object."""
 
     id: str
     name: str
@@ -53,6 +53,15 @@ def join_messages(messages: list[Message], contents: Iterable[str]) -> Message:
     )
 
 
+class CacheScope(Struct, frozen=True):
+    """Requests reuse each other's cached prompts only within one scope."""
+
+    salt: str = ""
+    # Whether several people may be behind it. They then reuse only whole pages, since a hit that
+    # ends at any token would let one spell out another's prompt.
+    is_shared: bool = False
+
+
 class Request(Struct, frozen=True, kw_only=True, tag=True):
     """Generate text, from `raw` if it is given and from `messages` if not."""
 
@@ -60,6 +69,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     raw: str | None = None
     # A Go template. Without one, the model file's own template is used.
     template: str | None = None
+    # Whether that template is the caller's own, and not the model's.
+    brings_template: bool = False
     # Ollama's names for built-in formats, of the prompt and of the reply.
     renderer: str = ""
     parser: str = ""
@@ -78,8 +89,11 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     logit_bias: dict[int, float] = field(default_factory=dict)
     # How many alternatives to report with each token's log-probability, if that is wanted at all.
     top_logprobs: int | None = None
-    truncate: bool = True
-    shift: bool = True
+    # True cuts a prompt that is too long, and False refuses it. With None, old turns may leave a
+    # context that somebody chose, and nothing else is cut.
+    truncate: bool | None = None
+    shift: bool = False
+    cache_scope: CacheScope = CacheScope()
     render_only: bool = False
     # Whether `Started` is to hold the prompt.
     shows_prompt: bool = False
@@ -88,9 +102,11 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
 class Embed(Struct, frozen=True, tag=True):
     texts: list[str]
     options: Options = field(default_factory=Options)
-    truncate: bool = True
-    # With one, each text is read after it, and the vectors are a reranker's scores.
+    # True cuts a text that is too long, False refuses it, and None reads all of it in windows.
+    truncate: bool | None = None
+    # With one, each text is read after it, and each vector is a reranker's one logit.
     query: str | None = None
+    cache_scope: CacheScope = CacheScope()
 
 
 class Tokenize(Struct, frozen=True, tag=True):
@@ -188,7 +204,7 @@ class Failed(Struct, frozen=True, tag=True):
 
     @classmethod
     def of(cls, error: Exception) -> "Failed":
-        if isinstance(error, WherryError):
+        if isinstance(error := out_of_files(error) or error, WherryError):
             return cls(_within_reason(str(error)), error.status)
         return cls(f"internal error ({error!r}); please report it, with the server's log", 500)
 
@@ -198,7 +214,8 @@ class Failed(Struct, frozen=True, tag=True):
 
 def _within_reason(message: str) -> str:
     """An error may quote a value of any length. The cause comes first, and the remedy last."""
-    half = _LONGEST_ERROR // 2
+    # The name of a file need not be UTF-8.
+    message, half = message.encode(errors="backslashreplace").decode(), _LONGEST_ERROR // 2
     return f"{message[:half]} [...] {message[-half:]}" if len(message) > _LONGEST_ERROR else message
 
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from wherry import settings
 from wherry.errors import RequestError
 
 _Integer = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -76,10 +75,6 @@ def check_option(name: str, value: object, *, from_text: bool = False) -> Any:
     except msgspec.ValidationError as error:
         raise RequestError(f"option {name} cannot be {value!r}: {error}") from None
     return list(checked) if name == "stop" else checked
-
-
-def context_for(options: Options, most: int) -> int:
-    return min(most, options.num_ctx or settings.context_length() or most)
 
 
 def resolve_options(*layers: Mapping[str, object]) -> tuple[Options, list[str]]:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from wherry.errors import RequestError, WherryError
+from wherry.files import expand_home
 from wherry.units import parse_keep_alive, parse_size
 
 T = TypeVar("T")
@@ -66,11 +67,13 @@ def _flag(text: str) -> bool:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    return expand_home(text).absolute()
 
 
 def _address(text: str) -> Address:
-    scheme, _, rest = text.rpartition("://")
+    given, _, rest = text.rpartition("://")
+    if (scheme := given.lower()) not in ("", "http", "https"):
+        raise ValueError(f"the scheme {given!r} is neither http nor https")
     if re.fullmatch(r"[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", rest):
         rest = f"[{rest}]"
     parts = urlsplit(f"//{rest}")
@@ -98,12 +101,31 @@ def cache_folder() -> Path:
 
 
 def origins() -> list[str]:
-    return _read("ORIGINS", lambda text: [origin.strip() for origin in text.split(",")], [])
+    return _read("ORIGINS", _origins, [])
+
+
+def _origins(text: str) -> list[str]:
+    """Patterns for origins as browsers spell them: in lower case, with no path or usual port."""
+    patterns = []
+    for entry in re.findall(r"[^\s,\"']+", text.lower()):
+        given, _, rest = entry.rpartition("://")
+        host = rest.partition("/")[0]
+        if not given and host.startswith("*"):
+            patterns.append(host)
+            continue
+        for scheme in [given] if given else ["http", "https"]:
+            usual_port = {"http": ":80", "https": ":443"}.get(scheme, "")
+            patterns.append(f"{scheme}://{host.removesuffix(usual_port)}")
+    return patterns
 
 
 def api_key() -> str | None:
     # OLLAMA_API_KEY is the key to Ollama's cloud, and must not be sent anywhere else.
     return _read("API_KEY", _key, None, prefixes=("WHERRY",))
+
+
+def requires_key() -> bool:
+    return _read("REQUIRE_KEY", _flag, False, prefixes=("WHERRY",))
 
 
 def _key(text: str) -> str:

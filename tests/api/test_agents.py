@@ -4,7 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
+import anthropic
 import ollama
+import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -74,12 +76,14 @@ def flat(each):
     return {"type": "function", **each["function"]}
 
 
-def by_anthropic(server, model, tools=(), choice="auto", grammar=None, parallel=True):
+def by_anthropic(
+    server, model, tools=(), choice="auto", grammar=None, parallel=True, max_tokens=200
+):
     functions = (each["function"] for each in tools)
     with anthropic_client(server.url).messages.stream(
         model=model,
         messages=HELLO,
-        max_tokens=200,
+        max_tokens=max_tokens,
         tools=[
             {"name": f["name"], "input_schema": f["parameters"], "strict": f.get("strict", False)}
             for f in functions
@@ -260,13 +264,64 @@ def test_a_long_argument_streams_as_it_is_written(server, writer):
         assert answer.calls == [("note", {"n": 1, "text": "".join(LINES)})]
 
 
-def test_a_call_that_the_limit_cuts_comes_back_as_text(server, writer):
-    body = {"model": writer, "messages": HELLO, "tools": [tool("note", NOTE)], "max_tokens": 3}
+@pytest.mark.parametrize("stops_itself", [False, True])
+def test_a_call_that_breaks_off_can_never_be_run(server, writer, stops_itself):
+    opening = '<call>{"name": "note", "arguments": {"n": 1, "text": "'
+    model = server.create(writer, parameters={"num_predict": 3})
+    if stops_itself:
+        model = server.scripted(opening, *LINES[:2], template=AGENT_TEMPLATE)
+    tools, text = [tool("note", NOTE)], opening + "".join(LINES[:2])
+    assert by_ollama(server, model, tools) == ("", text, [])
+    body = {"model": model, "messages": HELLO, "tools": tools}
     (whole,) = server.ok("/v1/chat/completions", **body)["choices"]
-    assert whole["message"]["content"].endswith(LINES[1]) and "tool_calls" not in whole["message"]
+    assert whole["message"]["content"] == text and "tool_calls" not in whole["message"]
     *chunks, last = events(server.post("/v1/chat/completions", **body, stream=True))
-    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
-    arguments = "".join(c["function"]["arguments"] for d in deltas for c in d.get("tool_calls", ()))
-    assert json.loads(arguments) == {"n": 1, "text": None}
-    assert "".join(delta["content"] for delta in deltas) == whole["message"]["content"]
-    assert last["choices"][0]["finish_reason"] == "length" and "broke off" in last["warnings"][0]
+    calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"]["tool_calls"]]
+    assert "".join(call["function"]["arguments"] for call in calls).endswith(LINES[1])
+    assert "broke off" in last["error"]["message"]
+    body = {"model": model, "stream": True}
+    sent = events(server.post("/v1/responses", **body, input=HELLO, tools=[flat(*tools)]))
+    assert sent[-1]["type"] == "error" and not any("done" in event["type"] for event in sent)
+    with pytest.raises(openai.APIError, match="broke off"):
+        by_chat(server, model, tools)
+    with pytest.raises(anthropic.APIError, match="broke off"):
+        by_anthropic(server, model, tools, max_tokens=200 if stops_itself else 3)
+
+
+def unique_ones(count):
+    """Only one of them is unique, which no grammar can tell."""
+    tags = {"items": {"const": 1}, "minItems": count, "maxItems": count, "uniqueItems": True}
+    return {
+        "type": "object",
+        "properties": {"tags": {"type": "array"} | tags},
+        "required": ["tags"],
+    }
+
+
+def test_a_forced_call_that_fails_its_whole_schema_is_an_error(server):
+    model = server.scripted("Hi.", template=AGENT_TEMPLATE, parameters={"num_predict": 200})
+    for ask in DIALECTS:
+        answer = ask(server, model, [tool("tag", unique_ones(1))], "required", parallel=False)
+        assert answer.calls == [("tag", {"tags": [1]})]
+    # The longer one has been sent in part by then.
+    for tools in ([tool("tag", unique_ones(count))] for count in (2, 40)):
+        body = {"model": model, "messages": HELLO, "tools": tools, "tool_choice": "required"}
+        assert "$.tags" in server.refusal("/api/chat", 422, **body, stream=False)
+        with pytest.raises(openai.APIError, match="non-unique"):
+            by_chat(server, model, tools, "required")
+        with pytest.raises(anthropic.APIError, match="non-unique"):
+            by_anthropic(server, model, tools, "required")
+
+
+def test_a_format_is_checked_against_its_whole_schema_too(server):
+    model, closed = server.scripted("Hi."), {"additionalProperties": False}
+    reply = server.generate(model, format=unique_ones(1) | closed)
+    assert json.loads(reply["response"]) == {"tags": [1]}
+    lines = server.lines("/api/generate", model=model, prompt="x", format=unique_ones(2) | closed)
+    assert "non-unique" in lines[-1]["error"]
+
+
+def test_a_schema_may_have_many_optional_properties(server):
+    schema = {"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(2000)}}
+    model = server.scripted('{"p', '1999": 1}')
+    assert json.loads(server.generate(model, format=schema)["response"]) == {"p1999": 1}

@@ -51,7 +51,7 @@ def caller(server):
 
 def test_n_gives_different_replies_that_a_seed_repeats(gpt, smol):
     request = {"model": smol, "messages": [user("Invent a boat's name. " * 5)], "n": 3, "seed": 1}
-    request |= {"temperature": 1.5, "max_completion_tokens": 5, "max_tokens": 50}
+    request |= {"temperature": 1.5, "max_completion_tokens": 5, "max_tokens": 50, "user": "ann"}
     reply = gpt.chat.completions.create(**request)
     texts = [choice.message.content for choice in reply.choices]
     assert len(set(texts)) == 3 and reply.usage.completion_tokens == 15
@@ -118,15 +118,13 @@ def test_tool_choice_is_enforced(server, gpt, claude, smol, caller):
     assert "<call>" not in reply.choices[0].message.content
 
 
-def test_a_prompt_that_is_too_long_is_refused_not_cut(server, gpt, claude, minilm):
+def test_a_prompt_that_is_too_long_is_refused_not_cut(server, gpt, claude):
     model, messages = server.scripted("a", parameters={"num_ctx": 64}), [user("x" * 99), user("y")]
     with pytest.raises(openai.BadRequestError) as caught:
         gpt.chat.completions.create(model=model, messages=messages, stream=True)
     assert caught.value.code == "context_length_exceeded"
     with pytest.raises(openai.BadRequestError):
         gpt.responses.create(model=model, input=messages)
-    with pytest.raises(openai.BadRequestError):
-        gpt.embeddings.create(model=minilm, input="word " * 600)
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         claude.messages.create(model=model, messages=messages, max_tokens=1)
     assert claude.messages.count_tokens(model=model, messages=messages).input_tokens > 100
@@ -173,7 +171,7 @@ def test_responses_stream_adds_up_to_the_whole(server, gpt, caller):
         ]
         assert (reply.output[0].summary[0].text, reply.output_text) == ("hm", "One moment.")
         assert reply.usage.output_tokens_details.reasoning_tokens == 2
-    assert reply.usage.input_tokens_details.cached_tokens == reply.usage.input_tokens - 1
+    assert reply.usage.input_tokens_details.cached_tokens == (reply.usage.input_tokens - 1) & -16
     last = events(server.post("/v1/responses", **request, max_output_tokens=4, stream=True))[-1]
     assert (last["type"], last["response"]["status"]) == ("response.incomplete", "incomplete")
     assert "stores no" in server.refusal("/v1/responses", **request, previous_response_id="resp_1")
@@ -207,7 +205,7 @@ def test_a_billing_nonce_does_not_defeat_the_cache(claude, caller):
         usage = claude.messages.create(
             model=caller, system=system, messages=HELLO, max_tokens=1
         ).usage
-    assert usage.input_tokens == 1
+    assert usage.input_tokens < 16 <= usage.cache_read_input_tokens
 
 
 def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):

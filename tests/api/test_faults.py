@@ -1,4 +1,5 @@
 import http.client
+import itertools
 import json
 import sys
 import time
@@ -7,6 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from wherry.backends.placement import Room, Wishes
+from wherry.messages import Message, Request
+from wherry.runner.pipeline import Pipeline
+from wherry.runner.profile import Profile
+from wherry.text.budget import Budget
+
+from support.ggufs import scripted_llama
 from support.requests import ENDLESS, abandoned, pids
 from support.server import Server, is_gone, wait_until
 
@@ -20,7 +28,7 @@ def running(server):
 def test_a_runner_that_dies_costs_only_its_open_requests(own_server):
     model = own_server.scripted("a", loops=True)
     with own_server.http.stream(
-        "POST", "/api/generate", json={"model": model, "prompt": "x", "options": ENDLESS}
+        "POST", "/api/generate", json={"model": model, "prompt": "x", **ENDLESS}
     ) as response:
         lines = response.iter_lines()
         next(lines)
@@ -45,7 +53,7 @@ def test_a_stuck_runner_is_replaced_and_a_busy_or_idle_one_is_not(tmp_path):
 
 
 def test_requests_that_outlast_a_stopping_server_are_told_so(own_server):
-    body = {"model": own_server.scripted("a", loops=True), "prompt": "x", "options": ENDLESS}
+    body = {"model": own_server.scripted("a", loops=True), "prompt": "x", **ENDLESS}
     with ThreadPoolExecutor() as pool:
         streamed = pool.submit(own_server.lines, "/api/generate", **body)
         whole = pool.submit(own_server.refusal, "/api/generate", 503, stream=False, **body)
@@ -108,3 +116,16 @@ def test_a_model_that_goes_while_it_answers_finishes_its_reply(own_server, fate)
         assert "not found" in own_server.refusal("/api/generate", 404, model=model, prompt="x")
     else:
         assert own_server.generate(model)["response"] == "b"
+
+
+def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
+    loop = "{% for _ in range(99999) %}{% for _ in range(15) %}{% endfor %}{% endfor %}."
+    path = scripted_llama(tmp_path / "m.gguf", ["a"], **{"tokenizer.chat_template": loop})
+    steps, step = itertools.count(), Budget.step
+    monkeypatch.setattr(Budget, "step", lambda budget: (next(steps), step(budget)))
+    pipeline = Pipeline(Profile("m", path).order_to_load(Room(10**9, ()), Wishes(), 1))
+    events, request = [], Request(messages=(Message("user", "x"),))
+    for ticket in [pipeline.submit(request, events.append) for _ in range(16)]:
+        ticket.cancel()
+    pipeline.close()
+    assert next(steps) < 1_500_000 and not events

@@ -1,15 +1,24 @@
+import asyncio
 import os
 import shutil
+import socket
 import subprocess
 from itertools import takewhile
 
+import httpx
 import pytest
+from starlette.responses import PlainTextResponse
+
+from wherry.api.guard import Guard
 
 from support.server import WHERRY, Server
 
 
 def test_origins_and_hosts(tmp_path):
-    with Server(tmp_path, OLLAMA_ORIGINS="https://*.crew.example, chrome-extension://*") as server:
+    origins = (
+        "https://*.crew.example, chrome-extension://*,HTTPS://Slash.example:443/, bare.example,"
+    )
+    with Server(tmp_path, OLLAMA_ORIGINS=origins) as server:
 
         def status(**headers):
             return server.http.get("/api/tags", headers=headers).status_code
@@ -23,6 +32,24 @@ def test_origins_and_hosts(tmp_path):
         allowed = server.http.options("/v1/messages", headers=asking).headers
         assert allowed["access-control-allow-headers"] == "x-api-key"
         assert "WHERRY_API_KEY" not in server.log
+        for own in (f"{socket.gethostname()}:1", "box.local:1", "10.0.0.7:1"):
+            assert status(host=own, origin=f"http://{own}") == 200
+            for other in (f"http://{own}2", f"https://{own}", "http://other.local:1"):
+                assert status(host=own, origin=other) == 403
+        assert status(origin="https://slash.example") == status(origin="http://bare.example") == 200
+
+
+def test_on_a_wide_address_a_strangers_name_for_the_server_is_still_a_stranger():
+    guard = Guard(PlainTextResponse("ok"), [], "gpu.example", checks_host=False)
+
+    async def status(name):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(guard)) as client:
+            return (
+                await client.post(f"http://{name}", headers={"origin": f"http://{name}"})
+            ).status_code
+
+    names = ("gpu.example:1", "10.0.0.7:1", "rebound.example:1")
+    assert [asyncio.run(status(name)) for name in names] == [200, 200, 403]
 
 
 @pytest.mark.parametrize(("key", "warns"), [("", True), ("secret", False)])

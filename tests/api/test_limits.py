@@ -50,7 +50,7 @@ def rules(count, groups=0):
 def forcing(schema):
     tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
     body = {"model": "m", "messages": [user("x")], "tools": tools, "tool_choice": "required"}
-    return "/api/chat", json.dumps(body)
+    return "/api/chat", json.dumps(body | {"truncate": True})
 
 
 BEYOND = {

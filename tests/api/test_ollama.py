@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +16,7 @@ def test_a_real_model_answers(server, smol):
     reply = server.generate(smol, QUESTION)
     *parts, last = server.lines("/api/generate", model=smol, prompt=QUESTION)
     assert "Paris" in reply["response"] == "".join(part["response"] for part in parts)
-    assert last["prompt_eval_cached_count"] == last["prompt_eval_count"] - 1
+    assert last["prompt_eval_cached_count"] == (last["prompt_eval_count"] - 1) & -16
     assert last["total_duration"] >= sum(
         last[f"{p}_duration"] for p in ("load", "prompt_eval", "eval")
     )
@@ -39,32 +40,23 @@ def test_cold_cached_and_crowded_runs_agree_exactly(server, smol):
 
 
 def test_a_second_turn_computes_only_its_new_tokens(server, smol):
-    first = server.chat(smol, [user("Name a fish.")])
-    second = server.chat(smol, [user("Name a fish."), first["message"], user("Another.")])
+    first = server.chat(smol, [user("Name a fish.")], user="ann")
+    second = server.chat(
+        smol, [user("Name a fish."), first["message"], user("Another.")], user="ann"
+    )
     assert (
         second["prompt_eval_cached_count"] >= first["prompt_eval_count"] + first["eval_count"] - 1
     )
 
 
-def test_losses_are_reported(server):
-    model = server.scripted("a", "b", loops=True, parameters={"num_ctx": 64, "num_predict": 4})
-    cut = server.generate(model, "x" * 200, raw=True)
-    assert (
-        cut["prompt_truncated_count"] + cut["prompt_eval_count"] == 200
-        and "cut" in cut["warnings"][0]
-    )
-    dropped = server.chat(model, [user("x" * 40), {"role": "assistant", "content": "y"}, user("z")])
-    assert dropped["prompt_truncated_count"] > 40 and "oldest" in dropped["warnings"][0]
-    shifted = server.generate(model, "x", raw=True, options={"num_predict": 150})
-    assert shifted["response"] == "ab" * 75 and "forgotten" in shifted["warnings"][0]
-    ended = server.generate(model, "x", raw=True, shift=False, options={"num_predict": 150})
-    assert (ended["eval_count"], ended["done_reason"]) == (64, "length")
+def test_options_that_were_not_followed_are_named(server):
+    model = server.scripted("a")
     warnings = server.generate(model, options={"tmeperature": 1, "num_ctx": 10**6})["warnings"]
     assert "tmeperature" in warnings[0] and "lowered from 1000000 to the 4096" in warnings[1]
 
 
 def test_a_field_that_is_not_used_is_named(server):
-    reply = server.generate(server.scripted("a"), temperature=0.2, user=None)
+    reply = server.generate(server.scripted("a"), temperature=0.2, seed=None, user="ann")
     assert reply["warnings"] == ["field temperature was not used"]
 
 
@@ -144,13 +136,10 @@ def test_tokenize_and_detokenize(server, smol, minilm):
     assert "not a token" in server.refusal("/api/detokenize", model=smol, tokens=[10**6])
 
 
-def test_many_embeddings_keep_their_order_and_a_cut_is_reported(server, minilm):
+def test_many_embeddings_keep_their_order(server, minilm):
     texts = [f"number {n} " * (n % 9 + 1) for n in range(150)]
     vectors = server.ok("/api/embed", model=minilm, input=texts)["embeddings"]
     assert server.ok("/api/embed", model=minilm, input=texts[::-50])["embeddings"] == vectors[::-50]
-    assert (
-        server.ok("/api/embed", model=minilm, input="word " * 600)["prompt_truncated_count"] == 90
-    )
     assert "dimensions" in server.refusal("/api/embed", model=minilm, input="a", dimensions=385)
 
 
@@ -229,10 +218,21 @@ def test_a_load_says_that_it_widened_a_format(server, tmp_path):
     assert "IQ2_XS" in first["warnings"][0] and "IQ2_XS" in server.log and "warnings" not in second
 
 
-def test_show_modelfile_creates_the_same_model(server, tmp_path):
-    fields = {"system": 'Say "hi".\nTwice.', "license": ["A", "B\n"], "messages": [user("q")]}
-    model = server.scripted("a", parameters={"stop": ["\n", " x"]}, **fields)
-    (tmp_path / "Modelfile").write_bytes(server.cli("show", model, "--modelfile").stdout)
-    assert server.cli("create", "again", cwd=tmp_path).returncode == 0
-    first, second = (server.ok("/api/show", model=name) for name in (model, "again"))
-    assert all(first[key] == second[key] for key in ("template", "parameters", "details", *fields))
+@pytest.mark.parametrize(
+    ("content", "clue"),
+    [
+        ('{"model": "m", "prompt": "café"}'.encode("cp1252"), "byte 29 .* not UTF-8"),
+        (b"{model:m,prompt:hi}", "'{model:m,prompt:hi}'; if a shell took its quotes"),
+        (b"'{model:", "if a shell took its quotes"),
+        (b'{"model": "m" "prompt": "x"}', '"m" "prompt"'),
+        (b"", "it is empty"),
+    ],
+)
+def test_a_body_that_cannot_be_read_is_told_why(server, content, clue):
+    reply = server.http.post("/api/generate", content=content)
+    assert reply.status_code == 400 and re.search(clue, reply.json()["error"])
+
+
+def test_a_byte_without_a_token_reaches_the_model_as_an_escape(server, smol):
+    tokens = server.ok("/api/tokenize", model=smol, text="a\x04b é\U00040000")["tokens"]
+    assert server.ok("/api/detokenize", model=smol, tokens=tokens)["text"] == r"a\x04b é\U00040000"

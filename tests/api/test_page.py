@@ -2,7 +2,6 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import CHROMIUM, page_at
-from support.requests import ENDLESS
 from support.server import Server
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
@@ -48,7 +47,7 @@ def test_the_page_of_a_server_with_a_key_takes_it_as_a_password(tmp_path):
 
 def test_a_running_request_has_its_pages_on_the_board_until_it_is_stopped(tmp_path):
     with Server(tmp_path) as server:
-        server.scripted("a ", loops=True, parameters=ENDLESS)
+        server.scripted("a ", loops=True, keys={"context_length": 1 << 20})
         with page_at(server.url, viewport={"width": 380, "height": 800}) as page:
             expect(page.locator("#model option")).to_have_count(1)
             page.get_by_label("Message").fill("Go on")

@@ -25,4 +25,4 @@ def test_interleaved_conversations_compute_their_system_prompt_once_and_then_wha
         conversations = list(pool.map(converse, "ABCD"))
     assert sorted(turns[0][1] >= 400 for turns in conversations) == [False, True, True, True]
     for turns in conversations:
-        assert all(turns[n][1] >= turns[n - 1][0] for n in (1, 2))
+        assert all(turns[n][1] >= turns[n - 1][0] & -16 for n in (1, 2))

@@ -28,7 +28,7 @@ def test_scores_agree_with_transformers(server, reranker, ms_marco_folder, route
     pairs = tokenizer([QUERY] * 4, DOCUMENTS, return_tensors="pt", **settings)
     with torch.no_grad():
         wanted = model(**pairs).logits[:, 0]
-    reply = server.ok(route, model=reranker, query=QUERY, documents=DOCUMENTS)
+    reply = server.ok(route, model=reranker, query=QUERY, documents=DOCUMENTS, truncate=True)
     assert [found["index"] for found in reply["results"]] == wanted.argsort(
         descending=True
     ).tolist()
@@ -53,3 +53,12 @@ def test_its_choices_and_refusals(server, reranker, minilm):
     assert "cross-encoder" in server.refusal("/v1/rerank", **asked | {"model": minilm})
     assert "/api/rerank" in server.refusal("/api/generate", model=reranker, prompt="x")
     assert "embeddings" in server.refusal("/api/embed", model=reranker, input="x")
+
+
+def test_a_long_document_scores_as_its_best_window(server, reranker):
+    filler = "A wherry is a light rowing boat. " * 100
+    asked = {"model": reranker, "query": QUERY, "documents": [filler, filler + DOCUMENTS[1]]}
+    reply = server.ok("/api/rerank", **asked)
+    best, other = reply["results"]
+    assert best["index"] == 1 and best["logit"] > other["logit"] + 5 and "warnings" not in reply
+    assert "truncate" in server.refusal("/api/rerank", **asked | {"query": filler})

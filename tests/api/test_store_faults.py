@@ -58,7 +58,7 @@ def test_a_kill_during_an_upload_a_pull_and_a_create(tmp_path, registry, weights
 
     with ThreadPoolExecutor() as pool, Server(tmp_path / "server") as server:
         kept = server.scripted("a")
-        source = {path.name: server.upload(path) for path in smol_folder.iterdir()}
+        source = {path.name: server.upload(path) for path in smol_folder.glob("[!.]*")}
         before = used_bytes(store)
         try:
             calls = [pool.submit(server.http.post, f"/api/blobs/{digest(upload)}", content=half())]

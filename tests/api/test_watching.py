@@ -63,8 +63,9 @@ def test_a_cold_requests_phases_add_up_and_agree_with_its_reply(own):
     assert json.loads(line[line.index("{") :])["phases"]["decode"] == phases["decode"]["duration"]
 
     warm = by_name(traced(own, prompt=SECRET)[1]["phases"])
-    assert "load" not in warm and warm["prefill"]["facts"]["tokens"] == 1
-    assert warm["prefill"]["facts"]["cached_tokens"] == reply["prompt_eval_count"] - 1
+    facts, count = warm["prefill"]["facts"], reply["prompt_eval_count"]
+    assert "load" not in warm and facts["cached_tokens"] == (count - 1) // 16 * 16
+    assert facts["tokens"] == count - facts["cached_tokens"]
 
 
 def test_requests_that_run_together_are_told_so(own):
@@ -152,7 +153,7 @@ def test_metrics_count_what_the_replies_say(own):
 
 def test_a_busy_model_shows_in_ps_and_in_the_gauges(own):
     model = own.scripted("a", loops=True)
-    body = {"model": model, "prompt": "x" * 100, "options": ENDLESS}
+    body = {"model": model, "prompt": "x" * 100, **ENDLESS}
     with own.http.stream("POST", "/api/generate", json=body) as response:
         next(lines := response.iter_lines())
         shown, id = (

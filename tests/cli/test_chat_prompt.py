@@ -89,7 +89,8 @@ def test_history_lasts_unless_it_is_turned_off(server, open_terminal, tmp_path):
 
 
 def test_ctrl_c_stops_a_reply_and_the_chat_goes_on(server, open_terminal):
-    terminal = open_terminal(server.scripted("row ", loops=True, parameters=ENDLESS))
+    terminal = open_terminal(server.scripted("row ", loops=True, parameters=ENDLESS["options"]))
+    terminal.type("/set shift\r", "shift' mode")
     terminal.child.send("go\r")
     terminal.child.expect_exact("row row")
     terminal.type("\x03")
@@ -106,3 +107,11 @@ def test_a_terminal_gets_bars_with_speed_and_time(server, smol_folder, tmp_path)
     text = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]", "", screen.decode())
     assert re.search(r"converting to Q8_0 \S+ +\d+% [\d./]+ MB +[\d.]+ .B/s \d:\d\d:\d\d", text)
     assert text.split()[-1] == "success"
+
+
+def test_a_full_conversation_is_offered_a_way_on(server, open_terminal):
+    terminal = open_terminal(server.scripted("Aye", keys={"context_length": 64}))
+    terminal.type("x" * 30 + "\r", "Aye")
+    terminal.type("again\r", "too long", "/set truncate")
+    terminal.type("/set truncate\r", "truncate' mode")
+    terminal.type("again\r", "Aye", "2 oldest messages")

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ from wherry.cli.terminal import Wrapper, harmless
 
 from support.checkpoints import random_checkpoint
 from support.ggufs import random_llama, scripted_llama
-from support.server import AGENT_TEMPLATE, free_port, run_cli
+from support.server import AGENT_TEMPLATE, WHERRY, free_port, run_cli
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def test_run_imports_a_file_once_and_again_when_it_changes(alone, tmp_path):
 
 
 def test_a_folder_of_safetensors_runs_and_creates_at_its_own_precision(alone, tmp_path):
-    random_checkpoint(tmp_path / "boat", "qwen2", max_position_embeddings=16, hidden_size=192)
+    random_checkpoint(tmp_path / "boat", "qwen2", max_position_embeddings=32, hidden_size=192)
     assert b"eval rate" in alone("run", "boat", "hi", "--verbose").stderr
     (tmp_path / "Modelfile").write_bytes("from ./boat\r\n".encode("utf-16"))
     for flags, level in (((), b"F32"), (("-q", "fp8"), b"FP8")):
@@ -52,6 +53,7 @@ def test_a_folder_of_safetensors_runs_and_creates_at_its_own_precision(alone, tm
 
 def test_failures_are_one_line(alone, tmp_path):
     (tmp_path / "notes.gguf").write_text("notes")
+    (tmp_path / "lfs.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
     random_llama(tmp_path / "odd.gguf", architecture="mamba")
     for arguments, clue in (
         (("ps",), b"no server answers"),
@@ -59,6 +61,8 @@ def test_failures_are_one_line(alone, tmp_path):
         (("run", "odd.gguf", "hi"), b"'mamba'"),
         (("run", "./absent", "hi"), b"does not exist"),
         (("run", "a b", "hi"), b"invalid model name"),
+        (("run", "~models/a.gguf", "hi"), b"write ~/models/a.gguf"),
+        (("run", "lfs.gguf", "hi"), b"Git LFS"),
         (("create", "m"), b"Modelfile cannot be read"),
         (("create", "m", "-f", "odd.gguf"), b"is a model"),
     ):
@@ -71,11 +75,14 @@ def test_serve_names_a_port_that_is_taken(server):
     assert b"stop the Ollama or wherry that is there" in server.cli("serve").stderr
 
 
-def test_a_cut_prompt_is_warned_of(server):
-    done = server.cli(
-        "run", server.scripted("ok", parameters={"num_ctx": 64}), stdin=("x" * 200).encode("utf-16")
-    )
-    assert done.stdout == b"ok\n" and b"warning: " in done.stderr and b"num_ctx" in done.stderr
+def test_reading_a_pipe_stops_at_the_limit(server):
+    command, sent = [*WHERRY, "run", "any"], 0
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, env=os.environ | server.env, **pipes) as process:
+        with pytest.raises(BrokenPipeError):
+            while sent < 10**9:
+                sent += process.stdin.write(b"word " * 10**5)
+        assert b"10,000,000 characters" in process.stderr.read() and sent < 10**8
 
 
 def test_output_is_utf8_in_any_locale(server):
@@ -124,3 +131,9 @@ def test_lines_break_between_words(monkeypatch):
     wrapper = Wrapper()
     text = "".join(map(wrapper.wrap, ["one two th", "ree four\n", "x" * 12]))
     assert text == "one two th\x1b[2D\x1b[K\nthree four\nxxxxxxxxxx\nxx"
+
+
+def test_bench_reaches_the_commands_own_server(alone, tmp_path):
+    path = scripted_llama(tmp_path / "m.gguf", ["a"], loops=True)
+    done = alone("bench", path, "--parallel", "1", "--tokens", "2", "--rounds", "1")
+    assert done.returncode == 0 and b"FIRST TOKEN" in done.stdout, done.stderr

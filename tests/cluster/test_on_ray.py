@@ -31,7 +31,9 @@ def test_conversations_stay_on_their_replicas_and_answer_as_one_server_does(
     for topic in ("Rome", "owls", "owls", "Rome", "Rome", "owls"):
         history = histories[topic]
         history.append(user(f"Tell me fact {len(history)} about {topic}."))
-        response = cluster.post("/api/chat", model=model, messages=history, stream=False)
+        response = cluster.post(
+            "/api/chat", model=model, messages=history, stream=False, user=topic
+        )
         reply, replica = response.json(), replica_of(cluster, response)
         assert homes.setdefault(topic, replica) == replica
         assert reply["prompt_eval_cached_count"] >= last_prompts.get(topic, 0)

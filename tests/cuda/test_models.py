@@ -81,7 +81,7 @@ def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
     devices = (0,) * len(layers_of(graph))
     found = cuda_outputs(graph, tokens, min(128, count - 2), devices=devices, left=experts_on_host)
     wanted = transformers_logits(model, tokens)
-    assert agree(found, wanted, 5e-3) and agree(found[-2:], wanted[-2:], 5e-3)
+    assert agree(found, wanted, 5e-3, (graph, tokens)) and agree(found[-2:], wanted[-2:], 5e-3)
     if len(graph.attending_rows) > 1:
         assert agree(last_outputs(backend_on(graph), graph, tokens, 2), wanted[-2:], 5e-3)
 

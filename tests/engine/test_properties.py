@@ -11,6 +11,7 @@ from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.cache import Cache
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
+from wherry.messages import CacheScope
 from wherry.step import Limits
 
 from support.ggufs import random_llama
@@ -44,7 +45,10 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
         )
         engine = Engine(toy(groups), Scheduler(Cache(groups, limits), limits, 0.01))
         scripts, pauses = related_scripts(chance, 14, 120), 0.05 * (seed >= 25)
-        for sequence in traffic(engine, chance, scripts, cancels=0.02, pauses=pauses):
+        scopes = [CacheScope("ann"), CacheScope("all", is_shared=True)] * (seed % 3 == 2)
+        for sequence in traffic(
+            engine, chance, scripts, cancels=0.02, pauses=pauses, scopes=scopes
+        ):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]
@@ -122,3 +126,17 @@ def test_samples_of_one_prompt_share_its_pages():
         engine.step()
     assert len(engine.scheduler.running) == 4
     assert engine.scheduler.cache.pool.held_bytes == (10 + 4) * FULL.page_bytes
+
+
+def test_callers_neither_wait_for_each_other_nor_leave_anything_behind():
+    limits = Limits(64, 9, 4, 120, 20 * FULL.page_bytes)
+    engine = Engine(ToyBackend([FULL]), Scheduler(cache := Cache([FULL], limits), limits, 0.01))
+    sequences = [Follower([7] * 40, 40) for _ in range(300)]
+    for n, sequence in enumerate(sequences):
+        sequence.scope = CacheScope(str(n))
+        engine.scheduler.add(sequence)
+    engine.scheduler.admit()
+    assert len(engine.scheduler.running) == 4
+    while engine.has_work:
+        engine.step()
+    assert not any(sequence.cached_tokens for sequence in sequences) and len(cache.roots) <= 20

@@ -23,6 +23,7 @@ from support.stepping import (
     last_outputs,
     relative_error,
     roomy_limits,
+    router_margins,
 )
 from support.traffic import Follower
 
@@ -43,7 +44,7 @@ def test_random_model(family, tmp_path, monkeypatch):
     monkeypatch.setattr("wherry.backends.reference._as_stored", lambda values, _: values)
     exact = all_outputs(ReferenceBackend(graph), graph, tokens)
     assert max(map(relative_error, exact, wanted)) < 1e-4
-    assert agree(cpu_outputs(graph, tokens), wanted, 3e-3)
+    assert agree(cpu_outputs(graph, tokens), wanted, 3e-3, (graph, tokens))
 
 
 def test_layers_that_share_keys_run_only_for_the_outputs(tmp_path):
@@ -111,7 +112,7 @@ def test_smollm(smol_folder, smol_gguf, tmp_path):
 
 
 def test_minilm(minilm_folder, minilm_gguf):
-    texts = ["Un café à Zürich, s'il vous plaît.", "CAFE", "importance", PROSE, "word " * 400]
+    texts = ["Un café à Zürich, s'il vous plaît.", "CAFE", "importance", PROSE, "word " * 250]
     tokenizer = transformers.AutoTokenizer.from_pretrained(minilm_folder)
     reference = transformers.AutoModel.from_pretrained(minilm_folder)
     with wherry.load(minilm_gguf) as model:
@@ -121,3 +122,15 @@ def test_minilm(minilm_folder, minilm_gguf):
         with torch.no_grad():
             wanted = reference(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
         assert np.dot(vector, wanted.numpy()) / wanted.norm() > 0.9999
+
+
+def test_agreement_excuses_no_row_but_for_a_near_tie(tmp_path):
+    model_type, settings = FAMILIES["qwen3moe"]
+    random_checkpoint(tmp_path, model_type, **settings)
+    graph, tokens = graph_of(converted(tmp_path, tmp_path / "model.gguf")), list(range(250))
+    wanted, margins = cpu_outputs(graph, tokens), router_margins(graph, tokens)
+    for row, is_excused in ((margins.argmin(), True), (margins.argmax(), False)):
+        found = wanted.copy()
+        found[row] *= 1.1
+        assert agree(found, wanted, 3e-3, (graph, tokens)) == is_excused
+        assert not agree(found, wanted, 3e-3)

@@ -55,7 +55,7 @@ def test_logits_are_bit_identical_however_they_are_reached(family, tmp_path):
 def test_experts_and_recurrences_on_every_instruction_set(isa, tmp_path):
     graph, tokens = graph_of(file_of("qwen35moe", tmp_path, "F16")), list(range(90))
     wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
-    assert agree(cpu_outputs(graph, tokens, 37, isa=isa), wanted, 2e-3)
+    assert agree(cpu_outputs(graph, tokens, 37, isa=isa), wanted, 2e-3, (graph, tokens))
 
 
 def test_a_recurrent_draft_forgets_its_wrong_guesses(tmp_path):

@@ -36,7 +36,8 @@ def test_llama_cpp_gives_the_same_logits_on_our_file(family, tmp_path):
     command = [PEERS / "venv/bin/python", script, path, out, json.dumps(TOKENS), "512"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-3000:]
-    assert agree(cpu_outputs(graph_of(path), TOKENS, 50), np.load(out), 1e-2)
+    graph = graph_of(path)
+    assert agree(cpu_outputs(graph, TOKENS, 50), np.load(out), 1e-2, (graph, TOKENS))
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +104,7 @@ def test_we_give_transformers_logits_on_the_file_that_ollama_wrote(family, ollam
     model = random_checkpoint(tmp_path, model_type, **settings | changes)
     as_on_the_hub(tmp_path, family)
     with_hub_tensors(tmp_path, family, model)
-    found = cpu_outputs(graph_of(imported_by(ollama, tmp_path)), TOKENS)
+    graph = graph_of(imported_by(ollama, tmp_path))
+    found = cpu_outputs(graph, TOKENS)
     # It stores 16-bit floats, and MXFP4 experts get activations in bytes.
-    assert agree(found[:, :VOCABULARY], transformers_logits(model, TOKENS), 4e-2)
+    assert agree(found[:, :VOCABULARY], transformers_logits(model, TOKENS), 4e-2, (graph, TOKENS))

@@ -15,6 +15,10 @@ from support.shared import PEERS, SHARED
 OLLAMA = [str(PEERS / "ollama/bin/ollama")]
 CHAT, EMBED = PEERS / "models/smol-135m-q8_0.gguf", PEERS / "models/minilm-f16.gguf"
 QUESTION = [user("What is the capital of France?")]
+CHATML = (
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    "<|im_start|>assistant\n"
+)
 SETTINGS = {
     "system": "Be brief.",
     "parameters": {"temperature": 0, "num_predict": 8, "stop": ["END"]},
@@ -57,7 +61,8 @@ def test_ollama_runs_what_wherry_wrote(tmp_path, smol_folder, minilm_folder):
         ):
             (tmp_path / "Modelfile").write_text(f"FROM {folder}")
             assert server.cli("create", name, "-q", quantize, cwd=tmp_path).returncode == 0
-        server.create("base", "chat", **SETTINGS)
+        # Ollama 0.24 runs no Jinja.
+        server.create("base", "chat", template=CHATML, **SETTINGS)
         ours, vector = observed(server)
     with Server(tmp_path, OLLAMA, OLLAMA_NO_CLOUD="1") as ollama:
         theirs, their_vector = observed(ollama)

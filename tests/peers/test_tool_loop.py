@@ -65,7 +65,9 @@ def gpt(url):
 def test_chat_completions(gpt, question, fact):
     messages, tools = [user(question)], [{"type": "function", "function": f} for f in FUNCTIONS]
     for _ in range(MOST_TURNS):
-        reply = gpt.chat.completions.create(model="smol", messages=messages, tools=tools)
+        reply = gpt.chat.completions.create(
+            model="smol", messages=messages, tools=tools, user="ann"
+        )
         messages.append(message := reply.choices[0].message)
         if reply.choices[0].finish_reason != "tool_calls":
             break

@@ -5,7 +5,7 @@ from gguf import GGMLQuantizationType as Kind
 from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import random_checkpoint
-from support.ggufs import random_llama
+from support.ggufs import random_llama, scripted_llama
 from support.quantized import modelopt_nvfp4, quantized_checkpoint
 from support.registry import TOKEN, FileHost, Hub
 from support.server import Server, digest
@@ -106,3 +106,14 @@ def test_a_quantized_checkpoint_keeps_its_width_or_is_refused_early(hub, server,
     assert "already NVFP4" in again
     assert hub.files.sent - sent < 3000
     assert pull(server, "hf.co/crew/narrow")["details"]["quantization_level"] == "NVFP4"
+
+
+def test_a_pull_waits_as_told_and_repairs_a_model_that_is_loaded(hub, server, tmp_path):
+    whole = scripted_llama(tmp_path / "m-Q8_0.gguf", ["right"]).read_bytes()
+    hub.repositories["crew/worn"] = contents(tmp_path) | {"system": "Ahoy.".encode("utf-16")}
+    hub.waits = {"tree": "0", "system": "0"}
+    server.ok("/api/pull", model="hf.co/crew/worn", stream=False)
+    server.blob_of("hf.co/crew/worn").write_bytes(whole.replace(b"right", b"wrong"))
+    assert server.generate("hf.co/crew/worn")["response"] == "wrong"
+    assert pull(server, "hf.co/crew/worn")["system"] == "Ahoy."
+    assert server.generate("hf.co/crew/worn")["response"] == "right"

@@ -46,6 +46,14 @@ def test_however_it_was_saved(encoding, ending):
         (b"ADAPTER lora.gguf", "not supported yet"),
         (b"SYSTEM", "lacks its value"),
         (b"SYSTEM caf\xe9", "not UTF-8"),
+        (b'PARAMETER stop "END" too\nSYSTEM Say "hi"', "runs on"),
+        (b'SYSTEM "Be brief.\nPARAMETER stop "END"', "runs on"),
+        (b'SYSTEM """Be brief.\nTEMPLATE """{{ .Prompt }}"""', "runs on"),
+        ("PARAMETER stop “END”".encode(), 'only " quotes'),
+        (b"PARAMETER stop 'END'", 'only " quotes'),
+        (b"PARAMETER stop END # note", "comment"),
+        (b'PARAMETER stop "a", "b"', "several"),
+        (b'PARAMETER stop ["a"]', "several"),
     ],
 )
 def test_errors_name_their_line(line, clue):
@@ -53,10 +61,28 @@ def test_errors_name_their_line(line, clue):
         parse_modelfile(b"FROM tiny\r\n\r\n" + line + b"\r\n")
 
 
-@given(st.text('a "#\n\t', min_size=1).filter(lambda text: '"""' not in text))
-def test_what_is_written_reads_back(text):
+def test_a_comment_may_follow_a_closed_value():
+    text = """FROM tiny
+PARAMETER stop "END" # the "end"
+PARAMETER stop ### User:
+PARAMETER stop '''
+PARAMETER top_k 3  # few
+SYSTEM \"\"\"a
+b\"\"\" # note
+TEMPLATE \"\"\"c\"\"\"
+"""
+    parameters = {"stop": ["END", "### User:", "'''"], "top_k": 3}
+    wanted = {"parameters": parameters, "system": "a\nb", "template": "c"}
+    assert parse_modelfile(text.encode()).fields == wanted
+
+
+@given(st.lists(st.sampled_from([*"a \"#\n\t\r'“”", '"""', "\nFROM "]), min_size=1).map("".join))
+def test_what_is_written_reads_back_or_is_left_to_the_stored_model(text):
     modelfile = Modelfile("/a path/m", {"system": text, "parameters": {"stop": [text], "seed": 3}})
-    assert parse_modelfile(format_modelfile(modelfile).encode()) == modelfile
+    again = parse_modelfile(format_modelfile(modelfile, "stored").encode())
+    assert again == modelfile or (again.source == "stored" and ('"' in text or "\r" in text))
+    assert again.fields.get("system", text) == text
+    assert again.fields["parameters"].get("stop", [text]) == [text]
 
 
 @given(st.lists(st.sampled_from([*TEXT.encode().split(), b"\n", b" ", b'"""', b"\xff\xfe", b"\0"])))

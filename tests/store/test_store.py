@@ -1,9 +1,14 @@
+import errno
 import os
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from wherry.errors import NotFoundError, RequestError
+from wherry.errors import NotFoundError, RequestError, WherryError
+from wherry.store import names
 from wherry.store.create import Blueprint, create
 from wherry.store.names import ModelName
 from wherry.store.store import Store
@@ -71,7 +76,7 @@ def test_a_blob_goes_with_the_last_model_that_uses_it(weights, tmp_path):
     store.delete(name("a"))
     assert blob.exists() and b"one" not in snapshot(store.root).values()
     store.delete(name("b"))
-    assert not snapshot(store.root)
+    assert list(snapshot(store.root)) == [store.root / ".wherry/lock"]
 
 
 def test_a_failed_write_leaves_the_old_model_whole(weights, tmp_path, monkeypatch):
@@ -117,8 +122,102 @@ def test_a_damaged_manifest_hides_no_other_model_and_can_be_removed(weights, tmp
 
 
 @pytest.mark.parametrize(
-    "text", ["..", "../m", "a/../m", "m:..", "a/b/c/d", "/m", "m\0", "a\\b", "m\n"]
+    "text",
+    [
+        *("..", "../m", "a/../m", "m:..", "a/b/c/d", "/m", "m\0", "a\\b", "m\n"),
+        *("c:../x", "c:../a/x", "C:1/a/x", "http://c:../a/x"),
+    ],
 )
 def test_a_name_cannot_leave_the_store(text):
     with pytest.raises(RequestError, match="invalid model name"):
         name(text)
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from([*"c:.\\1", "..", "ab"]), max_size=4).map("".join), max_size=3
+    )
+)
+def test_every_name_lies_four_folders_below_the_manifests_on_any_system(parts):
+    with suppress(RequestError):
+        parsed = name("/".join(parts))
+        for root in (PurePosixPath("/store"), PureWindowsPath("d:/store"), PureWindowsPath("c:/s")):
+            assert root.joinpath(*parsed).relative_to(root).parts == parsed and ".." not in parsed
+
+
+def test_on_windows_a_name_cannot_be_a_device(monkeypatch):
+    assert name("nul")
+    monkeypatch.setattr(names, "_ON_WINDOWS", True)
+    for text in ("nul", "m:CON", "aux/m", "com1.example/a/m"):
+        with pytest.raises(RequestError, match="device"):
+            name(text)
+
+
+@pytest.mark.parametrize("part", ["crew", "b", "latest"])
+def test_what_cannot_be_read_counts_as_in_use(weights, tmp_path, monkeypatch, part):
+    store = Store(tmp_path / "store")
+    blob = make(store, "a:1", weights).weights_path
+    make(store, "crew/b", parent="a:1")
+
+    def closed(opening):
+        def open_unless_closed(path):
+            if Path(path).name == part:
+                raise PermissionError(errno.EACCES, "Permission denied", str(path))
+            return opening(path)
+
+        return open_unless_closed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", closed(os.scandir))
+        patch.setattr(Path, "read_bytes", closed(Path.read_bytes))
+        store.delete(name("a:1"))
+        assert store.all() == []
+        if part == "latest":
+            with pytest.raises(WherryError, match="cannot be read") as caught:
+                store.get(name("crew/b"))
+            assert caught.value.status == 500
+    for path in store.root.rglob("*"):
+        os.utime(path, (0, 0))
+    store.tidy()
+    assert blob.read_bytes() == weights.read_bytes()
+
+
+def test_blobs_that_a_link_to_an_absent_disk_kept_go_once_it_is_removed(weights, tmp_path):
+    store = Store(tmp_path / "store")
+    blob = make(store, "a", weights).weights_path
+    (link := store.root / "manifests/elsewhere").symlink_to(tmp_path / "unmounted")
+    store.delete(name("a"))
+    assert blob.exists()
+    link.unlink()
+    for path in store.root.rglob("*"):
+        os.utime(path, (0, 0))
+    store.tidy()
+    assert not blob.exists()
+
+
+def test_a_job_keeps_its_blobs_while_another_removes_their_model(weights, tmp_path):
+    make(store := Store(tmp_path / "store"), "a", weights, system="Ahoy.")
+    with store.transaction() as copying:
+        manifest = copying.hold(name("a")).manifest_bytes
+        (other := Store(store.root)).delete(name("a"))
+        other.tidy()
+        copying.save(name("b"), manifest)
+    assert store.get(name("b")).weights_path.read_bytes() == weights.read_bytes()
+
+
+def test_a_conversation_that_version_1_saved_becomes_private(weights, tmp_path):
+    make(store := Store(tmp_path / "store"), "a", weights, system="Public.")
+    make(store, "diary", parent="a", messages=[{"role": "user", "content": "Secret."}])
+    for path in store.root.glob("blobs/*"):
+        path.chmod(0o644)
+    store.tidy()
+    for path in store.root.glob("blobs/*"):
+        assert path.stat().st_mode & 0o777 == (0o600 if b"Secret." in path.read_bytes() else 0o644)
+
+
+def test_in_a_store_that_a_group_shares_that_group_can_run_a_conversation(weights, tmp_path):
+    (root := tmp_path / "store").mkdir()
+    root.chmod(0o2775)
+    model = make(Store(root), "diary", weights, messages=[{"role": "user", "content": "Secret."}])
+    (layer,) = model.manifest.of_kind("messages")
+    assert model.blobs.path(layer.digest).stat().st_mode & 0o777 == 0o640

@@ -1,10 +1,12 @@
 import json
 import random
+import time
+from email.utils import formatdate
 
 import pytest
 
 from wherry.errors import WherryError
-from wherry.store import download, push
+from wherry.store import download, push, retries
 from wherry.store.names import ModelName
 from wherry.store.pull import pull
 from wherry.store.store import Store
@@ -18,7 +20,7 @@ WEIGHTS = random.Random(0).randbytes(100_000)
 @pytest.fixture
 def registry(monkeypatch):
     monkeypatch.setattr(download, "LEAST_PART_BYTES", 10_000)
-    monkeypatch.setattr(download, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0.001)
     monkeypatch.setattr(push, "PART_BYTES", 30_000)
     with FileHost() as files, Registry(files) as running:
         yield running
@@ -104,3 +106,43 @@ def test_what_is_pushed_in_parts_pulls_back(registry, tmp_path):
     again = pulled(tmp_path / "b", str(model.name))
     assert (again.weights_path.read_bytes(), again.system) == (WEIGHTS, "Ahoy.")
     assert json.loads(again.manifest_bytes) == json.loads(model.manifest_bytes)
+
+
+def test_a_pull_replaces_a_damaged_blob(registry, tmp_path):
+    name = registry.publish("m", {"model": WEIGHTS})
+    pulled(tmp_path, name).weights_path.write_bytes(WEIGHTS[::-1])
+    assert pulled(tmp_path, name).weights_path.read_bytes() == WEIGHTS
+    sent = registry.files.sent
+    pulled(tmp_path, name)
+    assert registry.files.sent == sent
+
+
+@pytest.mark.parametrize("part", ["manifests", "token", digest(WEIGHTS)])
+def test_a_wait_that_the_registry_asks_for_is_kept(registry, tmp_path, part):
+    name, started = registry.publish("m", {"model": WEIGHTS}), time.monotonic()
+    registry.waits[part] = "1"
+    assert pulled(tmp_path, name).weights_path.read_bytes() == WEIGHTS
+    assert time.monotonic() - started >= 1
+
+
+def test_a_wait_may_be_a_date_and_one_that_is_too_long_is_passed_on(registry, tmp_path):
+    registry.waits["manifests"] = formatdate(time.time() + 7205, usegmt=True)
+    with pytest.raises(WherryError, match=r"a wait of 720\d s"):
+        pulled(tmp_path, registry.publish("m", {"model": WEIGHTS}))
+
+
+@pytest.mark.parametrize("part_bytes", [10_000, 10**6])
+def test_a_host_that_stops_honouring_ranges_sends_the_blob_again(
+    registry, tmp_path, monkeypatch, part_bytes
+):
+    monkeypatch.setattr(download, "LEAST_PART_BYTES", part_bytes)
+    files, answer = registry.files, registry.files.answer
+
+    def worsening(*request):
+        files.takes_ranges = files.sent < 5000
+        files.drop_after = 3000 if files.takes_ranges else 60_000 if files.sent < 10**5 else None
+        return answer(*request)
+
+    files.answer = worsening
+    model = pulled(tmp_path, registry.publish("m", {"model": WEIGHTS}))
+    assert model.weights_path.read_bytes() == WEIGHTS

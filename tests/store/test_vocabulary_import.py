@@ -12,11 +12,14 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
-from wherry.errors import ModelFileError
+from wherry.errors import ModelFileError, WherryError
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.vocabulary_import import tokenizer_keys
 from wherry.text.tokenizer import Tokenizer
+from wherry.weights.gguf_file import open_gguf
 from wherry.weights.metadata import Metadata
+
+from support.checkpoints import converted, random_checkpoint
 
 LLAMA3 = inspect.signature(TikTokenConverter).parameters["pattern"].default
 CORPUS = (topics["specialnames"] + topics["formatstrings"]).splitlines()
@@ -118,3 +121,13 @@ def test_ollamas_files_are_split_by_their_architectures_rules(tmp_path):
     keys = imported(tmp_path, "qwen35")[1] | {"tokenizer.ggml.pre": "default"}
     ours = Tokenizer(Metadata(keys, "test"))
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
+
+
+def test_a_template_reads_however_it_was_saved_or_its_file_is_named(tmp_path):
+    random_checkpoint(tmp_path, "llama")
+    (template := tmp_path / "chat_template.jinja").write_bytes("é\r\n".encode("utf-16"))
+    metadata = open_gguf(converted(tmp_path, tmp_path / "m.gguf")).metadata
+    assert metadata.text("tokenizer.chat_template") == "é\n"
+    template.write_bytes("café".encode("cp1252"))
+    with pytest.raises(WherryError, match=r"line 1 of chat_template.jinja .* not UTF-8"):
+        converted(tmp_path, tmp_path / "m.gguf")

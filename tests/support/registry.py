@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import re
+import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -20,7 +21,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path, dict(self.headers)))
-        status, headers, data, *sent = self.server.answer(self, urlsplit(self.path), body)
+        status, headers, data, *sent = self.server.limited(self.path) or self.server.answer(
+            self, urlsplit(self.path), body
+        )
         self.send_response(status)
         for name, value in ({"Content-Length": len(data)} | headers).items():
             self.send_header(name, str(value))
@@ -38,7 +41,18 @@ class _Mock(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.host, self.requests = f"127.0.0.1:{self.server_port}", []
+        # By a part of a path: the Retry-After with which its next request gets a 429.
+        self.waits = {}
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def limited(self, path):
+        for part in [part for part in self.waits if part in path]:
+            return 429, {"Retry-After": self.waits.pop(part)}, b"slow down"
+        return None
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, address)
 
     def __exit__(self, *exception):
         self.shutdown()

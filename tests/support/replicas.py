@@ -34,11 +34,11 @@ def ask(server, model, prompt="x"):
 def a_stream_on_each(server, model):
     """By replica."""
     # With guesses, a looping model writes in seconds what takes a test minutes to read.
-    options = ENDLESS | {"draft_num_predict": 0}
+    options = ENDLESS["options"] | {"draft_num_predict": 0}
     with ExitStack() as stack:
         streams = {}
         for prompt in "yz":
-            body = {"model": model, "prompt": prompt, "options": options}
+            body = {"model": model, "prompt": prompt, "options": options, "shift": True}
             response = stack.enter_context(server.http.stream("POST", "/api/generate", json=body))
             streams[replica_of(server, response)] = map(json.loads, response.iter_lines())
         assert set(streams) == {0, 1}

@@ -3,6 +3,8 @@
 import json
 from functools import cache
 
+import pytest
+
 from wherry.messages import join_deltas
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
 from wherry.text.output import OutputStream
@@ -87,8 +89,12 @@ def read(expected, pieces):
             current.append(piece)
             if piece.state != "open":
                 assert {each.id for each in current} == {piece.id}
-                arguments, current = json.loads("".join(each.text for each in current)), []
-                streamed += [(piece.name, arguments)] if piece.state == "whole" else []
+                text, current = "".join(each.text for each in current), []
+                if piece.state == "whole":
+                    streamed.append((piece.name, json.loads(text)))
+                else:
+                    with pytest.raises(json.JSONDecodeError):
+                        json.loads(text)
     calls = [(each.name, each.arguments) for each in whole.tool_calls]
     assert not current and streamed == calls
     return whole.thinking, whole.text, calls

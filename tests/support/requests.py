@@ -5,13 +5,13 @@ import socket
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
-ENDLESS = {"num_predict": 10**9}
+ENDLESS = {"options": {"num_predict": 10**9}, "shift": True}
 
 
 @contextmanager
 def abandoned(server, model, stream=True, prompt="x"):
     """An endless request, whose client leaves at the end of the block."""
-    body = json.dumps({"model": model, "prompt": prompt, "stream": stream, "options": ENDLESS})
+    body = json.dumps({"model": model, "prompt": prompt, "stream": stream} | ENDLESS)
     url = urlsplit(server.url)
     with socket.create_connection((url.hostname, url.port)) as connection:
         head = (

@@ -184,5 +184,9 @@ class Server:
             m["name"].removesuffix(":latest"): m for m in self.http.get("/api/ps").json()["models"]
         }
 
+    def blob_of(self, model):
+        modelfile = self.ok("/api/show", model=model)["modelfile"]
+        return Path(next(line[5:] for line in modelfile.splitlines() if line.startswith("FROM ")))
+
     def cli(self, *arguments, **settings):
         return run_cli(*arguments, env=self.env, **settings)

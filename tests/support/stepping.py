@@ -3,6 +3,7 @@
 import numpy as np
 
 from wherry.backends.cpu.backend import CpuBackend
+from wherry.backends.reference import ReferenceBackend
 from wherry.models import build_graph
 from wherry.step import PAGE_TOKENS, Chunk, Limits, PageTable, Step, whole_row
 from wherry.weights.gguf_file import open_gguf
@@ -52,8 +53,32 @@ def relative_error(found, wanted):
     return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
 
 
-def agree(found, wanted, tolerance):
-    """Where two experts all but tie, rounding may choose the other. So a few rows may differ."""
-    errors = list(map(relative_error, found, wanted))
-    print("the errors' quantiles:", np.quantile(errors, [0, 0.5, 0.9, 1]))
-    return bool((np.quantile(errors, [0.5, 0.9]) < [tolerance, 3 * tolerance]).all())
+def agree(found, wanted, tolerance, routed=None):
+    """Whether the median row is within the tolerance, and every row within three times that.
+
+    Where two experts all but tie, rounding may choose the other. `routed` is the graph and the
+    tokens, the last of which gave these rows. A row is excused only for such a tie of its own.
+    """
+    errors = np.array([relative_error(*rows) for rows in zip(found, wanted, strict=True)])
+    off = np.flatnonzero(~(errors < 3 * tolerance))
+    print("the errors' quantiles:", np.quantile(errors, [0, 0.5, 0.9, 1]), "off:", off, errors[off])
+    if len(off) and routed:
+        margins = router_margins(*routed)[-len(errors) :]
+        print("their routers' margins:", margins[off])
+        off = off[(margins[off] > tolerance) | ~np.isfinite(errors[off])]
+    return bool(np.median(errors) < tolerance) and not len(off)
+
+
+def router_margins(graph, tokens):
+    """For each token, the least lead of a chosen expert over the next, as a share of the scores."""
+    margins = [np.full(len(tokens), np.inf)]
+
+    class Watched(ReferenceBackend):
+        def _route(self, routing, scores):
+            ranked = -np.sort(-scores)
+            lead = ranked[:, routing.used - 1] - ranked[:, routing.used]
+            margins.append(lead / np.linalg.norm(scores, axis=1))
+            super()._route(routing, scores)
+
+    all_outputs(Watched(graph), graph, tokens, len(tokens))
+    return np.min(margins, axis=0)

@@ -49,7 +49,7 @@ def audit(scheduler):
     assert (
         pool.budget >= pool.committed_bytes == sum(groups[p.group].page_bytes for p in everything)
     )
-    listed, spans = set(), list(scheduler.cache.roots)
+    listed, spans = set(), list(scheduler.cache.roots.values())
     while spans:
         span = spans.pop()
         listed |= set(span.pages.values())
@@ -64,12 +64,14 @@ def fixed_pace(engine, prompt_budget, balance):
     times._reading, times.record = balance, lambda *_: None
 
 
-def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**6):
+def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**6, scopes=()):
     """Runs each script from a random point on. Returns the sequences that were not cancelled."""
     coming = [
         Follower(script, chance.randint(max(1, len(script) - longest_reply), len(script)), 9)
         for script in scripts
     ]
+    for sequence in coming if scopes else ():
+        sequence.scope = chance.choice(scopes)
     kept, scheduler = list(coming), engine.scheduler
     fixed_pace(engine, chance.choice([4, 9, 30]), balance=100)
     for _ in range(20_000):

@@ -9,7 +9,7 @@ from wherry.conversation import read_messages
 from wherry.errors import RequestError
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
-from wherry.text.omissions import omissions
+from wherry.text.omissions import with_all_shown
 from wherry.text.reply import known
 from wherry.text.template import Conversation
 
@@ -116,12 +116,11 @@ def test_what_a_template_would_refuse_or_drop_still_reaches_the_model(name):
 
 
 @needs_shared
-def test_only_the_templates_that_skip_calls_or_results_bring_a_warning():
-    warnings = {name: omissions(vendor(name), read_messages(LOOP)) for name in NAMES}
-    assert {name: re.search("for (.*?),", w[0])[1] for name, w in warnings.items() if w} == {
-        "HuggingFaceTB-SmolLM3-3B": "tool calls",
-        replies.GRANITE: "tool calls",
-        "microsoft-Phi-3.5-mini-instruct": "tool calls or tool results",
+def test_a_tool_loop_is_reshaped_only_for_the_templates_that_skip_part_of_it():
+    given = conversation([SYSTEM, *LOOP], TOOLS)
+    assert {name for name in NAMES if with_all_shown(vendor(name), given) != given} == {
+        *("HuggingFaceTB-SmolLM3-3B", "microsoft-Phi-3.5-mini-instruct", "google-gemma-2-2b-it"),
+        *(replies.GRANITE, replies.NEMO),
     }
 
 

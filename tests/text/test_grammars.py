@@ -9,8 +9,9 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from wherry.conversation import read_format
-from wherry.errors import RequestError
-from wherry.messages import Message, Request, ToolCall
+from wherry.errors import BadOutputError, RequestError
+from wherry.messages import Delta, Message, Request, ToolCall
+from wherry.text.constraints import validation
 from wherry.text.constraints.grammars import Grammars
 from wherry.text.go.template import GoTemplate
 from wherry.text.reply import known
@@ -280,11 +281,63 @@ def test_a_format_that_is_wrong_is_refused_in_one_line(model, format, clue):
     assert "\n" not in str(caught.value)
 
 
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+WORD = {"type": "string", "maxLength": 2}
+NEEDS_N = {"properties": {"n": DIGIT}, "required": ["n"], "additionalProperties": False}
+# Each with arguments that fit, and ones that only a check of the finished value can refuse.
+BEYOND_GRAMMARS = {
+    "uniqueItems": (
+        {"a": {"type": "array", "items": DIGIT, "maxItems": 3, "uniqueItems": True}},
+        *({"a": [1, 2]}, {"a": [1, 1]}),
+    ),
+    "not": ({"a": DIGIT | {"not": {"const": 1}}}, {"a": 2}, {"a": 1}),
+    "lookahead": ({"a": WORD | {"pattern": r"^(?!x)\p{L}"}}, {"a": "é"}, {"a": "x"}),
+    "oneOf": ({"a": {"oneOf": [DIGIT, DIGIT | {"minimum": 5}]}}, {"a": 1}, {"a": 7}),
+}
+
+
 @pytest.mark.parametrize("name", ["HERMES", "QWEN_XML", "GEMMA"])
-def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_it_is_strict(model, name):
-    schemas = {"odd": {"properties": {"a": {"not": {"const": 1}}}}}
-    expected = replace(FORMATS[name], tools=schemas)
-    with pytest.raises(RequestError, match="tool odd cannot be enforced"):
-        model.grammars.for_request(asking(schemas, strict=True), expected)
-    grammar, (warning,) = model.grammars.for_request(asking(schemas, must_call=True), expected)
-    assert grammar and "odd" in warning
+@pytest.mark.parametrize("keyword", BEYOND_GRAMMARS)
+def test_all_that_can_be_is_enforced_and_the_rest_is_checked(model, name, keyword):
+    more, good, bad = BEYOND_GRAMMARS[keyword]
+    schema = {"properties": {"n": DIGIT} | more, "required": ["n"], "type": "object"}
+    request = asking({"odd": schema}, must_call=True)
+    expected = replace(FORMATS[name], tools={"odd": schema}, one_call=True)
+    for seed in range(3):
+        ((_, arguments),) = read(expected, model.reply(request, expected, "", seed))[2]
+        assert arguments["n"] in range(10) and arguments.keys() <= {"n", "a"}
+    _, check = model.grammars.for_request(request, expected)
+    check.see(Delta(tool_calls=(ToolCall("", "odd", {"n": 1} | good),)))
+    with pytest.raises(BadOutputError, match=r"odd does not fit its schema at \$.a"):
+        check.see(Delta(tool_calls=(ToolCall("", "odd", {"n": 1} | bad),)))
+
+
+@pytest.mark.parametrize("name", ["HERMES", "QWEN_XML", "GEMMA"])
+@pytest.mark.parametrize("keyword", ["oneOf", "allOf"])
+def test_arguments_that_a_schema_spreads_over_its_parts_are_still_required(model, name, keyword):
+    schema = {"type": "object", keyword: [NEEDS_N, {"$ref": "#/$defs/n"}], "$defs": {"n": NEEDS_N}}
+    expected = replace(FORMATS[name], tools={"odd": schema}, one_call=True)
+    ((_, arguments),) = read(
+        expected, model.reply(asking(expected.tools, must_call=True), expected)
+    )[2]
+    assert arguments["n"] in range(10)
+
+
+def test_a_tools_schema_that_is_not_valid_is_refused_by_name(model):
+    schemas = {"fine": NEEDS_N, "odd": {"properties": {"a": {"type": "boat"}}}}
+    with pytest.raises(RequestError, match=r"tool odd cannot be enforced.*boat"):
+        model.grammars.for_request(
+            asking(schemas, must_call=True), replace(FORMATS["HERMES"], tools=schemas)
+        )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"pattern": "^(?=(a|aa)+$)"}, {"not": {"$ref": "#"}}, {"not": {"$ref": "file:///absent"}}],
+)
+def test_a_check_that_cannot_end_is_an_error(schema, monkeypatch):
+    monkeypatch.setattr(validation, "_CHECK_SECONDS", 0.1)
+    check = validation.ReplyCheck({}, schema)
+    check.see(Delta(f'"{"a" * 80}!"'))
+    with pytest.raises(BadOutputError, match="could not be checked"):
+        check.finish()

@@ -6,7 +6,7 @@ from wherry.errors import RequestError
 from wherry.messages import Message, Request, ToolCall
 from wherry.options import Options
 from wherry.text import budget, history
-from wherry.text.formats import choose_template, go_stand_in
+from wherry.text.context import Context
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
 from wherry.text.prompt import PromptMaker
@@ -15,7 +15,6 @@ from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
 from support.ggufs import CHATML, random_llama
-from support.server import AGENT_TEMPLATE
 
 OPEN, CLOSE, START = 256, 257, 258
 
@@ -33,7 +32,9 @@ def jinja(source):
 
 
 def make(tokenizer, template, *messages, context=4096, **fields):
-    return PromptMaker(tokenizer).make(Request(messages=messages, **fields), template, context)
+    return PromptMaker(tokenizer).make(
+        Request(messages=messages, **fields), template, Context(context)
+    )
 
 
 def test_there_is_exactly_one_start_token(tokenizer):
@@ -63,7 +64,7 @@ def test_raw_and_passed_through_prompts_keep_their_control_tokens(tokenizer):
 def test_old_messages_go_first_and_the_loss_is_counted(tokenizer):
     messages = [Message("system", "keep"), *(Message("user", f"{n}" * 40) for n in range(9))]
     whole = make(tokenizer, jinja(CHATML), *messages)
-    prompt = make(tokenizer, jinja(CHATML), *messages, context=140)
+    prompt = make(tokenizer, jinja(CHATML), *messages, context=190)
     assert [word in prompt.text for word in ("keep", "66", "77", "88")] == [True, False, True, True]
     assert prompt.truncated_tokens == len(whole.tokens) - len(prompt.tokens)
     assert "7 oldest messages" in prompt.warnings[0]
@@ -71,16 +72,11 @@ def test_old_messages_go_first_and_the_loss_is_counted(tokenizer):
 
 def test_a_cut_keeps_the_start_and_the_end_and_leaves_room_to_answer(tokenizer):
     options = Options(num_keep=5, num_predict=10)
-    prompt = make(tokenizer, None, raw="CODE" + "." * 500 + "ask", context=100, options=options)
+    prompt = make(
+        tokenizer, None, raw="CODE" + "." * 500 + "ask", context=100, options=options, truncate=True
+    )
     assert prompt.text == "<s>CODE" + "." * 82 + "ask"
     assert prompt.truncated_tokens == 418 and "418 tokens were cut" in prompt.warnings[0]
-
-
-def test_a_template_with_no_place_for_calls_says_so(tokenizer):
-    messages = Message("assistant", tool_calls=(ToolCall("1", "f", {}),)), Message("tool", "x")
-    (warning,) = make(tokenizer, jinja(CHATML), *messages).warnings
-    assert "no place for tool calls, so" in warning
-    assert not make(tokenizer, GoTemplate(AGENT_TEMPLATE), *messages).warnings
 
 
 ONE_SYSTEM = (
@@ -127,18 +123,6 @@ def test_few_steps_that_each_take_long_are_refused(monkeypatch):
     source = "{% set s='x'*10**7 %}{% for _ in range(99999) %}{{ 'xy' in s }}{% endfor %}"
     with pytest.raises(RequestError, match="seconds"):
         jinja(source).render(Conversation((Message("user", "x"),)))
-
-
-def test_the_stand_in_for_ollama_renders_as_the_jinja_template_does():
-    source = JinjaSource(CHATML)
-    stand_in = go_stand_in(source)
-    assert isinstance(choose_template(stand_in, source), JinjaTemplate)
-    messages = tuple(Message(role, role[0]) for role in ("system", "user", "assistant", "user"))
-    for part in (messages, messages[:2], messages[1:], messages[1:2]):
-        conversation = Conversation(part)
-        assert GoTemplate(stand_in).render(conversation) == JinjaTemplate(source).render(
-            conversation
-        )
 
 
 @pytest.mark.parametrize("seed", range(20))

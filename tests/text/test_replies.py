@@ -1,7 +1,5 @@
 """The one parser of replies, in every format, with the stream cut at every byte."""
 
-import json
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -221,11 +219,11 @@ def test_any_output_is_read_alike_however_it_is_cut_and_none_is_lost(name, data)
     assert all(read(FORMATS[name], pieces) == whole for pieces in cuts(output))
 
 
-def test_a_call_that_breaks_after_part_was_sent_parses_but_cannot_be_run():
+def test_a_call_that_breaks_after_part_was_sent_is_not_closed():
     output = '<tool_call>{"name": "say", "arguments": {"n": 1, "more": {"a": ["' + "rm " * 30
     parser = ReplyParser(HERMES)
     whole = join_deltas(parser.feed(output) + parser.feed("", is_last=True))
-    assert json.loads("".join(piece.text for piece in whole.call_pieces)) == {"n": 1, "more": None}
+    assert "".join(piece.text for piece in whole.call_pieces).endswith('["' + "rm " * 30)
     assert (whole.text, whole.tool_calls, whole.call_pieces[-1].state) == (output, (), "broken")
 
 

@@ -81,7 +81,7 @@ class Reply:
         while isinstance(event := await self._events.next(), Delta):
             self.has_calls = self.has_calls or bool(event.tool_calls)
             if broken := [piece.name for piece in event.call_pieces if piece.state == "broken"]:
-                warning = f"a call of {broken[0]} broke off, and is given as text; do not run it"
+                warning = f"a call of {broken[0]} broke off, and is given only as text"
                 self._warnings = [*self._warnings, warning]
             yield event
         assert isinstance(event, Finished)
@@ -135,7 +135,12 @@ class Target:
         options = (
             self.options if seed == -1 else replace(self.options, seed=(seed + seed_step) % 2**63)
         )
-        request = replace(request, options=options, shows_prompt="prompt" in self._trace.extras)
+        request = replace(
+            request,
+            options=options,
+            shows_prompt="prompt" in self._trace.extras,
+            cache_scope=self._exchange.cache_scope,
+        )
         events = await self._submit(await self._completed(request))
         return Reply(events, await events.expect(Started), self.warnings)
 
@@ -143,12 +148,14 @@ class Target:
         request = replace(request, options=self.options, render_only=True)
         return await (await self._submit(await self._completed(request))).expect(Tokenized)
 
-    async def embed(self, texts: list[str], truncate: bool, query: str | None = None) -> Embedded:
+    async def embed(
+        self, texts: list[str], truncate: bool | None, query: str | None = None
+    ) -> Embedded:
         self.profile.require("embedding" if query is None else "rerank")
         if not texts:
             await self.load()
             return Embedded([], 0, 0, self.warnings)
-        job = Embed(texts, self.options, truncate, query)
+        job = Embed(texts, self.options, truncate, query, self._exchange.cache_scope)
         result = await (await self._submit(job)).expect(Embedded)
         return replace(result, warnings=self.warnings + result.warnings)
 

@@ -20,6 +20,7 @@ MAX_HELD_BYTES = 1_000_000_000
 _SMALL_BYTES = 2_000_000
 # Other requests get a turn after this much of a body has been counted.
 _SLICE_BYTES = 1 << 18
+_SAMPLE_CHARACTERS = 80
 
 
 class Bodies:
@@ -56,8 +57,17 @@ def _as_utf8(data: bytearray) -> bytearray:
     if (encoding := json.detect_encoding(data)) == "utf-8-sig":
         del data[: len(codecs.BOM_UTF8)]
     elif encoding != "utf-8":
-        return bytearray(data.decode(encoding, errors="replace"), "utf-8")
+        return bytearray(_text(data, encoding), "utf-8")
     return data
+
+
+def _text(data: bytearray, encoding: str = "utf-8") -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"byte {error.start} of the request's body is not {encoding.upper()}; send it as UTF-8"
+        ) from None
 
 
 def _decoded(data: bytearray) -> object:
@@ -65,15 +75,27 @@ def _decoded(data: bytearray) -> object:
         try:
             document = msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError):
-            # Clients send strings that were cut in the middle of an emoji.
-            text = data.decode(errors="replace")
-            text = json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
+            # Clients send strings that were cut in the middle of an emoji's escapes.
+            text = json.dumps(json.loads(_text(data)), ensure_ascii=False, allow_nan=False)
             document = json.loads(
                 text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             )
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"the request's body is not JSON: {error}") from None
+        raise RequestError(
+            f"the request's body is not JSON ({error}){_sample(data, error)}"
+        ) from None
     return within_depth(document)
+
+
+def _sample(data: bytearray, error: Exception) -> str:
+    """What came where the parser stopped, and the likely cause."""
+    if not data:
+        return "; it is empty, so send a JSON object"
+    text = error.doc if isinstance(error, json.JSONDecodeError) else _text(data)
+    start = max(0, getattr(error, "pos", 0) - _SAMPLE_CHARACTERS // 2)
+    is_unquoted = text.startswith("'") or '"' not in text
+    remedy = "if a shell took its quotes, send it from a file" if is_unquoted else "correct it"
+    return f": {text[start : start + _SAMPLE_CHARACTERS]!r}; {remedy}"
 
 
 def _check_size(size: int) -> None:

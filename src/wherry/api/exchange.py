@@ -12,14 +12,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from wherry.api import callers
 from wherry.api.body import Bodies
 from wherry.api.closing import Closing
 from wherry.api.reader import reading
 from wherry.api.watching.trace import EXTRAS, Trace
 from wherry.api.watching.watcher import Watcher
 from wherry.conversation import read
-from wherry.errors import BusyError, WherryError
-from wherry.messages import Failed, Json
+from wherry.errors import BusyError, WherryError, out_of_files
+from wherry.messages import CacheScope, Failed, Json
 from wherry.residency.hosting import Hosting, Lease
 from wherry.store.store import Store
 
@@ -53,6 +54,8 @@ class Exchange:
     leases: list[Lease] = field(default_factory=list)
     is_read: asyncio.Event = field(default_factory=asyncio.Event)
     warnings: list[str] = field(default_factory=list)
+    # Known once the body has been read.
+    cache_scope: CacheScope = field(init=False)
 
     @property
     def trace(self) -> Trace:
@@ -72,9 +75,10 @@ class Exchange:
         unknown = (
             key
             for key, value in given.items()
-            if value and key not in type.__struct_encode_fields__
+            if value and key not in (*type.__struct_encode_fields__, *callers.FIELDS)
         )
         self.warnings += [f"field {key} was not used" for key in unknown]
+        self.cache_scope = callers.cache_scope(self.request.headers, given)
         return read(given, type)
 
 
@@ -167,6 +171,6 @@ async def _until_gone(exchange: Exchange) -> None:
 
 
 def _failure(error: Exception) -> Failed:
-    if not isinstance(error, WherryError):
+    if not isinstance(error, WherryError) and not out_of_files(error):
         _log.error("a request failed", exc_info=error)
     return Failed.of(error)

@@ -16,7 +16,7 @@ from wherry.conversation import (
     with_tool_choice,
     with_tool_names,
 )
-from wherry.errors import RequestError
+from wherry.errors import BadOutputError, RequestError
 from wherry.messages import CallPiece, Delta, Json, Message, Request, Think
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
@@ -87,10 +87,8 @@ def make_request(
 ) -> Request:
     if not messages:
         raise RequestError("there are no messages; give at least one")
-    # These APIs refuse a prompt that is too long, and end a reply that fills the context.
-    request = Request(
-        messages=with_tool_names(messages), tools=read_tools(tools), truncate=False, shift=False
-    )
+    # These APIs refuse a prompt that is too long, and their agents then compact it.
+    request = Request(messages=with_tool_names(messages), tools=read_tools(tools), truncate=False)
     return with_tool_choice(request, choice, parallel)
 
 
@@ -111,6 +109,17 @@ def whole_calls(delta: Delta) -> list[CallPiece]:
     return [CallPiece(call.id, call.name, text, "whole") for call, text in texts]
 
 
+def streamed_calls(delta: Delta) -> list[CallPiece]:
+    """Clients close half a call's JSON and run it, whatever the stop reason, but for an error."""
+    for piece in delta.call_pieces:
+        if piece.state == "broken":
+            raise BadOutputError(
+                f"the model's call of {piece.name} broke off before its arguments were whole, and "
+                "must not be run; ask again, and allow more tokens if the call is a long one"
+            )
+    return list(delta.call_pieces)
+
+
 async def pieces(reply: Reply, is_streamed: bool = True) -> AsyncIterator[Piece]:
     """Unless it is streamed, a call comes in one piece, and a broken one only as text."""
     async for delta in reply:
@@ -118,5 +127,5 @@ async def pieces(reply: Reply, is_streamed: bool = True) -> AsyncIterator[Piece]
             yield "thinking", delta.thinking
         if delta.text:
             yield "text", delta.text
-        for piece in delta.call_pieces if is_streamed else whole_calls(delta):
+        for piece in streamed_calls(delta) if is_streamed else whole_calls(delta):
             yield "call", piece

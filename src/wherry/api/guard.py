@@ -19,8 +19,10 @@ _LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 class Guard:
     """On a loopback listener, a foreign Host means a page whose name was pointed here."""
 
-    def __init__(self, app: ASGIApp, origins: list[str], checks_host: bool) -> None:
+    def __init__(self, app: ASGIApp, origins: list[str], own_name: str, checks_host: bool) -> None:
+        """`own_name` is the host that the server was told to listen on."""
         self._app, self._origins, self._checks_host = app, origins, checks_host
+        self._own_name = own_name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -28,7 +30,7 @@ class Guard:
             return
         headers = Headers(scope=scope)
         origin, app = headers.get("origin"), self._app
-        if problem := self._problem(headers.get("host", ""), origin):
+        if problem := self._problem(scope["scheme"], headers.get("host", ""), origin):
             app, origin = json_response({"error": problem}, 403), None
         elif origin and scope["method"] == "OPTIONS":
             app = _preflight(headers)
@@ -43,10 +45,15 @@ class Guard:
 
         await app(scope, receive, send_with_cors if origin else send)
 
-    def _problem(self, host: str, origin: str | None) -> str | None:
-        if self._checks_host and host and not _is_local_host(_parts(f"//{host}")[1]):
+    def _problem(self, scheme: str, host: str, origin: str | None) -> str | None:
+        name = _parts(f"//{host}")[1]
+        is_own_host = name == self._own_name or _is_local_host(name)
+        if self._checks_host and host and not is_own_host:
             return f"the host {host!r} is not this machine; use localhost, or set WHERRY_HOST"
-        if origin and not self._admits(origin):
+        # Under any other name, a page that shares its origin with the server may be a stranger's.
+        if is_own_host and origin and origin.lower() == f"{scheme}://{host.lower()}":
+            return None
+        if origin and not self._admits(origin.lower()):
             return f"pages from {origin!r} may not use this server; add it to WHERRY_ORIGINS"
         return None
 

@@ -1,14 +1,12 @@
 """Refuses requests that lack the server's API key."""
 
-import base64
 import hmac
-from collections.abc import Iterator
-from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wherry.api.app import refusal
+from wherry.api.callers import offered_keys
 from wherry.messages import Failed
 
 _OPEN_PATHS = ("/healthz", "/readyz")
@@ -34,15 +32,5 @@ class KeyCheck:
 
     def _admits(self, scope: Scope) -> bool:
         return scope["path"] in _OPEN_PATHS or any(
-            hmac.compare_digest(key, self._key) for key in _offered(Headers(scope=scope))
+            hmac.compare_digest(key, self._key) for key in offered_keys(Headers(scope=scope))
         )
-
-
-def _offered(headers: Headers) -> Iterator[bytes]:
-    yield headers.get("x-api-key", "").encode("latin-1")
-    scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        yield credentials.strip().encode("latin-1")
-    elif scheme.lower() == "basic":
-        with suppress(ValueError):
-            yield base64.b64decode(credentials).partition(b":")[2]

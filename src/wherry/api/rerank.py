@@ -21,7 +21,7 @@ class _Rerank(RunBody, kw_only=True):
     documents: list[str | _Document] = msgspec.field(default_factory=list)
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0
     return_documents: bool = True
-    truncate: bool = True
+    truncate: bool | None = None
 
 
 async def rerank(exchange: Exchange) -> Json:
@@ -31,8 +31,7 @@ async def rerank(exchange: Exchange) -> Json:
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
     target = await Target.named(exchange, body.model, body.options, body.keep_alive)
     found = await target.embed(texts, body.truncate, body.query)
-    # A model with two classes gives a score for "no" and one for "yes".
-    logits = [scores[-1] - sum(scores[:-1]) for scores in found.vectors]
+    logits = [logit for (logit,) in found.vectors]
     results = [
         {
             "index": index,

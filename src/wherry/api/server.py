@@ -4,14 +4,17 @@ import asyncio
 import errno
 import ipaddress
 import logging
+import secrets
 import socket
 import ssl
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -23,7 +26,7 @@ from wherry.api.guard import Guard
 from wherry.api.key import KeyCheck
 from wherry.api.watching.watcher import Watcher
 from wherry.cluster import start_cluster
-from wherry.errors import WherryError
+from wherry.errors import WherryError, out_of_files
 from wherry.logs import log_to_stderr
 from wherry.residency.hosting import Hosting
 from wherry.residency.residency import Residency
@@ -34,6 +37,7 @@ from wherry.version import VERSION
 _log = logging.getLogger(__name__)
 # How long open requests may go on after the server is told to stop.
 _GRACE_SECONDS = 5
+_QUIET_SECONDS = 60
 
 
 class _Server(uvicorn.Server):
@@ -43,8 +47,10 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._closing = closing
         self._stopped: Future[None] = Future()
+        self._quiet_until = 0.0
 
     async def main_loop(self) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._report)
         await asyncio.wrap_future(self._stopped)
         self._closing.begin(_GRACE_SECONDS)
 
@@ -56,19 +62,32 @@ class _Server(uvicorn.Server):
         with suppress(InvalidStateError):
             self._stopped.set_result(None)
 
+    def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Out of file descriptors, asyncio would log thousands of tracebacks a second."""
+        if not (busy := out_of_files(context.get("exception"))):
+            loop.default_exception_handler(context)
+        elif time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+            _log.warning("new connections have to wait: %s", busy)
+
 
 def serve(ray_address: str | None = None, replicas: int | None = None) -> None:
     log_to_stderr(logging.INFO)
     settings.check()
-    address, store = settings.address(), Store.from_settings()
+    address, store, key = settings.address(), Store.from_settings(), settings.api_key()
+    if settings.requires_key() and not key:
+        raise WherryError(
+            "this server needs a key; set WHERRY_API_KEY, or WHERRY_REQUIRE_KEY=0 to let all who "
+            "can reach it run and delete models"
+        )
     if tls := settings.tls_files():
         _check_tls(*tls)
         address = address._replace(scheme="https")
     listener = _listen(address)
     hosting = start_cluster(ray_address, replicas, store) if ray_address else Residency()
-    server = _server(listener, store, hosting, tls)
+    server = _server(listener, store, hosting, key, tls)
     _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
-    if not _is_loopback(listener) and not settings.api_key():
+    if not _is_loopback(listener) and not key:
         _log.warning("other machines can reach this server and use it freely; set WHERRY_API_KEY")
     if address.scheme == "https" and not tls:
         _log.warning(
@@ -80,16 +99,16 @@ def serve(ray_address: str | None = None, replicas: int | None = None) -> None:
 
 
 @contextmanager
-def private_server() -> Iterator[Address]:
-    """On a free port, so that other programs do not come to rely on it."""
+def private_server() -> Iterator[tuple[Address, str]]:
+    """A server on a free port, with a key that only this process knows."""
     log_to_stderr(logging.WARNING)
     settings.check()
-    listener = _listen(Address(port=0))
-    server = _server(listener, Store.from_settings(), Residency())
+    listener, key = _listen(Address(port=0)), secrets.token_urlsafe()
+    server = _server(listener, Store.from_settings(), Residency(), key)
     thread = threading.Thread(target=server.run, args=([listener],), name="wherry-server")
     thread.start()
     try:
-        yield Address(port=listener.getsockname()[1])
+        yield Address(port=listener.getsockname()[1]), key
     finally:
         server.stop()
         thread.join()
@@ -127,15 +146,21 @@ def _check_tls(certificate: Path, key: Path) -> None:
 
 
 def _server(
-    listener: socket.socket, store: Store, hosting: Hosting, tls: tuple[Path, Path] | None = None
+    listener: socket.socket,
+    store: Store,
+    hosting: Hosting,
+    key: str | None,
+    tls: tuple[Path, Path] | None = None,
 ) -> _Server:
     watcher, closing = Watcher(), Closing()
     app: ASGIApp = make_app(store, hosting, watcher, closing)
-    if key := settings.api_key():
+    if key:
         # Inside the guard, since a browser's preflight carries no key.
         app = KeyCheck(app, key)
     config = uvicorn.Config(
-        watcher.around(Guard(app, settings.origins(), _is_loopback(listener))),
+        watcher.around(
+            Guard(app, settings.origins(), settings.address().host, _is_loopback(listener))
+        ),
         ssl_certfile=tls[0] if tls else None,
         ssl_keyfile=tls[1] if tls else None,
         log_config=None,

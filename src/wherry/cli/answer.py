@@ -1,10 +1,13 @@
 """Asks a model, and prints its answer as it streams."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from wherry.cli.client import Client, Json
 from wherry.cli.terminal import Wrapper, harmless, note
+from wherry.errors import MAY_CUT, RequestError
 
 _GREY, _PLAIN = "\x1b[38;5;245m", "\x1b[0m"
 
@@ -13,7 +16,7 @@ _GREY, _PLAIN = "\x1b[38;5;245m", "\x1b[0m"
 class Asker:
     client: Client
     model: str
-    # The fields of a request that flags and /set choose: format, think and keep_alive.
+    # The fields of a request that flags and /set choose: format, think, truncate and so on.
     fields: Json = field(default_factory=dict)
     options: Json = field(default_factory=dict)
     verbose: bool = False
@@ -42,7 +45,16 @@ class Asker:
             printer.close()
         warn_of(line)
         if self.verbose:
-            note(_statistics(line))
+            note(*_statistics(line))
+
+
+@contextmanager
+def offering_a_cut(how: str) -> Iterator[None]:
+    """The server's refusal of a long prompt names the API's field, and this adds our own way."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{error}{how * str(error).endswith(MAY_CUT)}") from None
 
 
 def warn_of(reply: Json) -> None:
@@ -82,7 +94,7 @@ class _Printer:
         print(text, end="", flush=True)
 
 
-def _statistics(reply: Json) -> str:
+def _statistics(reply: Json) -> list[str]:
     def seconds(name: str) -> float:
         return float(reply.get(f"{name}_duration", 0)) / 1e9
 
@@ -105,4 +117,4 @@ def _statistics(reply: Json) -> str:
     }
     if guesses := reply.get("draft_count"):
         rows["guesses accepted"] = f"{reply.get('draft_accepted_count', 0)} of {guesses}"
-    return "\n".join(f"{name + ':':<22}{value}" for name, value in rows.items())
+    return [f"{name + ':':<22}{value}" for name, value in rows.items()]

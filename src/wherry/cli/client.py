@@ -9,7 +9,7 @@ from typing import Any
 
 from wherry import settings
 from wherry.cli.terminal import note
-from wherry.errors import WherryError, error_with_status
+from wherry.errors import RequestError, WherryError, error_with_status
 from wherry.settings import Address
 
 Json = dict[str, Any]
@@ -22,9 +22,10 @@ class NoServerError(WherryError):
 
 
 class Client:
-    def __init__(self, address: Address) -> None:
-        self.address, self.headers = address, {"Content-Type": "application/json"}
-        if key := settings.api_key():
+    def __init__(self, address: Address, key: str | None) -> None:
+        self.address, self.key = address, key
+        self.headers = {"Content-Type": "application/json"}
+        if key:
             self.headers["Authorization"] = f"Bearer {key}"
         self.last_request_id = ""
 
@@ -95,7 +96,12 @@ class Client:
 
 
 def _encoded(body: Json | None) -> bytes | None:
-    return None if body is None else json.dumps(body).encode()
+    try:
+        return None if body is None else json.dumps(body, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise RequestError(
+            "an argument or a file's name is not UTF-8; convert it to UTF-8"
+        ) from None
 
 
 def _complaint(response: http.client.HTTPResponse) -> str:
@@ -106,7 +112,7 @@ def _complaint(response: http.client.HTTPResponse) -> str:
 
 
 def running_server() -> Client:
-    return Client(settings.address())
+    return Client(settings.address(), settings.api_key())
 
 
 @contextmanager
@@ -126,4 +132,4 @@ def any_server() -> Iterator[Client]:
     from wherry.api.server import private_server
 
     with private_server() as own:
-        yield Client(own)
+        yield Client(*own)

@@ -76,7 +76,10 @@ def serve(ray: str | None, replicas: int | None) -> None:
 @option("--verbose", is_flag=True, help="Show timings.")
 @_insecure
 @option("--dimensions", type=int, help="Cut embeddings to this length.")
-@option("--truncate", type=bool, help="=false refuses a text that is too long to embed.")
+@option("--truncate", type=bool, metavar="[=false]", help="Cut a text that is too long, or refuse.")
+@option(
+    "--shift", type=bool, metavar="[=false]", help="Let a reply outgrow the context, and forget."
+)
 def run(
     model: str,
     prompt: tuple[str, ...],
@@ -89,6 +92,7 @@ def run(
     insecure: bool,
     dimensions: int | None,
     truncate: bool | None,
+    shift: bool | None,
 ) -> None:
     """Run a model: a name, a GGUF file, a folder of safetensors, or hf.co/USER/REPO[:QUANT]."""
     from wherry.cli import run as running
@@ -97,10 +101,11 @@ def run(
     text = running.read_prompt(list(prompt))
     level = {"true": True, "false": False}.get(think.lower(), think) if think else None
     fields = _given(format=_format(format), keep_alive=keepalive, think=level)
+    fields |= _given(truncate=truncate, shift=shift)
     with any_server() as client:
         name, shown = running.find_model(client, model, insecure)
         asker = Asker(client, name, fields, {}, verbose, hidethinking, not nowordwrap)
-        running.run(asker, shown, text, _given(dimensions=dimensions, truncate=truncate))
+        running.run(asker, shown, text, dimensions)
 
 
 def _given(**values: object) -> Json:

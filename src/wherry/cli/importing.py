@@ -6,7 +6,7 @@ from pathlib import Path
 from wherry.cli.client import Client, Json
 from wherry.cli.progress import Show, progress
 from wherry.errors import NotFoundError, RequestError
-from wherry.files import as_path
+from wherry.files import as_path, expand_home, read_at_most
 from wherry.store.local import check_runnable, known_digest, local_name, model_files
 from wherry.store.modelfile import Modelfile, parse_modelfile
 from wherry.store.names import ModelName
@@ -21,7 +21,7 @@ def create(client: Client, name: str, file: Path | None, quantize: str | None) -
     sources = {("from", "files"): modelfile.source, ("draft", "draft_files"): body.pop("draft", "")}
     with progress() as show:
         for (as_name, as_files), given in sources.items():
-            source = path.parent / Path(given).expanduser()
+            source = path.parent / expand_home(given)
             if given and (as_path(given) or source.exists()):
                 files = model_files(source)
                 body[as_files] = _digests(files, show)
@@ -56,7 +56,7 @@ def _read_modelfile(given: Path | None) -> tuple[Path, Modelfile]:
         with path.open("rb") as file:
             if (start := file.read(4)) == b"GGUF":
                 raise RequestError(f"{path} is a model; give a Modelfile with the line FROM {path}")
-            return path, parse_modelfile(start + file.read())
+            return path, parse_modelfile(start + read_at_most(file))
     except OSError as error:
         raise RequestError(
             f"{path} cannot be read ({error.strerror}); name a Modelfile with -f"

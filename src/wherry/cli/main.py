@@ -10,7 +10,7 @@ from wherry.cli.terminal import note
 from wherry.errors import WherryError
 
 # As in Go, these stand alone or take their value after an equals sign.
-_OPTIONAL_VALUES = ("--think", "--truncate")
+_OPTIONAL_VALUES = ("--think", "--truncate", "--shift")
 _INTERRUPTED = 130
 
 

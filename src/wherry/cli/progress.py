@@ -17,7 +17,8 @@ from rich.progress import (
 )
 
 from wherry.cli.client import Json
-from wherry.cli.terminal import harmless, note
+from wherry.cli.terminal import note
+from wherry.logs import one_line
 from wherry.units import format_size
 
 Show = Callable[[Json], None]
@@ -65,7 +66,7 @@ class _Bars(Progress):
 
     def show(self, status: Json) -> None:
         text, total, done = (
-            harmless(status["status"]),
+            one_line(status["status"]),
             status.get("total"),
             status.get("completed", 0),
         )

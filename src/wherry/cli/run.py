@@ -3,11 +3,11 @@
 import json
 import sys
 
-from wherry.cli.answer import Asker, warn_of
+from wherry.cli.answer import Asker, offering_a_cut, warn_of
 from wherry.cli.client import Client, Json
 from wherry.cli.terminal import say
-from wherry.errors import NotFoundError, RequestError
-from wherry.files import as_path
+from wherry.errors import NotFoundError, RequestError, check_length
+from wherry.files import as_path, read_at_most
 
 
 def find_model(client: Client, model: str, insecure: bool = False) -> tuple[str, Json]:
@@ -27,27 +27,30 @@ def find_model(client: Client, model: str, insecure: bool = False) -> tuple[str,
 
 def read_prompt(words: list[str]) -> str:
     """What is piped in comes first."""
-    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
+    data = b"" if sys.stdin is None or sys.stdin.isatty() else read_at_most(sys.stdin.buffer)
     try:
         piped = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise RequestError(
             f"byte {error.start} of the input is not UTF-8; convert it to UTF-8"
         ) from None
-    return " ".join(filter(None, (piped, *words)))
+    prompt = " ".join(filter(None, (piped, *words)))
+    check_length(len(prompt))
+    return prompt
 
 
-def run(asker: Asker, shown: Json, prompt: str, embedding: Json) -> None:
+def run(asker: Asker, shown: Json, prompt: str, dimensions: int | None) -> None:
     if "embedding" in shown.get("capabilities", []):
         if not prompt:
             raise RequestError(f"{asker.model} is an embedding model; give it a text to embed")
-        reply = asker.client.call("POST", "/api/embed", asker.request(input=prompt, **embedding))
-        warn_of(reply)
+        request = asker.request(input=prompt, dimensions=dimensions)
+        warn_of(reply := asker.client.call("POST", "/api/embed", request))
         say(json.dumps(reply["embeddings"][0]))
-    elif embedding:
-        raise RequestError("--dimensions and --truncate are for embedding models; leave them out")
+    elif dimensions is not None:
+        raise RequestError("--dimensions is for embedding models; leave it out")
     elif prompt:
-        asker.ask("/api/generate", {}, prompt=prompt)
+        with offering_a_cut(" (--truncate)"):
+            asker.ask("/api/generate", {}, prompt=prompt)
     elif sys.stdin.isatty() and sys.stdout.isatty():
         from wherry.cli.repl import converse
 

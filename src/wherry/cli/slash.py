@@ -5,7 +5,7 @@ import shlex
 
 from wherry import settings
 from wherry.cli import describe
-from wherry.cli.answer import Asker
+from wherry.cli.answer import Asker, offering_a_cut
 from wherry.cli.client import Json
 from wherry.cli.run import find_model
 from wherry.cli.terminal import say, table
@@ -22,6 +22,10 @@ _SWITCHES = {
     "quiet": "show no timings",
     "think": "let the model think; a level may follow",
     "nothink": "do not let it think",
+    "truncate": "let the oldest turns go when the context is full",
+    "notruncate": "refuse a message instead",
+    "shift": "let a reply go on past the context, and forget its start",
+    "noshift": "end it there",
     "noformat": "reply in free text",
 }
 COMMANDS: Json = {
@@ -80,8 +84,10 @@ class Chat:
     def _send(self, text: str) -> None:
         system = [{"role": "system", "content": self._system}] if self._system else []
         question, answer = {"role": "user", "content": text}, {"role": "assistant"}
+        messages = [*system, *self._messages, question]
         try:
-            self._asker.ask("/api/chat", answer, messages=[*system, *self._messages, question])
+            with offering_a_cut(": /set truncate lets the oldest turns go, and /clear all"):
+                self._asker.ask("/api/chat", answer, messages=messages)
         finally:
             if len(answer) > 1:
                 self._messages += [question, answer]
@@ -128,6 +134,8 @@ class Chat:
                 asker.wraps = name == "wordwrap"
             case "verbose" | "quiet":
                 asker.verbose = name == "verbose"
+            case "truncate" | "notruncate" | "shift" | "noshift":
+                asker.fields[name.removeprefix("no")] = not name.startswith("no")
             case "think" if "thinking" not in self._shown.get("capabilities", []):
                 raise RequestError(f"{asker.model} does not support thinking")
             case "think" | "nothink":
@@ -140,7 +148,7 @@ class Chat:
 
     def _set_parameter(self, name: str, text: str) -> str:
         try:
-            values = [value.strip("\"'") for value in shlex.split(text, posix=False)]
+            values = [value.strip("\"'“”‘’") for value in shlex.split(text, posix=False)]
         except ValueError:
             raise RequestError("a quote is never closed") from None
         if not values or (len(values) > 1 and name != "stop"):
@@ -175,7 +183,7 @@ class Chat:
         body = {
             "model": name,
             "from": self._asker.model,
-            "system": self._system,
+            "system": self._system or None,
             "parameters": self._asker.options,
             "messages": self._shown.get("messages", []) + messages,
             "stream": False,

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from wherry.logs import one_line
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _AGES = (
     ("year", 31536000),
@@ -29,13 +31,15 @@ def say(text: str = "", end: str = "\n") -> None:
     print(harmless(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
-def note(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+def note(*lines: str) -> None:
+    """Each stays one line, whatever it quotes."""
+    print(*map(one_line, lines), sep="\n", file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> str:
-    widths = [max(len(str(cell)) for cell in column) + 4 for column in zip(*rows, strict=True)]
-    lines = ("".join(str(c).ljust(w) for c, w in zip(row, widths, strict=True)) for row in rows)
+    cells = [[one_line(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) + 4 for column in zip(*cells, strict=True)]
+    lines = ("".join(c.ljust(w) for c, w in zip(row, widths, strict=True)) for row in cells)
     return "\n".join(indent + line.rstrip() for line in lines)
 
 

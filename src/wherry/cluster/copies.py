@@ -1,7 +1,7 @@
 """The blobs on a node: those of its own store, and copies of what that lacks."""
 
 import hashlib
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from wherry.errors import WherryError
@@ -11,6 +11,10 @@ from wherry.store.store import Store
 
 class Copies:
     def __init__(self, folder: Path) -> None:
+        # A model may be a saved conversation.
+        with suppress(OSError):  # The first copy reports it.
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o700)
         self.blobs = Blobs(folder, Store.from_settings().roots, setting="WHERRY_CACHE")
         self._arriving: dict[str, _Arrival] = {}
 

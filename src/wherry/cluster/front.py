@@ -139,8 +139,9 @@ class _RoutedLease:
 
         def noting(event: Event) -> None:
             # The next request of such a conversation holds these tokens, and none of the text.
-            if isinstance(event, Finished) and event.context:
-                blocks = blocks_of(self._claim.profile.files, Request(context=event.context))
+            if isinstance(event, Finished) and isinstance(job, Request) and event.context:
+                following = Request(context=event.context, cache_scope=job.cache_scope)
+                blocks = blocks_of(self._claim.profile.files, following)
                 self._cluster.router.remember(lease.replica, blocks)
             sink(event)
 

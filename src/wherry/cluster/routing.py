@@ -29,7 +29,7 @@ def blocks_of(weights: Hashable, job: Job | None) -> list[Block]:
     """None for a job that leaves nothing in a cache."""
     if not isinstance(job, Request) or job.render_only:
         return []
-    key, end, blocks = hash(weights), 0, []
+    key, end, blocks = hash((weights, job.cache_scope)), 0, []
     for text in _texts(job):
         for start in range(0, len(text), _BLOCK):
             piece = text[start : start + _BLOCK]

@@ -1,6 +1,6 @@
 """Copies the prefix cache's pages to a shelf as they are made, and brings them back for a prompt.
 
-A page's name is a hash of the model, its numerics, and all tokens up to the page's end.
+A page's name is a hash of the model, its numerics, the namespace, and all tokens up to its end.
 """
 
 import hashlib
@@ -27,8 +27,7 @@ class Archive:
 
     def __init__(self, shelf: Shelf, identity: str, backend: Backend, cache: Cache) -> None:
         self._shelf, self._backend, self._cache = shelf, backend, cache
-        for n, root in enumerate(cache.roots):
-            root.digest = hashlib.sha256(f"{identity} {n}".encode()).digest()
+        cache.identity = identity
         cache.on_published, cache.on_released = self._note, self._keep
         self._unsaved: deque[Span] = deque()
         self._writes: deque[tuple[Future[None], int]] = deque()

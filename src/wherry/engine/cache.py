@@ -1,6 +1,8 @@
 """Gives sequences their pages, and publishes what they have computed to the prefix cache."""
 
+import hashlib
 from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary
 
 from wherry.engine.pool import Page, PagePool
 from wherry.engine.prefix import Hit, Span, first_page, longest_hit
@@ -24,8 +26,10 @@ class Cache:
     def __init__(self, groups: Sequence[CacheGroup], limits: Limits) -> None:
         self.groups = groups
         self.pool = PagePool(groups, limits.cache_bytes)
-        # For trails of one segment, and for those that are all second segment.
-        self.roots = Span(), Span()
+        # By namespace. Callers are countless, so a root lasts only while something needs it.
+        self.roots = WeakValueDictionary[tuple[str, bool], Span]()
+        # What tells this model's pages from others' on disk.
+        self.identity = ""
         # Told of each whole span that has got pages, and of the last one of a trail that ends.
         self.on_published: Callable[[Span], None] = lambda _: None
         self.on_released: Callable[[Span], None] = lambda _: None
@@ -39,7 +43,10 @@ class Cache:
         return bool(self._recurrent)
 
     def root_of(self, trail: Trail) -> Span:
-        return self.roots[trail.second_segment == 0]
+        if (root := self.roots.get(trail.namespace)) is None:
+            root = self.roots[trail.namespace] = Span()
+            root.digest = hashlib.sha256(repr((self.identity, trail.namespace)).encode()).digest()
+        return root
 
     def next_reusable(self, trail: Trail, after: int) -> int | None:
         """The first length beyond `after` at which others will be able to go on from the trail."""
@@ -50,8 +57,10 @@ class Cache:
     def find(self, trail: Trail) -> Hit:
         if trail.is_indivisible:
             return Hit(0, [])
+        # A recurrent state fits only one who knows all that led to it, so it spells nothing out.
+        whole_pages = trail.scope.is_shared and not self._recurrent
         # The last token is always computed, since its output is what the sequence is waiting for.
-        return longest_hit(self.root_of(trail), self.groups, trail.tokens[:-1])
+        return longest_hit(self.root_of(trail), self.groups, trail.tokens[:-1], whole_pages)
 
     def bytes_to_start(self, trail: Trail, hit: Hit) -> int:
         """How much more would be held by the time the sequence has no backlog."""

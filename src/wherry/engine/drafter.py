@@ -22,8 +22,9 @@ _SMOOTHING = 0.1
 class _Shadow(Trail):
     """It has the very list of tokens that its sequence has."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        super().__init__(tokens)
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__(sequence.tokens)
+        self.scope = sequence.scope
         self.score = Score(_BY_PROBABILITY)
         # The last guesses with their grades, and the index that the first was for.
         self.pending: list[tuple[int, int]] = []
@@ -89,7 +90,7 @@ class Drafter:
                 cache.detach(self._shadows.pop(sequence))
         for sequence in fitting:
             if sequence not in self._shadows:
-                hit = cache.find(shadow := _Shadow(sequence.tokens))
+                hit = cache.find(shadow := _Shadow(sequence))
                 promised = sum(map(cache.bytes_to_finish, self._shadows.values()))
                 if promised + cache.bytes_to_start(shadow, hit) <= cache.pool.available_bytes:
                     cache.attach(shadow, hit)

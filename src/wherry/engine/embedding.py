@@ -7,7 +7,7 @@ import numpy as np
 from wherry.engine.sequence import Sequence
 from wherry.errors import WherryError
 from wherry.graph.graph import Graph
-from wherry.step import Outputs
+from wherry.step import Floats, Outputs
 
 
 class Embedding(Sequence):
@@ -15,7 +15,7 @@ class Embedding(Sequence):
         self,
         tokens: list[int],
         graph: Graph,
-        on_vector: Callable[[list[float]], None],
+        on_vector: Callable[[Floats], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         super().__init__(tokens)
@@ -27,7 +27,7 @@ class Embedding(Sequence):
         vector = {"mean": rows, "last": rows[-1:]}.get(str(self._pooling), rows[:1]).mean(0)
         if not np.isfinite(vector).all():
             raise WherryError("the model gave values that are not numbers; download it again")
-        self._on_vector(vector.tolist())
+        self._on_vector(vector)
 
     def fail(self, error: Exception) -> None:
         self._on_error(error)

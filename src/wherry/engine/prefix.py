@@ -12,7 +12,7 @@ from wherry.units import ceil_div
 class Span:
     """A page's worth of tokens after its parent's. A sequence's last span may be shorter."""
 
-    __slots__ = ("children", "depth", "digest", "pages", "parent", "tips", "tokens")
+    __slots__ = ("__weakref__", "children", "depth", "digest", "pages", "parent", "tips", "tokens")
 
     def __init__(self, tokens: tuple[int, ...] = (), parent: "Span | None" = None) -> None:
         self.tokens, self.parent = tokens, parent
@@ -66,7 +66,9 @@ def first_page(retention: Retention, tokens: int) -> int:
     return retention.first_page(tokens)
 
 
-def longest_hit(root: Span, groups: Sequence[CacheGroup], tokens: Sequence[int]) -> Hit:
+def longest_hit(
+    root: Span, groups: Sequence[CacheGroup], tokens: Sequence[int], whole_pages: bool
+) -> Hit:
     """The longest prefix from which every group can go on."""
     whole = [n for n, group in enumerate(groups) if isinstance(group.retention, FullHistory)]
     path = [root]
@@ -76,7 +78,7 @@ def longest_hit(root: Span, groups: Sequence[CacheGroup], tokens: Sequence[int])
         if span is None or any(group not in span.pages for group in whole):
             break
         path.append(span)
-    hits = _candidates(path, tokens)
+    hits = _candidates(path, tokens[: (len(path) - 1) * PAGE_TOKENS] if whole_pages else tokens)
     return next((hit for hit in hits if _holds(hit, groups)), Hit(0, []))
 
 

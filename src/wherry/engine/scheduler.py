@@ -8,7 +8,7 @@ from typing import NamedTuple
 from wherry.engine.cache import Cache
 from wherry.engine.prefix import common_length
 from wherry.engine.sequence import Sequence
-from wherry.step import Chunk, Limits, Step
+from wherry.step import PAGE_TOKENS, Chunk, Limits, Step
 
 
 class Plan(NamedTuple):
@@ -182,7 +182,8 @@ class Scheduler:
             self.running.append(sequence)
             cache.attach(sequence, hit)
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = hit.tokens
+                unit = PAGE_TOKENS if sequence.scope.is_shared else 1
+                sequence.cached_tokens = hit.tokens // unit * unit
 
     def _share_out(self, prompt_budget: float) -> dict[Sequence, int]:
         """Streams get their token. The oldest prompt gets half the rest, then short ones."""
@@ -226,7 +227,7 @@ class Scheduler:
 
     def _will_compute(self, running: Sequence, waiting: Sequence, cached: int) -> bool:
         """Whether more of what `waiting` needs is about to be cached, if it only waits."""
-        if waiting.is_indivisible or running.second_segment != waiting.second_segment:
+        if waiting.is_indivisible or running.namespace != waiting.namespace:
             return False
         end = self.cache.next_reusable(running, cached) or 0
         return running.computed < end < len(waiting.tokens) and (

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from wherry.engine.pool import Page
 from wherry.engine.prefix import Span
 from wherry.engine.spending import Spending
+from wherry.messages import CacheScope
 from wherry.step import Outputs
 
 
@@ -35,6 +36,12 @@ class Trail:
         self.checkpoints: set[int] = set()
         # The index at which its second segment begins. If 0, it shares pages only with its like.
         self.second_segment: int | None = None
+        self.scope = CacheScope()
+
+    @property
+    def namespace(self) -> tuple[str, bool]:
+        """Trails share pages only if this is equal."""
+        return self.scope.salt, self.second_segment == 0
 
     @property
     def backlog(self) -> int:

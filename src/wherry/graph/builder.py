@@ -166,6 +166,8 @@ class GraphBuilder(FileTensors):
             sizes[cache.retention] += cache.page_bytes
         groups = tuple(CacheGroup(retention, size) for retention, size in sizes.items())
         context_length = self.metadata.size("context_length")
+        # An embedder may have been trained on shorter texts than its positions allow.
+        context_length = min(context_length, self.metadata.size("max_seq_length", context_length))
         notes = widening_notes(weight for op in self._ops for weight in op.parts(Weight))
         return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, self.pooling, notes)
 

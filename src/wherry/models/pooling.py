@@ -6,8 +6,9 @@ from wherry.models.family import Settings
 from wherry.weights.metadata import Metadata
 
 _BY_NUMBER: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last", 4: "rank"}
-# Each mode's name, with the flag that older files set for it.
-_MODES = {"mean": "mean_tokens", "cls": "cls_token", "lasttoken": "lasttoken"}
+_NUMBERS = {"mean": 1, "cls": 2, "lasttoken": 3}
+# Older files have a flag for each mode, and spell these ones differently.
+_FLAG, _FLAGGED = "pooling_mode_", {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
 
 
 def pooling_of(settings: Metadata) -> Pooling | None:
@@ -17,7 +18,18 @@ def pooling_of(settings: Metadata) -> Pooling | None:
 
 
 def translate_pooling(config: Metadata) -> Settings:
-    for number, (mode, flag) in enumerate(_MODES.items(), 1):
-        if config.text("pooling_mode", "") == mode or config.flag(f"pooling_mode_{flag}", False):
-            return {"pooling_type": number}
-    return {}
+    flags = {k.removeprefix(_FLAG): v for k, v in config.values.items() if k.startswith(_FLAG)}
+    if config.is_list("pooling_mode"):
+        modes = config.items("pooling_mode", str)
+    elif "pooling_mode" in config:
+        modes = [config.text("pooling_mode")]
+    elif flags:
+        modes = [_FLAGGED.get(flag, flag) for flag, is_set in flags.items() if is_set] or ["mean"]
+    else:
+        return {}
+    if len(modes) != 1 or modes[0] not in _NUMBERS:
+        raise ModelFileError(
+            f"{config.source} has {' joined with '.join(modes)} pooling, which wherry does not "
+            f"run; choose a model that pools by one of {', '.join(_NUMBERS)}"
+        )
+    return {"pooling_type": _NUMBERS[modes[0]]}

@@ -9,6 +9,7 @@ import asyncio
 import logging
 import math
 import time
+from contextlib import suppress
 from functools import partial
 
 from wherry import settings
@@ -52,6 +53,7 @@ class Residency:
 
     def lease(self, claim: Claim, job: Job | None = None) -> LocalLease:
         model, profile, options, keep_alive = claim
+        profile.require_runnable()
         self.require_place()
         resident, key = self._resident_for(model, profile, options), model.name.key
         self.unload(model.name, except_in=resident)
@@ -89,8 +91,9 @@ class Residency:
         for resident in list(self._residents):
             self._end(resident)
         if self._spare:
-            runners.append(await self._spare)
-            runners[-1].stop()
+            with suppress(OSError):
+                runners.append(await self._spare)
+                runners[-1].stop()
         await asyncio.gather(*(runner.ended for runner in runners))
 
     def _prepare(self) -> None:
@@ -196,7 +199,11 @@ class Residency:
 
     async def _take_spare(self) -> Runner:
         self._spare = self._spare or asyncio.create_task(Runner.start())
-        runner = await asyncio.shield(self._spare)
+        try:
+            runner = await asyncio.shield(self._spare)
+        except OSError:  # It may have been started while there were no file descriptors.
+            self._spare = None
+            return await Runner.start()
         self._spare = None
         return await Runner.start() if runner.ended.done() else runner
 

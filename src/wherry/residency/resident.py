@@ -10,13 +10,14 @@ import msgspec
 from wherry import settings
 from wherry.backends.placement import HOST, Placement, device_name
 from wherry.engine.status import Status
-from wherry.options import Options, context_for
+from wherry.options import Options
 from wherry.phases import Phase
 from wherry.residency.hosting import Occupant
 from wherry.residency.runner import Runner
 from wherry.runner.profile import Profile
 from wherry.runner.protocol import Loaded
 from wherry.store.stored import StoredModel
+from wherry.text.context import Context
 
 # With the least value of each that asks for something.
 _SET_AT_LOAD = {"num_thread": 1, "num_gpu": 0, "main_gpu": 0}
@@ -85,7 +86,9 @@ class Resident:
             sum(placement.grants.values()) if placement.card_bytes else self.held_bytes,
             placement.card_bytes,
             min(tenancy.expires, time.time() + _FOREVER_SECONDS),
-            context_for(tenancy.options, placement.limits.context),
+            Context.of(
+                tenancy.options, self.needs.trained_context, placement.limits.context
+            ).tokens,
             self.runner.pid,
             self.loaded.threads,
             status,

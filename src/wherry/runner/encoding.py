@@ -2,26 +2,32 @@
 
 from functools import partial
 
+import numpy as np
+
 from wherry.engine.embedding import Embedding
 from wherry.engine.sequence import Sequence
-from wherry.errors import RequestError, TooLargeError, too_long
+from wherry.errors import RequestError, TooLargeError, check_length
 from wherry.graph.graph import Graph
 from wherry.messages import Embed, Embedded, Failed
 from wherry.phases import timed
 from wherry.runner.writer import Sink
-from wherry.text.tokenizer import Tokenizer, check_length
+from wherry.step import Floats
+from wherry.text.context import Context
+from wherry.text.tokenizer import Tokenizer
 
 # In one job, and in all of its vectors.
-MAX_TEXTS, MAX_NUMBERS = 1 << 15, 1 << 23
+MAX_TEXTS, MAX_WINDOWS, MAX_NUMBERS = 1 << 15, 1 << 16, 1 << 23
+# A window repeats this part of the one before, so that no sentence is only ever seen in halves.
+_OVERLAP = 1 / 8
+# A query that leaves less of a window for the text would be most of the work, and of the score.
+_LEAST_SHARE = 1 / 4
+
+# The query's tokens, if there is one, and those of a text or of one window on it.
+_Pair = tuple[list[int], list[int]]
 
 
 def encodings(
-    job: Embed,
-    tokenizer: Tokenizer,
-    graph: Graph,
-    context: int,
-    warnings: list[str],
-    sink: Sink,
+    job: Embed, tokenizer: Tokenizer, graph: Graph, context: Context, sink: Sink
 ) -> list[Sequence]:
     if len(job.texts) > (most := min(MAX_TEXTS, MAX_NUMBERS // graph.output.width)):
         raise TooLargeError(
@@ -32,46 +38,77 @@ def encodings(
         texts = [tokenizer.encode_plain(text) for text in job.texts]
     query = [] if job.query is None else tokenizer.encode_plain(job.query)
     between = [] if job.query is None else tokenizer.closing
-    room = context - len(tokenizer.opening) - len(between) - len(tokenizer.closing)
-    longest = len(query) + max(map(len, texts))
-    if room < 1 + bool(query) or (longest > room and not job.truncate):
-        raise too_long("input", longest + context - room, context)
-    pairs = [_fitted(query, text, room) for text in texts]
-    if cut := sum(len(query) + len(text) for text in texts) - sum(len(a + b) for a, b in pairs):
+    frame = len(tokenizer.opening) + len(between) + len(tokenizer.closing)
+    room, longest = context.tokens - frame, len(query) + max(map(len, texts))
+    if room < 1 + bool(query) or (longest > room and job.truncate is False):
+        raise context.too_long("input", longest + frame, may_cut=False)
+    if longest > room and not job.truncate and room - len(query) < _LEAST_SHARE * room:
+        raise context.too_long("query with a document", longest + frame, may_cut=True)
+    warnings, cut = context.warnings(job.options), 0
+    if job.truncate:
+        windows = [[_truncated(query, text, room)] for text in texts]
+        cut = sum(len(query) + len(t) for t in texts) - sum(len(a + b) for ((a, b),) in windows)
+    else:
+        windows = _windows(query, texts, room - len(query))
+    if cut:
         warnings.append(
-            f"{cut} tokens were cut from the input to fit the context of {context} tokens; "
-            "split long texts into parts"
+            f"{cut} tokens were cut from the input to fit the context of {context.tokens} tokens; "
+            "leave out truncate to have all of it read"
         )
-    starts = [tokenizer.opening + first + between for first, _ in pairs]
-    inputs = [
-        start + text + tokenizer.closing for start, (_, text) in zip(starts, pairs, strict=True)
-    ]
-    if not all(inputs):
-        raise RequestError("an input has no tokens; give the model some text")
-    batch = _Batch(len(inputs), Embedded([], sum(map(len, inputs)), cut, warnings), sink)
+    count = sum(frame + len(first) + len(part) for pairs in windows for first, part in pairs)
+    batch = _Batch(windows, job.query is not None, Embedded([], count, cut, warnings), sink)
     sequences: list[Sequence] = []
-    for index, (tokens, start) in enumerate(zip(inputs, starts, strict=True)):
-        sequences.append(Embedding(tokens, graph, partial(batch.add, index), batch.fail))
-        sequences[-1].second_segment = None if job.query is None else len(start)
+    for index, pairs in enumerate(windows):
+        for number, (first, part) in enumerate(pairs):
+            start = tokenizer.opening + first + between
+            if not (tokens := start + part + tokenizer.closing):
+                raise RequestError("an input has no tokens; give the model some text")
+            sequence = Embedding(tokens, graph, partial(batch.add, index, number), batch.fail)
+            sequence.second_segment = None if job.query is None else len(start)
+            sequence.scope = job.cache_scope
+            sequences.append(sequence)
     return sequences
 
 
-def _fitted(query: list[int], text: list[int], room: int) -> tuple[list[int], list[int]]:
+def _truncated(query: list[int], text: list[int], room: int) -> _Pair:
     """The longer of the two is cut first."""
     query = query[: max(room // 2, room - len(text))]
     return query, text[: room - len(query)]
 
 
-class _Batch:
-    """Gathers vectors, in whatever order they come, into one event."""
+def _windows(query: list[int], texts: list[list[int]], size: int) -> list[list[_Pair]]:
+    overlap = int(size * _OVERLAP)
+    starts = [range(0, max(1, len(text) - overlap), max(1, size - overlap)) for text in texts]
+    if sum(map(len, starts)) > MAX_WINDOWS:
+        raise TooLargeError(f"the texts fill over {MAX_WINDOWS:,} windows; send them in batches")
+    pairs = zip(texts, starts, strict=True)
+    return [[(query, text[at : at + size]) for at in places] for text, places in pairs]
 
-    def __init__(self, count: int, result: Embedded, sink: Sink) -> None:
-        result.vectors.extend([] for _ in range(count))
-        self._missing, self._result, self._sink = count, result, sink
+
+class _Batch:
+    """Gathers the windows' outputs, in whatever order they come, into one event."""
+
+    def __init__(
+        self, windows: list[list[_Pair]], ranks: bool, result: Embedded, sink: Sink
+    ) -> None:
+        result.vectors.extend([] for _ in windows)
+        self._lengths = [[len(part) for _, part in pairs] for pairs in windows]
+        self._outputs: list[dict[int, Floats]] = [{} for _ in windows]
+        self._missing, self._ranks, self._result, self._sink = len(windows), ranks, result, sink
         self._has_failed = False
 
-    def add(self, index: int, vector: list[float]) -> None:
-        self._result.vectors[index] = vector
+    def add(self, index: int, window: int, output: Floats) -> None:
+        outputs, lengths = self._outputs[index], self._lengths[index]
+        outputs[window] = output
+        if len(outputs) < len(lengths):
+            return
+        rows = np.stack([outputs.pop(n) for n in range(len(lengths))])
+        if self._ranks:
+            # A model with two classes gives a score for "no" and one for "yes".
+            vector = (rows[:, -1] - rows[:, :-1].sum(1)).max(keepdims=True)
+        else:
+            vector = np.average(rows, 0, lengths) if len(rows) > 1 else rows[0]
+        self._result.vectors[index] = vector.tolist()
         self._missing -= 1
         if not self._missing:
             self._sink(self._result)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from wherry.engine.generation import Bounds, Generation
 from wherry.engine.sampler import Sampler
 from wherry.engine.sequence import Sequence
-from wherry.errors import too_long
 from wherry.graph.graph import Graph
 from wherry.messages import (
     Detokenize,
@@ -17,11 +16,12 @@ from wherry.messages import (
     Tokenize,
     Tokenized,
 )
-from wherry.options import Options, context_for
+from wherry.options import Options
 from wherry.runner.encoding import encodings
 from wherry.runner.writer import ReplyWriter, Sink
 from wherry.step import MOST_GUESSES, PAGE_TOKENS
 from wherry.text.constraints.grammars import Grammars
+from wherry.text.context import Context
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.output import OutputStream
@@ -54,7 +54,7 @@ class JobPlanner:
                 return self._generate(job, sink)
             case Embed():
                 assert self._graph.pooling, "the model's profile admits only jobs that it can do"
-                return encodings(job, tokenizer, self._graph, *self._context(job.options), sink)
+                return encodings(job, tokenizer, self._graph, self._context(job.options), sink)
             case Tokenize():
                 tokens = tokenizer.encode(job.text)
                 if job.add_special:
@@ -66,7 +66,7 @@ class JobPlanner:
 
     def _generate(self, request: Request, sink: Sink) -> list[Sequence]:
         options, tokenizer = request.options, self._tokenizer
-        context, warnings = self._context(options)
+        context = self._context(options)
         tokenizer.check(request.logit_bias)
         template = None
         if request.raw is None or request.think:
@@ -76,27 +76,28 @@ class JobPlanner:
         if request.render_only:
             sink(Tokenized(prompt.text, prompt.tokens))
             return []
-        if len(prompt.tokens) > context:
-            raise too_long("prompt", len(prompt.tokens), context)
         expected = _expected(request, prompt, template.features if template else Features())
-        grammar, unenforced = self._grammars.for_request(request, expected)
-        prompt = replace(prompt, warnings=warnings + prompt.warnings + unenforced)
+        grammar, check = self._grammars.for_request(request, expected)
+        prompt = replace(prompt, warnings=context.warnings(options) + prompt.warnings)
         output = OutputStream(options.stop, expected)
         bounds = Bounds(
             tokenizer.vocabulary.end_tokens,
-            options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context,
-            context,
-            tokens_to_keep(request, prompt, context) if request.shift else None,
+            options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context.tokens,
+            context.tokens,
+            tokens_to_keep(request, prompt, context.tokens) if request.shift else None,
             options.draft_num_predict if options.draft_num_predict >= 0 else MOST_GUESSES,
         )
         generation = Generation(
             prompt.tokens,
             bounds,
             Sampler(options, request.logit_bias),
-            ReplyWriter(tokenizer, prompt, output, sink, request.context is not None),
+            ReplyWriter(
+                tokenizer, prompt, context, output, check, sink, request.context is not None
+            ),
             grammar,
             request.top_logprobs,
         )
+        generation.scope = request.cache_scope
         generation.checkpoints = _checkpoints(prompt.tokens, bounds.end_tokens)
         started = Started(len(prompt.tokens))
         if request.shows_prompt:
@@ -107,16 +108,8 @@ class JobPlanner:
         sink(started)
         return [generation]
 
-    def _context(self, options: Options) -> tuple[int, list[str]]:
-        context = context_for(options, self._most_context)
-        if options.num_ctx <= context:
-            return context, []
-        limit = (
-            "the model was trained for" if context == self._graph.context_length else "memory holds"
-        )
-        return context, [
-            f"num_ctx was lowered from {options.num_ctx} to the {context} that {limit}"
-        ]
+    def _context(self, options: Options) -> Context:
+        return Context.of(options, self._graph.context_length, self._most_context)
 
 
 def _checkpoints(prompt: list[int], end_tokens: Set[int]) -> set[int]:

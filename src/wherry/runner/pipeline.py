@@ -1,11 +1,12 @@
 """One loaded model: text, engine and back end joined."""
 
 import logging
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from wherry import settings
+from wherry import abandonment, settings
 from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.loading import load_graph, numerics
 from wherry.backends.needs import Needs
@@ -39,22 +40,24 @@ class Ticket:
     def __init__(self, engine: EngineThread) -> None:
         self._engine = engine
         self._lock = threading.Lock()
-        self._sequences: list[Sequence] | None = []
+        self._sequences: list[Sequence] = []
+        self.is_cancelled = threading.Event()
 
     def start(self, sequences: list[Sequence]) -> None:
         with self._lock:
-            if self._sequences is not None:
+            if not self.is_cancelled.is_set():
                 self._sequences = sequences
                 self._engine.add(sequences)
 
     def pause(self, is_paused: bool) -> None:
         with self._lock:
-            self._engine.pause(self._sequences or [], is_paused)
+            self._engine.pause(self._sequences, is_paused)
 
     def cancel(self) -> None:
         with self._lock:
-            self._engine.cancel(self._sequences or [])
-            self._sequences = None
+            self.is_cancelled.set()
+            self._engine.cancel(self._sequences)
+            self._sequences = []
 
 
 class Pipeline:
@@ -67,9 +70,9 @@ class Pipeline:
 
     def _load(self, order: Load) -> None:
         with timed("header"):
-            file = open_gguf(Path(order.path), order.label)
+            file = open_gguf(_path(order.path), order.label)
             graph, threads = build_graph(file), thread_count(order.threads)
-            draft, notes = open_draft(Path(order.draft_path) if order.draft_path else None, file)
+            draft, notes = open_draft(_path(order.draft_path) if order.draft_path else None, file)
         needs = Needs.of(graph, settings.max_parallel(), draft)
         asked = needs, order.room, order.wishes, order.label
         context = place(*asked).limits.context
@@ -121,7 +124,8 @@ class Pipeline:
         self, job: Job, sink: JobClock, ticket: Ticket, request_id: str, times_kernels: bool
     ) -> None:
         try:
-            with sink.preparation, timed("prepare"):
+            with abandonment.until(ticket.is_cancelled), sink.preparation, timed("prepare"):
+                abandonment.check()
                 sink.sequences = self._planner.sequences(job, sink)
             for sequence in sink.sequences:
                 sequence.owner, sequence.times_kernels = request_id, times_kernels
@@ -132,8 +136,14 @@ class Pipeline:
             sink(Failed.of(error))
 
 
+def _path(spelling: bytes) -> Path:
+    return Path(os.fsdecode(spelling))
+
+
 def _shelving(order: Load, placement: Placement) -> tuple[Shelf, str] | None:
     if not (budget := settings.disk_cache_bytes()):
         return None
-    identity = f"{known_digest(Path(order.path))} {numerics(placement, order.room.cards)}"
+    # Pages that were computed from a damaged blob must not outlast its repair.
+    weights = f"{known_digest(path := _path(order.path))} {path.stat().st_mtime_ns}"
+    identity = f"{weights} {numerics(placement, order.room.cards)}"
     return Shelf(settings.cache_folder() / "prompts", budget), identity

@@ -12,9 +12,9 @@ from wherry.graph.effort import EffortModel
 from wherry.graph.memory import workspace_bytes
 from wherry.messages import Json
 from wherry.models import build_graph
-from wherry.options import context_for
 from wherry.runner.profile import Profile
 from wherry.step import Chunk
+from wherry.text.context import Context
 from wherry.weights.gguf_file import open_gguf
 
 # The length of the prompt, and the depth of the reply, for which effort is given.
@@ -39,7 +39,7 @@ def make_plan(profile: Profile, question: Question) -> Json:
     room = Room(settings.memory_limit() or machine.available_memory(), tuple(cards))
     placement = place(needs, room, Wishes.of(options), profile.label)
     stepping = needs.host_stepping if placement.grants[HOST] else needs.card_stepping
-    context = context_for(options, placement.limits.context)
+    context = Context.of(options, profile.needs.trained_context, placement.limits.context).tokens
     each = needs.cache_bytes(context, stepping)
     in_use = min(1.0, question.parallel * each / max(1, placement.limits.cache_bytes))
     graph = build_graph(open_gguf(profile.weights, profile.label))

@@ -18,7 +18,7 @@ from wherry.models import build_graph
 from wherry.options import Options, resolve_options
 from wherry.runner.drafts import open_draft
 from wherry.runner.protocol import Load
-from wherry.store.stored import StoredModel
+from wherry.store.stored import STAND_IN, StoredModel
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.reply.syntax import Tags
@@ -52,7 +52,7 @@ def _read_header(path: Path, version: int, label: str, draft: Path | None) -> _H
 class Profile:
     label: str
     weights: Path
-    go_template: str | None = None
+    stored_template: str | None = None
     system: str = ""
     messages: tuple[Message, ...] = ()
     parameters: Json = field(default_factory=dict)
@@ -64,16 +64,14 @@ class Profile:
 
     @classmethod
     def of(cls, model: StoredModel) -> "Profile":
-        renderer = _renderer(model)
         return cls(
             str(model.name),
             model.weights_path,
-            # Beside a renderer, the template is only a placeholder.
-            None if renderer else model.template,
+            model.template,
             model.system,
             tuple(model.messages),
             model.parameters,
-            renderer,
+            _renderer(model),
             str(model.config.get("parser") or ""),
             bool(model.manifest.of_kind("adapter")),
             model.draft_path,
@@ -81,7 +79,17 @@ class Profile:
 
     @cached_property
     def _header(self) -> _Header:
-        return _read_header(self.weights, self.weights.stat().st_mtime_ns, self.label, self.draft)
+        return _read_header(self.weights, self._version, self.label, self.draft)
+
+    @cached_property
+    def _version(self) -> int:
+        return self.weights.stat().st_mtime_ns
+
+    @property
+    def go_template(self) -> str | None:
+        """The stored template, unless it is only a placeholder for a renderer or for Jinja."""
+        is_stand_in = (self.stored_template or "").startswith(STAND_IN) and self._header.jinja
+        return None if self.renderer or is_stand_in else self.stored_template
 
     @property
     def needs(self) -> Needs:
@@ -90,13 +98,13 @@ class Profile:
         return self._header.needs
 
     @property
-    def files(self) -> tuple[str, str | None]:
-        """Models that have the same can share a runner."""
-        return self.weights.name, self.draft.name if self.draft else None
+    def files(self) -> tuple[str, int, str | None]:
+        """Models that have the same can share a runner. A blob that was repaired is another."""
+        return self.weights.name, self._version, self.draft.name if self.draft else None
 
     def order_to_load(self, room: Room, wishes: Wishes, threads: int | None) -> Load:
-        draft = str(self.draft) if self.draft else None
-        return Load(str(self.weights), draft, self.label, room, wishes, threads)
+        draft = bytes(self.draft) if self.draft else None
+        return Load(bytes(self.weights), draft, self.label, room, wishes, threads)
 
     def require_runnable(self) -> None:
         if self.has_adapter:
@@ -146,7 +154,7 @@ class Profile:
 
     def _with_format(self, request: Request) -> Request:
         if request.template:
-            return request
+            return replace(request, brings_template=True)
         return replace(
             request, template=self.go_template, renderer=self.renderer, parser=self.parser
         )

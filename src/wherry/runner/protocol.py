@@ -19,8 +19,9 @@ SECONDS_TO_FINISH = 20
 class Load(msgspec.Struct, tag=True):
     """The first order, and only the first."""
 
-    path: str
-    draft_path: str | None
+    # As the system spells them, which need not be UTF-8.
+    path: bytes
+    draft_path: bytes | None
     label: str
     room: Room
     wishes: Wishes

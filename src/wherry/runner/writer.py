@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from wherry.engine.generation import Generation, Reason, Scores
 from wherry.messages import Delta, Event, Failed, Finished, Logprob
+from wherry.text.constraints.validation import ReplyCheck
+from wherry.text.context import Context
 from wherry.text.output import OutputStream
 from wherry.text.prompt import Prompt
 from wherry.text.tokenizer import Tokenizer
@@ -17,12 +19,14 @@ class ReplyWriter:
         self,
         tokenizer: Tokenizer,
         prompt: Prompt,
+        context: Context,
         output: OutputStream,
+        check: ReplyCheck | None,
         sink: Sink,
         wants_context: bool,
     ) -> None:
         self._tokenizer, self._prompt, self._output, self._sink = tokenizer, prompt, output, sink
-        self._wants_context = wants_context
+        self._context, self._check, self._wants_context = context, check, wants_context
         self._tokens: list[int] = []
         self._thinking_tokens = 0
 
@@ -38,11 +42,18 @@ class ReplyWriter:
 
     def on_finish(self, generation: Generation, reason: Reason) -> None:
         self._send(self._output.finish())
-        warnings = list(self._prompt.warnings)
+        if self._check and reason == "stop":
+            self._check.finish()
+        warnings, context = list(self._prompt.warnings), self._context
         if generation.shifted_out:
             warnings.append(
                 f"the context filled up during the reply, and its {generation.shifted_out} oldest "
-                "tokens were forgotten; raise num_ctx to keep them"
+                f"tokens were forgotten; to keep them, {context.remedy}"
+            )
+        elif reason == "length" and len(generation.tokens) > context.tokens:
+            warnings.append(
+                f"the reply was cut off at the end of the context of {context.tokens} tokens; "
+                f"{context.remedy}, or set shift to let it go on and forget its start"
             )
         first = generation.first_output_ns
         self._sink(
@@ -68,6 +79,8 @@ class ReplyWriter:
 
     def _send(self, deltas: list[Delta]) -> None:
         for delta in deltas:
+            if self._check:
+                self._check.see(delta)
             self._sink(delta)
             if delta.thinking:
                 self._thinking_tokens = len(self._tokens)

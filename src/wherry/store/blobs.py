@@ -5,18 +5,22 @@ import hashlib
 import os
 import re
 import shutil
+import stat
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from pathlib import Path
 
 from wherry.errors import NoRoomError, NotFoundError, RequestError, WherryError
-from wherry.files import is_abandoned, publish, scratch_file
+from wherry.files import publish
+from wherry.store.workspace import Workspace
 from wherry.units import format_size
 
 # A client uploads blobs first and names them in a model later.
 _GRACE_SECONDS = 3600
 _RESUMING_SECONDS = 7 * 24 * 3600
+ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 def digest_of(path: Path) -> str:
@@ -34,6 +38,14 @@ def file_name(digest: str) -> str:
     return digest.lower().replace(":", "-")
 
 
+def unreadable(error: OSError) -> WherryError:
+    failure = WherryError(
+        f"{error.filename} cannot be read ({error.strerror}); check its permissions and its disk"
+    )
+    failure.__context__ = error
+    return failure
+
+
 class Blobs:
     """Written under `root`, and also read from the stores in `borrowed`."""
 
@@ -42,24 +54,65 @@ class Blobs:
         self._setting = setting
         self._root, self._folders = root, [store / "blobs" for store in (root, *borrowed)]
         # Ollama deletes whatever it does not know in blobs/, so our own files stay out of there.
-        self.work_folder = root / ".wherry"
-        self.partial_folder = self.work_folder / "partial"
-        # An empty file here for each blob that we wrote and no manifest has named yet.
-        self._unclaimed = self.work_folder / "unclaimed"
+        self.workspace = Workspace(root / ".wherry")
+        self.partial_folder = self.workspace.folder / "partial"
+        # An empty file here for each blob that is ours to remove, and that no manifest names.
+        self._unclaimed = self.workspace.folder / "unclaimed"
+        # For each job under way, a list of the blobs that it relies on, named as its scratch file.
+        self._holds = self.workspace.folder / "holds"
+        self._own_holds: Path | None = None
+
+    @contextmanager
+    def holding(self) -> Iterator["Blobs"]:
+        """The blobs for one job. Nobody else removes those that it finds or adds before its end."""
+        if self._own_holds:
+            yield self
+            return
+        with self.scratch() as sign_of_life:
+            sign_of_life.touch()
+            self._holds.mkdir(exist_ok=True)
+            view = copy(self)
+            view._own_holds = holds = self._holds / sign_of_life.name
+            try:
+                yield view
+            finally:
+                holds.unlink(missing_ok=True)
 
     def find(self, digest: str) -> Path | None:
-        paths = (folder / file_name(digest) for folder in self._folders)
-        return next(filter(os.path.isfile, paths), None)
+        self._hold(digest)
+        for folder in self._folders:
+            # Most users may not look into the store of Ollama's service.
+            ignored = ABSENT if folder is self._folders[0] else (*ABSENT, PermissionError)
+            try:
+                with suppress(*ignored):
+                    if stat.S_ISREG((path := folder / file_name(digest)).stat().st_mode):
+                        return path
+            except OSError as error:
+                raise unreadable(error) from None
+        return None
 
     def path(self, digest: str) -> Path:
         if path := self.find(digest):
             return path
         raise NotFoundError(f"blob {digest} not found; upload it, or pull the model again")
 
+    def read(self, digest: str) -> bytes:
+        try:
+            return self.path(digest).read_bytes()
+        except OSError as error:
+            raise unreadable(error) from None
+
+    def is_intact(self, digest: str) -> bool:
+        """Whether the blob is there, with the bytes that its name says. This reads all of it."""
+        try:
+            return (path := self.find(digest)) is not None and digest_of(path) == digest
+        except OSError as error:
+            raise unreadable(error) from None
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """A path to write to, on the same disk as the blobs."""
-        with self.explaining_errors(), scratch_file(self.work_folder) as path:
+        with self.explaining_errors(), self.workspace.scratch() as path:
             yield path
 
     @contextmanager
@@ -76,66 +129,123 @@ class Blobs:
     def require_room(self, size: int) -> None:
         """Before long work that would only end with a full disk."""
         with self.explaining_errors():
-            self.work_folder.mkdir(parents=True, exist_ok=True)
-            disk = shutil.disk_usage(self.work_folder)
+            self.workspace.folder.mkdir(parents=True, exist_ok=True)
+            disk = shutil.disk_usage(self.workspace.folder)
             # Some network file systems report no sizes at all.
             if disk.total and size > disk.free:
                 cause = f"{format_size(size)} are needed, and {format_size(disk.free)} are free"
                 raise OSError(errno.ENOSPC, cause)
 
     def add_file(self, finished: Path, digest: str | None = None) -> str:
-        """Move a file in. A `digest` that is given has been checked by the caller."""
+        """Move a file in, over any damaged one. A `digest` that is given has been checked."""
         digest = digest or digest_of(finished)
-        if not self._own(digest).exists():
-            self._unclaimed.mkdir(parents=True, exist_ok=True)
-            (self._unclaimed / file_name(digest)).touch()
+        self._hold(digest)
+        try:
+            is_there = digest_of(self._own(digest)) == digest
+        except FileNotFoundError:
+            is_there = False
+            self._mark_unclaimed(digest)
+        if not is_there:
             publish(finished, self._own(digest))
         finished.unlink(missing_ok=True)
         return digest
 
-    def add_bytes(self, data: bytes) -> str:
+    def add_bytes(self, data: bytes, *, is_private: bool = False) -> str:
         with self.scratch() as path:
+            if is_private:
+                path.touch(0o600)
+                self._keep_to_owners(path)
             path.write_bytes(data)
             return self.add_file(path)
 
-    def claim(self, digest: str) -> None:
-        """A manifest names the blob. A borrowed one is taken over, so that it cannot vanish."""
-        source = self.path(digest)
-        if source != self._own(digest):
+    def make_private(self, digest: str) -> None:
+        # One of another user's is that user's to protect.
+        with suppress(FileNotFoundError, PermissionError):
+            self._keep_to_owners(self._own(digest))
+
+    def adopt(self, digest: str) -> None:
+        """Takes over a borrowed blob, so that it cannot vanish."""
+        if (source := self.path(digest)) != self._own(digest):
             with self.scratch() as path:
                 try:
                     path.hardlink_to(source)
                 except OSError:
-                    shutil.copyfile(source, path)
+                    shutil.copy2(source, path)
+                self._mark_unclaimed(digest)
                 self._own(digest).parent.mkdir(exist_ok=True)
                 path.replace(self._own(digest))
+
+    def claim(self, digest: str) -> None:
+        """A manifest now names the blob."""
         (self._unclaimed / file_name(digest)).unlink(missing_ok=True)
 
-    def remove(self, digest: str) -> None:
-        self._own(digest).unlink(missing_ok=True)
-        (self._unclaimed / file_name(digest)).unlink(missing_ok=True)
+    def release(self, digests: Collection[str], used: Collection[str] | None) -> None:
+        """Removes those that are not in use. With None, any may be, so a later `tidy` decides."""
+        with self.workspace.lock:
+            held = self._held_by_others()
+            for digest in set(digests).difference(used or ()):
+                if used is None or digest in held:
+                    self._mark_unclaimed(digest)
+                else:
+                    self._own(digest).unlink(missing_ok=True)
+                    self.claim(digest)
 
     def keep_only(self, digests: Collection[str]) -> None:
         """For a folder of copies, which no manifest names."""
-        for path in self._folders[0].glob("sha256-*"):
-            if (digest := path.name.replace("-", ":")) not in digests:
-                self.remove(digest)
+        if copies := [path.name.replace("-", ":") for path in self._folders[0].glob("sha256-*")]:
+            self.release(copies, digests)
         self.tidy(digests)
 
-    def tidy(self, used: Collection[str], finished_with: Collection[str] = ()) -> None:
+    def tidy(self, used: Collection[str] | None, finished_with: Collection[str] = ()) -> None:
         """Remove what wherry itself wrote and left behind, and nothing else."""
-        for marker in self._unclaimed.glob("sha256-*"):
-            digest = marker.name.replace("-", ":")
-            if digest in used:
-                marker.unlink(missing_ok=True)
-            elif digest in finished_with or time.time() - marker.stat().st_mtime > _GRACE_SECONDS:
-                self.remove(digest)
-        for path in filter(is_abandoned, self.work_folder.glob(".wherry-*-*")):
-            path.unlink(missing_ok=True)
+        if not self.workspace.folder.exists():
+            return
+        with self.workspace.lock:
+            due = []
+            for marker in self._unclaimed.glob("sha256-*") if used is not None else ():
+                digest, age = marker.name.replace("-", ":"), time.time() - marker.stat().st_mtime
+                if used and digest in used:
+                    self.claim(digest)
+                elif digest in finished_with or age > _GRACE_SECONDS:
+                    due.append(digest)
+            self.release(due, used)
         for path in self.partial_folder.glob("sha256-*"):
             with suppress(FileNotFoundError):
                 if time.time() - path.stat().st_mtime > _RESUMING_SECONDS:
                     path.unlink()
+
+    def _hold(self, digest: str) -> None:
+        if self._own_holds:
+            with self.explaining_errors(), self.workspace.lock, self._own_holds.open("a") as holds:
+                print(file_name(digest).replace("-", ":"), file=holds)
+
+    def _held_by_others(self) -> set[str]:
+        self.workspace.tidy()
+        held: set[str] = set()
+        for holds in self._holds.glob("*"):
+            if not (self.workspace.folder / holds.name).exists():
+                holds.unlink(missing_ok=True)
+            elif holds != self._own_holds:
+                with suppress(FileNotFoundError):
+                    held.update(holds.read_text().split())
+        return held
+
+    def _mark_unclaimed(self, digest: str) -> None:
+        self._unclaimed.mkdir(parents=True, exist_ok=True)
+        (self._unclaimed / file_name(digest)).touch()
+
+    def _keep_to_owners(self, path: Path) -> None:
+        """Only we may read the file and, in a store that others own too, they: Ollama's service."""
+        store = self._root.stat()
+        is_shared = store.st_uid != path.stat().st_uid or store.st_mode & stat.S_ISGID
+        if is_shared:
+            with suppress(PermissionError):
+                os.chown(path, -1, store.st_gid)
+                os.chown(path, store.st_uid, -1)
+        is_groups = (
+            is_shared and store.st_mode & stat.S_IWGRP and path.stat().st_gid == store.st_gid
+        )
+        path.chmod(0o640 if is_groups else 0o600)
 
     def _own(self, digest: str) -> Path:
         return self._folders[0] / file_name(digest)

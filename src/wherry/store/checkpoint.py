@@ -1,10 +1,12 @@
 """The files of a Hugging Face checkpoint."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from wherry.errors import ModelFileError
+from wherry.files import refuse_lfs_pointer
 from wherry.store.quantization_config import Quantization, declared_quantization
 from wherry.weights.metadata import Metadata
 from wherry.weights.safetensors_file import open_safetensors
@@ -12,24 +14,39 @@ from wherry.weights.scaled import is_activation_scale, join_scales
 from wherry.weights.tensor import Weight
 
 # These tell whether the weights are worth downloading.
-CONFIG_FILES = ("config.json", "hf_quant_config.json")
+CONFIG_FILES = (
+    *("config.json", "hf_quant_config.json", "adapter_config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("1_Pooling/config.json", "2_Dense/config.json", "3_Dense/config.json"),
+)
 # The layers that sentence-transformers applies after pooling.
 _DENSE_FILES = ("2_Dense/model.safetensors", "3_Dense/model.safetensors")
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_LIBRARY = re.compile(r"^sentence_transformers\.(\w+\.)*")
 _SMALL_FILES = (
     *CONFIG_FILES,
     *_DENSE_FILES,
-    *("generation_config.json", "1_Pooling/config.json", "modules.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
 )
 
 
 def checkpoint_files(names: Iterable[str]) -> list[str]:
-    """Those of a folder's files that an import reads. None, if it holds no safetensors."""
+    """Those of a folder's files that an import reads. None, if its weights are no safetensors.
+
+    As in transformers, one whole file goes before an index of shards, and that before all else.
+    """
     names = sorted(names)
     shards = [n for n in names if n.endswith(".safetensors") and "/" not in n]
-    # Some repositories also hold the same weights under their maker's own names.
-    shards = [n for n in shards if n.startswith("model")] or shards
+    if _WHOLE in shards:
+        shards = [_WHOLE]
+    elif shards and _INDEX in names:
+        # Some repositories also hold the same weights under their maker's own names.
+        shards = [_INDEX, *(n for n in shards if not n.startswith("consolidated"))]
+    elif any(n.startswith("pytorch_model") and n.endswith(".bin") for n in names):
+        shards = []
+    else:
+        shards = [n for n in shards if n.startswith("model")] or shards
     return [n for n in names if n in _SMALL_FILES] + shards if shards else []
 
 
@@ -41,19 +58,33 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str) -> bytes:
+    def path(self, name: str) -> Path:
         if name not in self._files:
             raise ModelFileError(
                 f"{self.label} lacks {name}; put the model's {name} beside its weights"
             )
-        return self._files[name].read_bytes()
+        return self._files[name]
+
+    def read(self, name: str) -> bytes:
+        refuse_lfs_pointer(self.path(name), f"{name} of {self.label}")
+        return self.path(name).read_bytes()
 
     def json(self, name: str) -> Metadata:
+        return self._document(name).nested(name)
+
+    def modules(self) -> list[tuple[str, str]]:
+        """The kind and the folder of each step that sentence-transformers runs."""
+        if "modules.json" not in self:
+            return []
+        document = self._document("modules.json")
+        entries = (Metadata(each, document.source) for each in document.items("modules.json", dict))
+        return [(_LIBRARY.sub("", entry.text("type")), entry.text("path", "")) for entry in entries]
+
+    def _document(self, name: str) -> Metadata:
         try:
-            document = json.loads(self.read(name))
+            return Metadata({name: json.loads(self.read(name))}, f"{name} of {self.label}")
         except (ValueError, RecursionError) as error:
             raise Metadata({}, self.label).damaged(f"{name} is not JSON ({error})") from None
-        return Metadata({"": document}, f"{name} of {self.label}").nested("")
 
     def optional_json(self, name: str) -> Metadata:
         return self.json(name) if name in self else Metadata({}, self.label)
@@ -65,8 +96,8 @@ class Checkpoint:
         return own.with_defaults(pooling.values)
 
     def quantization(self) -> Quantization:
-        config, modelopt_file = CONFIG_FILES
-        return declared_quantization(self.json(config), self.optional_json(modelopt_file))
+        modelopt = self.optional_json("hf_quant_config.json")
+        return declared_quantization(self.json("config.json"), modelopt)
 
     def weights(self) -> dict[str, Weight]:
         """A quantized matrix is one `NAME.weight`, which `NAME.scale` multiplies if it is there."""
@@ -81,13 +112,30 @@ class Checkpoint:
         return list(filter(is_activation_scale, self._tensors()))
 
     def _tensors(self) -> dict[str, Weight]:
-        shards = (
-            n for n in checkpoint_files(self._files) if PurePosixPath(n).suffix == ".safetensors"
-        )
-        return {
-            f"{PurePosixPath(shard).parent}.{name}" if shard in _DENSE_FILES else name: weight
-            for shard in shards
-            for name, weight in open_safetensors(
-                self._files[shard], f"{shard} of {self.label}"
-            ).items()
-        }
+        tensors: dict[str, Weight] = {}
+        for shard in self._shards():
+            prefix = f"{PurePosixPath(shard).parent}." if shard in _DENSE_FILES else ""
+            found = open_safetensors(self.path(shard), f"{shard} of {self.label}")
+            if twice := [name for name in found if prefix + name in tensors]:
+                raise ModelFileError(
+                    f"{shard} of {self.label} repeats the tensor {twice[0]} of another file; "
+                    "keep only one set of weights in the folder"
+                )
+            tensors |= {prefix + name: weight for name, weight in found.items()}
+        return tensors
+
+    def _shards(self) -> list[str]:
+        names = checkpoint_files(self._files)
+        shards = [n for n in names if n.endswith(".safetensors") and n not in _DENSE_FILES]
+        if _INDEX in names:
+            places = self.json(_INDEX).nested("weight_map")
+            shards = sorted(set(map(places.text, places.values)))
+        if not (modules := self.modules()):
+            return shards + [name for name in _DENSE_FILES if name in self]
+        dense = [f"{folder}/{_WHOLE}" for kind, folder in modules if kind == "Dense"]
+        if missing := [name for name in dense if name not in self]:
+            raise ModelFileError(
+                f"{self.label} lacks {missing[0]}, and a dense layer in a .bin file is not read; "
+                "save the model again with safe_serialization"
+            )
+        return shards + dense

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from wherry.errors import RequestError
+from wherry.errors import ModelFileError, RequestError
 from wherry.models import build_graph, checkpoint_family
 from wherry.models.family import Family, Translation, dropping
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.progress import Report, Status
+from wherry.store.sentence_model import check_modules, window
 from wherry.store.tensor_import import imported, is_of_other_model
 from wherry.store.vocabulary_import import tokenizer_keys
 from wherry.weights.gguf_file import GgufFile
@@ -24,6 +25,12 @@ def check_config(
 ) -> tuple[Family, Translation]:
     """All that can be refused before the weights are downloaded."""
     family = checkpoint_family(checkpoint.json("config.json"))
+    if "adapter_config.json" in checkpoint:
+        raise ModelFileError(
+            f"{checkpoint.label} has an adapter, and adapters are not supported yet; merge it into "
+            "the weights, or take adapter_config.json away to run the model without it"
+        )
+    check_modules(checkpoint, takes_dense="2_Dense.linear" in family.tensor_names)
     formats = checkpoint.quantization().formats
     if recipe and formats - {recipe.usual}:
         raise RequestError(
@@ -46,6 +53,8 @@ def convert_checkpoint(
         dropping(r"^output\.")(weights)
     values: dict[str, object] = {"general.architecture": family.architecture}
     values |= {f"{family.architecture}.{key}": v for key, v in translation.settings.items()}
+    if length := window(checkpoint):
+        values[f"{family.architecture}.max_seq_length"] = length
     # A missing shard or a config.json of another model shows here, before anything is written.
     graph = build_graph(GgufFile(Metadata(values, checkpoint.label), {}, weights))
     values |= tokenizer_keys(checkpoint, graph.vocabulary_size, family.architecture)

@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 
 import msgspec
 
+from wherry.conversation import read_messages
 from wherry.errors import ModelFileError, RequestError
 from wherry.messages import Json
 from wherry.models import build_graph
@@ -15,19 +16,13 @@ from wherry.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Layer, Manifest
 from wherry.store.names import ModelName
 from wherry.store.progress import WARNING, Report, Status
 from wherry.store.store import Store
-from wherry.store.stored import StoredModel
-from wherry.text.formats import go_stand_in
+from wherry.store.stored import STAND_IN, StoredModel
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.vocabulary import check_same_tokens
 from wherry.units import format_count
 from wherry.weights.gguf_file import GgufFile, open_gguf
 from wherry.weights.recipes import Recipe, quantization_level, recipe_named
-
-
-class SeedMessage(msgspec.Struct):
-    role: str
-    content: str = ""
 
 
 class Blueprint(msgspec.Struct, kw_only=True):
@@ -39,7 +34,7 @@ class Blueprint(msgspec.Struct, kw_only=True):
     system: str | None = None
     license: str | list[str] | None = None
     parameters: Json | None = None
-    messages: list[SeedMessage] | None = None
+    messages: list[Json] | None = None
     quantize: str | None = None
     renderer: str | None = None
     parser: str | None = None
@@ -60,6 +55,7 @@ class Blueprint(msgspec.Struct, kw_only=True):
         for name in filter(None, (self.quantize, self.draft_quantize)):
             recipe_named(name)
         self.checked_parameters()
+        read_messages(self.messages or [])
 
     def checked_parameters(self) -> Json:
         given = {k: v for k, v in (self.parameters or {}).items() if v is not None}
@@ -73,21 +69,24 @@ def create(
 ) -> None:
     """`notes` go into the model's config."""
     blueprint.check()
-    model = _assembled(store, blueprint, str(name), report)
-    if blueprint.draft or blueprint.draft_files:
-        small = Blueprint(
-            parent=blueprint.draft, files=blueprint.draft_files, quantize=blueprint.draft_quantize
-        )
-        model.take_draft(_assembled(store, small, "the draft model", report).weights, str(name))
-    model.apply(blueprint)
-    for retired in set(blueprint.parameters or ()).intersection(RETIRED):
-        report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
-    report(Status("writing manifest"))
-    store.save(name, model.manifest(notes or {}))
+    with store.transaction() as store:
+        model = _assembled(store, blueprint, str(name), report)
+        if blueprint.draft or blueprint.draft_files:
+            small = Blueprint(
+                parent=blueprint.draft,
+                files=blueprint.draft_files,
+                quantize=blueprint.draft_quantize,
+            )
+            model.take_draft(_assembled(store, small, "the draft model", report).weights, str(name))
+        model.apply(blueprint)
+        for retired in set(blueprint.parameters or ()).intersection(RETIRED):
+            report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
+        report(Status("writing manifest"))
+        store.save(name, model.manifest(notes or {}))
 
 
 def _assembled(store: Store, blueprint: Blueprint, label: str, report: Report) -> "_Assembly":
-    parent = store.get(ModelName.parse(blueprint.parent)) if blueprint.parent else None
+    parent = store.hold(ModelName.parse(blueprint.parent)) if blueprint.parent else None
     model = _Assembly(store, parent, report)
     recipe = recipe_named(blueprint.quantize) if blueprint.quantize else None
     if blueprint.files:
@@ -150,11 +149,14 @@ class _Assembly:
             self._set_weights(self._blobs.add_file(out), label)
 
     def apply(self, blueprint: Blueprint) -> None:
-        for kind, text in (("template", blueprint.template), ("system", blueprint.system)):
-            if text:
-                self._replace(kind, text.encode())
-        if blueprint.messages:
-            self._replace("messages", msgspec.json.encode(blueprint.messages))
+        template, is_conversation = blueprint.template, bool(blueprint.messages)
+        if template is not None:
+            # With that mark it would be stored as one that wherry does not run.
+            self._replace("template", template.replace(STAND_IN, "").encode())
+        if blueprint.system is not None:
+            self._replace("system", blueprint.system.encode(), is_conversation)
+        if is_conversation:
+            self._replace("messages", msgspec.json.encode(blueprint.messages), is_private=True)
         if parameters := self._parameters | blueprint.checked_parameters():
             self._replace("params", msgspec.json.encode(parameters, order="sorted"))
         licenses = blueprint.license or []
@@ -164,6 +166,9 @@ class _Assembly:
                 self._layers.append(layer)
         named = ("renderer", "parser", "requires")
         self._config |= {key: value for key in named if (value := getattr(blueprint, key))}
+        is_own_format = template and not GoTemplate(template).features.passes_through
+        if is_own_format and (renderer := self._config.pop("renderer", None)):
+            self._report(Status(f"using the TEMPLATE in place of the RENDERER {renderer}"))
 
     def manifest(self, notes: Json) -> bytes:
         files = {"type": "layers", "diff_ids": [layer.digest for layer in self._layers]}
@@ -185,21 +190,20 @@ class _Assembly:
         self._layers = [Layer(LAYER_PREFIX + "model", digest, path.stat().st_size), *others]
         try:
             build_graph(file)
-            jinja = JinjaSource.of(file.metadata)
+            JinjaSource.of(file.metadata)
         except ModelFileError as error:
             # The file is sound, and Ollama may run it from a store that the two share.
             self._report(Status(f"{WARNING}{error}"))
-            return
-        has_template = any(layer.kind == "template" for layer in self._layers)
-        if jinja and not has_template and (stand_in := go_stand_in(jinja)):
-            self._replace("template", stand_in.encode())
 
-    def _replace(self, kind: str, content: bytes) -> None:
+    def _replace(self, kind: str, content: bytes, is_private: bool = False) -> None:
+        """With no content, the parent's is only taken away."""
         self._layers = [layer for layer in self._layers if layer.kind != kind]
-        self._layers.append(self._layer(LAYER_PREFIX + kind, content))
+        if content:
+            self._layers.append(self._layer(LAYER_PREFIX + kind, content, is_private))
 
-    def _layer(self, media_type: str, content: bytes) -> Layer:
-        return Layer(media_type, self._blobs.add_bytes(content), len(content))
+    def _layer(self, media_type: str, content: bytes, is_private: bool = False) -> Layer:
+        digest = self._blobs.add_bytes(content, is_private=is_private)
+        return Layer(media_type, digest, len(content))
 
 
 def _check_parts(parts: list[GgufFile]) -> None:

@@ -1,7 +1,6 @@
 """Fetches a blob in parallel ranges, resumes after a drop or a restart, and verifies it."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
@@ -10,9 +9,10 @@ import httpx
 import msgspec
 
 from wherry.errors import RegistryError
-from wherry.files import write_atomically
+from wherry.files import publish
 from wherry.store.blobs import Blobs, digest_of, file_name
 from wherry.store.progress import Report, Status
+from wherry.store.retries import TRIES, TransientError, wait_after
 from wherry.units import ceil_div
 
 # Opens a GET of the blob, with the given extra headers.
@@ -20,15 +20,7 @@ Opener = Callable[[dict[str, str]], AbstractContextManager[httpx.Response]]
 
 MAX_PARTS = 16
 LEAST_PART_BYTES = 64 << 20
-TRIES = 6
-FIRST_WAIT_SECONDS = 0.5
 _REPORT_SECONDS = 0.1
-
-_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-
-
-class TransientError(RegistryError):
-    """A failure that another try may not meet."""
 
 
 class _Part(msgspec.Struct):
@@ -46,14 +38,9 @@ def download(blobs: Blobs, digest: str, size: int, open_blob: Opener, report: Re
         report(Status(f"pulling {digest[7:19]}", digest, size, completed))
 
     # Two pulls of one blob take turns, and the second then finds it there.
-    while not _locks[digest].acquire(timeout=_REPORT_SECONDS):
-        progress(0)
-    try:
-        if not blobs.find(digest):
-            with blobs.explaining_errors():
-                _Download(blobs, digest, size, open_blob).run(progress)
-    finally:
-        _locks[digest].release()
+    with blobs.explaining_errors(), blobs.workspace.turn(file_name(digest), lambda: progress(0)):
+        if not blobs.is_intact(digest):
+            _Download(blobs, digest, size, open_blob).run(progress)
     progress(size)
 
 
@@ -62,6 +49,7 @@ class _Download:
         self._blobs, self._digest, self._size, self._open = blobs, digest, size, open_blob
         self._data = blobs.partial_folder / file_name(digest)
         self._state = self._data.with_suffix(".json")
+        self._has_parts = False
 
     def run(self, progress: Callable[[int], None]) -> None:
         try:
@@ -89,6 +77,7 @@ class _Download:
             return None
 
     def _fresh(self, most: int) -> list[_Part]:
+        self._state.unlink(missing_ok=True)
         self._data.unlink(missing_ok=True)
         self._blobs.require_room(self._size)
         self._data.parent.mkdir(exist_ok=True)
@@ -98,7 +87,7 @@ class _Download:
         return [_Part(at, min(at + length, self._size)) for at in range(0, self._size, length)]
 
     def _fetch(self, parts: list[_Part], progress: Callable[[int], None]) -> None:
-        stop = threading.Event()
+        stop, self._has_parts = threading.Event(), len(parts) > 1
         try:
             with ThreadPoolExecutor(MAX_PARTS) as pool:
                 pending = {pool.submit(self._fetch_part, part, stop) for part in parts}
@@ -115,28 +104,32 @@ class _Download:
             self._save(parts)
 
     def _save(self, parts: list[_Part]) -> None:
-        write_atomically(self._state, msgspec.json.encode(parts), self._blobs.work_folder)
+        with self._blobs.scratch() as scratch:
+            scratch.write_bytes(msgspec.json.encode(parts))
+            publish(scratch, self._state)
 
     def _fetch_part(self, part: _Part, stop: threading.Event) -> None:
-        failures = 0
+        failures, furthest = 0, part.at
         while part.at < part.end and not stop.is_set():
-            before = part.at
             try:
                 self._read_range(part, stop)
             except (httpx.TransportError, TransientError) as error:
                 # Only tries that bring nothing count, so a line that drops often still gets there.
-                failures = 1 if part.at > before else failures + 1
+                failures = 1 if part.at > furthest else failures + 1
+                furthest = max(furthest, part.at)
                 if failures == TRIES:
                     raise TransientError(
                         f"the download failed {TRIES} times ({error}); pull again to resume it"
                     ) from None
-                stop.wait(FIRST_WAIT_SECONDS * 2 ** (failures - 1))
+                stop.wait(wait_after(error, failures))
 
     def _read_range(self, part: _Part, stop: threading.Event) -> None:
         headers = {"Range": f"bytes={part.at}-{part.end - 1}", "Accept-Encoding": "identity"}
         with self._open(headers) as response, self._data.open("r+b", buffering=0) as file:
-            if response.status_code != 206 and (part.at, part.end) != (0, self._size):
-                raise _NoRanges
+            if response.status_code != 206:
+                if self._has_parts:
+                    raise _NoRanges
+                part.at = 0
             file.seek(part.at)
             for data in response.iter_bytes():
                 data = data[: part.end - part.at]

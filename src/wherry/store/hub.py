@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import httpx
 import msgspec
@@ -14,15 +13,17 @@ from huggingface_hub import HfApi, RepoFile, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
 from wherry.errors import NotFoundError, RequestError, WherryError
+from wherry.files import decode_text
 from wherry.messages import Json
 from wherry.store.blobs import digest_of_bytes
 from wherry.store.checkpoint import CONFIG_FILES, Checkpoint, checkpoint_files
 from wherry.store.convert import check_config
 from wherry.store.create import Blueprint, create
-from wherry.store.download import TransientError, download
+from wherry.store.download import download
 from wherry.store.names import ModelName
 from wherry.store.progress import Report
 from wherry.store.registry import check_response, http_client
+from wherry.store.retries import TransientError, patiently, transient
 from wherry.store.store import Store
 from wherry.weights.recipes import RECIPES, recipe_named
 
@@ -35,13 +36,22 @@ _SIGN_IN = "check the name; for a private or gated model, accept its terms and s
 
 def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
     repository = f"{name.namespace}/{name.model}"
-    listing = _listing(repository)
+    listing = patiently(partial(_listing, repository), report)
+    with store.transaction() as store:
+        _pull(store, name, repository, listing, report)
+
+
+def _pull(
+    store: Store, name: ModelName, repository: str, listing: dict[str, RepoFile], report: Report
+) -> None:
     wanted, quantize = _choose(name, list(listing))
     wanted += [extra for extra in _EXTRAS if extra in listing]
     source = digest_of_bytes(repr([quantize, [listing[path].blob_id for path in wanted]]).encode())
     with suppress(WherryError):
         current = store.get(name)
-        if current.config.get("converted_from") == source and current.weights_path:
+        if current.config.get("converted_from") == source and all(
+            store.blobs.is_intact(layer.digest) for layer in current.manifest.blobs
+        ):
             return
     files: dict[str, str] = {}
     with http_client(name.host) as client:
@@ -54,7 +64,9 @@ def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
             if path not in files:
                 files[path] = _fetch(store, client, repository, listing[path], report)
     extras = {
-        key: _text(store.blobs.path(files[key]), key, name) for key in _EXTRAS if key in files
+        key: decode_text(store.blobs.read(files[key]), f"the {key} file of {name}")
+        for key in _EXTRAS
+        if key in files
     }
     blueprint = Blueprint(
         files={path: digest for path, digest in files.items() if path not in _EXTRAS},
@@ -73,9 +85,8 @@ def _listing(repository: str) -> dict[str, RepoFile]:
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 403, 404):
             raise NotFoundError(f"{repository} not found on Hugging Face; {_SIGN_IN}") from None
-        raise TransientError(
-            f"Hugging Face answered {error.response.status_code}; try again"
-        ) from None
+        status, wait = error.response.status_code, error.response.headers.get("Retry-After")
+        raise transient(f"Hugging Face answered {status}; try again", status, wait) from None
     except Exception as error:  # Which HTTP library it raises from depends on its version.
         raise TransientError(
             f"Hugging Face cannot be reached ({error}); check the network"
@@ -124,8 +135,12 @@ def _fetch(
         digest = f"sha256:{file.lfs.sha256}"
         download(store.blobs, digest, file.size, open_file, report)
         return digest
-    with open_file({}) as response:
-        data = response.read()
+
+    def read() -> bytes:
+        with open_file({}) as response:
+            return response.read()
+
+    data = patiently(read, report)
     # Small files are kept in git, which names them by this hash.
     if hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest() != file.blob_id:
         raise TransientError(f"{file.path} of {repository} arrived damaged; pull again")
@@ -140,13 +155,6 @@ def _open(
     with client.stream("GET", hf_hub_url(repository, path), headers=headers | bearer) as response:
         check_response(response, f"{path} of {repository}", lambda: _SIGN_IN)
         yield response
-
-
-def _text(path: Path, key: str, name: ModelName) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except UnicodeError:
-        raise RequestError(f"the {key} file of {name} is not UTF-8; tell its publisher") from None
 
 
 def _parameters(text: str, name: ModelName) -> Json:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from wherry.disk_cache import cached
 from wherry.errors import ModelFileError
+from wherry.files import refuse_lfs_pointer
 from wherry.models import build_graph
 from wherry.store.blobs import digest_of, digest_of_bytes
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
@@ -19,12 +20,19 @@ def model_files(path: Path) -> dict[str, Path]:
     if not path.exists():
         raise ModelFileError(f"{path} does not exist; check the path")
     if path.is_file() and path.suffix == ".safetensors":
-        path = path.parent
+        if path.name not in (files := model_files(path.parent)):
+            raise ModelFileError(
+                f"{path} is not among the weights of the model in its folder; give that folder, or "
+                "put the file in one of its own as model.safetensors"
+            )
+        return files
     if path.is_dir():
         found = {
             p.relative_to(path).as_posix(): p for p in (*path.iterdir(), *path.glob("[1-3]_*/*"))
         }
         if files := {name: found[name] for name in checkpoint_files(found)}:
+            for file in files.values():
+                refuse_lfs_pointer(file, str(file))
             check_config(Checkpoint(files, str(path)))
             return files
         ggufs = sorted(p for p in found.values() if p.suffix == ".gguf" and "mmproj" not in p.name)
@@ -34,7 +42,10 @@ def model_files(path: Path) -> dict[str, Path]:
     else:
         ggufs = [path]
     if not ggufs:
-        raise ModelFileError(f"{path} holds neither safetensors nor GGUF files; check the path")
+        raise ModelFileError(
+            f"{path} holds neither safetensors nor GGUF weights; check the path, or save a model "
+            "that is in .bin files as model.safetensors"
+        )
     for gguf in ggufs:
         open_gguf(gguf)
     return {gguf.name: gguf for gguf in ggufs}

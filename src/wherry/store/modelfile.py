@@ -1,12 +1,13 @@
 """Reads and writes Modelfiles."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from wherry.errors import RequestError
+from wherry.files import decode_text
 from wherry.messages import Json
 from wherry.options import RETIRED, check_option, is_option
 
@@ -18,10 +19,16 @@ _ROLES = ("system", "user", "assistant")
 _HEAD = re.compile(
     r"(?:\s|#.*)*+(?:(parameter|message)[^\S\n]+(\S+)|(\S+))?[^\S\n]*", re.IGNORECASE
 )
+_QUOTES = ('"""', '"')
+# A value closes at its first quote if a comment follows that, and otherwise at a line's end.
 _QUOTED = {
-    quote: re.compile(rf"{quote}(.*?){quote}[^\S\n]*$", re.DOTALL | re.MULTILINE)
-    for quote in ('"""', '"')
+    q: re.compile(rf"{q}(?:((?s:(?!{q}).)*+){q}[^\S\n]+#.*|((?s:.*?)){q}[^\S\n]*)$", re.MULTILINE)
+    for q in _QUOTES
 }
+_LATER_COMMAND = re.compile(rf"\n[^\S\n]*(#|({'|'.join(_KEYWORDS)})[^\S\n])", re.IGNORECASE)
+_COMMENT = re.compile(r"(?<=\S)\s++#(\s|$).*")
+_OTHER_QUOTES = re.compile(r"'(?=.*[^']).+'|[‘’‚“”„«].+[‘’“”»\"']")
+_LIST = re.compile(r'\[\s*".*"\s*\]|"[^"]+"[,\s]+"[^"]+".*')
 
 
 @dataclass
@@ -32,20 +39,9 @@ class Modelfile:
     fields: Json = field(default_factory=dict)
 
 
-def decode_text(data: bytes) -> str:
-    """As editors save it: UTF-8 or UTF-16 or UTF-32, with or without a mark, with any line ends."""
-    encoding = json.detect_encoding(data)
-    try:
-        text = codecs.decode(data, encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"line {line} of the Modelfile is not UTF-8; save it as UTF-8") from None
-    return re.sub("\r\n?", "\n", text)
-
-
 def parse_modelfile(data: bytes) -> Modelfile:
     modelfile = Modelfile()
-    for line, keyword, word, value in _commands(decode_text(data)):
+    for line, keyword, word, value in _commands(decode_text(data, "the Modelfile")):
         try:
             _apply(modelfile, keyword, word, value)
         except RequestError as error:
@@ -59,19 +55,38 @@ def _commands(text: str) -> Iterator[tuple[int, str, str, str]]:
     at, line = 0, 1
     while (head := _HEAD.match(text, at)) and (keyword := head[1] or head[3]):
         line += text.count("\n", at, head.end())
-        quote = next((quote for quote in _QUOTED if text.startswith(quote, head.end())), None)
-        if quote is None:
-            end = text.find("\n", head.end())
-            at = len(text) if end < 0 else end
-            value = text[head.end() : at].strip()
-        elif quoted := _QUOTED[quote].match(text, head.end()):
-            at, value = quoted.end(), quoted[1]
-        else:
-            raise _error(line, f"its {quote} is never closed; end a line with {quote}")
-        if not value and not quote and keyword.lower() in _KEYWORDS:
-            raise _error(line, f"{keyword.upper()} lacks its value")
-        yield line, keyword.lower(), (head[2] or "").lower(), value
+        keyword, word = keyword.lower(), (head[2] or "").lower()
+        try:
+            at, value = _value_at(text, head.end(), keyword, word)
+        except RequestError as error:
+            raise _error(line, str(error)) from None
+        yield line, keyword, word, value
         line += text.count("\n", head.end(), at)
+
+
+def _value_at(text: str, start: int, keyword: str, word: str) -> tuple[int, str]:
+    """Where the value that starts there ends, and its text. One that may be a slip is refused."""
+    end = text.find("\n", start)
+    end = len(text) if end < 0 else end
+    rest = text[start:end].strip()
+    if word == "stop" and _LIST.fullmatch(rest):
+        raise RequestError("it lists several stop strings; give each a PARAMETER line of its own")
+    if quote := next((quote for quote in _QUOTES if rest.startswith(quote)), None):
+        if not (quoted := _QUOTED[quote].match(text, start)):
+            raise RequestError(f"its {quote} is never closed; end a line with {quote}")
+        value = quoted[1] or quoted[2] or ""
+        if quote in value and _LATER_COMMAND.search(value):
+            raise RequestError(
+                f"its {quote} runs on into later commands; end the value's last line with {quote}"
+            )
+        return quoted.end(), value
+    if not rest and keyword in _KEYWORDS:
+        raise RequestError(f"{keyword.upper()} lacks its value")
+    if (word == "stop" or keyword == "template") and _OTHER_QUOTES.fullmatch(rest):
+        raise RequestError('only " quotes a value; put that in place of its quotes, or around them')
+    if word == "stop" and _COMMENT.search(rest):
+        raise RequestError('its # may begin a comment; put the stop string between " marks')
+    return end, _COMMENT.sub("", rest) if keyword == "parameter" else rest
 
 
 def _apply(modelfile: Modelfile, keyword: str, word: str, value: str) -> None:
@@ -113,18 +128,42 @@ def _error(line: int, problem: str) -> RequestError:
     return RequestError(f"line {line} of the Modelfile: {problem}")
 
 
-def format_modelfile(modelfile: Modelfile) -> str:
+def format_modelfile(modelfile: Modelfile, name: str) -> str:
+    """A Modelfile that makes the stored model `name` again.
+
+    There are no escapes, so some values cannot be written. Then, or with no source, the text
+    builds on that model.
+    """
     fields = modelfile.fields
-    commands = [("FROM", modelfile.source)]
-    commands += [(keyword.upper(), fields[keyword]) for keyword in _SINGLE if fields.get(keyword)]
-    for name, value in flat_parameters(fields.get("parameters", {})):
-        if is_option(name):
-            commands.append(
-                (f"PARAMETER {name}", value if isinstance(value, str) else json.dumps(value))
-            )
-    commands += [("LICENSE", text) for text in fields.get("license", [])]
-    commands += [(f"MESSAGE {m['role']}", m["content"]) for m in fields.get("messages", [])]
-    return "".join(f"{command} {_quoted(value)}\n" for command, value in commands)
+    groups = [[(keyword.upper(), fields[keyword])] for keyword in _SINGLE if fields.get(keyword)]
+    for option, value in fields.get("parameters", {}).items():
+        if is_option(option):
+            values = (item for _, item in flat_parameters({option: value}))
+            texts = (item if isinstance(item, str) else json.dumps(item) for item in values)
+            groups.append([(f"PARAMETER {option}", text) for text in texts])
+    groups += [[("LICENSE", text)] for text in fields.get("license", [])]
+    groups.append([(f"MESSAGE {m['role']}", m["content"]) for m in fields.get("messages", [])])
+    written = [[_line(*command) for command in group] for group in groups]
+    whole = ["".join(lines) for lines in written if all(lines)]
+    source = modelfile.source and _line("FROM", modelfile.source)
+    if source and len(whole) == len(groups):
+        return "".join(
+            [f"# To build on this model by name, write: FROM {name}\n\n", source, *whole]
+        )
+    head = f"# What a Modelfile cannot spell comes from the stored model.\n\nFROM {name}\n"
+    return "".join([head, *whole])
+
+
+def _line(command: str, value: str) -> str:
+    """The first spelling that reads back as the value, or nothing."""
+    for quote in ("", '"', '"""'):
+        line = f"{command} {quote}{value}{quote}\n"
+        with suppress(RequestError, UnicodeError):
+            _, keyword, word, read = next(_commands(decode_text(line.encode(), command)))
+            _apply(Modelfile(), keyword, word, read)
+            if read == value and (quote != '"' or '"' not in value):
+                return line
+    return ""
 
 
 def flat_parameters(parameters: Json) -> list[tuple[str, object]]:
@@ -133,11 +172,3 @@ def flat_parameters(parameters: Json) -> list[tuple[str, object]]:
         for name, value in parameters.items()
         for item in (value if isinstance(value, list) else [value])
     ]
-
-
-def _quoted(value: str) -> str:
-    if value and value == value.strip() and "\n" not in value and not value.startswith('"'):
-        return value
-    # There are no escapes, so the quotes must be ones that end no line of the value.
-    quote = '"' if '"' not in value else '"""'
-    return f"{quote}{value}{quote}"

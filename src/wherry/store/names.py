@@ -1,14 +1,18 @@
 """Model names: [host/][namespace/]model[:tag]."""
 
+import os
 import re
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from wherry.errors import RequestError
 
 _DEFAULT_HOST, _DEFAULT_NAMESPACE = "registry.ollama.ai", "library"
-# No part can start with a dot, so none can leave the store's folder.
+_ON_WINDOWS = os.name == "nt"
+# No part can start with a dot or, as Windows reads c:, with a drive. So none can leave the store.
 _NAME = re.compile(
-    r"(?:https?://)?(?:(?:(\w[\w.:-]{0,349})/)?(\w[\w-]{0,79})/)?(\w[\w.-]{0,79})(?::(\w[\w.-]{0,79}))?",
+    r"(?i:https?://)?(?:(?:(?!\w:)(\w[\w.:-]{0,349})/)?(\w[\w-]{0,79})/)?"
+    r"(\w[\w.-]{0,79})(?::(\w[\w.-]{0,79}))?",
     re.ASCII,
 )
 
@@ -28,7 +32,11 @@ class ModelName(NamedTuple):
                 f"{text[:200]!r} is an invalid model name; write [host/][namespace/]model[:tag] "
                 "with letters, digits, _, - and ."
             )
-        host, namespace, model, tag = match.groups()
+        host, namespace, model, tag = parts = match.groups()
+        if _ON_WINDOWS and any(PureWindowsPath(part or "").is_reserved() for part in parts):
+            raise RequestError(
+                f"{text!r} is an invalid model name here, as it names a device; choose another"
+            )
         return cls(host or _DEFAULT_HOST, namespace or _DEFAULT_NAMESPACE, model, tag or "latest")
 
     @property

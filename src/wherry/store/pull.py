@@ -11,6 +11,7 @@ from wherry.store.manifest import MEDIA_TYPE, Manifest
 from wherry.store.names import ModelName
 from wherry.store.progress import Report, Status
 from wherry.store.registry import Repository, http_client, read_document
+from wherry.store.retries import patiently
 from wherry.store.store import Store
 
 
@@ -29,17 +30,23 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
         return
     with http_client(name.host) as client:
         repository = Repository(client, name, insecure)
-        with repository.open("GET", f"manifests/{name.tag}", {"Accept": MEDIA_TYPE}) as response:
-            manifest_bytes = read_document(response)
+        manifest_bytes = patiently(partial(_manifest_bytes, repository), report)
         manifest = Manifest.decode(manifest_bytes, name)
-        for layer in (manifest.config, *manifest.blobs[:-1]):
-            open_blob = partial(repository.open, "GET", f"blobs/{layer.digest}")
-            download(store.blobs, layer.digest, layer.size, open_blob, report)
-            if layer is manifest.config:
-                _check_family(store.blobs.path(layer.digest).read_bytes(), name)
-    report(Status("verifying sha256 digest"))
-    report(Status("writing manifest"))
-    store.save(name, manifest_bytes)
+        with store.transaction() as store:
+            for layer in (manifest.config, *manifest.blobs[:-1]):
+                open_blob = partial(repository.open, "GET", f"blobs/{layer.digest}")
+                download(store.blobs, layer.digest, layer.size, open_blob, report)
+                if layer is manifest.config:
+                    _check_family(store.blobs.read(layer.digest), name)
+            report(Status("verifying sha256 digest"))
+            report(Status("writing manifest"))
+            store.save(name, manifest_bytes)
+
+
+def _manifest_bytes(repository: Repository) -> bytes:
+    path = f"manifests/{repository.name.tag}"
+    with repository.open("GET", path, {"Accept": MEDIA_TYPE}) as response:
+        return read_document(response)
 
 
 def _check_family(config: bytes, name: ModelName) -> None:

@@ -1,19 +1,18 @@
 """Sends a stored model to its registry."""
 
 import hashlib
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import httpx
 
 from wherry.errors import NotFoundError, RegistryError, RequestError
-from wherry.store.download import FIRST_WAIT_SECONDS, TRIES, TransientError
 from wherry.store.manifest import MEDIA_TYPE, Layer
 from wherry.store.names import ModelName
 from wherry.store.progress import Report, Status
 from wherry.store.registry import Repository, http_client
+from wherry.store.retries import patiently
 from wherry.store.store import Store
 
 PART_BYTES = 256 << 20
@@ -32,8 +31,18 @@ def push(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
         report(Status("pushing manifest"))
         data = model.manifest_bytes
         headers = {"Content-Type": MEDIA_TYPE, "Content-Length": str(len(data))}
-        with repository.open("PUT", f"manifests/{model.name.tag}", headers, lambda: [data]):
-            pass
+        path = f"manifests/{model.name.tag}"
+        patiently(partial(_put, repository, path, headers, lambda: [data]), report)
+
+
+def _put(
+    repository: Repository,
+    path: str | httpx.URL,
+    headers: dict[str, str] | None = None,
+    body: Callable[[], Iterable[bytes]] | None = None,
+) -> None:
+    with repository.open("PUT", path, headers, body):
+        pass
 
 
 class _Upload:
@@ -42,19 +51,16 @@ class _Upload:
         self._part_md5 = b""
 
     def run(self) -> None:
-        layer = self._layer
-        if not self._is_there() and (location := self._begin()):
+        layer, report = self._layer, self._report
+        if not patiently(self._is_there, report) and (location := patiently(self._begin, report)):
             sums = []
             for start in range(0, layer.size, PART_BYTES):
-                location = self._send_with_retries(
-                    location, start, min(start + PART_BYTES, layer.size)
-                )
+                send = partial(self._send, location, start, min(start + PART_BYTES, layer.size))
+                location = patiently(send, report, on_any_fault=True)
                 sums.append(self._part_md5)
             etag = f"{hashlib.md5(b''.join(sums), usedforsecurity=False).hexdigest()}-{len(sums)}"
-            with self._repository.open(
-                "PUT", location.copy_merge_params({"digest": layer.digest, "etag": etag})
-            ):
-                pass
+            location = location.copy_merge_params({"digest": layer.digest, "etag": etag})
+            patiently(partial(_put, self._repository, location), report)
         self._progress(layer.size)
 
     def _is_there(self) -> bool:
@@ -74,14 +80,6 @@ class _Upload:
         with self._repository.open("POST", url) as response:
             return None if response.status_code == 201 else _next_location(response)
 
-    def _send_with_retries(self, location: httpx.URL, start: int, end: int) -> httpx.URL:
-        for failures in range(TRIES - 1):
-            try:
-                return self._send(location, start, end)
-            except (httpx.TransportError, TransientError):
-                time.sleep(FIRST_WAIT_SECONDS * 2**failures)
-        return self._send(location, start, end)
-
     def _send(self, location: httpx.URL, start: int, end: int) -> httpx.URL:
         body = partial(self._pieces, start, end)
         plain = {"Content-Type": "application/octet-stream", "Content-Length": str(end - start)}
@@ -89,10 +87,7 @@ class _Upload:
         with self._repository.open("PATCH", location, headers, body) as response:
             following = _next_location(response)
         if response.status_code == 307:
-            with self._repository.open(
-                "PUT", response.url.join(response.headers["Location"]), plain, body
-            ):
-                pass
+            _put(self._repository, response.url.join(response.headers["Location"]), plain, body)
         return following
 
     def _pieces(self, start: int, end: int) -> Iterator[bytes]:

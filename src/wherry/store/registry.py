@@ -11,8 +11,8 @@ import httpx
 
 from wherry.errors import NotFoundError, RegistryError
 from wherry.store import identity
-from wherry.store.download import TransientError
 from wherry.store.names import ModelName
+from wherry.store.retries import TransientError, transient
 from wherry.version import OLLAMA_API_VERSION, VERSION
 
 # Also how long a download may stall before its range is asked for again.
@@ -47,9 +47,11 @@ def check_response(
     if status in (401, 403):
         raise RegistryError(f"{host} refused access to {wanted}; {how_to_sign_in()}")
     if status >= 400:
-        kind = TransientError if status >= 500 or status in (408, 429) else RegistryError
         detail = next(response.iter_bytes(300), b"").decode(errors="replace").strip()
-        raise kind(f"{host} answered {status} for {wanted}: {detail}")
+        message = f"{host} answered {status} for {wanted}: {detail}"
+        if status >= 500 or status in (408, 429):
+            raise transient(message, status, response.headers.get("Retry-After"))
+        raise RegistryError(message)
 
 
 def read_document(response: httpx.Response) -> bytes:

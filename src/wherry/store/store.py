@@ -1,17 +1,17 @@
 """The models on this machine, in Ollama's layout."""
 
-import glob
 import logging
-import threading
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from copy import copy
 from datetime import datetime
 from pathlib import Path
 
 from wherry import settings
-from wherry.errors import NotFoundError, RequestError, WherryError
-from wherry.files import write_atomically
-from wherry.store.blobs import Blobs
+from wherry.errors import NotFoundError, RequestError, WherryError, out_of_files
+from wherry.files import publish
+from wherry.store.blobs import ABSENT, Blobs, unreadable
 from wherry.store.manifest import Manifest
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
@@ -27,8 +27,7 @@ class Store:
         self.root = root
         self.roots = [root, *(borrowed or [])]
         self.blobs = Blobs(root, self.roots[1:])
-        # Held from the check that a blob is there, or unused, to the act that relies on it.
-        self._lock = threading.Lock()
+        self._lock = self.blobs.workspace.lock
 
     @classmethod
     def from_settings(cls) -> "Store":
@@ -37,80 +36,142 @@ class Store:
         ollamas = [Path.home() / ".ollama" / "models", _SERVICE_STORE]
         return cls(settings.home_folder() / "models", ollamas)
 
+    @contextmanager
+    def transaction(self) -> Iterator["Store"]:
+        """The store for one job. Other jobs and processes remove no blob that this one uses."""
+        view = copy(self)
+        with self.blobs.holding() as view.blobs:
+            yield view
+
     def get(self, name: ModelName) -> StoredModel:
         for root in self.roots:
-            if model := self._read(_manifest_path(root, name)):
-                return model
+            try:
+                return self._read(_manifest_path(root, name))
+            except OSError as error:
+                if not self._means_absent(error, root):
+                    raise unreadable(error) from None
         raise NotFoundError(f"model '{name}' not found; pull or create it first")
+
+    def hold(self, name: ModelName) -> StoredModel:
+        """The model, which in a transaction stays whole even if it is now replaced or removed."""
+        with self.blobs.explaining_errors(), self._lock:
+            model = self.get(name)
+            for layer in model.manifest.blobs:
+                self.blobs.find(layer.digest)
+        return model
 
     def all(self) -> list[StoredModel]:
         """The newest first."""
         models: dict[str, StoredModel] = {}
         for root in self.roots:
-            for model in self._models_under(root):
+            for model in self._models_under(root, _leave_out):
                 try:
-                    _ = model.manifest, model.config
+                    _ = ModelName.parse("{}/{}/{}:{}".format(*model.name)), model.config
                     models.setdefault(model.name.key, model)
                 except WherryError as error:
-                    _log.warning("%s is not listed: %s", model.name, error)
+                    _leave_out(error)
         return sorted(models.values(), key=lambda model: model.modified, reverse=True)
 
     def save(self, name: ModelName, manifest_bytes: bytes) -> None:
         """The manifest is written last, so a model is either whole or absent."""
-        with self._lock, self.blobs.explaining_errors():
-            for layer in Manifest.decode(manifest_bytes, name).blobs:
-                self.blobs.claim(layer.digest)
-            path = _manifest_path(self.root, name)
-            replaced = self._read(path)
-            write_atomically(path, manifest_bytes, self.blobs.work_folder)
-            if replaced:
-                self._remove_blobs_of(replaced)
+        digests = [layer.digest for layer in Manifest.decode(manifest_bytes, name).blobs]
+        with self.transaction() as store, store.blobs.scratch() as scratch:
+            for digest in digests:
+                store.blobs.adopt(digest)
+            scratch.write_bytes(manifest_bytes)
+            with self._lock:
+                path = _manifest_path(self.root, name)
+                replaced = _digests_in(path)
+                publish(scratch, path)
+                for digest in digests:
+                    store.blobs.claim(digest)
+                if replaced:
+                    store.blobs.release(replaced, self._used_digests())
+
+    def copy(self, source: ModelName, destination: ModelName) -> None:
+        with self.transaction() as store:
+            store.save(destination, store.hold(source).manifest_bytes)
 
     def delete(self, name: ModelName) -> None:
-        with self._lock, self.blobs.explaining_errors():
-            model, path = self.get(name), _manifest_path(self.root, name)
-            if not path.is_file():
+        with self.blobs.explaining_errors():
+            if not os.path.lexists(_manifest_path(self.root, name)):
                 raise RequestError(
-                    f"{model.name} is in Ollama's store, which wherry only reads; remove it with "
-                    "Ollama, or set OLLAMA_MODELS to that store"
+                    f"{self.get(name).name} is in Ollama's store, which wherry only reads; remove "
+                    "it with Ollama, or set OLLAMA_MODELS to that store"
                 )
-            path.unlink()
-            with suppress(OSError):  # It stops at the first folder that holds other models.
-                for folder in path.parents[:3]:
-                    folder.rmdir()
-            self._remove_blobs_of(model)
+            with self._lock:
+                path = _manifest_path(self.root, name)
+                digests = _digests_in(path)
+                path.unlink(missing_ok=True)
+                with suppress(OSError):  # It stops at the first folder that holds other models.
+                    for folder in path.parents[:3]:
+                        folder.rmdir()
+                self.blobs.release(digests, self._used_digests())
 
     def tidy(self, finished_with: Collection[str] = ()) -> None:
-        with self._lock, self.blobs.explaining_errors():
-            if (used := self._used_digests()) is not None:
-                self.blobs.tidy(used, finished_with)
-
-    def _remove_blobs_of(self, model: StoredModel) -> None:
-        with suppress(WherryError):  # A damaged manifest names no blobs.
-            if (used := self._used_digests()) is not None:
-                for digest in {layer.digest for layer in model.manifest.blobs} - used:
-                    self.blobs.remove(digest)
+        if not self.blobs.workspace.folder.exists():
+            return
+        with self.blobs.explaining_errors(), self._lock:
+            self.blobs.tidy(self._used_digests(), finished_with)
+            # Version 1 of the store left saved conversations readable by all.
+            for model in self._models_under(self.root, lambda _: None):
+                with suppress(WherryError):
+                    for digest in model.saved_conversation:
+                        self.blobs.make_private(digest)
 
     def _used_digests(self) -> set[str] | None:
-        """None if a manifest cannot be read, since it might name any blob."""
+        """None if a manifest or a folder cannot be read, since it might name any blob."""
+        errors: list[WherryError] = []
         try:
-            models = self._models_under(self.root)
-            return {layer.digest for model in models for layer in model.manifest.blobs}
+            models = self._models_under(self.root, errors.append)
+            used = {layer.digest for model in models for layer in model.manifest.blobs}
         except WherryError as error:
-            _log.warning("no blobs are removed while %s", error)
-            return None
+            errors.append(error)
+        if errors:
+            _log.warning("no blobs are removed while %s", errors[0])
+        return None if errors else used
 
-    def _models_under(self, root: Path) -> Iterator[StoredModel]:
-        # Unlike Path.glob, it passes over a folder that a delete removes meanwhile.
-        names = glob.iglob("manifests/*/*/*/*", root_dir=root)  # noqa: PTH207
-        return filter(None, (self._read(root / name) for name in names))
+    def _models_under(
+        self, root: Path, on_error: Callable[[WherryError], None]
+    ) -> Iterator[StoredModel]:
+        waiting = [root / "manifests"]
+        while waiting:
+            path = waiting.pop()
+            try:
+                if len(path.parts) - len(root.parts) > len(ModelName._fields):
+                    yield self._read(path)
+                else:
+                    with os.scandir(path) as entries:
+                        waiting += (path / e.name for e in entries if not e.name.startswith("."))
+            except OSError as error:
+                # A link that leads nowhere may lead to a disk that is not mounted.
+                is_dangling = isinstance(error, FileNotFoundError) and path.is_symlink()
+                if is_dangling or not self._means_absent(error, root):
+                    on_error(unreadable(error))
 
-    def _read(self, path: Path) -> StoredModel | None:
-        try:
-            modified = datetime.fromtimestamp(path.stat().st_mtime).astimezone()
-            return StoredModel(ModelName(*path.parts[-4:]), path.read_bytes(), modified, self.blobs)
-        except OSError:
-            return None
+    def _means_absent(self, error: OSError, root: Path) -> bool:
+        """Most users may not look into the store of Ollama's service."""
+        is_closed = isinstance(error, PermissionError) and root != self.root
+        return is_closed or isinstance(error, (*ABSENT, IsADirectoryError))
+
+    def _read(self, path: Path) -> StoredModel:
+        modified = datetime.fromtimestamp(path.stat().st_mtime).astimezone()
+        return StoredModel(ModelName(*path.parts[-4:]), path.read_bytes(), modified, self.blobs)
+
+
+def _leave_out(error: WherryError) -> None:
+    """One bad entry spoils no list. But without file descriptors, every entry would be bad."""
+    if busy := out_of_files(error):
+        raise busy
+    _log.warning("a model is not listed: %s", error)
+
+
+def _digests_in(manifest: Path) -> list[str]:
+    """An absent or damaged manifest names no blobs."""
+    try:
+        return [layer.digest for layer in Manifest.decode(manifest.read_bytes(), manifest).blobs]
+    except (OSError, WherryError):
+        return []
 
 
 def _manifest_path(root: Path, name: ModelName) -> Path:
@@ -121,7 +182,7 @@ def _manifest_path(root: Path, name: ModelName) -> Path:
             spellings = [
                 entry.name for entry in path.iterdir() if entry.name.lower() == part.lower()
             ]
-        except OSError:
+        except (*ABSENT, PermissionError):
             spellings = []
         path /= part if part in spellings or not spellings else spellings[0]
     return path

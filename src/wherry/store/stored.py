@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
+from wherry.conversation import read_messages
 from wherry.errors import ModelFileError
 from wherry.messages import Json, Message
 from wherry.store.blobs import Blobs, digest_of_bytes
@@ -15,6 +16,9 @@ from wherry.store.manifest import Layer, Manifest
 from wherry.store.names import ModelName
 
 T = TypeVar("T")
+# Version 1 of the store holds a Go template that starts with this beside a file's own Jinja one.
+# It was written for Ollama alone.
+STAND_IN = "{{/* for Ollama: wherry uses the model file's own template */}}"
 
 
 @dataclass(frozen=True)
@@ -74,21 +78,30 @@ class StoredModel:
         return self._json(layers[0], Json) if layers else {}
 
     @cached_property
-    def messages(self) -> list[Message]:
+    def message_entries(self) -> list[Json]:
         layers = self.manifest.of_kind("messages")
-        entries = self._json(layers[0], list[Json]) if layers else []
-        return [
-            Message(str(entry.get("role")), str(entry.get("content") or ""), is_stored=True)
-            for entry in entries
-        ]
+        return self._json(layers[0], list[Json]) if layers else []
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        messages = read_messages(self.message_entries)
+        return [msgspec.structs.replace(message, is_stored=True) for message in messages]
+
+    @property
+    def saved_conversation(self) -> list[str]:
+        """The blobs of the messages that were added to a parent model, and of their system text."""
+        own = [layer for layer in self.manifest.blobs if not layer.parent]
+        if not self.weights.parent or all(layer.kind != "messages" for layer in own):
+            return []
+        return [layer.digest for layer in own if layer.kind in ("messages", "system")]
 
     def _texts(self, kind: str) -> list[str]:
-        paths = (self.blobs.path(layer.digest) for layer in self.manifest.of_kind(kind))
-        return [path.read_bytes().decode(errors="replace") for path in paths]
+        layers = self.manifest.of_kind(kind)
+        return [self.blobs.read(layer.digest).decode(errors="replace") for layer in layers]
 
     def _json(self, layer: Layer, type: type[T]) -> T:
         try:
-            return msgspec.json.decode(self.blobs.path(layer.digest).read_bytes(), type=type)
+            return msgspec.json.decode(self.blobs.read(layer.digest), type=type)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ModelFileError(
                 f"a part of {self.name} is damaged ({error}); pull or create the model again"

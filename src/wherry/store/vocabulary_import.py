@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from wherry.errors import ModelFileError
+from wherry.files import decode_text
 from wherry.messages import Json
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.sentencepiece import read_sentencepiece
@@ -24,6 +25,14 @@ _NAMED = {
 }
 # The score of a piece that no merge makes.
 _NEVER = -1e9
+_JINJA = "chat_template.jinja"
+# With these, tokenizer.json counts as it is. BERT's own classes build theirs from their config.
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_BERT_SETTINGS = {
+    "lowercase": ("do_lower_case", True),
+    "strip_accents": ("strip_accents", None),
+    "handle_chinese_chars": ("tokenize_chinese_chars", True),
+}
 
 
 @dataclass
@@ -59,9 +68,17 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
     if "tokenizer.model" in checkpoint and "tokenizer.json" not in checkpoint:
         draft = _from_sentencepiece(checkpoint, config)
     else:
-        draft = _from_tokenizer_json(
-            dict(checkpoint.json("tokenizer.json").values), checkpoint.label, keeps_merges
-        )
+        document = dict(checkpoint.json("tokenizer.json").values)
+        draft = _from_tokenizer_json(document, checkpoint.label, keeps_merges)
+        if draft.keys["model"] == "bert":
+            draft.keys |= _bert_normalizer(document, config, checkpoint.label)
+    if checkpoint.optional_json("sentence_bert_config.json").flag("do_lower_case", False):
+        if draft.keys["model"] != "bert":
+            raise ModelFileError(
+                f"{checkpoint.label} has do_lower_case, which wherry applies only with WordPiece; "
+                "turn it off in a copy, and send texts in lower case"
+            )
+        draft.keys["normalizer.lowercase"] = True
     # Some list a token for images that the text model has no row for.
     if any(n >= size and kind == Kind.NORMAL for n, (_, kind) in draft.tokens.items()):
         raise ModelFileError(
@@ -138,6 +155,23 @@ def _wordpiece(ids: dict[str, int]) -> _Draft:
     return _Draft({"model": "bert", "pre": "default", "token_type_count": 2}, tokens)
 
 
+def _bert_normalizer(document: Json, config: Json, label: str) -> Json:
+    if config.get("tokenizer_class") in _PLAIN_CLASSES:
+        steps = [*_steps(document.get("normalizer")), *_steps(document.get("pre_tokenizer"))]
+        kinds = [step["type"] for step in steps]
+        if kinds != ["BertNormalizer", "BertPreTokenizer"] or not steps[0]["clean_text"]:
+            raise ModelFileError(
+                f"{label} prepares text with {kinds}, and wherry runs WordPiece only with BERT's "
+                "own rules; choose another model"
+            )
+        found = {name: steps[0][name] for name in _BERT_SETTINGS}
+    else:
+        found = {name: config.get(*setting) for name, setting in _BERT_SETTINGS.items()}
+    if found["strip_accents"] is None:
+        found["strip_accents"] = found["lowercase"]
+    return {f"normalizer.{name}": bool(value) for name, value in found.items()}
+
+
 def _sentencepiece_from_merges(
     ids: dict[str, int], merges: list[list[str]], steps: list[Json]
 ) -> _Draft:
@@ -204,8 +238,8 @@ def _named_tokens(checkpoint: Checkpoint, config: Json, tokens: list[str]) -> Js
 
 
 def _chat_template(checkpoint: Checkpoint, config: Json) -> str:
-    if "chat_template.jinja" in checkpoint:
-        return checkpoint.read("chat_template.jinja").decode("utf-8-sig").replace("\r\n", "\n")
+    if _JINJA in checkpoint:
+        return decode_text(checkpoint.read(_JINJA), f"{_JINJA} of {checkpoint.label}")
     template = checkpoint.optional_json("chat_template.json").text("chat_template", "")
     template = template or config.get("chat_template") or ""
     if isinstance(template, list):

@@ -2,6 +2,7 @@
 
 import time
 
+from wherry import abandonment
 from wherry.errors import RequestError
 
 MAX_SOURCE_CHARACTERS = 200_000
@@ -40,6 +41,7 @@ class Budget:
         self.check_time()
 
     def check_time(self) -> None:
+        abandonment.check()
         # The wall clock is the cheaper to read, but it also runs while the machine is busy.
         if time.monotonic() > self._deadline and time.thread_time() - self._started > MAX_SECONDS:
             raise OverBudgetError(f"took more than {MAX_SECONDS} seconds")

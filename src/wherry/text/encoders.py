@@ -87,7 +87,13 @@ def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
     ]
     ids = {word: n for n, word in enumerate(words)}
     encoder = Tokenizer(models.WordPiece(ids, unk_token=words[vocabulary.unknown or 0]))
-    is_uncased = not ("the" in ids and "The" in ids)
-    encoder.normalizer = normalizers.BertNormalizer(lowercase=is_uncased)
+    # Most files do not say, and a vocabulary with capitals is one that keeps them.
+    settings = vocabulary.settings.under("normalizer")
+    lowercase = settings.flag("lowercase", not ("the" in ids and "The" in ids))
+    encoder.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.flag("handle_chinese_chars", True),
+        strip_accents=settings.flag("strip_accents", lowercase),
+        lowercase=lowercase,
+    )
     encoder.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     return encoder

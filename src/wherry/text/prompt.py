@@ -2,13 +2,12 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
 from wherry.errors import RequestError
 from wherry.messages import Message, Request
 from wherry.phases import timed
-from wherry.text.budget import OverBudgetError
-from wherry.text.omissions import omissions
+from wherry.text.context import Context
+from wherry.text.omissions import with_all_shown
 from wherry.text.shield import Shield
 from wherry.text.template import Conversation, Template
 from wherry.text.tokenizer import Tokenizer
@@ -33,26 +32,31 @@ class PromptMaker:
         self._tokenizer = tokenizer
         self._shield = Shield(tokenizer.vocabulary)
 
-    def make(self, request: Request, template: Template | None, context: int) -> Prompt:
-        """`template` is None for a raw prompt."""
+    def make(self, request: Request, template: Template | None, context: Context) -> Prompt:
+        """`template` is None for a raw prompt. One that is only rendered may be too long."""
         whole = prompt = self._render(request, template, request.messages)
         if not whole.tokens:
             raise RequestError("the prompt has no tokens; give the model some text")
-        warnings = self._tokenizer.losses(whole.text)
-        warnings += omissions(template, request.messages) if template else []
-        if len(whole.tokens) > context and request.truncate:
-            prompt, dropped = self._drop_messages(request, template, whole, context)
-            if dropped:
+        wanted, most, warnings = request.options.num_predict, context.tokens, []
+        room = min(most // 4, wanted if wanted >= 0 else most)
+        is_window = request.truncate is None and context.is_chosen
+        if len(whole.tokens) > most - room and (request.truncate or is_window):
+            shorter, dropped = self._drop_messages(request, template, whole, most - room)
+            has_room, must_shrink = len(shorter.tokens) <= most - room, len(whole.tokens) > most
+            if dropped and (has_room or (must_shrink and request.truncate)):
+                prompt = shorter
                 warnings.append(
-                    f"the {dropped} oldest messages were left out to fit the context of "
-                    f"{context} tokens; raise num_ctx to keep them"
+                    f"the {dropped} oldest messages were left out to fit the context of {most} "
+                    f"tokens; to keep them, {context.remedy}"
                 )
-        if len(prompt.tokens) > context and request.truncate:
-            length, prompt = len(prompt.tokens), self._cut_middle(request, prompt, context)
+        if (length := len(prompt.tokens)) > most and request.truncate:
+            prompt = self._cut_middle(request, prompt, most, room)
             warnings.append(
                 f"{length - len(prompt.tokens)} tokens were cut from the prompt to fit the "
-                f"context of {context} tokens; raise num_ctx to keep them"
+                f"context of {most} tokens; to keep them, {context.remedy}"
             )
+        elif length > most and not request.render_only:
+            raise context.too_long("prompt", length, may_cut=request.truncate is None)
         lost = len(whole.tokens) - len(prompt.tokens)
         return replace(prompt, truncated_tokens=lost, warnings=warnings)
 
@@ -67,6 +71,10 @@ class PromptMaker:
             if not template.features.passes_through:
                 conversation, marker = self._shield.apply(conversation)
             with timed("template"):
+                # Whoever renders a template of their own wants to see just what that writes.
+                if not (request.brings_template and request.render_only):
+                    skips_stored = request.brings_template or bool(request.suffix)
+                    conversation = with_all_shown(template, conversation, skips_stored=skips_stored)
                 text = template.render(conversation)
         with timed("tokenize"):
             tokens, text = (
@@ -79,40 +87,41 @@ class PromptMaker:
         return Prompt(text, tokens)
 
     def _drop_messages(
-        self, request: Request, template: Template | None, whole: Prompt, context: int
+        self, request: Request, template: Template | None, whole: Prompt, most: int
     ) -> tuple[Prompt, int]:
-        """Leave out as few of the oldest as will do. System messages and the last one stay."""
+        """The prompt without as few of the oldest messages as will do, or as many as may go."""
         messages = request.messages
-        droppable = [n for n, message in enumerate(messages[:-1]) if message.role != "system"]
+        gone, counts = _expendable(messages, within_turn=bool(request.truncate))
 
-        def without(count: int) -> Prompt | None:
-            gone = set(droppable[:count])
-            try:
-                kept = tuple(message for n, message in enumerate(messages) if n not in gone)
-                return self._render(request, template, kept)
-            except OverBudgetError:
-                raise
-            except RequestError:
-                # Some templates refuse a history that does not start with the user.
-                return None
+        def without(count: int) -> Prompt:
+            left_out = set(gone[:count])
+            kept = tuple(message for n, message in enumerate(messages) if n not in left_out)
+            return self._render(request, template, kept)
 
-        def first_accepted(count: int) -> tuple[Prompt, int]:
-            later = range(count + 1, len(droppable))
-            at_users = (n for n in later if messages[droppable[n]].role == "user")
-            counts = dict.fromkeys((count, *islice(at_users, 1), len(droppable)))
-            attempts = ((without(n), n) for n in counts if n <= len(droppable))
-            return next(((prompt, n) for prompt, n in attempts if prompt), (whole, 0))
+        if not counts:
+            return whole, 0
+        count = counts[bisect_left(counts[:-1], True, key=lambda n: len(without(n).tokens) <= most)]
+        return without(count), count
 
-        counts = range(1, len(droppable))
-        fewest = bisect_left(
-            counts, True, key=lambda n: len(first_accepted(n)[0].tokens) <= context
-        )
-        return first_accepted(1 + fewest)
-
-    def _cut_middle(self, request: Request, prompt: Prompt, context: int) -> Prompt:
-        # Without room for the reply, its first token would bring on a second, larger cut.
-        wanted = request.options.num_predict
-        length = context - min(context // 4, wanted if wanted >= 0 else context)
+    def _cut_middle(self, request: Request, prompt: Prompt, context: int, room: int) -> Prompt:
         keep = tokens_to_keep(request, prompt, context)
-        tokens = prompt.tokens[:keep] + prompt.tokens[len(prompt.tokens) - (length - keep) :]
+        rest = context - room - keep
+        tokens = prompt.tokens[:keep] + prompt.tokens[len(prompt.tokens) - rest :]
         return Prompt(self._tokenizer.decode(tokens), tokens)
+
+
+def _expendable(messages: tuple[Message, ...], within_turn: bool) -> tuple[list[int], list[int]]:
+    """The places of the messages that may go, in order, and how many of them may go together.
+
+    Whole turns go first. `within_turn` adds the newest turn's earlier calls, each with its results.
+    System messages and the newest user message always stay.
+    """
+    task = max((n for n, message in enumerate(messages) if message.role == "user"), default=-1)
+    gone: list[int] = []
+    counts = []
+    for n, message in enumerate(messages if within_turn else messages[: task + 1]):
+        if gone and message.role == ("user" if n <= task else "assistant"):
+            counts.append(len(gone))
+        if message.role != "system" and n != task:
+            gone.append(n)
+    return gone, list(dict.fromkeys(counts))

@@ -88,3 +88,27 @@ def is_plain_text(*alternatives: Json) -> bool:
 def properties(branch: Json) -> Json:
     listed = branch.get("properties")
     return listed if isinstance(listed, dict) else {}
+
+
+def required(branch: Json) -> list[str]:
+    listed = branch.get("required")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def object_forms(branch: Json, root: Json) -> list[Json]:
+    """Plain objects with the members that a schema spreads over its parts, one for each choice."""
+
+    def listed(keyword: str) -> list[object]:
+        return parts if isinstance(parts := branch.get(keyword), list) else []
+
+    always = [*listed("allOf"), *([{"$ref": branch["$ref"]}] if "$ref" in branch else [])]
+    common = [branch, *(found[0] for part in always if len(found := branches(part, root)) == 1)]
+    alternatives = listed("anyOf") or listed("oneOf") or [{}]
+    return [
+        {
+            "properties": {k: v for part in (option, *common) for k, v in properties(part).items()},
+            "required": [key for part in (option, *common) for key in required(part)],
+            "additionalProperties": branch.get("additionalProperties", True),
+        }
+        for option in branches({"anyOf": alternatives}, root)
+    ]

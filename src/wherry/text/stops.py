@@ -2,24 +2,54 @@
 
 from collections.abc import Iterable
 
-from wherry.text.scanning import safe_length
+
+class _Matcher:
+    """Knuth-Morris-Pratt for one stop string, with its table built only as far as it is needed."""
+
+    def __init__(self, stop: str) -> None:
+        self.stop = stop
+        # How much of the stop string the text so far ends with.
+        self.length = 0
+        # For each length: that of the longest shorter prefix which is also a suffix.
+        self._borders = [0, 0]
+
+    def feed(self, text: str) -> int | None:
+        """Where in this text the stop string ends, if it does."""
+        if not self.length and self.stop[0] not in text:
+            return None
+        for at, character in enumerate(text, 1):
+            self.length = self._extended(self.length, character)
+            if self.length == len(self.stop):
+                return at
+            if self.length == len(self._borders):
+                self._borders.append(self._extended(self._borders[-1], character))
+        return None
+
+    def _extended(self, length: int, character: str) -> int:
+        while length and self.stop[length] != character:
+            length = self._borders[length]
+        return length + (self.stop[length] == character)
 
 
 class StopScanner:
     def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
+        self._matchers = [_Matcher(stop) for stop in stops if stop]
         self._held = ""
         self.matched: str | None = None
 
     def feed(self, text: str) -> str:
         """Returns the text that is now sure to come before any stop string."""
+        found = [
+            (len(self._held) + end - len(matcher.stop), matcher.stop)
+            for matcher in self._matchers
+            if (end := matcher.feed(text))
+        ]
         text = self._held + text
-        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
             at, self.matched = min(found)
             self._held = ""
         else:
-            at = safe_length(text, self._stops)
+            at = len(text) - max((matcher.length for matcher in self._matchers), default=0)
             self._held = text[at:]
         return text[:at]
 

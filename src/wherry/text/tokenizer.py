@@ -4,26 +4,26 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from wherry.errors import RequestError, TooLargeError
+from wherry import abandonment
+from wherry.errors import RequestError, TooLargeError, check_length
 from wherry.text.encoders import build_encoder, pre_tokenizer
 from wherry.text.vocabulary import Vocabulary, byte_alphabet
 from wherry.weights.metadata import Metadata
 
-MAX_CHARACTERS = 10_000_000
 # The library takes about 200 bytes for each character that it is given at once.
 SLICE_CHARACTERS, MAX_UNBROKEN_CHARACTERS = 1 << 16, 2_000_000
 _WORD_END = re.compile(r"\w(?= )")
 _AFTER_A_WORD = re.compile(rb"[\w\x80-\xff] ")
 
 
-def check_length(characters: int) -> None:
-    if characters > MAX_CHARACTERS:
-        raise TooLargeError(f"the text has over {MAX_CHARACTERS:,} characters; send less")
-
-
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of the texts at the earliest place, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _escape(character: str) -> str:
+    code = ord(character)
+    return f"\\x{code:02x}" if code < 0x100 else f"\\U{code:08x}"
 
 
 class Tokenizer:
@@ -49,12 +49,15 @@ class Tokenizer:
         )
 
     def encode_plain(self, text: str, *, space_prefix: bool = True) -> list[int]:
-        """With no control tokens, whatever the text looks like."""
+        """With no control tokens. A character that the vocabulary cannot spell is an escape."""
         check_length(len(text))
         tokens: list[int] = []
         for part in self._slices(
             " " + text if text and space_prefix and self._space_prefix else text
         ):
+            abandonment.check()
+            if self._lacks(part):
+                part = "".join(_escape(c) if self._lacks(c) else c for c in part)
             # The batch call releases the GIL, so a long prompt does not hold up other streams.
             tokens += self._encoder.encode_batch_fast([part], add_special_tokens=False)[0].ids
         return tokens
@@ -92,12 +95,9 @@ class Tokenizer:
                     f"{len(self.vocabulary) - 1}"
                 )
 
-    def losses(self, text: str) -> list[str]:
-        """A warning if the vocabulary cannot spell some of the text's bytes."""
-        lost = sorted(self._unspellable.intersection(text.encode())) if self._unspellable else []
-        listed = ", ".join(f"0x{byte:02X}" for byte in lost)
-        warning = f"the model has no token for the bytes {listed}, so they were left out"
-        return [warning] if lost else []
+    def _lacks(self, text: str) -> bool:
+        """Whether the text has a byte without a token, which the encoder would leave out."""
+        return bool(self._unspellable) and not self._unspellable.isdisjoint(text.encode())
 
     def _slices(self, text: str) -> Iterator[str]:
         """They end where no token can go on, so they have the same tokens as the whole."""

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from wherry.errors import ModelFileError
+from wherry.errors import ModelFileError, out_of_files
+from wherry.files import refuse_lfs_pointer
 from wherry.units import format_size, round_up
 from wherry.weights.formats import Format, format_with_id
 from wherry.weights.metadata import Metadata
@@ -47,12 +48,14 @@ def open_gguf(path: Path, label: str | None = None) -> GgufFile:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
+                refuse_lfs_pointer(path, label)
                 raise ModelFileError(
                     f"{label} is not a GGUF file; give a .gguf file or a folder of safetensors"
                 )
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
-        raise ModelFileError(f"{label} cannot be read: {error.strerror}") from None
+        failure = ModelFileError(f"{label} cannot be read: {error.strerror}")
+        raise out_of_files(error) or failure from None
     return _Header(data, label).read()
 
 

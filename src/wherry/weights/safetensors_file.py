@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from wherry.errors import ModelFileError
+from wherry.files import refuse_lfs_pointer
 from wherry.weights.formats import BF16, F16, F32, Format
 from wherry.weights.tensor import Weight
 
@@ -16,6 +17,7 @@ _FORMATS = {format.name: format for format in (F32, F16, BF16, U8, F8_E4M3, F8_E
 
 
 def open_safetensors(path: Path, label: str) -> dict[str, Weight]:
+    refuse_lfs_pointer(path, label)
     try:
         # The library checks that the header is sound and that every tensor lies inside the file.
         with safe_open(path, "numpy"), path.open("rb") as file:

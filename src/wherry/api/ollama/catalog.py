@@ -10,15 +10,18 @@ from wherry.api.exchange import Exchange
 from wherry.api.ollama.wire import ModelBody, details, present
 from wherry.messages import Json
 from wherry.options import whole_if_possible
+from wherry.runner.profile import Profile
 from wherry.store.modelfile import Modelfile, flat_parameters, format_modelfile
 from wherry.store.store import Store
 from wherry.store.stored import StoredModel
-from wherry.text.formats import PASS_THROUGH, is_stand_in
+from wherry.text.formats import PASS_THROUGH
 from wherry.version import OLLAMA_API_VERSION, VERSION
 from wherry.weights.gguf_file import open_gguf
 
 # Longer lists, such as the vocabulary, are left out unless they are asked for.
 _SHORT_LIST = 5
+# The layers that a Modelfile has a command for.
+_SPELT = ("model", "draft", "template", "system", "params", "license", "messages")
 
 
 class _Show(ModelBody, kw_only=True):
@@ -62,15 +65,6 @@ def _entry(model: StoredModel) -> Json:
 def _described(store: Store, body: _Show) -> Json:
     model, profile = read_model(store, body.model)
     file = open_gguf(profile.weights, profile.label)
-    messages = [{"role": m.role, "content": m.content} for m in model.messages]
-    fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
-        "template": model.template,
-        "draft": str(model.draft_path or ""),
-        "system": model.system,
-        "license": model.licenses,
-        "parameters": model.parameters,
-        "messages": messages,
-    }
     parameters = (
         f"{name:<30} {json.dumps(whole_if_possible(value), ensure_ascii=False)}"
         for name, value in flat_parameters(model.parameters)
@@ -82,17 +76,15 @@ def _described(store: Store, body: _Show) -> Json:
         for key, value in file.metadata.values.items()
     }
     jinja = info.pop("tokenizer.chat_template", None)
-    uses_jinja = jinja and (not profile.go_template or is_stand_in(profile.go_template))
     return {
-        "modelfile": f"# To build on this model by name, write: FROM {model.name}\n\n"
-        + format_modelfile(Modelfile(str(profile.weights), fields)),
-        "template": jinja if uses_jinja else model.template or PASS_THROUGH,
+        "modelfile": format_modelfile(_modelfile(model, profile), str(model.name)),
+        "template": profile.go_template or jinja or model.template or PASS_THROUGH,
         **present(
             parameters="\n".join(parameters),
             system=model.system,
             license="\n".join(model.licenses),
-            messages=messages,
-            requires=fields["requires"],
+            messages=model.message_entries,
+            requires=model.config.get("requires"),
         ),
         "details": details(model.config, model.weights.parent),
         "model_info": dict(
@@ -105,3 +97,19 @@ def _described(store: Store, body: _Show) -> Json:
         "capabilities": profile.capabilities,
         "modified_at": model.modified.isoformat(),
     }
+
+
+def _modelfile(model: StoredModel, profile: Profile) -> Modelfile:
+    """It has no source if the model holds more than a Modelfile can say, such as an adapter."""
+    is_plain = not any(m.tool_calls or m.thinking for m in model.messages)
+    messages = [{"role": m.role, "content": m.content} for m in model.messages if is_plain]
+    fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
+        "template": PASS_THROUGH if profile.renderer else profile.go_template,
+        "draft": str(model.draft_path or ""),
+        "system": model.system,
+        "license": model.licenses,
+        "parameters": model.parameters,
+        "messages": messages,
+    }
+    is_spelt = is_plain and all(layer.kind in _SPELT for layer in model.manifest.layers or ())
+    return Modelfile(str(profile.weights) if is_spelt else "", fields)

@@ -9,12 +9,13 @@ from wherry.vectors import unit_vectors
 
 class _Embed(RunBody, kw_only=True):
     input: str | list[str] = ""
-    truncate: bool = True
+    truncate: bool | None = None
     dimensions: int = 0
 
 
 class _OlderEmbed(RunBody, kw_only=True):
     prompt: str = ""
+    truncate: bool | None = None
 
 
 class _Tokenize(RunBody, kw_only=True):
@@ -44,7 +45,7 @@ async def embed(exchange: Exchange) -> Json:
 async def embeddings(exchange: Exchange) -> Json:
     body = await exchange.body(_OlderEmbed)
     target = await _target(exchange, body)
-    result = await target.embed([body.prompt] if body.prompt else [], truncate=True)
+    result = await target.embed([body.prompt] if body.prompt else [], body.truncate)
     return {"embedding": next(iter(result.vectors), []), **_losses(result)}
 
 

@@ -51,9 +51,11 @@ class _Abandoned(Exception):
 async def blob(exchange: Exchange) -> Response:
     blobs, request = exchange.store.blobs, exchange.request
     digest = file_name(request.path_params["digest"]).replace("-", ":")
+    # A damaged one counts as absent, so that the upload replaces it.
+    is_there = await asyncio.to_thread(blobs.is_intact, digest)
     if request.method == "HEAD":
-        return Response(status_code=200 if blobs.find(digest) else 404)
-    if blobs.find(digest):
+        return Response(status_code=200 if is_there else 404)
+    if is_there:
         # A client that is still sending would meet a closed connection, and never see the reply.
         async for _ in request.stream():
             pass
@@ -97,7 +99,7 @@ def _create(store: Store, name: ModelName, blueprint: Blueprint, report: Report)
 async def copy(exchange: Exchange) -> Response:
     body, store = await exchange.body(_Copy), exchange.store
     source, destination = ModelName.parse(body.source), ModelName.parse(body.destination)
-    await asyncio.to_thread(lambda: store.save(destination, store.get(source).manifest_bytes))
+    await asyncio.to_thread(store.copy, source, destination)
     return Response()
 
 

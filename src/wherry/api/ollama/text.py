@@ -28,8 +28,8 @@ class _TextBody(RunBody, kw_only=True):
     stream: bool = True
     format: Any = None
     think: bool | str | None = None
-    truncate: bool = True
-    shift: bool = True
+    truncate: bool | None = None
+    shift: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
     render_only: bool = msgspec.field(default=False, name="_debug_render_only")

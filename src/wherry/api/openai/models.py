@@ -22,6 +22,8 @@ class _Embeddings(msgspec.Struct):
     input: str | list[str | int | list[int]] = ""
     dimensions: int = 0
     encoding_format: Literal["float", "base64"] = "float"
+    # Ollama's field.
+    truncate: bool | None = None
 
 
 async def listing(exchange: Exchange) -> Json:
@@ -52,7 +54,7 @@ async def embeddings(exchange: Exchange) -> Json:
         )
     if not body.input:
         raise RequestError("input is empty; give a text or a list of texts")
-    result = await (await Target.named(exchange, body.model)).embed(texts, truncate=False)
+    result = await (await Target.named(exchange, body.model)).embed(texts, body.truncate)
     data = [
         {
             "object": "embedding",
@@ -62,7 +64,8 @@ async def embeddings(exchange: Exchange) -> Json:
         for index, vector in enumerate(unit_vectors(result.vectors, body.dimensions))
     ]
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
-    return {"object": "list", "data": data, "model": body.model, "usage": usage}
+    warnings = {"warnings": result.warnings} if result.warnings else {}
+    return {"object": "list", "data": data, "model": body.model, "usage": usage, **warnings}
 
 
 def _packed(vector: list[float]) -> str:

@@ -76,9 +76,8 @@ class ResponseWriter:
         yield self._event("function_call_arguments.delta", **place, delta=piece.text)
         if not self._open_call:
             whole = {"name": piece.name, "arguments": "".join(texts)}
-            status = "completed" if piece.state == "whole" else "incomplete"
             yield self._event("function_call_arguments.done", **place, **whole)
-            yield self._finish_item(item | whole | {"status": status})
+            yield self._finish_item(item | whole | {"status": "completed"})
 
     def _summary(self) -> Json:
         finished = self._reply.finished

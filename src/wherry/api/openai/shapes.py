@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from wherry.api.foreign import whole_calls
+from wherry.api.foreign import streamed_calls, whole_calls
 from wherry.api.logprobs import logprob_entries
 from wherry.messages import CallPiece, Delta, Json
 
@@ -21,7 +21,7 @@ class ChatShape:
         self._opening = {}
         if delta.thinking:
             message["reasoning"] = delta.thinking
-        if pieces := whole_calls(delta) if is_whole else delta.call_pieces:
+        if pieces := whole_calls(delta) if is_whole else streamed_calls(delta):
             message["tool_calls"] = list(map(self._call, pieces))
         logprobs = {"content": logprob_entries(delta.logprobs)} if delta.logprobs else None
         return {"message" if is_whole else "delta": message, "logprobs": logprobs}

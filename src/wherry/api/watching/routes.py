@@ -34,7 +34,7 @@ async def traces(exchange: Exchange) -> Json:
 
 async def trace(exchange: Exchange) -> Json:
     if found := exchange.watcher.find(id := exchange.request.path_params["id"]):
-        return found.as_json()
+        return found.as_json(for_caller=id == found.callers_id)
     raise NotFoundError(
         f"there is no trace {id[:40]!r}; the server keeps its last {KEPT}, which /api/traces lists"
     )

@@ -16,6 +16,8 @@ class Trace:
 
     def __init__(self, method: str, path: str, extras: frozenset[str] = frozenset()) -> None:
         self.id, self.extras = secrets.token_hex(8), extras
+        # The id that the caller is told. One that opens the prompt's text is shown nowhere else.
+        self.callers_id = secrets.token_hex(8) if "prompt" in extras else self.id
         self.method, self.path = method, path
         self.arrived, self.arrived_ns = time.time_ns(), time.monotonic_ns()
         self.model = ""
@@ -66,10 +68,12 @@ class Trace:
             **({} if self.replica is None else {"replica": self.replica}),
         }
 
-    def as_json(self) -> Json:
+    def as_json(self, for_caller: bool = False) -> Json:
         summary = self.summary()
         phases = filled(self.phases, summary["total_duration"], "under way")
-        prompt = {"prompt": self.prompt} if self.prompt else {}
+        prompt = (
+            {"id": self.callers_id, "prompt": self.prompt} if for_caller and self.prompt else {}
+        )
         return summary | {"devices": self.devices, "phases": phases} | prompt
 
 

@@ -33,7 +33,8 @@ class Watcher:
         self._sender = _span_sender()
 
     def find(self, id: str) -> Trace | None:
-        return next((kept[id] for kept in (self._open, *self._ended.values()) if id in kept), None)
+        traces = (trace for kept in (self._open, *self._ended.values()) for trace in kept.values())
+        return next((trace for trace in traces if id in (trace.id, trace.callers_id)), None)
 
     def recent(self) -> list[Trace]:
         """Those that ran a model, the newest first."""
@@ -62,7 +63,7 @@ class Watcher:
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["X-Request-Id"] = trace.id
+                MutableHeaders(scope=message)["X-Request-Id"] = trace.callers_id
                 status = message["status"]
             elif not message.get("more_body"):
                 # Before the client can ask for it. A stream's failure comes after its status.

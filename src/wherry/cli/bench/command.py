@@ -7,7 +7,6 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from wherry import settings
 from wherry.cli.bench import measure, report
 from wherry.cli.bench.limits import shares_of_limits
 from wherry.cli.bench.measure import Figures, Workload
@@ -50,7 +49,7 @@ def bench(
         if not places:
             client = stack.enter_context(any_server())
             places = [(client.address.url, find_model(client, model)[0])]
-            api_key = api_key or settings.api_key()
+            api_key = client.key or api_key
         servers = [stack.enter_context(closing(Server(*p, api_key, work.context))) for p in places]
         results = {"model": model, "workload": asdict(work), "servers": _measured(servers, work)}
     say(report.as_text(results))

@@ -86,7 +86,9 @@ class Server:
             usage = {"stream_options": {"include_usage": True}}
             return "/v1/completions", body | usage | {"max_tokens": tokens, "temperature": 1.0}
         options = {"num_predict": tokens, "num_ctx": self._context, "temperature": 1.0}
-        return "/api/generate", body | {"raw": True, "options": options}
+        # Only the number of tokens matters here, and the reply tells it.
+        fitting = {"truncate": True, "shift": True}
+        return "/api/generate", body | fitting | {"raw": True, "options": options}
 
     def _documents(self, path: str, body: Json) -> Iterator[Json]:
         try:

@@ -46,7 +46,7 @@ def qwen35(conversation: Conversation, *, keeps_thinking: bool = False, effort: 
 
     def answer(message: Message, is_current: bool) -> str:
         thought = _thought(message.thinking.strip()) if is_current or keeps_thinking else ""
-        calls = "\n".join(map(_xml_call, message.tool_calls))
+        calls = "\n".join(map(xml_call, message.tool_calls))
         return thought + _paragraphs(message.content.strip(), calls)
 
     prompt = _chat(system, messages, answer, str.strip) + _ANSWER
@@ -68,7 +68,7 @@ def qwen3_coder(conversation: Conversation) -> str:
     def answer(message: Message, is_current: bool) -> str:
         if not message.tool_calls:
             return message.content
-        calls = "\n".join(map(_xml_call, message.tool_calls))
+        calls = "\n".join(map(xml_call, message.tool_calls))
         return _paragraphs(message.content.strip(), calls)
 
     return _chat(system, messages, answer, after_results="\n") + _ANSWER
@@ -119,7 +119,7 @@ def _json_call(call: ToolCall) -> str:
     return f"<tool_call>\n{to_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
 
 
-def _xml_call(call: ToolCall) -> str:
+def xml_call(call: ToolCall) -> str:
     blocks = (f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in call.arguments.items())
     return f"<tool_call>\n<function={call.name}>\n{''.join(blocks)}</function>\n</tool_call>"
 

@@ -17,7 +17,9 @@ from wherry.text.schemas import (
     choices,
     has_only,
     is_plain_text,
+    object_forms,
     properties,
+    required,
     type_of,
     types,
 )
@@ -36,8 +38,7 @@ def arguments_rule(rules: Rules, notation: str, schema: Json) -> str:
 
 def _closed(schema: Json) -> Json:
     """A tool has no use for arguments that it does not list, though a schema allows them."""
-    required, declared = schema.get("required"), properties(schema)
-    is_listed = not isinstance(required, list) or all(str(key) in declared for key in required)
+    is_listed = properties(schema).keys() >= set(required(schema))
     if "properties" in schema and is_listed and has_only(schema, *_OBJECT_KEYWORDS):
         return {"additionalProperties": False} | schema
     return schema
@@ -56,11 +57,10 @@ class _Notation:
 
     def _members(self, branch: Json) -> list[tuple[str, object, bool]]:
         """Each key, its schema, and whether it is required."""
-        listed = branch.get("required")
-        required = list(map(str, listed)) if isinstance(listed, list) else []
+        needed = dict.fromkeys(required(branch))
         declared, other = properties(branch), branch.get("additionalProperties", True)
-        keys = dict.fromkeys([*declared, *required])
-        return [(key, declared.get(key, other), key in required) for key in keys]
+        keys = dict.fromkeys([*declared, *needed])
+        return [(key, declared.get(key, other), key in needed) for key in keys]
 
 
 class _Xml(_Notation):
@@ -68,6 +68,8 @@ class _Xml(_Notation):
 
     def members_rule(self, branch: Json) -> str:
         if not has_only(branch, *_OBJECT_KEYWORDS):
+            if self._rules.is_lenient:
+                return either(map(self.members_rule, object_forms(branch, self._root)))
             raise RequestError(f"in this model's format its top level takes {_OBJECT_KEYWORDS}")
         members = self._members(branch)
         if not members and (other := branch.get("additionalProperties", False)) is not False:

@@ -3,25 +3,31 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 import llguidance
 
+from wherry import abandonment
 from wherry.errors import RequestError
 from wherry.messages import Request
 from wherry.text.constraints.masks import Grammar, Thought, token_index
 from wherry.text.constraints.replies import Demands, ReplyGrammars
+from wherry.text.constraints.validation import ReplyCheck, relaxed
 from wherry.text.reply.parser import Expected
 from wherry.text.reply.values import GEMMA_QUOTE
 from wherry.text.tokenizer import Tokenizer
 
-_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
 # Requests can bring templates of their own, and each index is large.
 _MOST_INDEXES = 4
 # llguidance takes up to 6 KB of stack for each object that it follows, and an overflow would end
 # the process.
 MAX_OBJECTS, _STACK_BYTES = 25_000, 250 << 20
 MAX_CHARACTERS = 4_000_000
+# Each optional property that may come next takes four items of the parser's row.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=5 * MAX_OBJECTS, step_max_items=20 * MAX_OBJECTS
+)
 _stack_lock = threading.Lock()
 
 
@@ -33,39 +39,39 @@ class Grammars:
         self._indexes: dict[frozenset[int], llguidance.LLTokenizer] = {}
         self._lock = threading.Lock()
 
-    def for_request(self, request: Request, expected: Expected) -> tuple[Grammar | None, list[str]]:
-        """Also returns warnings."""
-        strict = {t["function"]["name"] for t in request.tools if t["function"].get("strict")}
-        limits_calls = request.must_call or strict or request.callable_tools is not None
+    def for_request(
+        self, request: Request, expected: Expected
+    ) -> tuple[Grammar | None, ReplyCheck | None]:
+        """Also returns a check of what the grammar could not enforce, if there is any."""
+        is_strict = any(tool["function"].get("strict") for tool in request.tools)
+        limits_calls = request.must_call or is_strict or request.callable_tools is not None
         if request.schema is None and not (limits_calls and expected.calls):
-            return None, []
-        demands = Demands(request.schema, request.must_call)
+            return None, None
+        with suppress(RequestError):
+            return self._grammar(expected, Demands(request.schema, request.must_call)), None
+        is_grammar = request.schema and request.schema.get("type") == "grammar"
+        lenient = replace(expected, tools={n: relaxed(s) for n, s in expected.tools.items()})
         try:
-            return self._grammar(expected, demands), []
-        except RequestError:
-            loose = self._unenforceable(expected, strict)
-        tools = {**expected.tools, **dict.fromkeys(loose, _ANY_ARGUMENTS)}
-        try:
-            return self._grammar(replace(expected, tools=tools), demands), list(loose.values())
+            demands = Demands(relaxed(request.schema), request.must_call, is_lenient=True)
+            grammar = self._grammar(lenient, demands)
         except RequestError as error:
-            is_grammar = request.schema and request.schema.get("type") == "grammar"
+            self._blame_a_tool(lenient)
             thing = "grammar" if is_grammar else "JSON schema"
             raise RequestError(f"the {thing} is not one that can be enforced: {error}") from None
+        return grammar, ReplyCheck(expected.tools, None if is_grammar else request.schema)
 
-    def _unenforceable(self, expected: Expected, strict: set[str]) -> dict[str, str]:
-        """A warning for each such tool. For one that is strict, it is an error."""
-        warnings = {}
+    def _blame_a_tool(self, expected: Expected) -> None:
         for name, schema in expected.tools.items():
             try:
-                self._grammar(replace(expected, tools={name: schema}), Demands(must_call=True))
+                alone = replace(expected, tools={name: schema})
+                self._grammar(alone, Demands(must_call=True, is_lenient=True))
             except RequestError as error:
-                problem = f"the schema of the tool {name} cannot be enforced ({error})"
-                if name in strict:
-                    raise RequestError(f"{problem}; simplify it, or leave out strict") from None
-                warnings[name] = f"{problem}, so its arguments may be any object"
-        return warnings
+                raise RequestError(
+                    f"the schema of the tool {name} cannot be enforced ({error}); correct it"
+                ) from None
 
     def _grammar(self, expected: Expected, demands: Demands) -> Grammar:
+        abandonment.check()
         index, tags = self._index(expected), expected.thinking
         try:
             grammars = ReplyGrammars(expected, demands, self._tokenizer.vocabulary)
@@ -112,7 +118,9 @@ def _matcher(index: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatche
     with ThreadPoolExecutor(1) as compiler:
         with _stack_lock:
             usual = threading.stack_size(_STACK_BYTES)
-            compiling = compiler.submit(llguidance.LLMatcher, index, grammar, log_level=0)
+            compiling = compiler.submit(
+                llguidance.LLMatcher, index, grammar, log_level=0, limits=_LIMITS
+            )
             threading.stack_size(usual)
         matcher = compiling.result()
     if matcher.is_error():

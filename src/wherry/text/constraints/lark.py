@@ -12,7 +12,8 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator
 
 
 class Rules:
-    def __init__(self) -> None:
+    def __init__(self, is_lenient: bool) -> None:
+        self.is_lenient = is_lenient
         self._lines: list[str] = []
 
     def reserve(self) -> str:
@@ -37,7 +38,8 @@ class Rules:
         return name
 
     def json(self, schema: Json) -> str:
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}")
+        settings = _LAYOUT | {"lenient": self.is_lenient}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': settings})}")
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])

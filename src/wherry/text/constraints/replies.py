@@ -27,6 +27,8 @@ class Demands:
     # A JSON schema or a grammar, for a reply that is no call.
     format: Json | None = None
     must_call: bool = False
+    # Whether to pass over what cannot be enforced of a schema.
+    is_lenient: bool = False
 
 
 class ReplyGrammars:
@@ -37,7 +39,8 @@ class ReplyGrammars:
     """
 
     def __init__(self, expected: Expected, demands: Demands, vocabulary: Vocabulary) -> None:
-        self._expected, self._added, self._rules = expected, vocabulary.added, Rules()
+        self._expected, self._added = expected, vocabulary.added
+        self._rules = Rules(demands.is_lenient)
         # A template may write a token that ends the reply after a call.
         self._ends = any_of(tag for tag, n in self._added.items() if n in vocabulary.end_tokens)
         self._nested: list[Json] = []

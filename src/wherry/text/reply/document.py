@@ -1,4 +1,4 @@
-"""A call's arguments as JSON text that grows, and that can be closed wherever it breaks off."""
+"""A call's arguments as JSON text that grows."""
 
 import secrets
 import string
@@ -36,16 +36,13 @@ class Document:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._closers: list[str] = []
-        # A comma and a key wait for their value, so that the text never ends between them.
+        # A comma and a key, which wait for their value.
         self._lead = ""
         self._is_first = True
-        self._next_key = self._last_key = ""
 
     def member(self, key: str | None = None) -> None:
         """Announces the next value of an object or, with no key, of an array."""
         self._lead = ("" if self._is_first else ",") + ("" if key is None else f"{_encoded(key)}:")
-        if len(self._closers) == 1 and key is not None:
-            self._next_key = key
 
     def open(self, bracket: str) -> None:
         """A string opens with its quotation mark."""
@@ -70,7 +67,7 @@ class Document:
         return msgspec.json.decode("".join(self._pieces))
 
     def _begin(self, text: str) -> None:
-        lead, self._lead, self._last_key = self._lead, "", self._next_key
+        lead, self._lead = self._lead, ""
         self._write(lead + text)
 
     def _write(self, text: str) -> None:
@@ -92,14 +89,8 @@ class CallInProgress(Document):
         self._emit(Delta(tool_calls=(call,), call_pieces=(piece,)))
 
     def abandon(self) -> None:
-        """If part was sent, closes it so that it parses.
-
-        Half a command or file must not be acted on, so the last argument is given again as null.
-        """
         if self._pieces_sent:
-            closers = "".join(reversed(self._closers[1:]))
-            text = f"{closers},{_encoded(self._last_key)}:null}}"
-            self._emit(Delta(call_pieces=(CallPiece(self._id, self._name, text, "broken"),)))
+            self._emit(Delta(call_pieces=(CallPiece(self._id, self._name, "", "broken"),)))
 
     def _write(self, text: str) -> None:
         super()._write(text)

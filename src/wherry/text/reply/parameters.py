@@ -7,7 +7,7 @@ from wherry.messages import Json
 from wherry.text.reply.cursor import Cursor, MalformedError, Markers, Reading
 from wherry.text.reply.document import Document, decoded
 from wherry.text.reply.values import PYTHON_WORDS
-from wherry.text.schemas import branches, is_plain_text, properties, type_of, types
+from wherry.text.schemas import branches, is_plain_text, object_forms, properties, type_of, types
 
 OPENING, CLOSING = "<parameter=", "</parameter>"
 _CALL_ENDS = ("</function>", "</tool_call>")
@@ -20,7 +20,8 @@ _AFTER_CALL = Markers(["</tool_call>", "<tool_call>", "<function="])
 
 
 def read_parameters(cursor: Cursor, document: Document, schema: Json) -> Reading[None]:
-    declared = {k: v for branch in branches(schema, schema) for k, v in properties(branch).items()}
+    forms = (form for branch in branches(schema, schema) for form in object_forms(branch, schema))
+    declared = {key: value for form in forms for key, value in properties(form).items()}
     unwritten = set(declared)
     document.open("{")
     tag = yield from cursor.token(_NEXT)
