@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test cuda cluster network lint compat
+.PHONY: run test cuda cuda-interpreted cuda-compiled cluster network lint compat
 
 run: .venv/plain
 	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
@@ -10,8 +10,13 @@ test: .venv/dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not ray" --ignore tests/cuda
 
 # Needs no card: the kernels run in Triton's interpreter, and are compiled for three cards.
-cuda: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal tests/cuda
+cuda: cuda-interpreted cuda-compiled
+
+cuda-interpreted: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not compiles" tests/cuda
+
+cuda-compiled: .venv/dev
+	$(BIN)/pytest -q tests/cuda/test_compiling.py
 
 cluster: .venv/dev
 	$(BIN)/pytest -q -m ray tests/cluster

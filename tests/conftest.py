@@ -1,10 +1,14 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 from support.server import Server
+
+SMOL, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 
 settings.register_profile(
     "seeded",
@@ -20,8 +24,16 @@ if "ON_A_CARD" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+@pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """For what all workers of a run share, and with BUILT_FOR_TESTS several runs."""
+    own = tmp_path_factory.getbasetemp()
+    usual = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    return Path(os.environ.get("BUILT_FOR_TESTS", usual))
+
+
 @pytest.fixture(scope="session", autouse=True)
-def own_home(tmp_path_factory):
+def own_home(tmp_path_factory, common_folder):
     """No test reads or writes the user's models, keys or settings."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("WHERRY_", "OLLAMA_"))]:
@@ -29,30 +41,49 @@ def own_home(tmp_path_factory):
         patch.setenv("WHERRY_BACKEND", "cuda" if "ON_A_CARD" in os.environ else "cpu")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("WHERRY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("WHERRY_CACHE", str(common_folder / "cache"))
+        # Tests start hundreds of processes, each of which would compile the package again.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield
 
 
+@cache
 def _download(repository):
     """File by file: a snapshot fails on a mirror that names a newer commit than it holds."""
     from huggingface_hub import hf_hub_download, list_repo_files
 
     folder = Path(os.environ["HF_HOME"], "wherry-tests", repository)
-    for name in list_repo_files(repository):
-        is_wanted = name.endswith(".json") or name == "model.safetensors"
-        if is_wanted and not name.startswith(("onnx/", "openvino/")):
-            hf_hub_download(repository, name, local_dir=folder)
+    with FileLock(f"{folder}.lock"):
+        for name in list_repo_files(repository):
+            is_wanted = name.endswith(".json") or name == "model.safetensors"
+            if is_wanted and not name.startswith(("onnx/", "openvino/")):
+                hf_hub_download(repository, name, local_dir=folder)
     return folder
 
 
 @pytest.fixture(scope="session")
+def built(common_folder):
+    """Gives a repository's GGUF file by a recipe, which only the first to ask for it converts."""
+    from support.checkpoints import converted
+
+    def build(repository, recipe):
+        path = common_folder / f"{Path(repository).name}-{recipe}.gguf"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                converted(_download(repository), path.with_suffix(".part"), recipe).rename(path)
+        return path
+
+    return build
+
+
+@pytest.fixture(scope="session")
 def smol_folder():
-    return _download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return _download(SMOL)
 
 
 @pytest.fixture(scope="session")
 def minilm_folder():
-    return _download("sentence-transformers/all-MiniLM-L6-v2")
+    return _download(MINILM)
 
 
 @pytest.fixture(scope="session")
@@ -61,17 +92,13 @@ def ms_marco_folder():
 
 
 @pytest.fixture(scope="session")
-def smol_gguf(smol_folder, tmp_path_factory):
-    from support.checkpoints import converted
-
-    return converted(smol_folder, tmp_path_factory.mktemp("smol") / "smol.gguf", "Q8_0")
+def smol_gguf(built):
+    return built(SMOL, "Q8_0")
 
 
 @pytest.fixture(scope="session")
-def minilm_gguf(minilm_folder, tmp_path_factory):
-    from support.checkpoints import converted
-
-    return converted(minilm_folder, tmp_path_factory.mktemp("minilm") / "minilm.gguf", "F16")
+def minilm_gguf(built):
+    return built(MINILM, "F16")
 
 
 @pytest.fixture(scope="session")

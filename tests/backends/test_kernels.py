@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
-from wherry.backends.cpu import jit
+from wherry import settings
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
@@ -139,8 +139,8 @@ def test_no_kernel_touches_a_guard_page(tmp_path):
     from support.checkpoints import converted, random_checkpoint
 
     for family in ("qwen35moe", "gpt-oss"):
-        model_type, settings = FAMILIES[family]
-        random_checkpoint(folder := tmp_path / family, model_type, **settings)
+        model_type, sizes = FAMILIES[family]
+        random_checkpoint(folder := tmp_path / family, model_type, **sizes)
         converted(folder, folder / "model.gguf", "Q8_0")
     script = [sys.executable, "-m", "support.guarded", str(tmp_path)]
     tests = Path(__file__).parents[1]
@@ -151,9 +151,10 @@ def test_no_kernel_touches_a_guard_page(tmp_path):
 @each_isa
 def test_kernels_call_no_library(isa, tmp_path):
     cpu_outputs(graph_of(random_llama(tmp_path / "m.gguf", Kind.Q4_K)), [1, 2], isa=isa)
-    written = [write(isa, *details) for write, used, *details in jit._linked if used == isa]
-    for function in {function.name: function for function in written}.values():
-        assert not re.search(r"\b(mem(cpy|set|move)|__\w+)\b", jit.assembly(function, isa.target))
+    objects = [file.read_bytes() for file in settings.cache_folder().glob("kernels/[!.]*")]
+    # An object file's table of strings names what it defines, and whatever it would call.
+    assert len(objects) > 10 and all(b"kernel_" in code for code in objects)
+    assert not any(re.search(rb"\0(mem(cpy|set|move)|__\w+)\0", code) for code in objects)
 
 
 def test_kernels_are_cached_and_a_damaged_cache_is_rebuilt(tmp_path):

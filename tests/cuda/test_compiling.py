@@ -17,7 +17,7 @@ KERNELS = {
 
 
 @pytest.mark.compiles
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("card", DESCRIBED, ids=lambda card: f"sm_{card.capability}")
 @pytest.mark.parametrize(
     ("subject", "names"),

@@ -1,6 +1,7 @@
 """Whole models, on one device and on several."""
 
 import random
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -83,7 +84,8 @@ def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
     wanted = transformers_logits(model, tokens)
     assert agree(found, wanted, 5e-3, (graph, tokens)) and agree(found[-2:], wanted[-2:], 5e-3)
     if len(graph.attending_rows) > 1:
-        assert agree(last_outputs(backend_on(graph), graph, tokens, 2), wanted[-2:], 5e-3)
+        with closing(backend_on(graph)) as backend:
+            assert agree(last_outputs(backend, graph, tokens, 2), wanted[-2:], 5e-3)
 
 
 def test_a_recurrent_state_is_kept_apart_from_its_guesses(tmp_path):

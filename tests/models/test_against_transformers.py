@@ -56,6 +56,7 @@ def test_layers_that_share_keys_run_only_for_the_outputs(tmp_path):
         assert agree(
             last_outputs(backend, graph, tokens, 2), transformers_logits(model, tokens)[-2:], 3e-3
         )
+        backend.close()
 
 
 @pytest.mark.parametrize("family", EMBEDDERS)

@@ -1,9 +1,10 @@
 """The GGUF conventions of each family, proved by engines that share no code with ours."""
 
 import json
+import string
 import subprocess
-from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 
@@ -14,6 +15,7 @@ from support.shared import PEERS
 from support.stepping import agree, cpu_outputs, graph_of
 
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY - 4, 150).tolist()
+TEXT = "".join(string.ascii_letters[token % 52] for token in TOKENS)
 # What llama.cpp takes for granted.
 AS_PUBLISHED = {
     "gpt-oss": GPT_OSS | {"rope_parameters": YARN},
@@ -31,13 +33,16 @@ FOR_LLAMA_CPP = [
 def test_llama_cpp_gives_the_same_logits_on_our_file(family, tmp_path):
     model_type, settings = FAMILIES[family]
     random_checkpoint(tmp_path, model_type, **settings | AS_PUBLISHED.get(family, {}))
-    path, out = converted(tmp_path, tmp_path / "model.gguf"), tmp_path / "logits.npy"
-    script = Path(__file__).parents[1] / "support/llama_logits.py"
-    command = [PEERS / "venv/bin/python", script, path, out, json.dumps(TOKENS), "512"]
+    path, out = converted(tmp_path, tmp_path / "model.gguf"), tmp_path / "results.gguf"
+    flags = ["-m", path, "-p", TEXT, "-o", out, "-c", "512", "-t", "1", "-fa", "off", "-fit", "off"]
+    command = [PEERS / "tools/bin/llama-results", *flags]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-3000:]
-    graph = graph_of(path)
-    assert agree(cpu_outputs(graph, TOKENS, 50), np.load(out), 1e-2, (graph, TOKENS))
+    tokens, logits = (tensor.data.ravel() for tensor in gguf.GGUFReader(out).tensors)
+    graph, tokens = graph_of(path), tokens.tolist()
+    assert len(tokens) > 140
+    wanted = logits.reshape(len(tokens), -1)
+    assert agree(cpu_outputs(graph, tokens, 50), wanted, 1e-2, (graph, tokens))
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +54,7 @@ def ollama(tmp_path_factory):
 def imported_by(ollama, folder):
     files = {p.name: ollama.upload(p) for p in folder.iterdir() if p.is_file()}
     ollama.ok("/api/create", model="imported", files=files, stream=False)
-    modelfile = ollama.ok("/api/show", model="imported")["modelfile"]
-    return Path(next(line[5:] for line in modelfile.splitlines() if line.startswith("FROM ")))
+    return ollama.blob_of("imported")
 
 
 def as_on_the_hub(folder, family):

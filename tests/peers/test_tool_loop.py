@@ -6,9 +6,7 @@ import pytest
 
 from support.clients import anthropic_client, openai_client
 from support.server import Server, user
-from support.shared import PEERS
 
-WEIGHTS = PEERS / "models/smol-1.7b-q4_k_m.gguf"
 # SmolLM2 was trained on lists of calls, but its own template has no place for tools.
 MODELFILE = '''
 PARAMETER temperature 0
@@ -42,15 +40,12 @@ QUESTIONS = [
 ]
 MOST_TURNS = 3
 
-pytestmark = pytest.mark.skipif(
-    not WEIGHTS.exists(), reason="only the whole `peers/setup` makes it"
-)
-
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def url(tmp_path_factory, built):
+    weights = built("HuggingFaceTB/SmolLM2-1.7B-Instruct", "Q8_0")
     with Server(folder := tmp_path_factory.mktemp("loop")) as server:
-        (folder / "Modelfile").write_text(f"FROM {WEIGHTS}{MODELFILE}")
+        (folder / "Modelfile").write_text(f"FROM {weights}{MODELFILE}")
         assert server.cli("create", "smol", cwd=folder).returncode == 0
         server.create("smol", "xml", renderer="qwen3-coder")
         yield server.url

@@ -7,31 +7,39 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 
+from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.sampler import log_softmax
 from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
 from support.shared import PEERS
-from support.stepping import cpu_outputs, graph_of
+from support.stepping import graph_of, last_outputs, roomy_limits
 
 CONTEXT = 256
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:100_000]
 
 
-def our_perplexity(path, chunks):
-    """Each chunk starts afresh, and its second half is scored."""
+def our_losses(path, chunks):
+    """Each chunk's mean loss. It starts afresh, and its second half is scored."""
     tokenizer, graph, losses = Tokenizer(open_gguf(path).metadata), graph_of(path), []
     tokens = tokenizer.with_start(tokenizer.encode(TEXT))
-    for start in range(0, chunks * CONTEXT, CONTEXT):
-        chunk = tokenizer.opening + tokens[start + len(tokenizer.opening) : start + CONTEXT]
-        logits = cpu_outputs(graph, chunk)
-        losses += [-log_softmax(logits[n])[chunk[n + 1]] for n in range(CONTEXT // 2, CONTEXT - 1)]
-    return float(np.exp(np.mean(losses, dtype=np.float64)))
+    with closing(CpuBackend(graph, roomy_limits(graph))) as backend:
+        for start in range(0, chunks * CONTEXT, CONTEXT):
+            chunk = tokenizer.opening + tokens[start + len(tokenizer.opening) : start + CONTEXT]
+            logits = last_outputs(backend, graph, chunk, CONTEXT // 2)
+            pairs = zip(logits, chunk[CONTEXT // 2 + 1 :], strict=False)
+            losses.append(np.mean([-log_softmax(row)[token] for row, token in pairs], dtype=float))
+    return losses
+
+
+def perplexity(losses):
+    return float(np.exp(np.mean(losses)))
 
 
 def their_perplexity(path, chunks):
@@ -47,6 +55,5 @@ def their_perplexity(path, chunks):
 
 if __name__ == "__main__":
     model, count = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 8
-    print(
-        f"wherry {our_perplexity(model, count):.4f}  llama.cpp {their_perplexity(model, count):.4f}"
-    )
+    ours, theirs = perplexity(our_losses(model, count)), their_perplexity(model, count)
+    print(f"wherry {ours:.4f}  llama.cpp {theirs:.4f}")

@@ -32,12 +32,12 @@ def all_outputs(backend, graph, tokens, chunk_size=128):
 
 
 def last_outputs(backend, graph, tokens, count):
-    """In two steps, of which the first has no output. It closes the back end."""
-    tables, half = [PageTable(0, range(9)) for _ in graph.cache_groups], len(tokens) // 2
+    """In two steps, of which the first has no output."""
+    pages, half = range(len(tokens) // PAGE_TOKENS + 1), len(tokens) // 2
+    tables = [PageTable(0, pages) for _ in graph.cache_groups]
     for chunk in (Chunk(tokens[:half], 0, tables), Chunk(tokens[half:], half, tables, count)):
         backend.submit(Step([chunk]))
         rows = np.array([whole_row(row) for row in backend.collect()])
-    backend.close()
     return rows
 
 
