@@ -84,9 +84,8 @@ class _Schema:
         self._deadline = time.thread_time() + _CHECK_SECONDS
         try:
             error = next(self._validator.iter_errors(json.loads(text)), None)
-        except (
-            Exception
-        ) as failure:  # On a schema that is not valid, the library may raise anything.
+        # The library may raise anything. Endless references can end in a panic of its Rust part.
+        except BaseException as failure:
             raise BadOutputError(
                 f"the model's {thing} could not be checked against its schema ({failure!r}); "
                 "simplify the schema"
