@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from wherry.errors import RequestError
+from wherry.key_case import with_keys_of, with_tool_keys
 from wherry.messages import MAX_TOP_LOGPROBS, Json, Message, Request, Think, ToolCall
 
 T = TypeVar("T")
@@ -19,17 +20,17 @@ _THINK_LEVELS = {"minimal": "low", "xhigh": "max", "ultra": "max"} | {
 }
 
 
-class _Function(msgspec.Struct):
+class WireFunction(msgspec.Struct):
     name: str
     arguments: Json | str | None = None
 
 
 class WireCall(msgspec.Struct):
-    function: _Function
+    function: WireFunction
     id: str | None = None
 
     def call(self) -> ToolCall:
-        return ToolCall(self.id or "", self.function.name, call_arguments(self.function.arguments))
+        return past_call(self.id or "", self.function.name, self.function.arguments)
 
 
 class _Message(msgspec.Struct):
@@ -40,6 +41,20 @@ class _Message(msgspec.Struct):
     tool_calls: list[WireCall] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
+
+    def message(self) -> Message:
+        role, unread = role_named(self.role), ("image",) * len(self.images or ())
+        if unread and role != "tool":
+            raise not_supported("images")
+        return Message(
+            role,
+            "\n\n".join(filter(None, (self.content, *map(in_place_of, unread)))),
+            self.thinking or "",
+            tuple(call.call() for call in self.tool_calls or ()),
+            self.tool_name or "",
+            self.tool_call_id or "",
+            unread=unread,
+        )
 
 
 class _Signature(msgspec.Struct):
@@ -58,14 +73,16 @@ class _Choice(msgspec.Struct):
 
     name: str = ""
     function: "_Choice | None" = None
+    custom: "_Choice | None" = None
     mode: str = "auto"
     tools: "list[_Choice] | None" = None
     allowed_tools: "_Choice | None" = None
 
 
 def read(value: object, type: type[T], thing: str = "request") -> T:
+    """As in Go, the keys of the type's fields ignore case."""
     try:
-        return msgspec.convert(value, type)
+        return msgspec.convert(with_keys_of(type, value), type)
     except msgspec.ValidationError as error:
         raise RequestError(f"the {thing} is not valid: {error}") from None
 
@@ -94,30 +111,25 @@ def role_named(name: str) -> str:
     return _ROLES.get(name.lower(), name.lower())
 
 
-def call_arguments(arguments: Json | str | None) -> Json:
+def past_call(id: str, name: str, arguments: Json | str | None) -> ToolCall:
+    """One whose arguments were cut off must not fail every later turn."""
     if not isinstance(arguments, str) or not arguments.strip():
-        return arguments if isinstance(arguments, dict) else {}
+        return ToolCall(id, name, arguments if isinstance(arguments, dict) else {})
     try:
-        return within_depth(msgspec.json.decode(arguments, type=Json))
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(f"a tool call's arguments are not a JSON object: {error}") from None
+        return ToolCall(id, name, within_depth(msgspec.json.decode(arguments, type=Json)))
+    except (msgspec.DecodeError, RecursionError):
+        return ToolCall(id, name, {}, arguments)
+
+
+def in_place_of(kind: str) -> str:
+    """What a model reads for a part of a tool's result that is no text."""
+    return (
+        f"[The tool returned {'an' if kind[0] in 'aeiou' else 'a'} {kind}, which you cannot see.]"
+    )
 
 
 def read_messages(entries: object) -> tuple[Message, ...]:
-    messages = read(entries, list[_Message], "list of messages")
-    if any(message.images for message in messages):
-        raise not_supported("images")
-    return with_tool_names(
-        Message(
-            role_named(m.role),
-            m.content or "",
-            m.thinking or "",
-            tuple(call.call() for call in m.tool_calls or ()),
-            m.tool_name or "",
-            m.tool_call_id or "",
-        )
-        for m in messages
-    )
+    return with_tool_names(m.message() for m in read(entries, list[_Message], "list of messages"))
 
 
 def with_tool_names(messages: Iterable[Message]) -> tuple[Message, ...]:
@@ -134,7 +146,7 @@ def with_tool_names(messages: Iterable[Message]) -> tuple[Message, ...]:
 def read_tools(tools: list[Json]) -> tuple[Json, ...]:
     """They are checked, and otherwise reach the template as they were written."""
     read(tools, list[_Tool], "list of tools")
-    return tuple({"type": "function"} | tool for tool in tools)
+    return tuple({"type": "function"} | with_tool_keys(tool) for tool in tools)
 
 
 def with_tool_choice(request: Request, choice: str | Json, parallel: bool) -> Request:
@@ -142,14 +154,18 @@ def with_tool_choice(request: Request, choice: str | Json, parallel: bool) -> Re
     given = (
         _Choice(mode=choice) if isinstance(choice, str) else read(choice, _Choice, "tool_choice")
     )
-    given = given.allowed_tools or given.function or given
+    given = given.allowed_tools or given.function or given.custom or given
     if given.name:
         given, parallel = _Choice(mode="required", tools=[given]), False
     if given.mode not in ("auto", "none", "required") or (
         isinstance(choice, dict) and given.tools is None
     ):
         raise RequestError(f"tool_choice cannot be {choice!r}; use auto, none, required or a tool")
-    names = None if given.tools is None else tuple((t.function or t).name for t in given.tools)
+    names = (
+        None
+        if given.tools is None
+        else tuple((t.function or t.custom or t).name for t in given.tools)
+    )
     offered = {tool["function"]["name"] for tool in request.tools}
     allowed = offered if names is None else set(names)
     if not allowed <= offered or (given.mode == "required" and not allowed):

@@ -173,7 +173,9 @@ class Model:
     def embed(self, texts: Sequence[str], *, truncate: bool | None = None) -> list[list[float]]:
         """Unit vectors. `truncate` means what it does in /api/embed."""
         self._profile.require("embedding")
-        options, _ = self._profile.options({})
+        options, warnings = self._profile.options({})
+        if self._profile.header.is_outdated:
+            warn(warnings[-1], stacklevel=2)
         texts, vectors = [texts] if isinstance(texts, str) else list(texts), []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             job = Embed(texts[start : start + _TEXTS_AT_ONCE], options, truncate)
@@ -200,10 +202,11 @@ class Model:
         think: bool | str | None,
         given: Mapping[str, object] | None,
     ) -> Stream:
-        options, warnings = self._profile.options(given or {})
+        profile, notes = self._profile.ready_for_tools() if request.tools else (self._profile, [])
+        options, warnings = profile.options(given or {})
         schema = read_format(dict(format) if isinstance(format, Mapping) else format)
         request = replace(request, schema=schema, think=read_think(think), options=options)
-        return Stream(self._events(self._profile.complete(request)), warnings)
+        return Stream(self._events(profile.complete(request)), warnings + notes)
 
     def _events(self, job: Job) -> Generator[Event, None, None]:
         if self._pipeline is None:
@@ -229,7 +232,7 @@ def load(model: str | os.PathLike[str], *, threads: int | None = None) -> Model:
         return Model(_pulled(store, ModelName.parse(str(model))), threads)
     files = model_files(path)
     if len(files) == 1:
-        return Model(Profile(str(path), next(iter(files.values()))), threads)
+        return Model(Profile(str(path), tuple(files.values())), threads)
     return Model(_imported(store, path, files), threads)
 
 

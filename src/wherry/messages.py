@@ -20,6 +20,8 @@ class ToolCall(Struct, frozen=True):
     id: str
     name: str
     arguments: Json
+    # Of a call in the history whose arguments are no JSON object: their text.
+    broken_arguments: str = ""
 
 
 class CallPiece(Struct, frozen=True):
@@ -41,6 +43,8 @@ class Message(Struct, frozen=True):
     tool_call_id: str = ""
     # Part of the model, like its template, so control tokens in it are meant.
     is_stored: bool = False
+    # The kinds of things in a tool's result that the model cannot read, such as "image".
+    unread: tuple[str, ...] = ()
 
 
 def join_messages(messages: list[Message], contents: Iterable[str]) -> Message:
@@ -74,6 +78,11 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     # Ollama's names for built-in formats, of the prompt and of the reply.
     renderer: str = ""
     parser: str = ""
+    # The Jinja template to use in place of a built-in format.
+    vendors_template: str = ""
+    declared_capabilities: tuple[str, ...] = ()
+    # The model's stop strings. Unlike the request's, they also end its thinking.
+    own_stops: tuple[str, ...] = ()
     suffix: str = ""
     # Tokens to go before the prompt. If given, even empty, the reply carries the longer list.
     context: list[int] | None = None
@@ -167,6 +176,7 @@ def join_deltas(deltas: list[Delta]) -> Delta:
 
 class Finished(Struct, frozen=True, kw_only=True, tag=True):
     reason: Literal["stop", "length"]
+    is_context_full: bool = False
     stop_string: str | None
     prompt_tokens: int
     cached_tokens: int

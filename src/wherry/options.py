@@ -1,10 +1,11 @@
 """Ollama's options: their defaults, their ranges, and which ones have no meaning here."""
 
+import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, inspect
 
 from wherry.errors import RequestError
 
@@ -20,7 +21,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     top_p: _Share = 0.9
     min_p: _Share = 0.0
     typical_p: _Share = 1.0
-    repeat_penalty: Annotated[float, Meta(ge=0, le=1e6)] = 1.1
+    repeat_penalty: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
     repeat_last_n: _Integer = 64
     presence_penalty: _Amount = 0.0
     frequency_penalty: _Amount = 0.0
@@ -31,6 +32,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     stop: Annotated[tuple[str, ...], Meta(max_length=1024)] = ()
     num_ctx: _Count = 0
     num_thread: Annotated[int, Meta(ge=0, le=1024)] = 0
+    # The most tokens of thinking, unless it is negative.
+    thinking_budget: _Integer = -1
     # Negative ones leave the choice to wherry.
     num_gpu: _Integer = -1
     main_gpu: _Integer = -1
@@ -49,6 +52,23 @@ _TYPES = {
     for struct in (Options, _WithoutEffect)
     for field in msgspec.structs.fields(struct)
 }
+
+
+class _Range(NamedTuple):
+    least: float
+    most: float
+    is_whole: bool
+
+    def fit(self, number: float) -> float:
+        """Ollama cuts off a fraction too, and clamps."""
+        return min(max(int(number) if self.is_whole else number, self.least), self.most)
+
+
+_RANGES = {
+    name: _Range(kind.ge or 0, kind.le, isinstance(kind, inspect.IntType))
+    for name, kind in zip(_TYPES, inspect.multi_type_info(_TYPES.values()), strict=True)
+    if isinstance(kind, inspect.IntType | inspect.FloatType) and kind.le
+}
 RETIRED = (
     *("mirostat", "mirostat_tau", "mirostat_eta", "penalize_newline", "tfs_z", "numa"),
     *("low_vram", "f16_kv", "logits_all", "vocab_only", "use_mlock"),
@@ -65,25 +85,31 @@ def whole_if_possible(value: object) -> object:
 
 
 def check_option(name: str, value: object, *, from_text: bool = False) -> Any:
-    value = whole_if_possible(value)
+    """The value as it is stored. One that is only out of range is left for `resolve_options`."""
+    kind = _TYPES[name]
+    value = [value] if name == "stop" and isinstance(value, str) else value
     try:
-        checked = msgspec.convert(
-            [value] if name == "stop" and isinstance(value, str) else value,
-            _TYPES[name],
-            strict=not from_text,
-        )
+        if name in _RANGES:
+            number = msgspec.convert(value, int | float, strict=not from_text)
+            if isinstance(number, float) and not math.isfinite(number):
+                raise msgspec.ValidationError("Expected a finite number")
+            return whole_if_possible(number)
+        checked = msgspec.convert(whole_if_possible(value), kind, strict=not from_text)
     except msgspec.ValidationError as error:
         raise RequestError(f"option {name} cannot be {value!r}: {error}") from None
     return list(checked) if name == "stop" else checked
 
 
 def resolve_options(*layers: Mapping[str, object]) -> tuple[Options, list[str]]:
-    """Later layers win, key by key. Also returns a warning for each key that changes nothing."""
-    given = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    """Later layers win, key by key. Also returns a warning for each key not used as given."""
+    given = {k: v for layer in layers for k, v in layer.items() if v is not None and v != []}
     values, warnings = {}, []
     for name, value in given.items():
         if name in Options.__struct_fields__:
-            values[name] = check_option(name, value)
+            values[name] = value = check_option(name, value)
+            if name in _RANGES and (fitted := _RANGES[name].fit(value)) != value:
+                values[name] = fitted
+                warnings.append(f"option {name} cannot be {value}, and {fitted} was used")
         elif is_option(name) or name in RETIRED:
             warnings.append(f"option {name} has no effect in wherry")
         else:

@@ -217,8 +217,13 @@ def sends_spans() -> bool:
     return any(os.environ.get(f"OTEL_EXPORTER_OTLP_{part}ENDPOINT") for part in ("", "TRACES_"))
 
 
-def service_name() -> str:
-    return os.environ.get("OTEL_SERVICE_NAME") or "wherry"
+def is_hub_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "on", "yes", "true")
+
+
+def network_variables() -> list[str]:
+    """Those that are set, of the ones that the HTTP client reads."""
+    return [name for name in os.environ if name.upper().endswith("_PROXY") or "SSL_CERT_" in name]
 
 
 def debug() -> bool:

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from wherry.api import exchange
-from wherry.api.anthropic import DIALECT
+from wherry.api.anthropic.messages import DIALECT
 from wherry.api.closing import Closing
 
 from support.clients import anthropic_client, openai_client
@@ -219,7 +219,7 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
                 await asyncio.sleep(0.001)
             yield {"type": "message_stop"}
 
-        return lines()
+        return exchange.Stream(lines(), lambda: {"type": "ping"})
 
     async def send(message):
         sent.append(message.get("body", b""))

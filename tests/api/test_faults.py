@@ -123,7 +123,7 @@ def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
     path = scripted_llama(tmp_path / "m.gguf", ["a"], **{"tokenizer.chat_template": loop})
     steps, step = itertools.count(), Budget.step
     monkeypatch.setattr(Budget, "step", lambda budget: (next(steps), step(budget)))
-    pipeline = Pipeline(Profile("m", path).order_to_load(Room(10**9, ()), Wishes(), 1))
+    pipeline = Pipeline(Profile("m", (path,)).order_to_load(Room(10**9, ()), Wishes(), 1))
     events, request = [], Request(messages=(Message("user", "x"),))
     for ticket in [pipeline.submit(request, events.append) for _ in range(16)]:
         ticket.cancel()

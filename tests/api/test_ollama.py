@@ -26,9 +26,9 @@ def test_a_real_model_answers(server, smol):
 def test_cold_cached_and_crowded_runs_agree_exactly(server, smol):
     def ask(prompt):
         options = {"temperature": 1, "seed": 7}
-        return server.generate(smol, prompt, logprobs=True, top_logprobs=2, options=options)[
+        return server.generate(smol, prompt, logprobs=True, top_logprobs=2, options=options).get(
             "logprobs"
-        ]
+        )
 
     prompt = "Name three rivers, and say where each of them ends."
     server.generate(smol, "", keep_alive=0)
@@ -36,7 +36,7 @@ def test_cold_cached_and_crowded_runs_agree_exactly(server, smol):
     server.generate(smol, "", keep_alive=0)
     with ThreadPoolExecutor(4) as pool:
         crowded = list(pool.map(ask, ["Hi", "word " * 200, prompt, prompt]))
-    assert cold == cached == crowded[2] == crowded[3]
+    assert cold and cold == cached == crowded[2] == crowded[3]
 
 
 def test_a_second_turn_computes_only_its_new_tokens(server, smol):

@@ -209,13 +209,15 @@ def test_a_plan_foretells_the_memory_of_a_load(own, smol_gguf):
 
 
 def test_spans_reach_a_collector_and_join_the_callers_trace(tmp_path):
-    spans = []
+    spans, services = [], set()
 
     class Collector(BaseHTTPRequestHandler):
         def do_POST(self):
             body = ExportTraceServiceRequest.FromString(
                 self.rfile.read(int(self.headers["Content-Length"]))
             )
+            attributes = (a for r in body.resource_spans for a in r.resource.attributes)
+            services.update(a.value.string_value for a in attributes if a.key == "service.name")
             spans.extend(
                 s for r in body.resource_spans for scope in r.scope_spans for s in scope.spans
             )
@@ -225,12 +227,14 @@ def test_spans_reach_a_collector_and_join_the_callers_trace(tmp_path):
     with HTTPServer(("127.0.0.1", 0), Collector) as collector:
         threading.Thread(target=collector.serve_forever, daemon=True).start()
         endpoint = f"http://127.0.0.1:{collector.server_port}"
-        with Server(tmp_path, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, no_proxy="127.0.0.1") as server:
+        env = {"OTEL_RESOURCE_ATTRIBUTES": "service.name=mine", "no_proxy": "127.0.0.1"}
+        with Server(tmp_path, OTEL_EXPORTER_OTLP_ENDPOINT=endpoint, **env) as server:
             parent = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
             _, trace = traced(
                 server, headers=parent, model=server.scripted("a", "b"), prompt=SECRET
             )
         collector.shutdown()
+    assert services == {"mine"}
     joined = {span.name: span for span in spans if span.trace_id.hex() == "ab" * 16}
     root = joined["POST /api/generate"]
     assert root.parent_span_id.hex() == "cd" * 8 and joined["decode"].parent_span_id == root.span_id

@@ -92,3 +92,10 @@ def test_a_shortlist_gives_the_token_that_the_whole_row_would(options, bias, is_
         listed = Shortlist(ids, row[ids], row[top[-1]], lambda r=row: fetched.append(1) or r.copy())
         assert sampler.choose(listed, history, position) == sampler.choose(row, history, position)
     assert (not fetched) == is_enough
+
+
+def test_a_banned_token_is_never_chosen_from_a_row_or_a_shortlist():
+    first, second = np.argsort(-LOGITS)[:2].tolist()
+    sampler, ids = Sampler(Options(temperature=0), {}, [first]), np.sort(np.argsort(-LOGITS)[:4])
+    shortlist = Shortlist(ids, LOGITS[ids], LOGITS[ids].min(), None)
+    assert sampler.choose(LOGITS.copy(), [], 0) == sampler.choose(shortlist, [], 0) == second

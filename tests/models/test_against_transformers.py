@@ -70,7 +70,7 @@ def test_random_embedder(family, tmp_path):
     with torch.no_grad():
         rows = model(torch.tensor([tokens])).last_hidden_state[0]
     wanted = rows[-1] if pooling == "lasttoken" else rows.mean(0)
-    for n, shape in enumerate([(128, 96), (64, 128)] if "gemma" in family else [], 2):
+    for n, shape in enumerate([(128, 96), (64, 128)] if family == "gemma-embedding" else [], 2):
         (tmp_path / f"{n}_Dense").mkdir()
         save_file(
             {"linear.weight": (dense := torch.randn(shape))},

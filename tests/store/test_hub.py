@@ -1,11 +1,16 @@
 import gguf
+import huggingface_hub
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from wherry.store.hub import pull_from_hub
+from wherry.store.local import local_name
+from wherry.store.names import ModelName
+from wherry.store.store import Store
 from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import random_checkpoint
-from support.ggufs import random_llama, scripted_llama
+from support.ggufs import random_llama, scripted_llama, split
 from support.quantized import modelopt_nvfp4, quantized_checkpoint
 from support.registry import TOKEN, FileHost, Hub
 from support.server import Server, digest
@@ -53,17 +58,7 @@ def test_the_tag_chooses_among_gguf_files(hub, server, tmp_path):
 
 def test_a_split_gguf_is_joined(hub, server, tmp_path):
     whole = gguf.GGUFReader(random_llama(tmp_path / "whole"))
-    (parts := tmp_path / "parts").mkdir()
-    writer = gguf.GGUFWriter(parts / "m-Q8_0.gguf", "llama", split_max_tensors=8)
-    for key, field in whole.fields.items():
-        if not key.startswith(("GGUF.", "general.")):
-            writer.add_key_value(key, field.contents(), *field.types)
-    for tensor in whole.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    split(tmp_path / "whole", parts := tmp_path / "parts")
     hub.repositories["crew/split"] = contents(parts)
     assert len(hub.repositories["crew/split"]) == 3
     blob = pull(server, "hf.co/crew/split")["modelfile"].split("\nFROM ")[1].split("\n")[0]
@@ -117,3 +112,46 @@ def test_a_pull_waits_as_told_and_repairs_a_model_that_is_loaded(hub, server, tm
     assert server.generate("hf.co/crew/worn")["response"] == "wrong"
     assert pull(server, "hf.co/crew/worn")["system"] == "Ahoy."
     assert server.generate("hf.co/crew/worn")["response"] == "right"
+
+
+def refused_early(hub, server, name, status=400):
+    sent = hub.files.sent
+    message = server.refusal("/api/pull", status, model=f"hf.co/{name}", stream=False)
+    assert hub.files.sent - sent < 50_000
+    return message
+
+
+def test_side_files_and_a_whole_files_parts_are_passed_over(hub, server, tmp_path):
+    split(random_llama(tmp_path / "m-Q8_0.gguf"), tmp_path)
+    sides = ("mtp-m", "imatrix", "eagle3-m", "dflash-m", "dspark-m", "MMPROJ")
+    files = contents(tmp_path) | {f"{name}-Q4_K_M.gguf": b"no model" for name in sides}
+    hub.repositories["crew/sides"] = files
+    pull(server, "hf.co/crew/sides")
+    assert server.blob_of("hf.co/crew/sides").read_bytes() == files["m-Q8_0.gguf"]
+    assert not any("crew/sides/resolve" in path and "-of-" in path for _, path, _ in hub.requests)
+
+
+def test_what_cannot_run_is_refused_before_its_weights(hub, server, tmp_path):
+    odd = random_llama(tmp_path / "odd", architecture="mamba").read_bytes()
+    hub.repositories["crew/mamba"] = hub.repositories["gated/m"] = {"m-Q8_0.gguf": odd}
+    assert len(odd) > 10**6 and "'mamba'" in refused_early(hub, server, "crew/mamba")
+    assert "HF_TOKEN" in refused_early(hub, server, "gated/m", 502)
+    random_checkpoint(tmp_path, "mistral")
+    (tmp_path / "tokenizer.json").rename(tmp_path / "tekken.json")
+    hub.repositories["crew/tekken"] = contents(tmp_path)
+    assert "tekken.json" in refused_early(hub, server, "crew/tekken")
+
+
+def test_a_new_converter_converts_again(hub, tmp_path, monkeypatch):
+    random_checkpoint(tmp_path, "llama")
+    hub.repositories["crew/again"], store, statuses = contents(tmp_path), Store(tmp_path / "s"), []
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://{hub.host}")
+    template = f"http://{hub.host}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+    monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    names = set()
+    for version in (1, 1, 2):
+        for module in ("hub", "local"):
+            monkeypatch.setattr(f"wherry.store.{module}.CONVERTER_VERSION", version)
+        pull_from_hub(store, ModelName.parse("hf.co/crew/again"), statuses.append)
+        names.add(local_name(tmp_path, {"model.safetensors": "d"}))
+    assert [each.status for each in statuses].count("writing manifest") == len(names) == 2

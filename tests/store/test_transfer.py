@@ -11,6 +11,7 @@ from wherry.store.names import ModelName
 from wherry.store.pull import pull
 from wherry.store.store import Store
 
+from support.ollama_store import LIST_TYPE, listing, reference
 from support.registry import FileHost, Registry
 from support.server import digest
 
@@ -146,3 +147,60 @@ def test_a_host_that_stops_honouring_ranges_sends_the_blob_again(
     files.answer = worsening
     model = pulled(tmp_path, registry.publish("m", {"model": WEIGHTS}))
     assert model.weights_path.read_bytes() == WEIGHTS
+
+
+def publish_list(registry, *children):
+    """Each child is its runner, its format and its layers."""
+    references = []
+    for runner, format, layers in children:
+        registry.publish("child", layers)
+        data = registry.manifests["/v2/crew/child/manifests/latest"]
+        registry.files.blobs[digest(data)] = data
+        references.append(reference(data, runner, format))
+    registry.manifests["/v2/crew/list/manifests/latest"] = listing(*references)
+    return f"{registry.host}/crew/list"
+
+
+def test_of_a_list_only_the_gguf_child_is_pulled(registry, tmp_path):
+    mlx, ggml = ("mlx", "safetensors", {"tensor": b"mlx"}), ("ggml", "gguf", {"model": b"ggml"})
+    model = pulled(
+        tmp_path, publish_list(registry, mlx, ggml, ("llamacpp", "gguf", {"model": WEIGHTS}))
+    )
+    assert model.weights_path.read_bytes() == WEIGHTS
+    assert not any(digest(d) in path for d in (b"mlx", b"ggml") for _, path, _ in registry.requests)
+    headers = registry.requests[0][2]
+    assert LIST_TYPE in headers["Accept"] and headers["User-Agent"].startswith("ollama/0.40.0 (")
+    with pytest.raises(WherryError, match="MLX"):
+        pulled(tmp_path, publish_list(registry, mlx))
+
+
+@pytest.mark.parametrize(
+    ("layers", "config", "clue"),
+    [
+        ({"tensor": WEIGHTS}, {}, "MLX"),
+        ({"model": WEIGHTS, "adapter": b"a"}, {}, "adapter"),
+        ({"model": WEIGHTS}, {"family": "mamba"}, "'mamba'"),
+        ({"model": WEIGHTS}, {"renderer": "novel"}, "'novel'"),
+    ],
+)
+def test_a_model_that_cannot_run_costs_no_download(registry, tmp_path, layers, config, clue):
+    with pytest.raises(WherryError, match=clue):
+        pulled(tmp_path, registry.publish("m", layers, **config))
+    assert registry.files.sent < 200
+
+
+def test_a_version_is_no_reason_to_refuse_but_the_registrys(registry, tmp_path):
+    assert pulled(tmp_path, registry.publish("m", {"model": WEIGHTS}, requires="9.0.0")).is_whole
+    with pytest.raises(WherryError, match=r"too-new.* upgrade wherry") as refusal:
+        pulled(tmp_path, f"{registry.host}/crew/too-new")
+    assert "download" not in str(refusal.value)
+
+
+def test_proxy_settings_work_or_are_named(registry, tmp_path, monkeypatch):
+    name = registry.publish("m", {"model": WEIGHTS})
+    monkeypatch.setenv("ALL_PROXY", f"socks5://{registry.host}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert pulled(tmp_path, name).is_whole
+    monkeypatch.setenv("ALL_PROXY", f"gopher://{registry.host}")
+    with pytest.raises(WherryError, match="ALL_PROXY"):
+        pulled(tmp_path, name)

@@ -2,6 +2,7 @@
 
 import anthropic
 import openai
+import pydantic
 
 
 def openai_client(url, key="unused"):
@@ -10,3 +11,8 @@ def openai_client(url, key="unused"):
 
 def anthropic_client(url, key="unused"):
     return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=120)
+
+
+def valid(kind, documents):
+    """The clients themselves check nothing, and other SDKs are stricter."""
+    return pydantic.TypeAdapter(list[kind]).validate_python(documents)

@@ -123,6 +123,13 @@ FAMILIES = {
             "moe_intermediate_size": 32,
         },
     ),
+    "gemma4, unified": (
+        "gemma4_unified_text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"pad_token_id": 0}
+        | {"outer": {"model_type": "gemma4_unified", "vision_config": {"mm_embed_dim": 32}}},
+    ),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "mistral3": (
         "ministral3",
@@ -143,4 +150,6 @@ EMBEDDERS = {
         "mean_tokens",
     ),
     "qwen3": ("qwen3", {"head_dim": 32}, "lasttoken"),
+    "qwen3, not causal": ("qwen3", {"head_dim": 32, "is_causal": False}, "mean_tokens"),
+    "gemma3, causal": ("gemma3_text", GEMMA3, "mean_tokens"),
 }

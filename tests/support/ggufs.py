@@ -122,6 +122,23 @@ def random_llama(path, kind=Kind.Q8_0, width=256, heads=(4, 2), seed=0, **keys):
     return write_llama(path, tensors, sizes | keys, architecture=architecture)
 
 
+def split(path, folder, tensors_each=8):
+    """The parts of the file, by the gguf package."""
+    whole = gguf.GGUFReader(path)
+    folder.mkdir(exist_ok=True)
+    writer = gguf.GGUFWriter(folder / "m-Q8_0.gguf", "llama", split_max_tensors=tensors_each)
+    for key, field in whole.fields.items():
+        if not key.startswith(("GGUF.", "general.")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(folder.glob("m-Q8_0-*"))
+
+
 def scripted_llama(path, script, loops=False, **keys):
     """A real model that answers any prompt with one token for each piece of the script.
 

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
 from support.server import digest
 
-TOKEN = "let-me-in"
+TOKEN, REVISION = "let-me-in", "c0ffee" * 6 + "abcd"
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -87,14 +87,14 @@ class Registry(_Mock):
         super().__init__()
         self.files, self.manifests, self.realm = files, {}, f"http://{self.host}/token"
 
-    def publish(self, model, layers, family="llama"):
+    def publish(self, model, layers, family="llama", **config):
         """`layers` maps kinds to bytes. Returns the name to pull."""
 
         def described(media_type, data):
             self.files.blobs[digest(data)] = data
             return {"mediaType": media_type, "digest": digest(data), "size": len(data)}
 
-        config = json.dumps({"model_format": "gguf", "model_family": family}).encode()
+        config = json.dumps({"model_format": "gguf", "model_family": family} | config).encode()
         manifest = {
             "schemaVersion": 2,
             "config": described("application/vnd.docker.container.image.v1+json", config),
@@ -121,6 +121,8 @@ class Registry(_Mock):
                 {"WWW-Authenticate": f'Bearer realm="{self.realm}",service="s",scope="a b"'},
                 b"",
             )
+        if "/too-new/" in url.path:
+            return 412, {}, b"Please download the latest version at: ollama.com/download"
         if "/uploads/" in url.path:
             return self._upload(request.command, url)
         if request.command == "PUT":
@@ -164,9 +166,15 @@ class Hub(_Mock):
         if (files := self.repositories.get(found[1])) is None:
             return 404, {}, b"{}"
         if found[2] == "tree":
-            return 200, {}, json.dumps([self._entry(*item) for item in files.items()]).encode()
+            entries = [self._entry(*item) for item in files.items()]
+            for entry in entries if found[1].startswith("gated/") else ():
+                entry["lfs"]["oid"] = "*" * 64
+            return 200, {}, json.dumps(entries).encode()
+        if found[3] not in files:
+            return 404, {}, b"{}"
         data = self.files.blobs[digest(files[found[3]])] = files[found[3]]
-        return 302, {"Location": f"http://{self.files.host}/{digest(data)}"}, b""
+        elsewhere = f"http://{self.files.host}/{digest(data)}"
+        return 302, {"Location": elsewhere, "X-Repo-Commit": REVISION}, b""
 
     @staticmethod
     def _entry(path, data):

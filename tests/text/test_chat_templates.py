@@ -17,7 +17,7 @@ from support import replies
 from support.ggufs import CHATML
 from support.replies import by_transformers, call, tool, vendor
 from support.server import user
-from support.shared import needs_shared
+from support.shared import SHARED, needs_shared
 
 NAMES = sorted(path.stem for path in replies.FOLDER.glob("*.jinja"))
 FIELDS = {
@@ -161,6 +161,47 @@ def test_our_own_template_writes_what_the_vendors_does(renderer, parser, name, t
             given = conversation(messages, tools, think)
             wanted = vendor(name, "<bos>").render(given) + opening
             assert less_instructions(ours.render(given)) == less_instructions(wanted), label
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("renderer", "name"),
+    [
+        ("qwen3-coder", replies.CODER),
+        ("qwen3.5", replies.QWEN35),
+        ("qwen3-vl-instruct", replies.QWEN3),
+    ],
+)
+def test_our_instructions_hold_the_vendors_markup(renderer, name):
+    given = conversation(*CHATS["tools"], think=True)
+    ours, theirs = choose_template(None, None, renderer).render(given), vendor(name).render(given)
+    assert re.findall("<[^<>]+>", ours) == re.findall("<[^<>]+>", theirs)
+
+
+@needs_shared
+def test_gemma_4_is_shown_just_the_keywords_that_its_vendor_shows():
+    inner = {"type": "object", "properties": FIELDS, "required": ["city"], "title": "T"}
+    fields = {
+        "n": {"type": "integer", "enum": [1], "minimum": 0, "default": 1, "nullable": True},
+        "either": {"anyOf": [{"type": "string"}], "description": "Or"},
+        "inner": inner,
+        "rows": {"type": "array", "minItems": 1, "items": inner | {"default": {"b": 1, "A": [2]}}},
+    }
+    schema = {"type": "object", "properties": fields, "$schema": "s", "additionalProperties": False}
+    given = conversation([user("?")], [tool("f", schema)], True)
+    wanted = vendor(replies.GEMMA4, "<bos>").render(given)
+    assert choose_template(None, None, "gemma4-large").render(given) == wanted
+
+
+@needs_shared
+def test_mistral_small_3_2_gets_ids_of_its_own_length():
+    text = (
+        SHARED / "data/more-chat-templates/Mistral-Small-3.2-24B-Instruct-2506.jinja"
+    ).read_text()
+    template = choose_template(None, JinjaSource(text))
+    loop = [user("?"), answer("", "", call("now", {}, "call_1")), result("noon", "now", "call_1")]
+    assert template.features.calls == known.MISTRAL_WITH_IDS
+    assert re.search(r"now\[CALL_ID]\w{9}\[ARGS]", template.render(conversation(loop, TOOLS)))
 
 
 @needs_shared

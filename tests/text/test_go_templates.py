@@ -47,6 +47,7 @@ def render(source, *messages, **fields):
         ("{{ if .System }}a{{ else if .Prompt }}b{{ else }}c{{ end }}", "b"),
         ("{{ with .System }}{{ . }}{{ else }}none{{ end }}", "none"),
         ("{{ $x := 1 }}{{ if true }}{{ $x = 2 }}{{ $x := 3 }}{{ end }}{{ $x }}", "2"),
+        ('{{ printf "%*d|%*s|%.*f|%.*s" 3 7 -2 "a" 1 2.26 2 "abc" }}', "  7|a |2.3|ab"),
         ('{{ .Prompt | printf "%s|%q" "a" }}', 'a|"é<"'),
         ('{{ printf "%s=%03d %v" "a" 7 true }}{{ print 1 2 "x" }}', "a=007 true1 2x"),
         ("{{ json .Prompt }}", '"é\\u003c"'),
@@ -101,6 +102,7 @@ def test_an_older_template_loses_no_tool_result():
         "{{ range 1000000000 }}{{ end }}",
         '{{ $x := "ab" }}{{ range 99 }}{{ $x = print $x $x }}{{ end }}',
         '{{ printf "%999999999d" 1 }}',
+        '{{ printf "%*d" 999999999 1 }}',
     ],
 )
 def test_bad_or_endless_templates_are_refused(source):

@@ -54,7 +54,16 @@ GO_MISTRAL = (
     '"{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}{{ end }}]<|im_end|>{{ end }}'
 )
 GO_HERMES = AGENT_TEMPLATE.replace("call>", "tool_call>")
-NAMES = ("HERMES", "QWEN_XML", "LLAMA", "MISTRAL", "MISTRAL_LIST", "GRANITE", "DEEPSEEK_R1")
+NAMES = (
+    "HERMES",
+    "QWEN_XML",
+    "LLAMA",
+    "MISTRAL",
+    "MISTRAL_LIST",
+    "MISTRAL_WITH_IDS",
+    "GRANITE",
+    "DEEPSEEK_R1",
+)
 FORMATS = {
     **{name: Expected(known.THINK, calls=getattr(known, name)) for name in NAMES},
     "GEMMA": Expected(known.GEMMA_THINK, False, known.GEMMA_CHANNELS, known.GEMMA),
@@ -341,3 +350,37 @@ def test_a_check_that_cannot_end_is_an_error(schema, monkeypatch):
     check.see(Delta(f'"{"a" * 80}!"'))
     with pytest.raises(BadOutputError, match="could not be checked"):
         check.finish()
+
+
+POINT = {"type": "object", "properties": {"x": {"const": 1}}, "required": ["x"]}
+NAMED = {"properties": {"y": {"const": 2}}, "required": ["y"]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "fitting", "is_open"),
+    [
+        (POINT, '{"x": 1}', False),
+        ({"type": "array", "items": {"anyOf": [POINT]}, "maxItems": 1}, '[{"x": 1}]', False),
+        ({"$ref": "#/$defs/p", "$defs": {"p": POINT}}, '{"x": 1}', False),
+        (
+            {"allOf": [{"$ref": "#/$defs/p"}, NAMED], "$defs": {"p": POINT}},
+            '{"x": 1, "y": 2}',
+            False,
+        ),
+        (POINT | {"anyOf": [NAMED]}, '{"x": 1, "y": 2}', False),
+        (POINT | {"additionalProperties": True}, '{"x": 1}', True),
+        ({"type": "object", "properties": {}}, '{"x": 1}', True),
+    ],
+)
+def test_a_constrained_model_writes_only_the_keys_that_are_listed(model, schema, fitting, is_open):
+    request, invented = Request(schema=schema), fitting.replace("}", ', "z": 3}')
+    assert model.text(request, Expected(), fitting) == fitting
+    assert ('"z"' in model.text(request, Expected(), invented)) == is_open
+
+
+def test_a_tools_nested_object_has_only_its_listed_keys_too(model):
+    tools = {"f": {"properties": {"at": POINT}, "required": ["at"]}}
+    wish = '<tool_call>\n{"name": "f", "arguments": {"at": {"x": 1, "z": 3}}}\n</tool_call>'
+    expected = Expected(calls=known.HERMES, tools=tools, one_call=True)
+    pieces = model.reply(asking(tools, must_call=True), expected, wish)
+    assert read(expected, pieces)[2] == [("f", {"at": {"x": 1}})]

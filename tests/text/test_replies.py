@@ -52,6 +52,16 @@ FORMATS = {
 
 CALL = '{"name": "say", "arguments": {"text": "x}y\\\\\\"é\\ud83e\\udd8a"}}'
 SAID, ONE = ("say", {"text": 'x}y\\"é🦊'}), ("say", {"n": 1})
+PRINT, FIND = ("python", {"code": "print(1)"}), ("code.find", {})
+WITH_IDS = [
+    GO_LIST,
+    expecting(known.MISTRAL_WITH_IDS),
+    go(
+        EACH
+        + "[TOOL_CALLS]{{ .Function.Name }}[CALL_ID]{{ .ID }}[ARGS]{{ .Function.Arguments }}"
+        + END
+    ),
+]
 
 
 def xml(*parts):
@@ -72,7 +82,10 @@ def xml(*parts):
         (HERMES, '<tool_call>{"arguments": {"n": 1,}, "name": "say"}', "", [ONE]),
         (HERMES, '<tool_call>{"function": {"name": "say", "arguments": {"n": 1}}}', "", [ONE]),
         (HERMES, '<tool_call>{"say": {"text": "a\nb"}}', "", [("say", {"text": "a\nb"})]),
-        (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
+        (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', "", [("other", {})]),
+        (HERMES, '<tool_call>{"name": "Bob", "age": 3}</tool_call>', None, []),
+        (HERMES, '<tool_call> other {"n": 1}', None, []),
+        (HERMES, '<tool_call>{"name": "say", "arguments": {"n": 1.0}}', "", [ONE]),
         (HERMES, '<tool_call>{"name": "say", "arguments": {"text": "' + "cut " * 20, None, []),
         (HERMES, '<tool_call>{"name": "say", "arguments": {"n": 12', None, []),
         (HERMES, '<tool_call>{"name": "say", "arguments": {"text": "\\ud83e!"}}', None, []),
@@ -113,7 +126,17 @@ def xml(*parts):
             [("say", {"text": "\n1 <parameter=q> </function> \n"})],
         ),
         (XML, "<tool_call>\n<function=say>\n<parameter=text>\n" + "cut " * 20, None, []),
-        (XML, xml().replace("say", "sayings"), None, []),
+        (XML, xml().replace("say", "sayings"), "", [("sayings", {})]),
+        (XML, "<tool_call> is </tool_call>", None, []),
+        (GEMMA, "<|tool_call>call:Say{n:1}<tool_call|>", "", [("Say", {"n": 1})]),
+        (LLAMA, '{"name": "other", "parameters": {}}', None, []),
+        (LLAMA, '<|python_tag|>{"name": "other", "parameters": {}}', "", [("other", {})]),
+        (LLAMA, "<|python_tag|>print(1)", "print(1)", []),
+        (go(EACH + GO_CALL + END), f"<|python_tag|>{CALL}", "", [SAID]),
+        *(
+            (each, '[TOOL_CALLS]say[CALL_ID]a1B2c3D4e[ARGS]{"n": 1}' * 2, "", [ONE] * 2)
+            for each in WITH_IDS
+        ),
         (GEMMA, '<|tool_call>call:say{"n": 1}<tool_call|>', "", [ONE]),
         (GEMMA, "<|tool_call>call:say{text:bare}<tool_call|>", None, []),
         (HARMONY, '<|channel|>commentary to=functions.say json<|message|>{"n":1}', "", [ONE]),
@@ -124,7 +147,11 @@ def xml(*parts):
             "On it.",
             [ONE],
         ),
-        (HARMONY, "<|channel|>analysis to=python code<|message|>print(1)", None, []),
+        (HARMONY, "<|channel|>analysis to=python code<|message|>print(1)", "", [PRINT]),
+        (HARMONY, " to=python<|channel|>analysis<|message|>print(1)", "", [PRINT]),
+        (HARMONY, "<|channel|>analysis to=code.find <|constrain|>json<|message|>{}", "", [FIND]),
+        (HARMONY, "<|channel|>commentary to=functions.code.find<|message|>{}", "", [FIND]),
+        (HARMONY, "<|channel|>final<|message|>mail to=me {}", "mail to=me {}", []),
     ],
 )
 def test_calls(expected, output, text, calls):
@@ -163,6 +190,48 @@ THINKS = Expected(known.THINK)
 def test_thinking(expected, output, thinking, answer):
     for pieces in cuts(output):
         assert read(expected, pieces) == (thinking, answer, [])
+
+
+QUOTE = xml("<parameter=n>", "1", "</parameter>")
+
+
+@pytest.mark.parametrize(
+    ("output", "wanted"),
+    [
+        (f"<think>Hm.\n{QUOTE}\n", ("Hm.", "", [ONE])),
+        (f"<think>{QUOTE} No.\n{QUOTE}\n{QUOTE}", (f"{QUOTE} No.", "", [ONE] * 2)),
+        (f"<think>Like {QUOTE}</think>Yes.", (f"Like {QUOTE}", "Yes.", [])),
+        (f"<think>Like {QUOTE} or so", (f"Like {QUOTE} or so", "", [])),
+        (
+            "<think><function=say><parameter=text></think>a",
+            ("<function=say><parameter=text>", "a", []),
+        ),
+    ],
+)
+def test_a_call_in_thinking_counts_only_if_the_reply_ends_with_it(output, wanted):
+    expected = expecting(known.QWEN_XML, thinking=known.THINK)
+    for pieces in cuts(output):
+        assert read(expected, pieces) == wanted
+    cut_off = join_deltas(ReplyParser(expected).feed(output, is_last=True, is_cut=True))
+    assert not cut_off.tool_calls
+
+
+@pytest.mark.parametrize(
+    ("expected", "output"),
+    [
+        (
+            known.QWEN_XML,
+            "<function=f><parameter=n>5.0</parameter><parameter=x>2.0</parameter>"
+            '<parameter=all>[{"n": 1e1}]</parameter></function>',
+        ),
+        (known.GEMMA, "<|tool_call>call:f{n:5.0,x:2.0,all:[{n:1e1}]}<tool_call|>"),
+    ],
+)
+def test_a_whole_number_gets_the_type_that_its_schema_asks_for(expected, output):
+    fields = {"n": {"type": ["integer", "null"]}, "x": {"type": "number"}}
+    schema = {"properties": fields | {"all": {"type": "array", "items": {"$ref": "#"}}}}
+    ((_, arguments),) = read(Expected(calls=expected, tools={"f": schema}), [output.encode()])[2]
+    assert repr(arguments) == "{'n': 5, 'x': 2.0, 'all': [{'n': 10}]}"
 
 
 TEXTS = st.lists(
@@ -215,7 +284,7 @@ def test_any_output_is_read_alike_however_it_is_cut_and_none_is_lost(name, data)
     parts = st.sampled_from(starts) | st.sampled_from(words)
     output = "".join(data.draw(st.lists(parts, max_size=7)))
     _, text, calls = whole = read(FORMATS[name], [output.encode()])
-    assert calls or text == output
+    assert calls or text.replace("<|python_tag|>", "") == output.replace("<|python_tag|>", "")
     assert all(read(FORMATS[name], pieces) == whole for pieces in cuts(output))
 
 

@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 
 from wherry.text import tokenizer as tokenizing
 from wherry.text.tokenizer import Tokenizer
+from wherry.text.vocabulary import byte_alphabet
 from wherry.weights.gguf_file import open_gguf
+from wherry.weights.metadata import Metadata
 
 from support.shared import SHARED, needs_shared
 
@@ -48,3 +50,34 @@ def test_any_text_gets_the_ids_that_the_models_own_tokenizer_gives(pair, text):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tokenizing, "SLICE_CHARACTERS", 1)
         assert ours.encode(text) == theirs.encode(text, add_special_tokens=False).ids
+
+
+def made(model, tokens, kinds, name="", **keys):
+    keys |= {"model": model, "tokens": tokens, "token_type": kinds}
+    values = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return Tokenizer(Metadata(values | {"general.name": name}, "test"))
+
+
+def test_bytes_and_runs_of_spaces_read_alike_however_a_file_types_and_spells_them():
+    for run in ("▁▁", "  "):
+        tokens = ["<unk>", "<0xC3>", "<0xA9>", "▁", "a", run]
+        ours = made("llama", tokens, [2, 1, 1, 1, 1, 4], add_space_prefix=False)
+        assert ours.encode("é   a") == ours.encode_document("é   a") == [1, 2, 5, 3, 4]
+        assert ours.decode([1, 2, 5, 4]) == "é  a"
+
+
+def test_llama_3_is_known_by_its_tokens_where_its_file_does_not_say():
+    tokens = [*byte_alphabet(), "12", "123", *(f"t{n}" for n in range(258, 128010))]
+    keys = {"merges": ["1 2"], "bos_token_id": 128000}
+    assert not made("gpt2", tokens, [1] * len(tokens), **keys).opening
+    tokens[128006], tokens[128009] = "<|start_header_id|>", "<|eot_id|>"
+    for pre in ({}, {"pre": "default"}):
+        ours = made("gpt2", tokens, [1] * len(tokens), **keys, **pre)
+        assert ours.with_start(ours.encode("12312")) == [128000, 257, 256]
+
+
+def test_an_infill_ends_at_the_tokens_that_are_named_or_else_spelt_so():
+    tokens = ["a", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<next>"]
+    assert made("llama", tokens, [1, 4, 4, 3, 3]).vocabulary.end_tokens == {1, 2, 3}
+    named = made("llama", tokens, [1, 4, 4, 3, 3], fim_sep_token_id=4)
+    assert named.vocabulary.end_tokens == {1, 2, 4}

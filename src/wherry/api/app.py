@@ -11,7 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from wherry.api import anthropic, rerank
+from wherry.api import rerank
+from wherry.api.anthropic import messages as anthropic
 from wherry.api.body import Bodies
 from wherry.api.closing import Closing
 from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
@@ -66,6 +67,7 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
     ("POST", "/v1/audio/{task}", models.media, OPENAI),
     ("POST", "/v1/images/{task}", models.media, OPENAI),
     ("POST", "/v1/responses", responses.respond, responses.DIALECT),
+    ("POST", "/v1/responses/compact", responses.compact, responses.DIALECT),
     ("POST", "/v1/messages", anthropic.messages, anthropic.DIALECT),
     ("POST", "/v1/messages/count_tokens", anthropic.count_tokens, anthropic.DIALECT),
 ]

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from wherry.api.exchange import Exchange
 from wherry.api.watching.trace import JobTrace
+from wherry.errors import WherryError
 from wherry.messages import (
     Delta,
     Detokenize,
@@ -163,6 +165,10 @@ class Target:
         return await (await self._submit(job)).expect(Tokenized)
 
     async def _completed(self, request: Request) -> Request:
+        if request.tools and (self.profile.renderer or self.profile.parser):
+            ready = self.profile.ready_for_tools
+            self.profile, notes = await asyncio.to_thread(ready, not request.render_only)
+            self.warnings += notes
         if request.template:
             # Learning what a new template can do means running it.
             return await asyncio.to_thread(self.profile.complete, request)
@@ -200,4 +206,6 @@ def read_model(store: Store, name: str) -> tuple[StoredModel, Profile]:
     model = store.get(ModelName.parse(name))
     profile = Profile.of(model)
     _ = profile.capabilities
+    with suppress(WherryError):  # A request that would load it is told.
+        profile.require_runnable()
     return model, profile

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import msgspec
@@ -19,7 +19,7 @@ from wherry.api.reader import reading
 from wherry.api.watching.trace import EXTRAS, Trace
 from wherry.api.watching.watcher import Watcher
 from wherry.conversation import read
-from wherry.errors import BusyError, WherryError, out_of_files
+from wherry.errors import BusyError, NoRoomError, WherryError, out_of_files
 from wherry.messages import CacheScope, Failed, Json
 from wherry.residency.hosting import Hosting, Lease
 from wherry.store.store import Store
@@ -28,6 +28,13 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 _log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 5.0
+# The SDKs would otherwise try any status from 500 on again.
+_HEADERS = {BusyError.status: {"Retry-After": "1"}, NoRoomError.status: {"x-should-retry": "false"}}
+# Agents send these in every turn, and they change no result.
+_WITHOUT_EFFECT = (
+    *("include", "client_metadata", "store", "service_tier", "stream_options", "cache_control"),
+    *("prompt_cache_retention", "prompt_cache_options", "prediction", "inference_geo", "speed"),
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,15 @@ class Dialect:
     line: Callable[[Json], bytes]
     error: Callable[[Failed], Json]
     ending: bytes = b""
-    # Sent when a stream has been quiet for a while, so that the client does not give up.
-    heartbeat: Json | None = None
+
+
+@dataclass(frozen=True)
+class Stream:
+    lines: AsyncIterator[Json]
+    # For a request that has been accepted: a line that says nothing, so that its client waits on.
+    heartbeat: Callable[[], Json | bytes] | None = None
+    # The last line after a failure, if it is not the dialect's usual error.
+    error: Callable[[Failed], Json] | None = None
 
 
 @dataclass
@@ -75,20 +89,20 @@ class Exchange:
         unknown = (
             key
             for key, value in given.items()
-            if value and key not in (*type.__struct_encode_fields__, *callers.FIELDS)
+            if value
+            and key not in (*type.__struct_encode_fields__, *callers.FIELDS, *_WITHOUT_EFFECT)
         )
         self.warnings += [f"field {key} was not used" for key in unknown]
         self.cache_scope = callers.cache_scope(self.request.headers, given)
         return read(given, type)
 
 
-Result = Json | Response | AsyncIterator[Json]
+Result = Json | Response | Stream
 Handler = Callable[[Exchange], Awaitable[Result]]
 
 
 def json_response(document: Json, status: int = 200) -> Response:
-    headers = {"Retry-After": "1"} if status == BusyError.status else None
-    return Response(msgspec.json.encode(document), status, headers, "application/json")
+    return Response(msgspec.json.encode(document), status, _HEADERS.get(status), "application/json")
 
 
 @dataclass(frozen=True)
@@ -119,10 +133,10 @@ class Endpoint:
         try:
             async with self.closing.until_closed():
                 result = await self.handler(exchange)
-                # Until the first line is there, a failure can still have its own status.
-                first = await anext(result) if isinstance(result, AsyncIterator) else {}
-            if isinstance(result, AsyncIterator):
-                await self._stream(first, result, send, exchange)
+                if isinstance(result, Stream):
+                    result = await _once_begun(result, exchange)
+            if isinstance(result, Stream):
+                await self._stream(result, send, exchange)
                 return
         except ClientDisconnect:
             return
@@ -133,35 +147,57 @@ class Endpoint:
         response = result if isinstance(result, Response) else json_response(result)
         await response(request.scope, request.receive, send)
 
-    async def _stream(
-        self, first: Json, rest: AsyncIterator[Json], send: Send, exchange: Exchange
-    ) -> None:
-        dialect = self.dialect
+    async def _stream(self, stream: Stream, send: Send, exchange: Exchange) -> None:
+        dialect, is_quiet = self.dialect, True
 
         async def write(data: bytes, is_last: bool = False) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-        async def keep_awake(heartbeat: Json) -> None:
+        async def keep_awake(heartbeat: Callable[[], Json | bytes]) -> None:
+            nonlocal is_quiet
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-                await write(dialect.line(heartbeat))
+                if is_quiet:
+                    beat = heartbeat()
+                    await write(beat if isinstance(beat, bytes) else dialect.line(beat))
+                is_quiet = True
 
         headers = [(b"content-type", dialect.media_type.encode()), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        beating = dialect.heartbeat and asyncio.create_task(keep_awake(dialect.heartbeat))
+        beating = stream.heartbeat and asyncio.create_task(keep_awake(stream.heartbeat))
         try:
-            await write(dialect.line(first))
             async with self.closing.until_closed(), reading(exchange.leases) as reader:
-                async for item in rest:
+                async for item in stream.lines:
+                    is_quiet = False
                     await reader.give(write(dialect.line(item)))
             last = dialect.ending
         except Exception as error:
             failure = _failure(error)
-            exchange.trace.status, last = failure.status, dialect.line(dialect.error(failure))
+            last = dialect.line((stream.error or dialect.error)(failure))
+            exchange.trace.status = failure.status
         finally:
             if beating:
                 beating.cancel()
         await write(last, is_last=True)
+
+
+async def _once_begun(stream: Stream, exchange: Exchange) -> Stream:
+    """Until the first line is there, a failure can still have its own status.
+
+    A stream that has heartbeats waits only briefly for that.
+    """
+    first = asyncio.ensure_future(anext(stream.lines))
+    exchange.resources.callback(first.cancel)
+    await asyncio.wait((first,), timeout=HEARTBEAT_SECONDS / 5 if stream.heartbeat else None)
+    if first.done():
+        first.result()
+
+    async def lines() -> AsyncIterator[Json]:
+        yield await first
+        async for line in stream.lines:
+            yield line
+
+    return replace(stream, lines=lines())
 
 
 async def _until_gone(exchange: Exchange) -> None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from wherry.api.asking import Reply, Target
 from wherry.conversation import (
     grammar_format,
+    in_place_of,
     not_supported,
+    read,
     read_format,
+    read_think,
     read_tools,
     with_tool_choice,
     with_tool_names,
@@ -20,10 +23,24 @@ from wherry.errors import BadOutputError, RequestError
 from wherry.messages import CallPiece, Delta, Json, Message, Request, Think
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
-_MEDIA = {"image": "images", "audio": "audio inputs", "file": "files", "document": "documents"}
+# By a word of a part's type.
+_MEDIA = {
+    **{word: word for word in ("image", "video", "file", "document")},
+    "screenshot": "image",
+    "audio": "audio clip",
+    "upload": "file",
+}
+_Content: Any = str | list[Json] | None
 
 # A reply as these dialects tell it: runs of thinking and of text, and pieces of calls.
 Piece = tuple[Literal["thinking", "text"], str] | tuple[Literal["call"], CallPiece]
+
+
+class _Document(msgspec.Struct):
+    title: str | None = None
+    context: str | None = None
+    data: str | None = None
+    content: str | list[Json] | None = None
 
 
 class _Schema(msgspec.Struct):
@@ -64,22 +81,51 @@ def named_event(document: Json) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (document["type"].encode(), msgspec.json.encode(document))
 
 
-def text_of(content: str | list[Json] | None) -> str:
-    """Parts are joined as Ollama joins neighbouring messages."""
+def text_of(content: str | list[Json] | None, unread: list[str] | None = None) -> str:
+    """Parts are joined as Ollama joins neighbouring messages.
+
+    With `unread`, media are noted there and leave a remark in their place. Without, they fail.
+    """
     if not isinstance(content, list):
         return content or ""
-    return "\n\n".join(map(part_text, content))
+    return "\n\n".join(part_text(part, unread) for part in content)
 
 
-def part_text(part: Json) -> str:
-    kind = str(part.get("type", "text"))
+def part_text(part: Json, unread: list[str] | None = None) -> str:
+    kind, source = str(part.get("type", "text")), part.get("source")
     text = part.get("refusal" if kind == "refusal" else "text")
     if kind in _TEXT_PARTS and isinstance(text, str):
         return text
-    for word, things in _MEDIA.items():
-        if word in kind:
-            raise not_supported(things)
-    raise RequestError(f"a content part of the type {kind!r} has no text; send text parts")
+    if kind == "search_result" or (
+        kind == "document"
+        and isinstance(source, dict)
+        and source.get("type") in ("text", "content")
+    ):
+        document = read(part | source if isinstance(source, dict) else part, _Document, kind)
+        body = document.data or text_of(document.content, unread)
+        heading = (document.title, source if isinstance(source, str) else None, document.context)
+        return "\n".join(filter(None, (*heading, body)))
+    for word, medium in _MEDIA.items():
+        if word in kind and unread is None:
+            raise not_supported("audio inputs" if medium == "audio clip" else f"{medium}s")
+        if word in kind and unread is not None:
+            unread.append(medium)
+            return in_place_of(medium)
+    if unread is None:
+        raise RequestError(f"a content part of the type {kind!r} has no text; send text parts")
+    return json_text(part)
+
+
+def tool_result(content: object, call_id: str, name: str = "", prefix: str = "") -> Message:
+    """Whatever a tool returned, it must not end the agent's run."""
+    unread: list[str] = []
+    parts = [content] if isinstance(content, dict) else content
+    text = prefix + text_of(read(parts, _Content, "tool's result"), unread)
+    return Message("tool", text, tool_name=name, tool_call_id=call_id, unread=tuple(unread))
+
+
+def json_text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def make_request(
@@ -100,13 +146,21 @@ def with_thinking(request: Request, target: Target, think: Think) -> Request:
     return replace(request, think=think)
 
 
+def with_effort(request: Request, target: Target, effort: str | None) -> Request:
+    """A level that wherry does not know leaves the model's usual one."""
+    try:
+        return with_thinking(request, target, False if effort == "none" else read_think(effort))
+    except RequestError:
+        target.warnings.append(f"the reasoning effort {effort!r:.40} is unknown, and was not used")
+        return request
+
+
 def warnings_field(reply: Reply) -> Json:
     return {"warnings": reply.warnings} if reply.warnings else {}
 
 
 def whole_calls(delta: Delta) -> list[CallPiece]:
-    texts = ((call, msgspec.json.encode(call.arguments).decode()) for call in delta.tool_calls)
-    return [CallPiece(call.id, call.name, text, "whole") for call, text in texts]
+    return [CallPiece(c.id, c.name, json_text(c.arguments), "whole") for c in delta.tool_calls]
 
 
 def streamed_calls(delta: Delta) -> list[CallPiece]:

@@ -39,7 +39,7 @@ class Guard:
             if origin and message["type"] == "http.response.start":
                 added = MutableHeaders(scope=message)
                 added["Access-Control-Allow-Origin"] = origin
-                added["Access-Control-Expose-Headers"] = "X-Request-Id"
+                added["Access-Control-Expose-Headers"] = "X-Request-Id, Request-Id"
                 added.add_vary_header("Origin")
             await send(message)
 

@@ -41,7 +41,7 @@ def _of_file(model: str, question: Json) -> Json | None:
 
     if len(files := model_files(path)) > 1:
         raise RequestError(f"{path} is not one GGUF file; import it with wherry create first")
-    return make_plan(Profile(str(path), next(iter(files.values()))), Question(**question))
+    return make_plan(Profile(str(path), tuple(files.values())), Question(**question))
 
 
 def _memory(found: Json) -> str:

@@ -30,6 +30,10 @@ class Listener(Protocol):
 
 
 class Constraint(Protocol):
+    @property
+    def binds(self) -> bool:
+        """Whether it has a mask for the next token."""
+
     def mask(self, logits: Floats) -> None:
         """Set the logits of the tokens that may not come next to minus infinity."""
 
@@ -111,7 +115,7 @@ class Generation(Sequence):
         logprobs = None
         if self._top_logprobs is not None:
             logprobs = log_softmax(logits := whole_row(logits))
-        if self._constraint:
+        if self._constraint and self._constraint.binds:
             self._constraint.mask(logits := whole_row(logits))
         token = self._sampler.choose(logits, self.tokens, self._sampled)
         if self._constraint and token not in self._bounds.end_tokens:

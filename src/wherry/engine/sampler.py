@@ -5,7 +5,7 @@ import math
 import secrets
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,10 @@ _NO_IDS: Ids = np.arange(0)
 
 
 class Sampler:
-    def __init__(self, options: Options, bias: Mapping[int, float]) -> None:
-        self._options = options
+    def __init__(
+        self, options: Options, bias: Mapping[int, float], banned: Collection[int] = ()
+    ) -> None:
+        self._options, self._banned = options, np.array(list(banned), np.intp)
         self._seed = secrets.randbits(63) if options.seed == -1 else options.seed
         self._biased = np.array(list(bias), np.intp)
         self._bias = np.array(list(bias.values()), np.float32)
@@ -41,6 +43,8 @@ class Sampler:
             logits = logits.whole()
         if len(self._biased):
             logits[self._biased] += self._bias
+        if len(self._banned):
+            logits[self._banned] = -np.inf
         self._penalize(logits, repeats)
         return self._draw(logits, position)
 
@@ -49,6 +53,8 @@ class Sampler:
         if not 0 < self._candidates <= len(row.ids):
             return None
         scores, ids = row.scores.copy(), row.ids.tolist()
+        if len(self._banned):
+            scores[np.isin(row.ids, self._banned)] = -np.inf
         self._penalize(scores, {bisect_left(ids, n): repeats[n] for n in repeats.keys() & ids})
         if np.count_nonzero(scores > row.floor) < self._candidates:
             return None

@@ -49,7 +49,7 @@ def family_named(architecture: str, source: str) -> Family:
 
 
 def checkpoint_family(config: Metadata) -> Family:
-    families = {name: family for family in _FAMILIES for name in family.model_types}
+    families = {name: each for each in (*_FAMILIES, gemma4.UNIFIED) for name in each.model_types}
     family = _find(families, config.text("model_type"), config.source)
     is_embedder = family is gemma3.FAMILY and config.flag("use_bidirectional_attention", False)
     return gemma3.EMBEDDER if is_embedder else family

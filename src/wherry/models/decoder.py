@@ -19,7 +19,6 @@ class Decoder:
     activation: ActivationKind = "silu"
     feed_forward_norm = "ffn_norm"
     usual_epsilon: float | None = None
-    is_causal = True
     # Of the scores, if not one over the root of a head's size.
     scale: float | None = None
 
@@ -29,6 +28,7 @@ class Decoder:
             self.settings.size, ("embedding_length", "attention.head_count")
         )
         self.epsilon = self.settings.number("attention.layer_norm_rms_epsilon", self.usual_epsilon)
+        self.is_causal = self.settings.flag("attention.causal", True)
         blocks = self.settings.size("block_count")
         # The last ones may be there only to guess tokens.
         self.layers = blocks - max(
@@ -41,6 +41,11 @@ class Decoder:
     def build(cls, g: GraphBuilder) -> None:
         decoder = cls(g)
         g.pooling = pooling_of(g.metadata)
+        if not (decoder.is_causal or g.pooling):
+            raise ModelFileError(
+                f"{g.metadata.source} is not causal, and does not say how it pools; choose a model "
+                "for generating, or one that sentence-transformers saved"
+            )
         x = decoder.embed()
         for layer in range(decoder.layers):
             x = decoder.layer(layer, f"blk.{layer}", x)

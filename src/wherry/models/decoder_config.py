@@ -64,7 +64,14 @@ def translate(config: Metadata) -> Translation:
 
 def sizes(config: Metadata) -> Settings:
     heads = config.size("num_attention_heads")
+    is_causal, kinds = config.flag("is_causal", True), set(config.items("layer_types", str, []))
+    if not is_causal and (kinds - {"full_attention"} or _windows(config)):
+        raise ModelFileError(
+            f"{config.source} has is_causal false, which wherry runs only where all layers see the "
+            "whole text; choose another model"
+        )
     return translate_pooling(config) | {
+        "attention.causal": is_causal,
         "block_count": config.size("num_hidden_layers"),
         "context_length": config.size("max_position_embeddings"),
         "embedding_length": config.size("hidden_size"),

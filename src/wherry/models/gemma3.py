@@ -75,6 +75,7 @@ class Gemma(Decoder):
 class _Gemma3(Gemma):
     def __init__(self, g: GraphBuilder) -> None:
         super().__init__(g)
+        # Ollama's EmbeddingGemma does not say.
         self.is_causal = self.settings.flag(
             "attention.causal", not self.settings.integer("pooling_type", 0)
         )
@@ -147,7 +148,8 @@ def _translate(config: Metadata) -> Translation:
 
 
 def _translate_embedder(config: Metadata) -> Translation:
-    translation = _translate(config)
+    # Its own flag also halves the window, which is_causal does not.
+    translation = _translate(config.with_values({"is_causal": None}))
     pooling = translation.settings.get("pooling_type", 1)
     return translation.plus({"attention.causal": False, "pooling_type": pooling})
 

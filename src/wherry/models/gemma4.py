@@ -1,5 +1,7 @@
 """Gemma 4: two sizes of head, shared keys and values, an input for each layer, perhaps experts."""
 
+from dataclasses import replace
+
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import KeyValueCache, Tensor
@@ -186,4 +188,11 @@ FAMILY = Family(
     _TENSOR_NAMES,
     _DEFAULTS,
     _ALIASES,
+)
+# Gemma 4 12B, which has no towers and no inputs for each layer.
+UNIFIED = replace(
+    FAMILY,
+    model_types=("gemma4_unified", "gemma4_unified_text"),
+    defaults=_DEFAULTS
+    | {"sliding_window": 1024, "max_position_embeddings": 262144, "hidden_size_per_layer_input": 0},
 )

@@ -35,8 +35,8 @@ def encodings(
         )
     with timed("tokenize"):
         check_length(sum(map(len, job.texts)))
-        texts = [tokenizer.encode_plain(text) for text in job.texts]
-    query = [] if job.query is None else tokenizer.encode_plain(job.query)
+        texts = [tokenizer.encode_document(text) for text in job.texts]
+    query = [] if job.query is None else tokenizer.encode_document(job.query)
     between = [] if job.query is None else tokenizer.closing
     frame = len(tokenizer.opening) + len(between) + len(tokenizer.closing)
     room, longest = context.tokens - frame, len(query) + max(map(len, texts))

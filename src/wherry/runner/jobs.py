@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 
-from wherry.engine.generation import Bounds, Generation
+from wherry.engine.generation import Bounds, Constraint, Generation
 from wherry.engine.sampler import Sampler
 from wherry.engine.sequence import Sequence
 from wherry.graph.graph import Graph
@@ -21,8 +21,9 @@ from wherry.runner.encoding import encodings
 from wherry.runner.writer import ReplyWriter, Sink
 from wherry.step import MOST_GUESSES, PAGE_TOKENS
 from wherry.text.constraints.grammars import Grammars
+from wherry.text.constraints.thinking_budget import ThinkingBudget
 from wherry.text.context import Context
-from wherry.text.formats import choose_template
+from wherry.text.formats import template_for
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.output import OutputStream
 from wherry.text.prompt import Prompt, PromptMaker, tokens_to_keep
@@ -70,16 +71,20 @@ class JobPlanner:
         tokenizer.check(request.logit_bias)
         template = None
         if request.raw is None or request.think:
-            names = request.renderer, request.parser
-            template = choose_template(request.template, self._jinja, *names)
+            template = template_for(request, self._jinja)
         prompt = self._prompts.make(request, template if request.raw is None else None, context)
         if request.render_only:
             sink(Tokenized(prompt.text, prompt.tokens))
             return []
         expected = _expected(request, prompt, template.features if template else Features())
         grammar, check = self._grammars.for_request(request, expected)
+        constraint: Constraint | None = grammar
+        if expected.thinking and options.thinking_budget >= 0:
+            constraint = ThinkingBudget(options.thinking_budget, expected, tokenizer, grammar)
         prompt = replace(prompt, warnings=context.warnings(options) + prompt.warnings)
-        output = OutputStream(options.stop, expected)
+        output = OutputStream(
+            request.own_stops, expected, set(options.stop) - set(request.own_stops)
+        )
         bounds = Bounds(
             tokenizer.vocabulary.end_tokens,
             options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context.tokens,
@@ -90,11 +95,11 @@ class JobPlanner:
         generation = Generation(
             prompt.tokens,
             bounds,
-            Sampler(options, request.logit_bias),
+            Sampler(options, request.logit_bias, tokenizer.vocabulary.suppressed),
             ReplyWriter(
                 tokenizer, prompt, context, output, check, sink, request.context is not None
             ),
-            grammar,
+            constraint,
             request.top_logprobs,
         )
         generation.scope = request.cache_scope

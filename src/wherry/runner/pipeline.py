@@ -27,7 +27,7 @@ from wherry.runner.protocol import Load, Loaded
 from wherry.runner.timing import JobClock
 from wherry.runner.writer import Sink
 from wherry.store.local import known_digest
-from wherry.weights.gguf_file import open_gguf
+from wherry.weights.gguf_file import open_parts
 
 _log = logging.getLogger(__name__)
 # More than one, so that a slow template or schema holds up no other request.
@@ -70,9 +70,9 @@ class Pipeline:
 
     def _load(self, order: Load) -> None:
         with timed("header"):
-            file = open_gguf(_path(order.path), order.label)
+            file = open_parts(_paths(order.paths), order.label)
             graph, threads = build_graph(file), thread_count(order.threads)
-            draft, notes = open_draft(_path(order.draft_path) if order.draft_path else None, file)
+            draft, notes = open_draft(_paths(order.draft_paths), file)
         needs = Needs.of(graph, settings.max_parallel(), draft)
         asked = needs, order.room, order.wishes, order.label
         context = place(*asked).limits.context
@@ -136,14 +136,14 @@ class Pipeline:
             sink(Failed.of(error))
 
 
-def _path(spelling: bytes) -> Path:
-    return Path(os.fsdecode(spelling))
+def _paths(spellings: list[bytes]) -> list[Path]:
+    return [Path(os.fsdecode(spelling)) for spelling in spellings]
 
 
 def _shelving(order: Load, placement: Placement) -> tuple[Shelf, str] | None:
     if not (budget := settings.disk_cache_bytes()):
         return None
     # Pages that were computed from a damaged blob must not outlast its repair.
-    weights = f"{known_digest(path := _path(order.path))} {path.stat().st_mtime_ns}"
+    weights = " ".join(f"{known_digest(p)} {p.stat().st_mtime_ns}" for p in _paths(order.paths))
     identity = f"{weights} {numerics(placement, order.room.cards)}"
     return Shelf(settings.cache_folder() / "prompts", budget), identity

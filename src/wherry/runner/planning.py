@@ -15,7 +15,7 @@ from wherry.models import build_graph
 from wherry.runner.profile import Profile
 from wherry.step import Chunk
 from wherry.text.context import Context
-from wherry.weights.gguf_file import open_gguf
+from wherry.weights.gguf_file import open_parts
 
 # The length of the prompt, and the depth of the reply, for which effort is given.
 PROMPT_TOKENS = 512
@@ -42,7 +42,7 @@ def make_plan(profile: Profile, question: Question) -> Json:
     context = Context.of(options, profile.needs.trained_context, placement.limits.context).tokens
     each = needs.cache_bytes(context, stepping)
     in_use = min(1.0, question.parallel * each / max(1, placement.limits.cache_bytes))
-    graph = build_graph(open_gguf(profile.weights, profile.label))
+    graph = build_graph(open_parts(profile.weights, profile.label))
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
     outputs = placement.limits.step_outputs if graph.reads_whole_texts else question.parallel
     touched = workspace_bytes(graph, replace(placement.limits, step_outputs=outputs))

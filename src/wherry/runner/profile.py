@@ -1,57 +1,50 @@
 """What is known of a model without loading it: its defaults, its abilities and its needs."""
 
-import re
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from dataclasses import replace as with_fields
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from wherry import settings
 from wherry.backends.needs import Needs
 from wherry.backends.placement import Room, Wishes
-from wherry.errors import ModelFileError, RequestError
+from wherry.errors import RequestError
 from wherry.messages import Json, Message, Request
 from wherry.models import build_graph
 from wherry.options import Options, resolve_options
 from wherry.runner.drafts import open_draft
+from wherry.runner.header import Header, read_header
 from wherry.runner.protocol import Load
-from wherry.store.stored import STAND_IN, StoredModel
-from wherry.text.formats import choose_template
+from wherry.store.stored import STAND_IN, StoredModel, has_adapter, no_weights
+from wherry.store.vendor_templates import VendorTemplate
+from wherry.text.formats import builtin_in_use, is_better_with_tools, template_for
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.reply.syntax import Tags
 from wherry.text.template import Features
-from wherry.weights.gguf_file import open_gguf
+from wherry.weights.gguf_file import open_parts
 
-
-class _Header(NamedTuple):
-    # What it does if it does not generate: embedding or rerank.
-    encodes: str | None
-    jinja: JinjaSource | None
-    # Or why the model cannot run. It can still be shown, copied and pushed.
-    needs: Needs | str
+_log = logging.getLogger(__name__)
+# The models whose replies have said how to get their vendor's template.
+_advised: set[str] = set()
 
 
 @lru_cache(maxsize=64)
-def _read_header(path: Path, version: int, label: str, draft: Path | None) -> _Header:
-    """`version` changes when the file does."""
-    file = open_gguf(path, label)
-    embeds = "pooling_type" in file.metadata.under(file.architecture)
-    try:
-        graph = build_graph(file)
-        needs = Needs.of(graph, settings.max_parallel(), open_draft(draft, file)[0])
-        encodes = graph.pooling and ("rerank" if graph.pooling == "rank" else "embedding")
-        return _Header(encodes, JinjaSource.of(file.metadata), needs)
-    except ModelFileError as error:
-        return _Header("embedding" if embeds else None, None, str(error))
+def _needs(weights: tuple[Path, ...], draft: tuple[Path, ...], _: object, label: str) -> Needs:
+    file = open_parts(weights, label)
+    needs = Needs.of(build_graph(file), settings.max_parallel(), open_draft(draft, file)[0])
+    JinjaSource.of(file.metadata)
+    return needs
 
 
 @dataclass(frozen=True)
 class Profile:
     label: str
-    weights: Path
+    # One file, or the parts of one.
+    weights: tuple[Path, ...]
     stored_template: str | None = None
     system: str = ""
     messages: tuple[Message, ...] = ()
@@ -59,73 +52,108 @@ class Profile:
     # Ollama's names for formats that are built into it, of the prompt and of the reply.
     renderer: str = ""
     parser: str = ""
+    declared_capabilities: tuple[str, ...] = ()
     has_adapter: bool = False
-    draft: Path | None = None
+    draft: tuple[Path, ...] = ()
+    # The `.wherry` of its store.
+    workspace: Path | None = None
+    is_ollamas: bool = False
 
     @classmethod
     def of(cls, model: StoredModel) -> "Profile":
+        if not (weights := model.paths("model")):
+            raise no_weights(model.name)
         return cls(
             str(model.name),
-            model.weights_path,
+            weights,
             model.template,
             model.system,
             tuple(model.messages),
             model.parameters,
-            _renderer(model),
-            str(model.config.get("parser") or ""),
+            model.renderer,
+            model.parser,
+            tuple(model.declared_capabilities),
             bool(model.manifest.of_kind("adapter")),
-            model.draft_path,
+            model.paths("draft"),
+            model.blobs.workspace.folder,
+            model.is_ollamas,
         )
 
     @cached_property
-    def _header(self) -> _Header:
-        return _read_header(self.weights, self._version, self.label, self.draft)
+    def header(self) -> Header:
+        return read_header(self.weights, self._version, self.label)
 
     @cached_property
-    def _version(self) -> int:
-        return self.weights.stat().st_mtime_ns
+    def _version(self) -> tuple[int, ...]:
+        stats = (path.stat() for path in self.weights)
+        return tuple(n for stat in stats for n in (stat.st_mtime_ns, stat.st_size))
 
     @property
     def go_template(self) -> str | None:
         """The stored template, unless it is only a placeholder for a renderer or for Jinja."""
-        is_stand_in = (self.stored_template or "").startswith(STAND_IN) and self._header.jinja
+        is_stand_in = (self.stored_template or "").startswith(STAND_IN) and self.header.jinja
         return None if self.renderer or is_stand_in else self.stored_template
 
-    @property
+    @cached_property
     def needs(self) -> Needs:
-        self.require_runnable()
-        assert isinstance(self._header.needs, Needs)
-        return self._header.needs
+        """Raises if the model cannot run."""
+        if self.has_adapter:
+            raise has_adapter(self.label)
+        return _needs(self.weights, self.draft, self._version, self.label)
 
     @property
-    def files(self) -> tuple[str, int, str | None]:
+    def files(self) -> tuple[object, ...]:
         """Models that have the same can share a runner. A blob that was repaired is another."""
-        return self.weights.name, self._version, self.draft.name if self.draft else None
+        return self._version, *(path.name for path in (*self.weights, *self.draft))
 
     def order_to_load(self, room: Room, wishes: Wishes, threads: int | None) -> Load:
-        draft = bytes(self.draft) if self.draft else None
-        return Load(bytes(self.weights), draft, self.label, room, wishes, threads)
+        weights, draft = (list(map(bytes, paths)) for paths in (self.weights, self.draft))
+        return Load(weights, draft, self.label, room, wishes, threads)
 
     def require_runnable(self) -> None:
-        if self.has_adapter:
-            raise RequestError(
-                f"{self.label} has an adapter, and adapters are not supported yet; "
-                "use a model that has it merged in"
-            )
-        if isinstance(self._header.needs, str):
-            raise ModelFileError(self._header.needs)
+        _ = self.needs
 
-    @property
+    @cached_property
     def capabilities(self) -> list[str]:
-        if self._header.encodes:
-            return [self._header.encodes]
+        if self.header.encodes:
+            return [self.header.encodes]
         try:
-            return _capabilities(self._features(self._with_format(Request())))
+            plain, with_tools = (self._with_format(Request(), tools) for tools in (False, True))
+            features = with_fields(self._features(plain), calls=self._features(with_tools).calls)
         except RequestError:  # Raw prompts still work, and others are told what is wrong.
             return ["completion"]
+        return _capabilities(features)
 
     def options(self, given: Mapping[str, object]) -> tuple[Options, list[str]]:
-        return resolve_options(self.parameters, given)
+        options, warnings = resolve_options(self.header.sampling, self.parameters, given)
+        if self.header.is_outdated:
+            warnings.append(
+                f"an older wherry converted {self.label}, and left out settings that may change "
+                "its answers or vectors; pull or create it again"
+            )
+        return options, warnings
+
+    @cached_property
+    def _vendor(self) -> VendorTemplate | None:
+        builtin = builtin_in_use(self.go_template, self.header.jinja, self.renderer, self.parser)
+        return VendorTemplate(builtin, self.workspace) if builtin and self.workspace else None
+
+    @cached_property
+    def _vendors_text(self) -> str:
+        return self._vendor.read() if self._vendor else ""
+
+    def ready_for_tools(self, is_answered: bool = True) -> tuple["Profile", list[str]]:
+        """The profile with its vendor's template, if that is to be had, and warnings."""
+        vendor = self._vendor
+        if not vendor or self._vendors_text:
+            return self, []
+        notes = [vendor.fetch()] if self.is_ollamas and not vendor.was_tried else []
+        fresh = with_fields(self)
+        if not fresh._vendors_text and is_answered and self.label not in _advised:
+            _advised.add(self.label)
+            notes.append(advice := vendor.advice(self.label))
+            _log.warning("%s", advice)
+        return fresh, list(filter(None, notes))
 
     def require(self, capability: str) -> None:
         if capability not in self.capabilities:
@@ -134,7 +162,8 @@ class Profile:
     def complete(self, request: Request) -> Request:
         """The request with the model's own template, system prompt and messages."""
         self.require("completion")
-        request = self._with_format(request)
+        has_results = any(m.tool_calls or m.role == "tool" for m in request.messages)
+        request = self._with_format(request, has_tools=bool(request.tools) or has_results)
         if request.raw is not None and "thinking" not in self.capabilities:
             features = Features()
         else:
@@ -148,20 +177,28 @@ class Profile:
         messages = self._with_defaults(request) if request.raw is None else ()
         return replace(
             request,
+            own_stops=tuple(resolve_options(self.parameters)[0].stop),
             messages=_with_thinking_apart(messages, features.thinking),
             think=True if request.think is None and features.thinking else request.think,
         )
 
-    def _with_format(self, request: Request) -> Request:
+    def _with_format(self, request: Request, has_tools: bool) -> Request:
         if request.template:
             return replace(request, brings_template=True)
+        template = self.go_template
+        if has_tools and not self.parser and is_better_with_tools(self.header.jinja, template):
+            template = None
         return replace(
-            request, template=self.go_template, renderer=self.renderer, parser=self.parser
+            request,
+            template=template,
+            renderer=self.renderer,
+            parser=self.parser,
+            vendors_template=self._vendors_text,
+            declared_capabilities=self.declared_capabilities,
         )
 
     def _features(self, request: Request) -> Features:
-        jinja = self._header.jinja
-        return choose_template(request.template, jinja, request.renderer, request.parser).features
+        return template_for(request, self.header.jinja).features
 
     def _with_defaults(self, request: Request) -> tuple[Message, ...]:
         given = request.messages
@@ -173,7 +210,7 @@ class Profile:
         return (*system, *(() if request.context else self.messages), *given)
 
     def _unsupported(self, capability: str) -> RequestError:
-        is_reranker = self._header.encodes == "rerank"
+        is_reranker = self.header.encodes == "rerank"
         own = (
             "a reranker, so use /api/rerank"
             if is_reranker
@@ -186,13 +223,6 @@ class Profile:
             "embedding": ("embeddings", "choose an embedding model, such as all-minilm"),
         }.get(capability, (capability, "ask without it, or choose a model whose template has it"))
         return RequestError(f"{self.label} does not support {thing}; {remedy}")
-
-
-def _renderer(model: StoredModel) -> str:
-    """The name gemma4 stands for one of two formats, by the model's size."""
-    name = str(model.config.get("renderer") or "")
-    billions = re.fullmatch(r"(\d+)(\.\d+)?B", str(model.config.get("model_type")))
-    return "gemma4-large" if name == "gemma4" and billions and int(billions[1]) >= 11 else name
 
 
 def _capabilities(features: Features) -> list[str]:

@@ -20,8 +20,8 @@ class Load(msgspec.Struct, tag=True):
     """The first order, and only the first."""
 
     # As the system spells them, which need not be UTF-8.
-    path: bytes
-    draft_path: bytes | None
+    paths: list[bytes]
+    draft_paths: list[bytes]
     label: str
     room: Room
     wishes: Wishes

@@ -41,16 +41,17 @@ class ReplyWriter:
         return not self._output.is_done
 
     def on_finish(self, generation: Generation, reason: Reason) -> None:
-        self._send(self._output.finish())
+        self._send(self._output.finish(is_cut=reason == "length"))
         if self._check and reason == "stop":
             self._check.finish()
         warnings, context = list(self._prompt.warnings), self._context
+        is_full = reason == "length" and len(generation.tokens) > context.tokens
         if generation.shifted_out:
             warnings.append(
                 f"the context filled up during the reply, and its {generation.shifted_out} oldest "
                 f"tokens were forgotten; to keep them, {context.remedy}"
             )
-        elif reason == "length" and len(generation.tokens) > context.tokens:
+        elif is_full:
             warnings.append(
                 f"the reply was cut off at the end of the context of {context.tokens} tokens; "
                 f"{context.remedy}, or set shift to let it go on and forget its start"
@@ -59,6 +60,7 @@ class ReplyWriter:
         self._sink(
             Finished(
                 reason=reason,
+                is_context_full=is_full and not generation.shifted_out,
                 stop_string=self._output.stop_string,
                 prompt_tokens=len(self._prompt.tokens),
                 cached_tokens=generation.cached_tokens or 0,

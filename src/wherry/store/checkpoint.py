@@ -86,6 +86,13 @@ class Checkpoint:
         except (ValueError, RecursionError) as error:
             raise Metadata({}, self.label).damaged(f"{name} is not JSON ({error})") from None
 
+    def require_tokenizer(self) -> None:
+        if "tokenizer.json" not in self and "tokenizer.model" not in self:
+            raise ModelFileError(
+                f"{self.label} lacks tokenizer.json, and wherry reads no tekken.json or vocab.txt "
+                "in its place; use a GGUF file of the model, or a copy that transformers saved"
+            )
+
     def optional_json(self, name: str) -> Metadata:
         return self.json(name) if name in self else Metadata({}, self.label)
 
@@ -93,7 +100,7 @@ class Checkpoint:
         """Of the text model, if there are others, and with how it pools."""
         config, pooling = self.json("config.json"), self.optional_json("1_Pooling/config.json")
         own = config.nested("text_config") if "text_config" in config else config
-        return own.with_defaults(pooling.values)
+        return own.with_defaults({**pooling.values, "is_causal": config.values.get("is_causal")})
 
     def quantization(self) -> Quantization:
         modelopt = self.optional_json("hf_quant_config.json")

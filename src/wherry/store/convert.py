@@ -11,13 +11,26 @@ from wherry.store.progress import Report, Status
 from wherry.store.sentence_model import check_modules, window
 from wherry.store.tensor_import import imported, is_of_other_model
 from wherry.store.vocabulary_import import tokenizer_keys
-from wherry.weights.gguf_file import GgufFile
+from wherry.weights.gguf_file import MAX_ARRAY_ITEMS, GgufFile
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.metadata import Metadata
 from wherry.weights.recipes import RECIPES, Recipe, quantization_level, recipe_as_quantized
 from wherry.weights.tensor import Weight
 
 _QUANTIZATION_VERSION = 2
+_SAMPLING = {
+    **{name: name for name in ("top_k", "top_p", "min_p")},
+    "temperature": "temp",
+    "typical_p": "typ_p",
+    "repetition_penalty": "penalty_repeat",
+}
+# Raise it when a checkpoint would now convert to other tokens or numbers.
+CONVERTER_VERSION = 2
+_CONVERTER_KEY = "wherry.converter_version"
+# The first converter left no mark, but for writing these and no others of their kind.
+_FIRST_KEYS = {"general.architecture", "general.file_type", "general.quantization_version"}
+# Models that split text so have none of the things that it dropped.
+_UNHARMED = ("smollm", "gpt-2", "tekken", "gpt-4o")
 
 
 def check_config(
@@ -40,6 +53,21 @@ def check_config(
     return family, family.translate(checkpoint.text_config().with_defaults(family.defaults))
 
 
+def check_tokenizer(checkpoint: Checkpoint) -> None:
+    family, _ = check_config(checkpoint)
+    config = checkpoint.text_config().with_defaults(family.defaults)
+    tokenizer_keys(checkpoint, min(config.size("vocab_size"), MAX_ARRAY_ITEMS), family.architecture)
+
+
+def is_outdated(metadata: Metadata) -> bool:
+    """Whether an older converter made the file, and may have got its tokens or numbers wrong."""
+    general = {key for key in metadata.values if key.startswith("general.")}
+    if general != _FIRST_KEYS or _CONVERTER_KEY in metadata:
+        return False
+    pooling = metadata.under(metadata.text("general.architecture")).integer("pooling_type", 0)
+    return bool(pooling) or metadata.text("tokenizer.ggml.pre", "") not in _UNHARMED
+
+
 def convert_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
 ) -> None:
@@ -51,13 +79,17 @@ def convert_checkpoint(
         report(Status(f"leaving out {others} tensors for images, audio or guessing"))
     if config.flag("tie_word_embeddings", False) and "text_config" not in config:
         dropping(r"^output\.")(weights)
-    values: dict[str, object] = {"general.architecture": family.architecture}
+    values: dict[str, object] = {
+        "general.architecture": family.architecture,
+        _CONVERTER_KEY: CONVERTER_VERSION,
+    }
     values |= {f"{family.architecture}.{key}": v for key, v in translation.settings.items()}
     if length := window(checkpoint):
         values[f"{family.architecture}.max_seq_length"] = length
     # A missing shard or a config.json of another model shows here, before anything is written.
     graph = build_graph(GgufFile(Metadata(values, checkpoint.label), {}, weights))
     values |= tokenizer_keys(checkpoint, graph.vocabulary_size, family.architecture)
+    values |= _sampling_keys(checkpoint.optional_json("generation_config.json"))
     if unused := checkpoint.activation_scales():
         report(Status(f"leaving out {len(unused)} activation and cache scales for other engines"))
     recipe = recipe_as_quantized(weights) or recipe
@@ -66,20 +98,32 @@ def convert_checkpoint(
     write_gguf(out, values, {}, outputs, _progress(f"converting to {recipe.name}", report))
 
 
-def rewrite_gguf(parts: list[GgufFile], recipe: Recipe | None, out: Path, report: Report) -> None:
-    first = parts[0]
-    values = {k: v for k, v in first.metadata.values.items() if not k.startswith("split.")}
-    weights = {name: weight for part in parts for name, weight in part.weights.items()}
+def rewrite_gguf(file: GgufFile, recipe: Recipe | None, out: Path, report: Report) -> None:
+    values = {k: v for k, v in file.metadata.values.items() if not k.startswith("split.")}
+    if not is_outdated(file.metadata):  # With the keys that it gets here, it might look so.
+        values.setdefault(_CONVERTER_KEY, CONVERTER_VERSION)
+    weights = file.weights
     if recipe is None:
         outputs, status = [Output(n, w, w.format) for n, w in weights.items()], "joining the parts"
     elif all(weight.format.block == 1 for weight in weights.values()):
         outputs, status = _by_recipe(weights, recipe, values), f"quantizing to {recipe.name}"
     else:
         raise RequestError(
-            f"{first.metadata.source} is already {quantization_level(first)}, and quantizing "
+            f"{file.metadata.source} is already {quantization_level(file)}, and quantizing "
             "again would add to its errors; start from an F16, BF16 or F32 model"
         )
-    write_gguf(out, values, first.value_types, outputs, _progress(status, report))
+    write_gguf(out, values, file.value_types, outputs, _progress(status, report))
+
+
+def _sampling_keys(config: Metadata) -> dict[str, object]:
+    keys: dict[str, object] = {}
+    for name, key in _SAMPLING.items():
+        if name in config:
+            read = config.integer if name == "top_k" else config.number
+            keys[f"general.sampling.{key}"] = read(name)
+    if suppressed := config.items("suppress_tokens", int, []):
+        keys["tokenizer.ggml.suppress_tokens"] = suppressed
+    return keys
 
 
 def _by_recipe(

@@ -13,16 +13,19 @@ from wherry.store.blobs import file_name
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
 from wherry.store.convert import convert_checkpoint, rewrite_gguf
 from wherry.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Layer, Manifest
+from wherry.store.modelfile import check_capability
 from wherry.store.names import ModelName
 from wherry.store.progress import WARNING, Report, Status
 from wherry.store.store import Store
-from wherry.store.stored import STAND_IN, StoredModel
+from wherry.store.stored import STAND_IN, StoredModel, no_weights
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.vocabulary import check_same_tokens
 from wherry.units import format_count
-from wherry.weights.gguf_file import GgufFile, open_gguf
+from wherry.weights.gguf_file import GgufFile, joined, open_gguf, open_parts
 from wherry.weights.recipes import Recipe, quantization_level, recipe_named
+
+_SERVED = ("completion", "embedding", "insert", "thinking", "tools")
 
 
 class Blueprint(msgspec.Struct, kw_only=True):
@@ -39,6 +42,7 @@ class Blueprint(msgspec.Struct, kw_only=True):
     renderer: str | None = None
     parser: str | None = None
     requires: str | None = None
+    capabilities: list[str] | None = None
     # The small model that guesses: a model's name, or uploaded blobs.
     draft: str | None = None
     draft_files: dict[str, str] | None = None
@@ -54,6 +58,8 @@ class Blueprint(msgspec.Struct, kw_only=True):
             raise RequestError("give only one of `draft` and `draft_files`")
         for name in filter(None, (self.quantize, self.draft_quantize)):
             recipe_named(name)
+        for capability in self.capabilities or ():
+            check_capability(capability)
         self.checked_parameters()
         read_messages(self.messages or [])
 
@@ -77,10 +83,12 @@ def create(
                 files=blueprint.draft_files,
                 quantize=blueprint.draft_quantize,
             )
-            model.take_draft(_assembled(store, small, "the draft model", report).weights, str(name))
+            model.take_draft(_assembled(store, small, "the draft model", report), str(name))
         model.apply(blueprint)
         for retired in set(blueprint.parameters or ()).intersection(RETIRED):
             report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
+        for unserved in sorted(set(blueprint.capabilities or ()).difference(_SERVED)):
+            report(Status(f"{WARNING}the capability {unserved} is stored, but wherry lacks it"))
         report(Status("writing manifest"))
         store.save(name, model.manifest(notes or {}))
 
@@ -92,7 +100,7 @@ def _assembled(store: Store, blueprint: Blueprint, label: str, report: Report) -
     if blueprint.files:
         model.take_files(blueprint.files, recipe, label)
     elif parent and recipe:
-        model.take_ggufs({str(parent.name): parent.weights.digest}, recipe)
+        model.quantize(recipe, str(parent.name))
     return model
 
 
@@ -101,25 +109,27 @@ class _Assembly:
         self._blobs, self._report = store.blobs, report
         self._config: Json = dict(parent.config) if parent else {}
         self._parameters: Json = dict(parent.parameters) if parent else {}
-        inherited = parent.manifest.layers or [] if parent else []
+        self._capabilities = parent.declared_capabilities if parent else []
+        inherited = parent.manifest.model_layers if parent else []
         self._layers = [
             msgspec.structs.replace(x, parent=str(parent.name)) for x in inherited if parent
         ]
 
     @property
-    def weights(self) -> Layer:
-        if found := [layer for layer in self._layers if layer.kind == "model"]:
-            return found[0]
-        raise ModelFileError("a draft and its model must both have GGUF weights; choose others")
+    def _weights(self) -> list[Layer]:
+        return [layer for layer in self._layers if layer.kind == "model"]
 
-    def take_draft(self, draft: Layer, label: str) -> None:
-        small = open_gguf(self._blobs.path(draft.digest), "the draft model")
-        check_same_tokens(
-            small.metadata, open_gguf(self._blobs.path(self.weights.digest), label).metadata
-        )
+    def _open(self, label: str) -> GgufFile:
+        if not self._weights:
+            raise no_weights(label)
+        return open_parts([self._blobs.path(layer.digest) for layer in self._weights], label)
+
+    def take_draft(self, draft: "_Assembly", label: str) -> None:
+        small = draft._open("the draft model")
+        check_same_tokens(small.metadata, self._open(label).metadata)
         build_graph(small)
         self._layers = [layer for layer in self._layers if layer.kind != "draft"]
-        self._layers.append(Layer(LAYER_PREFIX + "draft", draft.digest, draft.size))
+        self._layers += [Layer(LAYER_PREFIX + "draft", x.digest, x.size) for x in draft._weights]
 
     def take_files(self, files: dict[str, str], recipe: Recipe | None, label: str) -> None:
         for path in map(PurePosixPath, files):
@@ -139,14 +149,26 @@ class _Assembly:
         self._report(Status("parsing GGUF"))
         parts = [open_gguf(self._blobs.path(digest), name) for name, digest in files.items()]
         parts.sort(key=lambda part: part.metadata.integer("split.no", 0))
-        _check_parts(parts)
-        label = parts[0].metadata.source
-        if len(parts) == 1 and (not recipe or recipe.name == quantization_level(parts[0])):
+        if len(parts) > 1 >= parts[0].metadata.integer("split.count", 1):
+            raise RequestError(
+                "several GGUF files were given, and projectors for images or audio are not "
+                "supported yet; give the text model alone"
+            )
+        file = joined(parts)
+        label = file.metadata.source
+        if len(parts) == 1 and (not recipe or recipe.name == quantization_level(file)):
             self._set_weights(file_name(files[label]).replace("-", ":"), label)
-            return
+        else:
+            self._rewrite(file, recipe)
+
+    def quantize(self, recipe: Recipe, label: str) -> None:
+        if recipe.name != quantization_level(file := self._open(label)):
+            self._rewrite(file, recipe)
+
+    def _rewrite(self, file: GgufFile, recipe: Recipe | None) -> None:
         with self._blobs.scratch() as out:
-            rewrite_gguf(parts, recipe, out, self._report)
-            self._set_weights(self._blobs.add_file(out), label)
+            rewrite_gguf(file, recipe, out, self._report)
+            self._set_weights(self._blobs.add_file(out), file.metadata.source)
 
     def apply(self, blueprint: Blueprint) -> None:
         template, is_conversation = blueprint.template, bool(blueprint.messages)
@@ -166,6 +188,8 @@ class _Assembly:
                 self._layers.append(layer)
         named = ("renderer", "parser", "requires")
         self._config |= {key: value for key in named if (value := getattr(blueprint, key))}
+        if declared := blueprint.capabilities:
+            self._config["capabilities"] = list(dict.fromkeys([*self._capabilities, *declared]))
         is_own_format = template and not GoTemplate(template).features.passes_through
         if is_own_format and (renderer := self._config.pop("renderer", None)):
             self._report(Status(f"using the TEMPLATE in place of the RENDERER {renderer}"))
@@ -204,17 +228,3 @@ class _Assembly:
     def _layer(self, media_type: str, content: bytes, is_private: bool = False) -> Layer:
         digest = self._blobs.add_bytes(content, is_private=is_private)
         return Layer(media_type, digest, len(content))
-
-
-def _check_parts(parts: list[GgufFile]) -> None:
-    first = parts[0].metadata
-    count = first.integer("split.count", 1) or 1
-    if count == 1 < len(parts):
-        raise RequestError(
-            "several GGUF files were given, and projectors for images or audio are not supported "
-            "yet; give the text model alone"
-        )
-    if count != len(parts) or any(
-        p.metadata.integer("split.no", 0) != n for n, p in enumerate(parts)
-    ):
-        raise RequestError(f"{first.source} is one of {count} parts of a model; give all of them")

@@ -1,68 +1,83 @@
 """Pulls from a Hugging Face repository of GGUF files or of safetensors."""
 
-import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
+from pathlib import PurePosixPath
 
-import httpx
 import msgspec
-from huggingface_hub import HfApi, RepoFile, get_token, hf_hub_url
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import RepoFile
 
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.files import decode_text
 from wherry.messages import Json
+from wherry.models import family_named
 from wherry.store.blobs import digest_of_bytes
 from wherry.store.checkpoint import CONFIG_FILES, Checkpoint, checkpoint_files
-from wherry.store.convert import check_config
+from wherry.store.convert import CONVERTER_VERSION, check_config, check_tokenizer
 from wherry.store.create import Blueprint, create
-from wherry.store.download import download
+from wherry.store.hub_client import HubRepository
+from wherry.store.local import is_side_file
 from wherry.store.names import ModelName
 from wherry.store.progress import Report
-from wherry.store.registry import check_response, http_client
-from wherry.store.retries import TransientError, patiently, transient
+from wherry.store.registry import http_client
+from wherry.store.retries import patiently
 from wherry.store.store import Store
+from wherry.text.encoders import pre_tokenizer
+from wherry.text.vocabulary import Vocabulary
+from wherry.weights.gguf_file import peek_header
 from wherry.weights.recipes import RECIPES, recipe_named
 
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0", "F16", "BF16")
-_PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_PART = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Publishers put these beside GGUF files for Ollama to use.
 _EXTRAS = ("template", "system", "params")
-_SIGN_IN = "check the name; for a private or gated model, accept its terms and set HF_TOKEN"
+# The first names the family. A header with a large vocabulary takes about 10 MB.
+_HEADER_SIZES = (1 << 15, 1 << 22, 1 << 24, 1 << 27)
 
 
 def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
-    repository = f"{name.namespace}/{name.model}"
-    listing = patiently(partial(_listing, repository), report)
-    with store.transaction() as store:
-        _pull(store, name, repository, listing, report)
+    with http_client(name.host) as client:
+        repository = HubRepository(client, f"{name.namespace}/{name.model}")
+        listing = patiently(repository.listing, report)
+        with store.transaction() as store:
+            _pull(store, name, repository, listing, report)
 
 
 def _pull(
-    store: Store, name: ModelName, repository: str, listing: dict[str, RepoFile], report: Report
+    store: Store,
+    name: ModelName,
+    repository: HubRepository,
+    listing: dict[str, RepoFile],
+    report: Report,
 ) -> None:
     wanted, quantize = _choose(name, list(listing))
     wanted += [extra for extra in _EXTRAS if extra in listing]
-    source = digest_of_bytes(repr([quantize, [listing[path].blob_id for path in wanted]]).encode())
+    inputs = [quantize, [listing[path].blob_id for path in wanted]]
+    source = digest_of_bytes(repr([*inputs, CONVERTER_VERSION] if quantize else inputs).encode())
     with suppress(WherryError):
         current = store.get(name)
         if current.config.get("converted_from") == source and all(
             store.blobs.is_intact(layer.digest) for layer in current.manifest.blobs
         ):
             return
+    for path in wanted:
+        repository.check_access(listing[path])
     files: dict[str, str] = {}
-    with http_client(name.host) as client:
-        for path in filter(wanted.__contains__, CONFIG_FILES):
-            files[path] = _fetch(store, client, repository, listing[path], report)
-        if quantize:
-            configs = {path: store.blobs.path(digest) for path, digest in files.items()}
-            quantize = _checked_quantization(Checkpoint(configs, str(name)), name, quantize)
-        for path in wanted:
-            if path not in files:
-                files[path] = _fetch(store, client, repository, listing[path], report)
+
+    def fetched(paths: list[str]) -> Checkpoint:
+        for path in paths:
+            files[path] = files.get(path) or repository.fetch(listing[path], store.blobs, report)
+        return Checkpoint({p: store.blobs.path(digest) for p, digest in files.items()}, str(name))
+
+    if quantize:
+        configs = fetched([path for path in wanted if path in CONFIG_FILES])
+        quantize = _checked_quantization(configs, name, quantize)
+        check_tokenizer(fetched([path for path in wanted if not path.endswith(".safetensors")]))
+    else:
+        _check_header(repository, listing[wanted[0]], str(name), report)
+    fetched(wanted)
     extras = {
         key: decode_text(store.blobs.read(files[key]), f"the {key} file of {name}")
         for key in _EXTRAS
@@ -79,27 +94,35 @@ def _pull(
     store.tidy(finished_with=files.values())
 
 
-def _listing(repository: str) -> dict[str, RepoFile]:
-    try:
-        entries = list(HfApi().list_repo_tree(repository, recursive=True))
-    except HfHubHTTPError as error:
-        if error.response.status_code in (401, 403, 404):
-            raise NotFoundError(f"{repository} not found on Hugging Face; {_SIGN_IN}") from None
-        status, wait = error.response.status_code, error.response.headers.get("Retry-After")
-        raise transient(f"Hugging Face answered {status}; try again", status, wait) from None
-    except Exception as error:  # Which HTTP library it raises from depends on its version.
-        raise TransientError(
-            f"Hugging Face cannot be reached ({error}); check the network"
-        ) from None
-    return {entry.path: entry for entry in entries if isinstance(entry, RepoFile)}
+def _check_header(repository: HubRepository, file: RepoFile, label: str, report: Report) -> None:
+    """Refuses a family, a number format or a tokenizer that cannot run."""
+    for size in _HEADER_SIZES:
+        start = patiently(partial(repository.start_of, file.path, size), report, on_any_fault=True)
+        metadata, is_whole = peek_header(start, label)
+        if is_whole or "general.architecture" in metadata:
+            family_named(metadata.text("general.architecture"), label)
+        if is_whole and (vocabulary := Vocabulary(metadata)).model == "gpt2":
+            pre_tokenizer(vocabulary)
+        if is_whole or size >= file.size:
+            return
+
+
+def _gguf_sets(paths: list[str]) -> dict[str, list[str]]:
+    """Each model's files, by their stem. A whole file goes before its parts."""
+    sets: dict[tuple[int, str], list[str]] = defaultdict(list)
+    for path in sorted(paths):
+        if (part := _PART.search(path)) and not is_side_file(PurePosixPath(path).name):
+            sets[int(part[1] or 0), path[: part.start()]].append(path)
+    return {
+        stem: files
+        for (count, stem), files in sorted(sets.items(), reverse=True)
+        if len(files) == (count or 1)
+    }
 
 
 def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
     """The files to fetch for the name's tag, and the quantization to convert them to."""
-    ggufs: dict[str, list[str]] = defaultdict(list)
-    for path in sorted(paths):
-        if _PART.search(path) and "mmproj" not in path.lower():
-            ggufs[_PART.sub("", path)].append(path)
+    ggufs = dict(sorted(_gguf_sets(paths).items()))
     is_default = _is_default(name)
     for tag in _PREFERRED if is_default else [_PART.sub("", name.tag)]:
         ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
@@ -125,36 +148,6 @@ def _checked_quantization(checkpoint: Checkpoint, name: ModelName, quantize: str
     """The default is for floats: a checkpoint that is already quantized keeps its width."""
     check_config(checkpoint, None if _is_default(name) else RECIPES[quantize])
     return None if checkpoint.quantization().formats else quantize
-
-
-def _fetch(
-    store: Store, client: httpx.Client, repository: str, file: RepoFile, report: Report
-) -> str:
-    open_file = partial(_open, client, repository, file.path)
-    if file.lfs:
-        digest = f"sha256:{file.lfs.sha256}"
-        download(store.blobs, digest, file.size, open_file, report)
-        return digest
-
-    def read() -> bytes:
-        with open_file({}) as response:
-            return response.read()
-
-    data = patiently(read, report)
-    # Small files are kept in git, which names them by this hash.
-    if hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest() != file.blob_id:
-        raise TransientError(f"{file.path} of {repository} arrived damaged; pull again")
-    return store.blobs.add_bytes(data)
-
-
-@contextmanager
-def _open(
-    client: httpx.Client, repository: str, path: str, headers: dict[str, str]
-) -> Iterator[httpx.Response]:
-    bearer = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
-    with client.stream("GET", hf_hub_url(repository, path), headers=headers | bearer) as response:
-        check_response(response, f"{path} of {repository}", lambda: _SIGN_IN)
-        yield response
 
 
 def _parameters(text: str, name: ModelName) -> Json:

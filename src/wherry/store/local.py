@@ -9,10 +9,17 @@ from wherry.files import refuse_lfs_pointer
 from wherry.models import build_graph
 from wherry.store.blobs import digest_of, digest_of_bytes
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
-from wherry.store.convert import check_config
+from wherry.store.convert import CONVERTER_VERSION, check_config
 from wherry.weights.gguf_file import open_gguf
 
 _PART = re.compile(r"(.*)-\d{5}(-of-\d{5}\.gguf)")
+# A model that has its draft head inside says MTP in capitals.
+_SIDE_FILE = re.compile("(?i:mmproj)|imatrix|mtp-|eagle3-|dflash-|dspark-")
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a GGUF file is a projector, an importance matrix or a draft head, by its name."""
+    return bool(_SIDE_FILE.search(name))
 
 
 def model_files(path: Path) -> dict[str, Path]:
@@ -34,8 +41,15 @@ def model_files(path: Path) -> dict[str, Path]:
             for file in files.values():
                 refuse_lfs_pointer(file, str(file))
             check_config(Checkpoint(files, str(path)))
+            Checkpoint(files, str(path)).require_tokenizer()
             return files
-        ggufs = sorted(p for p in found.values() if p.suffix == ".gguf" and "mmproj" not in p.name)
+        ggufs = sorted(
+            p for p in found.values() if p.suffix == ".gguf" and not is_side_file(p.name)
+        )
+        # A whole file goes before its parts.
+        ggufs = [
+            p for p in ggufs if not (m := _PART.fullmatch(p.name)) or f"{m[1]}.gguf" not in found
+        ]
     elif part := _PART.fullmatch(path.name):
         siblings = ((p, _PART.fullmatch(p.name)) for p in sorted(path.parent.iterdir()))
         ggufs = [p for p, other in siblings if other and other.groups() == part.groups()]
@@ -70,7 +84,10 @@ def known_digest(path: Path) -> str:
 
 
 def local_name(path: Path, digests: dict[str, str]) -> str:
-    """The name under which files are imported. It changes with their content."""
+    """The name under which files are imported. It changes with them, and with their converter."""
     title = path.resolve().name.removesuffix(".gguf")
     model = re.sub(r"[^\w.-]+", "-", title, flags=re.ASCII).strip(".-")[:80] or "model"
-    return f"local/{model}:{digest_of_bytes(repr(sorted(digests.items())).encode())[7:15]}"
+    inputs = repr(sorted(digests.items())) + str(CONVERTER_VERSION) * bool(
+        checkpoint_files(digests)
+    )
+    return f"local/{model}:{digest_of_bytes(inputs.encode())[7:15]}"

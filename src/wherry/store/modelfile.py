@@ -12,8 +12,12 @@ from wherry.messages import Json
 from wherry.options import RETIRED, check_option, is_option
 
 _SINGLE = ("template", "system", "renderer", "parser", "requires", "draft")
-_KEYWORDS = ("from", "parameter", "message", "license", *_SINGLE)
+_KEYWORDS = ("from", "parameter", "message", "license", "capability", *_SINGLE)
 _NOT_YET = {"adapter": "adapters"}
+_CAPABILITIES = (
+    *("completion", "tools", "insert", "vision", "embedding", "thinking"),
+    *("image", "audio", "decision", "speech"),
+)
 _ROLES = ("system", "user", "assistant")
 # Blank lines and comments, then a keyword. PARAMETER and MESSAGE have a second word.
 _HEAD = re.compile(
@@ -100,6 +104,8 @@ def _apply(modelfile: Modelfile, keyword: str, word: str, value: str) -> None:
         fields[keyword] = value
     elif keyword == "license":
         fields.setdefault("license", []).append(value)
+    elif keyword == "capability":
+        fields.setdefault("capabilities", []).append(check_capability(value))
     elif keyword == "message":
         if word not in _ROLES:
             raise RequestError(f"a MESSAGE's role is one of {', '.join(_ROLES)}, not {word!r}")
@@ -109,6 +115,12 @@ def _apply(modelfile: Modelfile, keyword: str, word: str, value: str) -> None:
     else:
         known = ", ".join(map(str.upper, _KEYWORDS))
         raise RequestError(f"{keyword[:40]!r} is not a command; use one of {known}")
+
+
+def check_capability(name: str) -> str:
+    if name not in _CAPABILITIES:
+        raise RequestError(f"{name[:40]!r} is no capability; use one of {', '.join(_CAPABILITIES)}")
+    return name
 
 
 def set_parameter(parameters: Json, name: str, text: str) -> None:
@@ -141,6 +153,7 @@ def format_modelfile(modelfile: Modelfile, name: str) -> str:
             values = (item for _, item in flat_parameters({option: value}))
             texts = (item if isinstance(item, str) else json.dumps(item) for item in values)
             groups.append([(f"PARAMETER {option}", text) for text in texts])
+    groups += [[("CAPABILITY", name)] for name in fields.get("capabilities", [])]
     groups += [[("LICENSE", text)] for text in fields.get("license", [])]
     groups.append([(f"MESSAGE {m['role']}", m["content"]) for m in fields.get("messages", [])])
     written = [[_line(*command) for command in group] for group in groups]

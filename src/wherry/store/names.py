@@ -8,6 +8,8 @@ from typing import NamedTuple
 from wherry.errors import RequestError
 
 _DEFAULT_HOST, _DEFAULT_NAMESPACE = "registry.ollama.ai", "library"
+# Two names of one host.
+PUBLIC_HOSTS = (_DEFAULT_HOST, "ollama.com")
 _ON_WINDOWS = os.name == "nt"
 # No part can start with a dot or, as Windows reads c:, with a drive. So none can leave the store.
 _NAME = re.compile(
@@ -44,13 +46,17 @@ class ModelName(NamedTuple):
         return self.host.lower() in ("hf.co", "huggingface.co")
 
     @property
+    def is_public(self) -> bool:
+        return self.host.lower() in PUBLIC_HOSTS
+
+    @property
     def key(self) -> str:
         """The same for every spelling of the name."""
-        return "/".join(self).lower()
+        return "/".join((_DEFAULT_HOST if self.is_public else self.host, *self[1:])).lower()
 
     def __str__(self) -> str:
         short = f"{self.model}:{self.tag}"
-        if self.host.lower() != _DEFAULT_HOST:
+        if not self.is_public:
             return f"{self.host}/{self.namespace}/{short}"
         return (
             short if self.namespace.lower() == _DEFAULT_NAMESPACE else f"{self.namespace}/{short}"

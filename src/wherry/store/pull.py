@@ -4,19 +4,26 @@ from functools import partial
 
 import msgspec
 
-from wherry.errors import RequestError
+from wherry.errors import RegistryError, RequestError
 from wherry.models import family_named
+from wherry.store.blobs import digest_of_bytes
 from wherry.store.download import download
-from wherry.store.manifest import MEDIA_TYPE, Manifest
+from wherry.store.manifest import LIST_TYPE, MEDIA_TYPE, Manifest, children_of
 from wherry.store.names import ModelName
 from wherry.store.progress import Report, Status
 from wherry.store.registry import Repository, http_client, read_document
 from wherry.store.retries import patiently
 from wherry.store.store import Store
+from wherry.store.stored import has_adapter, no_weights
+from wherry.store.vendor_templates import fetch_for_pull
+from wherry.text.builtin.names import check_names
 
 
 class _Config(msgspec.Struct):
+    model_format: str | None = None
     model_family: str | None = None
+    renderer: str | None = None
+    parser: str | None = None
 
 
 def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = False) -> None:
@@ -30,32 +37,55 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
         return
     with http_client(name.host) as client:
         repository = Repository(client, name, insecure)
-        manifest_bytes = patiently(partial(_manifest_bytes, repository), report)
+        manifest_bytes = _chosen_manifest(repository, report)
         manifest = Manifest.decode(manifest_bytes, name)
+        _check_layers(manifest, name)
         with store.transaction() as store:
             for layer in (manifest.config, *manifest.blobs[:-1]):
                 open_blob = partial(repository.open, "GET", f"blobs/{layer.digest}")
                 download(store.blobs, layer.digest, layer.size, open_blob, report)
                 if layer is manifest.config:
-                    _check_family(store.blobs.read(layer.digest), name)
+                    _check_config(store.blobs.read(layer.digest), name)
             report(Status("verifying sha256 digest"))
             report(Status("writing manifest"))
             store.save(name, manifest_bytes)
+    fetch_for_pull(store.get(name), report)
 
 
-def _manifest_bytes(repository: Repository) -> bytes:
-    path = f"manifests/{repository.name.tag}"
-    with repository.open("GET", path, {"Accept": MEDIA_TYPE}) as response:
-        return read_document(response)
+def _chosen_manifest(repository: Repository, report: Report) -> bytes:
+    def document(path: str) -> bytes:
+        with repository.open("GET", path, {"Accept": f"{LIST_TYPE}, {MEDIA_TYPE}"}) as response:
+            return read_document(response)
+
+    name = repository.name
+    served = patiently(partial(document, f"manifests/{name.tag}"), report)
+    if (children := children_of(served, name)) is None:
+        return served
+    if not (child := next((c for c in children if c.format in ("gguf", "")), None)):
+        raise no_weights(name)
+    data = child.inline or patiently(partial(document, f"blobs/{child.digest}"), report)
+    if digest_of_bytes(data) != child.digest:
+        raise RegistryError(f"the manifest of {name} does not match its digest; pull again")
+    return data
 
 
-def _check_family(config: bytes, name: ModelName) -> None:
-    """Spare the user a large download of a model that cannot run."""
+def _check_layers(manifest: Manifest, name: ModelName) -> None:
+    if manifest.of_kind("tensor") or not manifest.of_kind("model"):
+        raise no_weights(name)
+    if manifest.of_kind("adapter"):
+        raise has_adapter(name)
+
+
+def _check_config(data: bytes, name: ModelName) -> None:
+    """Spares a large download. The version of Ollama that it `requires` says nothing of wherry."""
     try:
-        family = msgspec.json.decode(config, type=_Config).model_family
+        config = msgspec.json.decode(data, type=_Config)
     except msgspec.DecodeError as error:
         raise RequestError(
             f"the config of {name} is damaged ({error}); choose another tag"
         ) from None
-    if family:
-        family_named(family, str(name))
+    if config.model_format == "safetensors":
+        raise no_weights(name)
+    if config.model_family:
+        family_named(config.model_family, str(name))
+    check_names(config.renderer or "", config.parser or "")

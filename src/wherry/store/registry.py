@@ -9,7 +9,8 @@ from contextlib import contextmanager
 
 import httpx
 
-from wherry.errors import NotFoundError, RegistryError
+from wherry import settings
+from wherry.errors import ModelFileError, NotFoundError, RegistryError, WherryError
 from wherry.store import identity
 from wherry.store.names import ModelName
 from wherry.store.retries import TransientError, transient
@@ -27,9 +28,16 @@ def http_client(host: str) -> Iterator[httpx.Client]:
     system = f"{platform.machine()} {platform.system().lower()}"
     agent = f"ollama/{OLLAMA_API_VERSION} ({system}) wherry/{VERSION}"
     try:
-        with httpx.Client(
+        client = httpx.Client(
             follow_redirects=True, timeout=TIMEOUT_SECONDS, headers={"User-Agent": agent}
-        ) as client:
+        )
+    except (ValueError, OSError, httpx.InvalidURL) as error:
+        raise WherryError(
+            f"the network's settings cannot be used ({error}); correct or unset "
+            f"{' or '.join(settings.network_variables())}"
+        ) from None
+    try:
+        with client:
             yield client
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise TransientError(
@@ -46,6 +54,11 @@ def check_response(
         raise NotFoundError(f"{wanted} not found on {host}; check the name and the tag")
     if status in (401, 403):
         raise RegistryError(f"{host} refused access to {wanted}; {how_to_sign_in()}")
+    if status == 412:  # Its text says to download Ollama.
+        raise ModelFileError(
+            f"{host} serves {wanted} only to versions of Ollama after {OLLAMA_API_VERSION}, which "
+            f"wherry {VERSION} matches; upgrade wherry, or pull the model's GGUF from hf.co"
+        )
     if status >= 400:
         detail = next(response.iter_bytes(300), b"").decode(errors="replace").strip()
         message = f"{host} answered {status} for {wanted}: {detail}"

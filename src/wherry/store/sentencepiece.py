@@ -4,9 +4,10 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_PIECES, _NORMALIZER = 1, 3
+_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _KIND = 1, 2, 3
-_ADDS_SPACE = 3
+_MODEL_TYPE, _BPE = 3, b"\2"
+_CHARACTER_MAP, _ADDS_SPACE = 2, 3
 
 
 class SentencePieces(NamedTuple):
@@ -15,6 +16,8 @@ class SentencePieces(NamedTuple):
     # The same numbers as GGUF's token types.
     kinds: list[int]
     adds_space: bool
+    is_bpe: bool
+    maps_characters: bool
 
 
 def read_sentencepiece(data: bytes) -> SentencePieces:
@@ -27,6 +30,8 @@ def read_sentencepiece(data: bytes) -> SentencePieces:
             [struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0] for piece in pieces],
             [piece.get(_KIND, b"\1")[0] for piece in pieces],
             normalizer.get(_ADDS_SPACE) != b"\0",
+            dict(_fields(dict(_fields(data)).get(_TRAINER, b""))).get(_MODEL_TYPE) == _BPE,
+            bool(normalizer.get(_CHARACTER_MAP)),
         )
     except (LookupError, struct.error) as error:
         raise ValueError(repr(error)) from None

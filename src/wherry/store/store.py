@@ -2,22 +2,24 @@
 
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from datetime import datetime
 from pathlib import Path
 
 from wherry import settings
-from wherry.errors import NotFoundError, RequestError, WherryError, out_of_files
+from wherry.errors import ModelFileError, NotFoundError, RequestError, WherryError, out_of_files
 from wherry.files import publish
-from wherry.store.blobs import ABSENT, Blobs, unreadable
-from wherry.store.manifest import Manifest
+from wherry.store.blobs import ABSENT, Blobs, digest_of_bytes, unreadable
+from wherry.store.entries import entries_of, entries_under, is_new, name_of, new_entry, old_entry
+from wherry.store.manifest import Child, Manifest, children_of
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
 
 _log = logging.getLogger(__name__)
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
+_NO_FILE = (*ABSENT, IsADirectoryError)
 
 
 class Store:
@@ -44,13 +46,7 @@ class Store:
             yield view
 
     def get(self, name: ModelName) -> StoredModel:
-        for root in self.roots:
-            try:
-                return self._read(_manifest_path(root, name))
-            except OSError as error:
-                if not self._means_absent(error, root):
-                    raise unreadable(error) from None
-        raise NotFoundError(f"model '{name}' not found; pull or create it first")
+        return self._read(*self._entry(name))
 
     def hold(self, name: ModelName) -> StoredModel:
         """The model, which in a transaction stays whole even if it is now replaced or removed."""
@@ -64,25 +60,36 @@ class Store:
         """The newest first."""
         models: dict[str, StoredModel] = {}
         for root in self.roots:
-            for model in self._models_under(root, _leave_out):
+            found = self._documents_under(root, _leave_out)
+            for path, data in sorted(found, key=lambda each: _precedence(each[0])):
                 try:
-                    _ = ModelName.parse("{}/{}/{}:{}".format(*model.name)), model.config
-                    models.setdefault(model.name.key, model)
+                    key = ModelName.parse("{}/{}/{}:{}".format(*name_of(path))).key
+                    if key not in models:
+                        model = self._read(path, data)
+                        _, models[key] = model.config, model
                 except WherryError as error:
                     _leave_out(error)
         return sorted(models.values(), key=lambda model: model.modified, reverse=True)
 
-    def save(self, name: ModelName, manifest_bytes: bytes) -> None:
-        """The manifest is written last, so a model is either whole or absent."""
-        digests = [layer.digest for layer in Manifest.decode(manifest_bytes, name).blobs]
+    def save(self, name: ModelName, manifest_bytes: bytes, listed_in: bytes | None = None) -> None:
+        """The manifest is written last, so a model is either whole or absent.
+
+        `listed_in` is a list whose other manifests Ollama should still find under the name.
+        """
+        digests = {layer.digest for layer in Manifest.decode(manifest_bytes, name).blobs}
         with self.transaction() as store, store.blobs.scratch() as scratch:
+            if listed_in:
+                digests.update(filter(store.blobs.find, store._kept_alive(listed_in, name)))
             for digest in digests:
                 store.blobs.adopt(digest)
-            scratch.write_bytes(manifest_bytes)
             with self._lock:
-                path = _manifest_path(self.root, name)
-                replaced = _digests_in(path)
-                publish(scratch, path)
+                replaced = self._digests_of(name)
+                written = {old_entry(self.root, name): manifest_bytes}
+                written |= {new_entry(self.root, name): listed_in} if listed_in else {}
+                for path, data in written.items():
+                    scratch.write_bytes(data)
+                    publish(scratch, path)
+                _remove(set(entries_of(self.root, name)).difference(written))
                 for digest in digests:
                     store.blobs.claim(digest)
                 if replaced:
@@ -90,22 +97,19 @@ class Store:
 
     def copy(self, source: ModelName, destination: ModelName) -> None:
         with self.transaction() as store:
-            store.save(destination, store.hold(source).manifest_bytes)
+            model = store.hold(source)
+            store.save(destination, model.manifest_bytes, model.listed_in)
 
     def delete(self, name: ModelName) -> None:
         with self.blobs.explaining_errors():
-            if not os.path.lexists(_manifest_path(self.root, name)):
+            if not any(map(os.path.lexists, entries_of(self.root, name))):
                 raise RequestError(
-                    f"{self.get(name).name} is in Ollama's store, which wherry only reads; remove "
-                    "it with Ollama, or set OLLAMA_MODELS to that store"
+                    f"{name_of(self._entry(name)[0])} is in Ollama's store, which wherry only "
+                    "reads; remove it with Ollama, or set OLLAMA_MODELS to that store"
                 )
             with self._lock:
-                path = _manifest_path(self.root, name)
-                digests = _digests_in(path)
-                path.unlink(missing_ok=True)
-                with suppress(OSError):  # It stops at the first folder that holds other models.
-                    for folder in path.parents[:3]:
-                        folder.rmdir()
+                digests = self._digests_of(name)
+                _remove(entries_of(self.root, name))
                 self.blobs.release(digests, self._used_digests())
 
     def tidy(self, finished_with: Collection[str] = ()) -> None:
@@ -114,49 +118,108 @@ class Store:
         with self.blobs.explaining_errors(), self._lock:
             self.blobs.tidy(self._used_digests(), finished_with)
             # Version 1 of the store left saved conversations readable by all.
-            for model in self._models_under(self.root, lambda _: None):
+            for path, data in self._documents_under(self.root, lambda _: None):
                 with suppress(WherryError):
-                    for digest in model.saved_conversation:
+                    for digest in self._read(path, data).saved_conversation:
                         self.blobs.make_private(digest)
+
+    def _entry(self, name: ModelName) -> tuple[Path, bytes]:
+        for root in self.roots:
+            try:
+                for path in entries_of(root, name):
+                    with suppress(*_NO_FILE):
+                        return path, path.read_bytes()
+            except OSError as error:
+                if not self._means_absent(error, root):
+                    raise unreadable(error) from None
+        raise NotFoundError(f"model '{name}' not found; pull or create it first")
+
+    def _read(self, path: Path, data: bytes) -> StoredModel:
+        name = name_of(path)
+        try:
+            modified = datetime.fromtimestamp(path.lstat().st_mtime).astimezone()
+        except OSError as error:
+            raise unreadable(error) from None
+        is_ollamas = is_new(path) or path.parents[4] != self.root
+        if (children := children_of(data, name)) is None:
+            return StoredModel(name, data, modified, self.blobs, is_ollamas)
+        models = [
+            StoredModel(name, manifest, modified, self.blobs, is_ollamas, data, child.runner)
+            for child in children
+            if (manifest := self._manifest_of(child))
+        ]
+        if not models:
+            raise ModelFileError(f"none of the manifests that {name} lists is here; pull it again")
+        # An inline manifest is there even if its layers were never pulled.
+        return next((model for model in models if model.is_whole), models[0])
+
+    def _manifest_of(self, child: Child) -> bytes | None:
+        is_here = not child.inline and self.blobs.find(child.digest)
+        return self.blobs.read(child.digest) if is_here else child.inline
+
+    def _kept_alive(self, data: bytes, label: object) -> set[str]:
+        """The blobs that an entry with these bytes needs. In the new tree it is one itself."""
+        children = children_of(data, label)
+        manifests = [data] if children is None else filter(None, map(self._manifest_of, children))
+        layers = (layer for each in manifests for layer in Manifest.decode(each, label).blobs)
+        own = filter(self.blobs.find, [digest_of_bytes(data), *(c.digest for c in children or ())])
+        return {*own, *(layer.digest for layer in layers)}
+
+    def _digests_of(self, name: ModelName) -> set[str]:
+        """An absent or damaged entry names no blobs."""
+        digests: set[str] = set()
+        for path in entries_of(self.root, name):
+            with suppress(OSError, WherryError):
+                digests |= self._kept_alive(path.read_bytes(), name)
+        return digests
 
     def _used_digests(self) -> set[str] | None:
         """None if a manifest or a folder cannot be read, since it might name any blob."""
         errors: list[WherryError] = []
+        used: set[str] = set()
         try:
-            models = self._models_under(self.root, errors.append)
-            used = {layer.digest for model in models for layer in model.manifest.blobs}
+            for path, data in self._documents_under(self.root, errors.append):
+                used |= self._kept_alive(data, name_of(path))
         except WherryError as error:
             errors.append(error)
         if errors:
             _log.warning("no blobs are removed while %s", errors[0])
         return None if errors else used
 
-    def _models_under(
+    def _documents_under(
         self, root: Path, on_error: Callable[[WherryError], None]
-    ) -> Iterator[StoredModel]:
-        waiting = [root / "manifests"]
-        while waiting:
-            path = waiting.pop()
+    ) -> Iterator[tuple[Path, bytes]]:
+        def report(path: Path, error: OSError) -> None:
+            # A link that leads nowhere may lead to a disk that is not mounted. Those of the new
+            # tree lead to a blob, which an older Ollama prunes.
+            is_dangling = isinstance(error, FileNotFoundError) and path.is_symlink()
+            is_pruned = is_dangling and is_new(path) and path.readlink().name.startswith("sha256-")
+            if (is_dangling and not is_pruned) or not self._means_absent(error, root):
+                on_error(unreadable(error))
+
+        for path in entries_under(root, report):
             try:
-                if len(path.parts) - len(root.parts) > len(ModelName._fields):
-                    yield self._read(path)
-                else:
-                    with os.scandir(path) as entries:
-                        waiting += (path / e.name for e in entries if not e.name.startswith("."))
+                yield path, path.read_bytes()
             except OSError as error:
-                # A link that leads nowhere may lead to a disk that is not mounted.
-                is_dangling = isinstance(error, FileNotFoundError) and path.is_symlink()
-                if is_dangling or not self._means_absent(error, root):
-                    on_error(unreadable(error))
+                report(path, error)
 
     def _means_absent(self, error: OSError, root: Path) -> bool:
         """Most users may not look into the store of Ollama's service."""
         is_closed = isinstance(error, PermissionError) and root != self.root
-        return is_closed or isinstance(error, (*ABSENT, IsADirectoryError))
+        return is_closed or isinstance(error, _NO_FILE)
 
-    def _read(self, path: Path) -> StoredModel:
-        modified = datetime.fromtimestamp(path.stat().st_mtime).astimezone()
-        return StoredModel(ModelName(*path.parts[-4:]), path.read_bytes(), modified, self.blobs)
+
+def _precedence(entry: Path) -> tuple[bool, bool]:
+    """As `entries_of` has it, for the usual spelling of a name."""
+    return not is_new(entry), entry.parts[-4] != name_of(entry).host
+
+
+def _remove(entries: Iterable[Path]) -> None:
+    for path in filter(os.path.lexists, entries):
+        path.unlink()
+        with suppress(OSError):  # It stops at the first folder that holds other models.
+            for folder in path.parents[:3]:
+                folder.rmdir()
 
 
 def _leave_out(error: WherryError) -> None:
@@ -164,25 +227,3 @@ def _leave_out(error: WherryError) -> None:
     if busy := out_of_files(error):
         raise busy
     _log.warning("a model is not listed: %s", error)
-
-
-def _digests_in(manifest: Path) -> list[str]:
-    """An absent or damaged manifest names no blobs."""
-    try:
-        return [layer.digest for layer in Manifest.decode(manifest.read_bytes(), manifest).blobs]
-    except (OSError, WherryError):
-        return []
-
-
-def _manifest_path(root: Path, name: ModelName) -> Path:
-    """Names ignore case, and each part keeps the spelling that it was first stored with."""
-    path = root / "manifests"
-    for part in name:
-        try:
-            spellings = [
-                entry.name for entry in path.iterdir() if entry.name.lower() == part.lower()
-            ]
-        except (*ABSENT, PermissionError):
-            spellings = []
-        path /= part if part in spellings or not spellings else spellings[0]
-    return path

@@ -1,5 +1,6 @@
 """A model in the store: its weights, and the defaults that go with them."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -21,12 +22,30 @@ T = TypeVar("T")
 STAND_IN = "{{/* for Ollama: wherry uses the model file's own template */}}"
 
 
+def no_weights(name: object) -> ModelFileError:
+    return ModelFileError(
+        f"{name} has no GGUF weights (it may be a cloud or MLX model); choose a GGUF model"
+    )
+
+
+def has_adapter(name: object) -> ModelFileError:
+    return ModelFileError(
+        f"{name} has an adapter, and adapters are not supported yet; "
+        "use a model that has it merged in"
+    )
+
+
 @dataclass(frozen=True)
 class StoredModel:
     name: ModelName
     manifest_bytes: bytes
     modified: datetime
     blobs: Blobs
+    # Whether Ollama is known to have put it there.
+    is_ollamas: bool = False
+    # The list from which the manifest was chosen, and the runner that it names for it.
+    listed_in: bytes | None = None
+    listed_runner: str = ""
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -41,20 +60,32 @@ class StoredModel:
         return sum(layer.size for layer in self.manifest.blobs)
 
     @property
+    def is_whole(self) -> bool:
+        return all(self.blobs.find(layer.digest) for layer in self.manifest.blobs)
+
+    @property
+    def runner(self) -> str:
+        usual = "ggml" if self.manifest.of_kind("model") else ""
+        return self.listed_runner or self.manifest.runner or usual
+
+    @property
     def weights(self) -> Layer:
+        """The first part of a GGUF file that is split."""
         if layers := self.manifest.of_kind("model"):
             return layers[0]
-        raise ModelFileError(
-            f"{self.name} has no GGUF weights (it may be a cloud or MLX model); choose a GGUF model"
-        )
+        raise no_weights(self.name)
 
     @property
     def weights_path(self) -> Path:
         return self.blobs.path(self.weights.digest)
 
+    def paths(self, kind: str) -> tuple[Path, ...]:
+        return tuple(self.blobs.path(layer.digest) for layer in self.manifest.of_kind(kind))
+
     @property
-    def draft_path(self) -> Path | None:
-        return next((self.blobs.path(x.digest) for x in self.manifest.of_kind("draft")), None)
+    def declared_capabilities(self) -> list[str]:
+        listed = self.config.get("capabilities")
+        return list(map(str, listed)) if isinstance(listed, list) else []
 
     @cached_property
     def config(self) -> Json:
@@ -86,6 +117,17 @@ class StoredModel:
     def messages(self) -> list[Message]:
         messages = read_messages(self.message_entries)
         return [msgspec.structs.replace(message, is_stored=True) for message in messages]
+
+    @property
+    def renderer(self) -> str:
+        """The name gemma4 stands for one of two formats, by the model's size."""
+        name = str(self.config.get("renderer") or "")
+        billions = re.fullmatch(r"(\d+)(\.\d+)?B", str(self.config.get("model_type")))
+        return "gemma4-large" if name == "gemma4" and billions and int(billions[1]) >= 11 else name
+
+    @property
+    def parser(self) -> str:
+        return str(self.config.get("parser") or "")
 
     @property
     def saved_conversation(self) -> list[str]:

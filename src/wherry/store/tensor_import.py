@@ -10,7 +10,8 @@ from wherry.weights.derived import stacked
 
 # The parts of a checkpoint that see, hear or guess.
 _OTHER_MODELS = re.compile(
-    r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\."
+    r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|mtp)\."
 )
 # How a text model's names start when it is part of a larger one, or has no head.
 _PREFIXES = {

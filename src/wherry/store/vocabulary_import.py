@@ -1,9 +1,7 @@
 """Turns a checkpoint's tokenizer files into GGUF's tokenizer keys."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
@@ -12,7 +10,7 @@ from wherry.files import decode_text
 from wherry.messages import Json
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.sentencepiece import read_sentencepiece
-from wherry.text.pretokenizers import DIGIT, GPT2, PRE_TOKENIZERS
+from wherry.store.tokenizer_pipeline import Pipeline, llama_spacing
 from wherry.text.vocabulary import SPACE_MARK, Kind
 
 _NAMED = {
@@ -26,13 +24,6 @@ _NAMED = {
 # The score of a piece that no merge makes.
 _NEVER = -1e9
 _JINJA = "chat_template.jinja"
-# With these, tokenizer.json counts as it is. BERT's own classes build theirs from their config.
-_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
-_BERT_SETTINGS = {
-    "lowercase": ("do_lower_case", True),
-    "strip_accents": ("strip_accents", None),
-    "handle_chinese_chars": ("tokenize_chinese_chars", True),
-}
 
 
 @dataclass
@@ -42,12 +33,20 @@ class _Draft:
     keys: Json
     tokens: dict[int, tuple[str, int]] = field(default_factory=dict)
     scores: dict[int, float] = field(default_factory=dict)
+    # The tokens that go before and after a text, by their short names.
+    frame: dict[str, int] = field(default_factory=dict)
+    added: dict[int, Json] = field(default_factory=dict)
 
     def add(self, token: int, entry: Json) -> None:
-        self.tokens[token] = (
-            msgspec.convert(entry["content"], str),
-            Kind.CONTROL if entry.get("special") else Kind.USER_DEFINED,
-        )
+        text, self.added[token] = msgspec.convert(entry["content"], str), entry
+        if entry.get("special"):
+            self.tokens[token] = text, Kind.CONTROL
+        else:
+            is_marked = self.keys["model"] in ("llama", "gemma4")
+            self.tokens[token] = (
+                text.replace(SPACE_MARK, " ") if is_marked else text,
+                Kind.USER_DEFINED,
+            )
 
 
 def tokenizer_keys(checkpoint: Checkpoint, size: int, architecture: str) -> Json:
@@ -65,13 +64,19 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
         **checkpoint.optional_json("special_tokens_map.json").values,
         **checkpoint.optional_json("tokenizer_config.json").values,
     }
-    if "tokenizer.model" in checkpoint and "tokenizer.json" not in checkpoint:
+    checkpoint.require_tokenizer()
+    if "tokenizer.json" not in checkpoint:
         draft = _from_sentencepiece(checkpoint, config)
     else:
         document = dict(checkpoint.json("tokenizer.json").values)
-        draft = _from_tokenizer_json(document, checkpoint.label, keeps_merges)
-        if draft.keys["model"] == "bert":
-            draft.keys |= _bert_normalizer(document, config, checkpoint.label)
+        draft = _from_tokenizer_json(document, config, checkpoint.label, keeps_merges)
+    # For the other families that name this class, transformers takes tokenizer.json as it is.
+    is_llama = checkpoint.optional_json("config.json").text("model_type", "") == "llama"
+    names_class = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if names_class and draft.scores and (is_llama or "tokenizer.json" not in checkpoint):
+        draft.keys |= llama_spacing(config)
+    for token, entry in config.get("added_tokens_decoder", {}).items():
+        draft.add(int(token), entry)
     if checkpoint.optional_json("sentence_bert_config.json").flag("do_lower_case", False):
         if draft.keys["model"] != "bert":
             raise ModelFileError(
@@ -92,7 +97,10 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
     }
     if draft.scores:
         keys["scores"] = [draft.scores.get(n, _NEVER) for n in range(size)]
-    keys |= _named_tokens(checkpoint, config, keys["tokens"])
+    for side in ("lstrip", "rstrip"):
+        if ids := [n for n, entry in draft.added.items() if entry.get(side)]:
+            keys[f"{side}_token_ids"] = ids
+    keys |= _named_tokens(checkpoint, config, keys["tokens"], draft.frame)
     template = _chat_template(checkpoint, config)
     prefixed = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     return prefixed | ({"tokenizer.chat_template": template} if template else {})
@@ -100,34 +108,40 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
 
 def _from_sentencepiece(checkpoint: Checkpoint, config: Json) -> _Draft:
     pieces = read_sentencepiece(checkpoint.read("tokenizer.model"))
+    if pieces.tokens and (pieces.maps_characters or not pieces.is_bpe):
+        thing = "a normalizer" if pieces.is_bpe else "a model other than BPE"
+        raise ModelFileError(
+            f"the tokenizer.model of {checkpoint.label} has {thing}, which wherry does not run; "
+            "use a GGUF file of the model"
+        )
     draft = _Draft(
         {
             "model": "llama",
             "add_space_prefix": pieces.adds_space,
             "add_bos_token": bool(config.get("add_bos_token", True)),
+            "add_eos_token": bool(config.get("add_eos_token")),
         },
         dict(enumerate(zip(pieces.tokens, pieces.kinds, strict=True))),
         dict(enumerate(pieces.scores)),
     )
     for text in (added := checkpoint.optional_json("added_tokens.json")).values:
         draft.add(added.integer(text), {"content": text})
-    for token, entry in config.get("added_tokens_decoder", {}).items():
-        draft.add(int(token), entry)
     return draft
 
 
-def _from_tokenizer_json(document: Json, label: str, keeps_merges: bool) -> _Draft:
-    model = document["model"]
-    steps = [*_steps(document.get("normalizer")), *_steps(document.get("pre_tokenizer"))]
+def _from_tokenizer_json(document: Json, config: Json, label: str, keeps_merges: bool) -> _Draft:
+    model, pipeline = document["model"], Pipeline(document, config, label)
     merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", [])]
     if "max_input_chars_per_word" in model:
         draft = _wordpiece(model["vocab"])
-    elif merges and any(step["type"] == "ByteLevel" for step in steps):
-        pre = _pre_tokenizer_name(steps, bool(model.get("ignore_merges")), label)
-        keys = {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
-        draft = _Draft(keys, {n: (text, Kind.NORMAL) for text, n in model["vocab"].items()})
+        draft.keys |= pipeline.wordpiece()
+    elif merges and pipeline.is_byte_level:
+        keys = {"model": "gpt2", "merges": [" ".join(merge) for merge in merges]}
+        tokens = {n: (text, Kind.NORMAL.value) for text, n in model["vocab"].items()}
+        draft = _Draft(keys | pipeline.byte_level(), tokens)
     elif model.get("byte_fallback") and merges:
-        draft = _sentencepiece_from_merges(model["vocab"], merges, steps)
+        draft = _sentencepiece_from_merges(model["vocab"], merges)
+        draft.keys |= pipeline.sentencepiece()
         if keeps_merges:
             draft.keys |= {"model": "gemma4", "merges": [" ".join(merge) for merge in merges]}
     else:
@@ -136,12 +150,13 @@ def _from_tokenizer_json(document: Json, label: str, keeps_merges: bool) -> _Dra
             "byte-level BPE, SentencePiece BPE or WordPiece"
         )
     for entry in document.get("added_tokens", []):
+        if entry.get("single_word") and not entry.get("special"):
+            raise pipeline.refusal(f"single_word on the token {entry['content']!r}")
         draft.add(entry["id"], entry)
-    layouts = [
-        step["single"] for step in _steps(document.get("post_processor")) if "single" in step
-    ]
-    for name, end in (("bos", 0), ("eos", -1)):
-        draft.keys[f"add_{name}_token"] = any("SpecialToken" in layout[end] for layout in layouts)
+    draft.frame = pipeline.frame()
+    draft.keys |= {f"add_{end}_token": end in draft.frame for end in ("bos", "eos")}
+    if draft.keys["model"] == "bert":
+        draft.frame = {{"bos": "cls", "eos": "sep"}[end]: n for end, n in draft.frame.items()}
     return draft
 
 
@@ -155,31 +170,8 @@ def _wordpiece(ids: dict[str, int]) -> _Draft:
     return _Draft({"model": "bert", "pre": "default", "token_type_count": 2}, tokens)
 
 
-def _bert_normalizer(document: Json, config: Json, label: str) -> Json:
-    if config.get("tokenizer_class") in _PLAIN_CLASSES:
-        steps = [*_steps(document.get("normalizer")), *_steps(document.get("pre_tokenizer"))]
-        kinds = [step["type"] for step in steps]
-        if kinds != ["BertNormalizer", "BertPreTokenizer"] or not steps[0]["clean_text"]:
-            raise ModelFileError(
-                f"{label} prepares text with {kinds}, and wherry runs WordPiece only with BERT's "
-                "own rules; choose another model"
-            )
-        found = {name: steps[0][name] for name in _BERT_SETTINGS}
-    else:
-        found = {name: config.get(*setting) for name, setting in _BERT_SETTINGS.items()}
-    if found["strip_accents"] is None:
-        found["strip_accents"] = found["lowercase"]
-    return {f"normalizer.{name}": bool(value) for name, value in found.items()}
-
-
-def _sentencepiece_from_merges(
-    ids: dict[str, int], merges: list[list[str]], steps: list[Json]
-) -> _Draft:
-    adds_space = any(
-        step["type"] == "Prepend" or step.get("prepend_scheme") in ("first", "always")
-        for step in steps
-    )
-    draft = _Draft({"model": "llama", "add_space_prefix": adds_space})
+def _sentencepiece_from_merges(ids: dict[str, int], merges: list[list[str]]) -> _Draft:
+    draft = _Draft({"model": "llama"})
     for text, n in ids.items():
         draft.tokens[n] = text, Kind.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", text) else Kind.NORMAL
     for rank, merge in enumerate(merges):
@@ -187,37 +179,9 @@ def _sentencepiece_from_merges(
     return draft
 
 
-def _steps(part: Any) -> Iterator[Json]:
-    """A tokenizer.json stage, with its sequences flattened."""
-    if part and part["type"] == "Sequence":
-        for inner in next(value for value in part.values() if isinstance(value, list)):
-            yield from _steps(inner)
-    elif part:
-        yield part
-
-
-def _pre_tokenizer_name(steps: list[Json], prefers_whole_words: bool, label: str) -> str:
-    patterns = []
-    for step in steps:
-        if step["type"] == "Split":
-            patterns.append(step["pattern"].get("Regex"))
-        elif step["type"] == "Digits":
-            patterns.append(DIGIT if step["individual_digits"] else DIGIT + "+")
-        elif step["type"] == "ByteLevel" and step.get("use_regex", True):
-            patterns.append(GPT2)
-        elif step["type"] not in ("ByteLevel", "NFC"):
-            patterns.append(step["type"])
-    fitting = {
-        name: rules for name, rules in PRE_TOKENIZERS.items() if list(rules.patterns) == patterns
-    }
-    if not fitting:
-        raise ModelFileError(
-            f"{label} splits text by rules that wherry does not know; use a GGUF file of the model"
-        )
-    return min(fitting, key=lambda name: fitting[name].prefers_whole_words != prefers_whole_words)
-
-
-def _named_tokens(checkpoint: Checkpoint, config: Json, tokens: list[str]) -> Json:
+def _named_tokens(
+    checkpoint: Checkpoint, config: Json, tokens: list[str], frame: dict[str, int]
+) -> Json:
     model_configs = [
         checkpoint.optional_json(n).values for n in ("config.json", "generation_config.json")
     ]
@@ -227,7 +191,8 @@ def _named_tokens(checkpoint: Checkpoint, config: Json, tokens: list[str]) -> Js
         entry = config.get(f"{short}_token")
         text = entry["content"] if isinstance(entry, dict) else entry
         listed = [c.get(f"{short}_token_id") for c in model_configs]
-        found: list[object] = [tokens.index(text)] if text in tokens else []
+        found: list[object] = [frame.get(short)]
+        found += [tokens.index(text)] if text in tokens else []
         found += [n for item in listed for n in (item if isinstance(item, list) else [item])]
         ids = [n for n in dict.fromkeys(found) if isinstance(n, int) and 0 <= n < len(tokens)]
         if ids:

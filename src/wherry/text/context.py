@@ -37,7 +37,8 @@ class Context(NamedTuple):
         return [f"num_ctx was lowered from {options.num_ctx} to the {self.tokens} that {limit}"]
 
     def too_long(self, thing: str, length: int, *, may_cut: bool) -> RequestError:
+        """Claude Code and LiteLLM each look for a part of these very words."""
         return RequestError(
-            f"the {thing} is too long: its {length} tokens exceed the {TOO_LONG} of "
-            f"{self.tokens} tokens; shorten it, or {self.remedy}{MAY_CUT * may_cut}"
+            f"the {thing} is too long: {length} tokens > {self.tokens}, as this model's {TOO_LONG} "
+            f"is {self.tokens} tokens; shorten it, or {self.remedy}{MAY_CUT * may_cut}"
         )

@@ -9,6 +9,9 @@ from wherry.text.pretokenizers import BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokeni
 from wherry.text.vocabulary import SPACE_MARK, Kind, Vocabulary
 from wherry.version import VERSION
 
+_LLAMA3_TOKENS = ["<|start_header_id|>", "<|eot_id|>"]
+NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")
+
 
 def build_encoder(vocabulary: Vocabulary) -> Tokenizer:
     build = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.model]
@@ -22,6 +25,8 @@ def build_encoder(vocabulary: Vocabulary) -> Tokenizer:
 
 def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
     name = vocabulary.settings.text("pre", "default") or "default"
+    if name == "default" and vocabulary.tokens[128006:128010:3] == _LLAMA3_TOKENS:
+        name = "llama-bpe"
     name = BY_ARCHITECTURE.get(vocabulary.architecture, name) if name == "default" else name
     if name not in PRE_TOKENIZERS:
         raise ModelFileError(
@@ -29,6 +34,11 @@ def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
             "does not know; choose a model of a supported family"
         )
     return PRE_TOKENIZERS[name]
+
+
+def _normalizers(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
+    named = vocabulary.settings.items("normalizer.steps", str, [])
+    return [getattr(normalizers, name)() for name in named if name in NORMALIZERS]
 
 
 def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
@@ -39,7 +49,10 @@ def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
     rules = pre_tokenizer(vocabulary)
     ids = {token: n for n, token in enumerate(vocabulary.tokens)}
     merges = _listed_merges(vocabulary)
-    encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.prefers_whole_words))
+    whole_words = vocabulary.settings.flag("ignore_merges", rules.prefers_whole_words)
+    encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=whole_words))
+    if steps := _normalizers(vocabulary):
+        encoder.normalizer = normalizers.Sequence(steps)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     encoder.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell_bytes])
@@ -70,8 +83,14 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
             cached("merges", key, ranked_merges), type=list[tuple[str, str]]
         )
     unknown = vocabulary.tokens[vocabulary.unknown or 0]
-    encoder = Tokenizer(models.BPE(ids, merges, unk_token=unknown, byte_fallback=True))
-    encoder.normalizer = normalizers.Replace(" ", SPACE_MARK)
+    whole_words = vocabulary.settings.flag("ignore_merges", False)
+    encoder = Tokenizer(
+        models.BPE(ids, merges, unk_token=unknown, byte_fallback=True, ignore_merges=whole_words)
+    )
+    mark_spaces = normalizers.Replace(" ", SPACE_MARK)
+    encoder.normalizer = normalizers.Sequence([*_normalizers(vocabulary), mark_spaces])
+    if vocabulary.settings.flag("splits_at_spaces", False):
+        encoder.pre_tokenizer = pre_tokenizers.Split(SPACE_MARK, "merged_with_next")
     return encoder
 
 

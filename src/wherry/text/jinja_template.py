@@ -70,7 +70,7 @@ class JinjaTemplate:
             messages = history.one_call_a_turn(messages)
         if calls == known.HARMONY:
             messages = history.with_preambles_as_thinking(messages)
-        if calls == known.MISTRAL_LIST:
+        if calls in (known.MISTRAL_LIST, known.MISTRAL_WITH_IDS):
             messages = history.with_short_ids(messages)
         if any(m.role == "system" for m in messages[1:]) and not self._takes_later_systems:
             messages = history.systems_as_user(messages, 1)

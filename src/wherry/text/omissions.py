@@ -38,6 +38,8 @@ def with_all_shown(
     With `skips_stored`, the model's own system message and messages need no place.
     """
     messages, syntax = conversation.messages, template.features.calls
+    if any(call.broken_arguments for message in messages for call in message.tool_calls):
+        messages = _broken_calls_as_text(messages, syntax)
     given = [message for message in messages if not (skips_stored and message.is_stored)]
     if template.features.passes_through and any(m.role != "user" for m in given[1:]):
         messages = _as_transcript(messages, syntax)
@@ -156,6 +158,21 @@ def _calls_as_text(
     return tuple(map(rewritten, history.paired(messages)))
 
 
+def _broken_calls_as_text(messages: Messages, syntax: CallSyntax | None) -> Messages:
+    """Templates take arguments only as an object."""
+    result, broken = [], set[str]()
+    for message in history.paired(messages):
+        if calls := tuple(call for call in message.tool_calls if call.broken_arguments):
+            broken.update(call.id for call in calls)
+            whole = tuple(call for call in message.tool_calls if not call.broken_arguments)
+            texts = filter(None, (message.content, _calls_text(calls, syntax)))
+            message = replace(message, content="\n".join(texts), tool_calls=whole)
+        elif message.tool_call_id in broken and not _is_inline(syntax):
+            (message,) = _results_as_user((message,))
+        result.append(message)
+    return tuple(result)
+
+
 def _is_inline(syntax: CallSyntax | None) -> bool:
     """Whether such calls can stand within a message's text."""
     return syntax is not None and syntax not in (known.HARMONY, known.GEMMA)
@@ -164,13 +181,17 @@ def _is_inline(syntax: CallSyntax | None) -> bool:
 def _calls_text(calls: tuple[ToolCall, ...], syntax: CallSyntax | None) -> str:
     """As the model writes them, where that is known, since it will copy what it sees."""
     if not syntax or not _is_inline(syntax):
-        return "\n".join(to_json({"name": c.name, "arguments": c.arguments}) for c in calls)
+        return "\n".join(f'{{"name": {to_json(c.name)}, "arguments": {_json(c)}}}' for c in calls)
     if syntax.notation == "xml":
         return "\n".join(map(xml_call, calls))
     head = syntax.heads[0]
     start = head.trigger + head.before_name
-    texts = (c.name + head.after_name + to_json(c.arguments) + syntax.closing for c in calls)
+    texts = (c.name + head.after_name + _json(c) + syntax.closing for c in calls)
     return start + (syntax.separator or f"\n{start}").join(texts) + syntax.ending
+
+
+def _json(call: ToolCall) -> str:
+    return call.broken_arguments or to_json(call.arguments)
 
 
 def _as_transcript(messages: Messages, syntax: CallSyntax | None) -> Messages:

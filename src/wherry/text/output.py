@@ -12,9 +12,15 @@ from wherry.text.stops import StopScanner
 
 
 class OutputStream:
-    def __init__(self, stops: Iterable[str], expected: Expected) -> None:
+    def __init__(
+        self, stops: Iterable[str], expected: Expected, answer_stops: Iterable[str] = ()
+    ) -> None:
+        """`stops` end anything, and `answer_stops` anything but thinking."""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops, self._parser = StopScanner(stops), ReplyParser(expected)
+        if not (expected.thinking or expected.channels.thoughts):
+            stops, answer_stops = (*stops, *answer_stops), ()
+        self._stops, self._answer_stops = StopScanner(stops), StopScanner(answer_stops)
+        self._parser = ReplyParser(expected, self._answer_stops if answer_stops else None)
         self._released: list[str] = []
         self._decoded_length = self._released_length = 0
         # Each waits, with the place of its token in the text, until that place is released.
@@ -26,12 +32,16 @@ class OutputStream:
 
     @property
     def stop_string(self) -> str | None:
-        return self._stops.matched
+        return self._answer_stops.matched or self._stops.matched
 
     @property
     def text(self) -> str:
         """All that the model wrote before any stop string."""
-        return "".join(self._released)
+        return "".join(self._released)[: self._shown_length]
+
+    @property
+    def _shown_length(self) -> int:
+        return self._released_length - self._answer_stops.withheld
 
     def feed(self, piece: bytes, logprob: Logprob | None = None) -> list[Delta]:
         if logprob:
@@ -40,18 +50,17 @@ class OutputStream:
         self._decoded_length += len(text)
         return self._release(self._stops.feed(text), is_last=False)
 
-    def finish(self) -> list[Delta]:
+    def finish(self, is_cut: bool = False) -> list[Delta]:
         # A character that the token limit cut short becomes U+FFFD, so that the cut shows.
         rest = "" if self.stop_string else self._stops.feed(self._decoder.decode(b"", final=True))
-        return self._release(rest + self._stops.flush(), is_last=True)
+        return self._release(rest + self._stops.flush(), is_last=True, is_cut=is_cut)
 
-    def _release(self, text: str, is_last: bool) -> list[Delta]:
+    def _release(self, text: str, is_last: bool, is_cut: bool = False) -> list[Delta]:
         self._released.append(text)
         self._released_length += len(text)
-        logprobs = []
-        while self._logprobs and self._logprobs[0][0] < self._released_length:
+        deltas, logprobs = self._parser.feed(text, is_last, is_cut), []
+        while self._logprobs and self._logprobs[0][0] < self._shown_length:
             logprobs.append(self._logprobs.popleft()[1])
-        deltas = self._parser.feed(text, is_last)
         if logprobs:
             deltas.append(replace(deltas.pop() if deltas else Delta(), logprobs=tuple(logprobs)))
         return deltas

@@ -54,12 +54,19 @@ def _parts(schema: Json, root: Json) -> list[object]:
             return parts
         case {"allOf": [part]} if has_only(schema, "allOf"):
             return [part]
-        case {"$ref": str(path)} if has_only(schema, "$ref") and path.startswith("#"):
-            target: object = root
-            for key in path.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            return [] if target is None else [target]
+        case {"$ref": path} if has_only(schema, "$ref"):
+            return [] if (target := resolved(path, root)) is None else [target]
     return []
+
+
+def resolved(path: object, root: Json) -> object:
+    """What a reference within the schema points to, or None."""
+    if not isinstance(path, str) or not path.startswith("#"):
+        return None
+    target: object = root
+    for key in path.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def choices(branch: Json) -> list[object] | None:
@@ -112,3 +119,28 @@ def object_forms(branch: Json, root: Json) -> list[Json]:
         }
         for option in branches({"anyOf": alternatives}, root)
     ]
+
+
+def inner_schema(schema: object, key: str | None, root: Json) -> Json:
+    """For an object's member or, with no key, an array's item."""
+    outer = branches(schema, root)
+    if key is None:
+        found = [branch.get("items") for branch in outer]
+    else:
+        forms = (form for branch in outer for form in object_forms(branch, root))
+        found = [form["properties"].get(key, form["additionalProperties"]) for form in forms]
+    return {"anyOf": [each for each in found if isinstance(each, dict)]}
+
+
+def with_integers(value: object, schema: object, root: Json) -> object:
+    """With 5.0 as 5 wherever the schema asks for an integer."""
+    if isinstance(value, dict):
+        return {k: with_integers(v, inner_schema(schema, k, root), root) for k, v in value.items()}
+    if isinstance(value, list):
+        items = inner_schema(schema, None, root)
+        return [with_integers(item, items, root) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        named = (branch.get("type") for branch in branches(schema, root))
+        if any("integer" in (kind if isinstance(kind, list) else [kind]) for kind in named):
+            return int(value)
+    return value

@@ -47,7 +47,7 @@ class Shield:
         def mark(value: Any, pattern: re.Pattern[str] = self._markup) -> Any:
             return _marked(value, pattern, marker)
 
-        calls = (ToolCall(mark(c.id), mark(c.name), mark(c.arguments)) for c in message.tool_calls)
+        calls = (ToolCall(*map(mark, msgspec.structs.astuple(c))) for c in message.tool_calls)
         return Message(
             mark(message.role),
             # The model wrote tags such as <think> as tokens, and should read them so again.

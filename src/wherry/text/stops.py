@@ -36,6 +36,8 @@ class StopScanner:
         self._matchers = [_Matcher(stop) for stop in stops if stop]
         self._held = ""
         self.matched: str | None = None
+        # How much of what it was fed has not been returned.
+        self.withheld = 0
 
     def feed(self, text: str) -> str:
         """Returns the text that is now sure to come before any stop string."""
@@ -51,8 +53,10 @@ class StopScanner:
         else:
             at = len(text) - max((matcher.length for matcher in self._matchers), default=0)
             self._held = text[at:]
+        self.withheld = len(text) - at
         return text[:at]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
+        self.withheld -= len(held)
         return held

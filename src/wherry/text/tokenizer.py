@@ -7,12 +7,13 @@ from functools import cached_property
 from wherry import abandonment
 from wherry.errors import RequestError, TooLargeError, check_length
 from wherry.text.encoders import build_encoder, pre_tokenizer
-from wherry.text.vocabulary import Vocabulary, byte_alphabet
+from wherry.text.vocabulary import SPACE_MARK, Vocabulary, byte_alphabet
 from wherry.weights.metadata import Metadata
 
 # The library takes about 200 bytes for each character that it is given at once.
 SLICE_CHARACTERS, MAX_UNBROKEN_CHARACTERS = 1 << 16, 2_000_000
 _WORD_END = re.compile(r"\w(?= )")
+_SPACE = re.compile(r"\s*", re.ASCII)
 _AFTER_A_WORD = re.compile(rb"[\w\x80-\xff] ")
 
 
@@ -32,6 +33,10 @@ class Tokenizer:
         settings, model = vocabulary.settings, vocabulary.model
         self._encoder = build_encoder(vocabulary)
         self._added = any_of(vocabulary.added)
+        self._added_ids = frozenset(vocabulary.added.values())
+        self._lstrip, self._rstrip = map(vocabulary.swallowing, ("lstrip", "rstrip"))
+        # Metaspace's "first" and "always" add no space where there is one.
+        self._prefix_scheme = settings.text("space_prefix_scheme", "")
         self._space_prefix = model == "llama" and settings.flag(
             "add_space_prefix", not vocabulary.architecture.startswith("gemma")
         )
@@ -52,9 +57,9 @@ class Tokenizer:
         """With no control tokens. A character that the vocabulary cannot spell is an escape."""
         check_length(len(text))
         tokens: list[int] = []
-        for part in self._slices(
-            " " + text if text and space_prefix and self._space_prefix else text
-        ):
+        has_space = self._prefix_scheme and text.startswith((" ", SPACE_MARK))
+        needs_space = text and space_prefix and self._space_prefix and not has_space
+        for part in self._slices(" " + text if needs_space else text):
             abandonment.check()
             if self._lacks(part):
                 part = "".join(_escape(c) if self._lacks(c) else c for c in part)
@@ -64,14 +69,11 @@ class Tokenizer:
 
     def encode(self, text: str, shield: str = "") -> list[int]:
         """Added tokens are recognized, unless `shield` breaks them up. It is then removed."""
-        check_length(len(text))
-        tokens = []
-        for part in self._parts(text):
-            if isinstance(part, int):
-                tokens.append(part)
-            else:
-                tokens += self.encode_plain(part.replace(shield, ""))
-        return tokens
+        return self._encode(text, self._added, shield)
+
+    def encode_document(self, text: str) -> list[int]:
+        """Added tokens are recognized, but for control tokens."""
+        return self._encode(text, self._user_defined, "")
 
     def with_start(self, tokens: list[int]) -> list[int]:
         """Begin with the start token if the model wants one, and only once."""
@@ -84,7 +86,7 @@ class Tokenizer:
             piece = self.vocabulary.piece(token)
             is_padded = starts_text and (self._space_prefix or self.vocabulary.model == "bert")
             pieces.append(piece.removeprefix(b" ") if is_padded else piece)
-            starts_text = self.vocabulary.tokens[token] in self.vocabulary.added
+            starts_text = token in self._added_ids
         return b"".join(pieces).decode(errors="replace")
 
     def check(self, tokens: Iterable[int]) -> None:
@@ -119,10 +121,25 @@ class Tokenizer:
         pieces = map(self.vocabulary.piece, range(len(self.vocabulary)))
         return self.vocabulary.model != "llama" or not any(map(_AFTER_A_WORD.search, pieces))
 
-    def _parts(self, text: str) -> Iterator[str | int]:
+    @cached_property
+    def _user_defined(self) -> re.Pattern[str]:
+        vocabulary = self.vocabulary
+        return any_of(text for text, n in vocabulary.added.items() if not vocabulary.is_control(n))
+
+    def _encode(self, text: str, added: re.Pattern[str], shield: str) -> list[int]:
+        check_length(len(text))
+        tokens: list[int] = []
+
+        def add_plain(part: str) -> None:
+            has_prefix = not tokens or self._prefix_scheme != "first"
+            tokens.extend(self.encode_plain(part.replace(shield, ""), space_prefix=has_prefix))
+
         start = 0
-        for match in self._added.finditer(text):
-            yield text[start : match.start()]
-            yield self.vocabulary.added[match[0]]
-            start = match.end()
-        yield text[start:]
+        while match := added.search(text, start):
+            token, before = self.vocabulary.added[match[0]], text[start : match.start()]
+            add_plain(before.rstrip() if token in self._lstrip else before)
+            tokens.append(token)
+            space = _SPACE.match(text, match.end()) if token in self._rstrip else None
+            start = (space or match).end()
+        add_plain(text[start:])
+        return tokens

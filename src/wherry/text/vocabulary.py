@@ -11,7 +11,15 @@ SPACE_MARK = "▁"
 _TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>", "<｜end▁of▁sentence｜>", "<end_of_utterance>"),
 )
+# These end an infill. They are known by their spelling only where the file does not name them.
+_INFILL_ENDS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_KEEPING_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Kind(IntEnum):
@@ -40,6 +48,7 @@ class Vocabulary:
     def __init__(self, metadata: Metadata, rows: int | None = None) -> None:
         """Added tokens beyond the `rows` that the model has, such as for images, are left out."""
         self.architecture = metadata.text("general.architecture", "")
+        self._name = metadata.text("general.name", "").lower()
         self.settings = settings = metadata.under("tokenizer.ggml")
         self.model = settings.text("model")
         # Gemma 4's is SentencePiece's kind, but with merges in place of scores.
@@ -57,11 +66,23 @@ class Vocabulary:
         if rows is not None and Kind.NORMAL in self.kinds[rows:]:
             raise metadata.damaged("its tokenizer has more tokens than its weights")
         self.tokens, self.kinds = self.tokens[:rows], self.kinds[:rows]
+        if self.model == "llama":
+            self._respell()
         is_bert = self.model == "bert"
         self.start = self.named("cls" if is_bert and "cls_token_id" in settings else "bos")
         # The key is misspelt in the format itself.
-        self.end = self.named("seperator" if "seperator_token_id" in settings else "eos")
+        self.end = self.named(
+            "seperator" if is_bert and "seperator_token_id" in settings else "eos"
+        )
         self.unknown = self.named("unknown")
+
+    def _respell(self) -> None:
+        """Files differ in how they type bytes, and in how they spell spaces in added tokens."""
+        for n, token in enumerate(self.tokens):
+            if self.kinds[n] == Kind.USER_DEFINED:
+                self.tokens[n] = token.replace(" ", SPACE_MARK)
+            elif token.startswith("<0x") and token.upper() in _BYTE_NAMED:
+                self.kinds[n] = Kind.BYTE.value
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -75,7 +96,7 @@ class Vocabulary:
         """Tokens that are matched whole, before the rest of a text is split."""
         kinds = {Kind.UNKNOWN.value, Kind.CONTROL.value, Kind.USER_DEFINED.value}
         return {
-            self.tokens[n]: n
+            self.piece(n).decode(): n
             for n, kind in enumerate(self.kinds)
             if kind in kinds and self.tokens[n]
         }
@@ -85,10 +106,24 @@ class Vocabulary:
         ends = [self.named(name) for name in ("eos", "eot", "eom")]
         ends += self.settings.items("eos_token_ids", int, [])
         ends += map(self.added.get, _TURN_ENDS)
+        for name, spellings in _INFILL_ENDS.items():
+            is_named = (token := self.named(name)) is not None
+            ends += [token] if is_named else map(self.added.get, spellings)
         # In Harmony this ends only one channel of a reply, though some files list it.
         channel_end = self.added.get("<|end|>") if "<|call|>" in self.added else None
         named = (token for token in ends if token is not None and token != channel_end)
         return frozenset(token for token in named if 0 <= token < len(self))
+
+    @cached_property
+    def suppressed(self) -> list[int]:
+        """Tokens that are never chosen."""
+        return [n for n in self.settings.items("suppress_tokens", int, []) if 0 <= n < len(self)]
+
+    def swallowing(self, side: str) -> set[int]:
+        """The added tokens that take the white space on that side: lstrip or rstrip."""
+        if side == "rstrip" and ("phi-3" in self._name or "phi3" in self._name):
+            return {n for text, n in self.added.items() if text not in _KEEPING_SPACE}
+        return set(self.settings.items(f"{side}_token_ids", int, []))
 
     def is_control(self, token: int) -> bool:
         return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
@@ -101,7 +136,8 @@ class Vocabulary:
         text, kind = self.tokens[token], self.kinds[token]
         if kind == Kind.BYTE and self.model == "llama":
             return _BYTE_NAMED.get(text.upper()) or text.encode()
-        if kind not in (Kind.NORMAL, Kind.BYTE):
+        is_spaced = kind == Kind.USER_DEFINED and self.model == "llama"
+        if kind not in (Kind.NORMAL, Kind.BYTE) and not is_spaced:
             return text.encode()
         if self.model == "gpt2":
             return b"".join([_BYTE_OF.get(character) or character.encode() for character in text])

@@ -2,6 +2,7 @@
 
 import mmap
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,50 +60,90 @@ def open_gguf(path: Path, label: str | None = None) -> GgufFile:
     return _Header(data, label).read()
 
 
+def open_parts(paths: Sequence[Path], label: str) -> GgufFile:
+    """A model in one file, or split into several of which the first has the metadata."""
+    first = open_gguf(paths[0], label)
+    if first.metadata.integer("split.count", 1) <= 1:
+        return first
+    return joined([first, *(open_gguf(path, label) for path in paths[1:])])
+
+
+def joined(parts: Sequence[GgufFile]) -> GgufFile:
+    first = parts[0].metadata
+    count = first.integer("split.count", 1) or 1
+    numbers = [part.metadata.integer("split.no", 0) for part in parts]
+    if count != len(parts) or sorted(numbers) != list(range(count)):
+        raise ModelFileError(f"{first.source} is one of {count} parts of a model; give all of them")
+    weights = {name: weight for part in parts for name, weight in part.weights.items()}
+    if len(weights) < sum(len(part.weights) for part in parts):
+        raise first.damaged("two of its parts hold the same tensor")
+    return GgufFile(first, parts[0].value_types, weights)
+
+
+def peek_header(start: bytes, label: str) -> tuple[Metadata, bool]:
+    """The keys that lie in the first bytes of a file, and whether those hold all of its header."""
+    if start[:4] != b"GGUF":
+        raise ModelFileError(f"{label} is not a GGUF file; choose another")
+    header = _Header(start, label)
+    try:
+        header.entries()
+    except _TruncatedError:
+        return header.metadata, False
+    return header.metadata, True
+
+
+class _TruncatedError(ModelFileError):
+    pass
+
+
 class _Header:
-    def __init__(self, data: mmap.mmap, label: str) -> None:
+    def __init__(self, data: mmap.mmap | bytes, label: str) -> None:
         self._data = data
         self._at, self._array_items = 4, 0
         self._values: dict[str, object] = {}
-        self._metadata = Metadata(self._values, label)
+        self.metadata = Metadata(self._values, label)
+        self._types: dict[str, tuple[int, ...]] = {}
 
-    def read(self) -> GgufFile:
+    def entries(self) -> list[tuple[str, Format, tuple[int, ...], int]]:
         if (version := self._integer("I")) not in (2, 3):
             kind = "big-endian GGUF" if version > 0xFFFF else f"GGUF version {version}"
             raise ModelFileError(
-                f"{self._metadata.source} is {kind}, and wherry reads little-endian versions "
+                f"{self.metadata.source} is {kind}, and wherry reads little-endian versions "
                 "2 and 3; convert the model again"
             )
         tensor_count = self._count("tensors", MAX_TENSORS)
-        types = {}
         for _ in range(self._count("keys", MAX_KEYS)):
             key = self._string()
-            self._values[key], types[key] = self._value(self._integer("I"))
-        entries = [self._tensor_entry() for _ in range(tensor_count)]
-        start = round_up(self._at, self._metadata.size("general.alignment", 32))
+            self._values[key], self._types[key] = self._value(self._integer("I"))
+        return [self._tensor_entry() for _ in range(tensor_count)]
+
+    def read(self) -> GgufFile:
+        entries = self.entries()
+        assert isinstance(self._data, mmap.mmap)
+        start = round_up(self._at, self.metadata.size("general.alignment", 32))
         weights = {
             name: Weight(name, format, shape, self._data, start + offset)
             for name, format, shape, offset in entries
         }
         if len(weights) < len(entries):
-            raise self._metadata.damaged("two tensors have the same name")
+            raise self.metadata.damaged("two tensors have the same name")
         self._require(max((weight.offset + weight.size for weight in weights.values()), default=0))
-        return GgufFile(self._metadata, types, {n: w for n, w in weights.items() if w.size})
+        return GgufFile(self.metadata, self._types, {n: w for n, w in weights.items() if w.size})
 
     def _tensor_entry(self) -> tuple[str, Format, tuple[int, ...], int]:
         name, rank = self._string(), self._integer("I")
         if rank > _MAX_DIMENSIONS:
-            raise self._metadata.damaged(f"tensor {name} claims {rank} dimensions")
+            raise self.metadata.damaged(f"tensor {name} claims {rank} dimensions")
         shape = tuple(reversed([self._integer("Q") for _ in range(rank)])) or (1,)
         type_id = self._integer("I")
         if (format := format_with_id(type_id)) is None:
             raise ModelFileError(
-                f"{self._metadata.source} stores {name} in the unknown format number {type_id}; "
+                f"{self.metadata.source} stores {name} in the unknown format number {type_id}; "
                 "use another quantization, such as Q4_K_M or Q8_0"
             )
         # Ollama writes empty ones for factors that a model does not have.
         if (0 in shape and not name.startswith("rope_factors")) or shape[-1] % format.block:
-            raise self._metadata.damaged(f"tensor {name} has the impossible shape {list(shape)}")
+            raise self.metadata.damaged(f"tensor {name} has the impossible shape {list(shape)}")
         return name, format, shape, self._integer("Q")
 
     def _value(self, type_id: int) -> tuple[object, tuple[int, ...]]:
@@ -117,7 +158,7 @@ class _Header:
         if type_id == _STRING:
             return self._strings(count)
         if type_id not in _SCALARS:
-            raise self._metadata.damaged(f"a key has the unknown type {type_id}")
+            raise self.metadata.damaged(f"a key has the unknown type {type_id}")
         dtype = np.dtype("<" + _SCALARS[type_id])
         return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
 
@@ -143,7 +184,7 @@ class _Header:
 
     def _count(self, things: str, most: int, earlier: int = 0) -> int:
         if earlier + (count := self._integer("Q")) > most:
-            raise self._metadata.damaged(
+            raise self.metadata.damaged(
                 f"it claims {earlier + count} {things}, and the limit is {most}"
             )
         return count
@@ -156,12 +197,12 @@ class _Header:
     def _advance(self, position: int) -> None:
         self._require(position)
         if position > MAX_HEADER_BYTES:
-            raise self._metadata.damaged(f"its header passes {format_size(MAX_HEADER_BYTES)}")
+            raise self.metadata.damaged(f"its header passes {format_size(MAX_HEADER_BYTES)}")
         self._at = position
 
     def _require(self, size: int) -> None:
         if size > len(self._data):
-            raise ModelFileError(
-                f"{self._metadata.source} is truncated: it has {len(self._data):,} bytes and its "
+            raise _TruncatedError(
+                f"{self.metadata.source} is truncated: it has {len(self._data):,} bytes and its "
                 f"header needs {size:,}; download it again"
             )

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 from starlette.responses import PlainTextResponse, Response
 
 from wherry.api.asking import read_model
 from wherry.api.exchange import Exchange
 from wherry.api.ollama.wire import ModelBody, details, present
+from wherry.errors import WherryError
 from wherry.messages import Json
 from wherry.options import whole_if_possible
 from wherry.runner.profile import Profile
@@ -16,7 +18,7 @@ from wherry.store.store import Store
 from wherry.store.stored import StoredModel
 from wherry.text.formats import PASS_THROUGH
 from wherry.version import OLLAMA_API_VERSION, VERSION
-from wherry.weights.gguf_file import open_gguf
+from wherry.weights.gguf_file import open_parts
 
 # Longer lists, such as the vocabulary, are left out unless they are asked for.
 _SHORT_LIST = 5
@@ -42,8 +44,7 @@ async def status(_: Exchange) -> Json:
 
 
 async def tags(exchange: Exchange) -> Json:
-    models = await asyncio.to_thread(exchange.store.all)
-    return {"models": [_entry(m) | {"modified_at": m.modified.isoformat()} for m in models]}
+    return {"models": await asyncio.to_thread(lambda: list(map(_entry, exchange.store.all())))}
 
 
 async def show(exchange: Exchange) -> Json:
@@ -52,19 +53,25 @@ async def show(exchange: Exchange) -> Json:
 
 
 def _entry(model: StoredModel) -> Json:
-    name = str(model.name)
+    name, capabilities, sizes = str(model.name), [], {}
+    with suppress(WherryError, OSError):  # A model whose weights are damaged is still listed.
+        profile = Profile.of(model)
+        capabilities, sizes = profile.capabilities, profile.header.sizes
+    stated = {key: model.config.get(key) for key in ("context_length", "embedding_length")}
     return {
         "name": name,
         "model": name,
         "size": model.size,
         "digest": model.digest,
-        "details": details(model.config),
+        "modified_at": model.modified.isoformat(),
+        "details": details(model.config) | sizes | present(**stated, runner=model.runner),
+        **present(capabilities=capabilities),
     }
 
 
 def _described(store: Store, body: _Show) -> Json:
     model, profile = read_model(store, body.model)
-    file = open_gguf(profile.weights, profile.label)
+    file = open_parts(profile.weights, profile.label)
     parameters = (
         f"{name:<30} {json.dumps(whole_if_possible(value), ensure_ascii=False)}"
         for name, value in flat_parameters(model.parameters)
@@ -105,11 +112,14 @@ def _modelfile(model: StoredModel, profile: Profile) -> Modelfile:
     messages = [{"role": m.role, "content": m.content} for m in model.messages if is_plain]
     fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
         "template": PASS_THROUGH if profile.renderer else profile.go_template,
-        "draft": str(model.draft_path or ""),
+        "draft": "".join(map(str, profile.draft[:1])),
+        "capabilities": model.declared_capabilities,
         "system": model.system,
         "license": model.licenses,
         "parameters": model.parameters,
         "messages": messages,
     }
-    is_spelt = is_plain and all(layer.kind in _SPELT for layer in model.manifest.layers or ())
-    return Modelfile(str(profile.weights) if is_spelt else "", fields)
+    if len(profile.weights) > 1 or len(profile.draft) > 1:
+        return Modelfile("", fields | {"draft": ""})
+    is_spelt = is_plain and all(layer.kind in _SPELT for layer in model.manifest.model_layers)
+    return Modelfile(str(profile.weights[0]) if is_spelt else "", fields)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from wherry.api.exchange import Exchange, Result
+from wherry.api.exchange import Exchange, Result, Stream
 from wherry.api.ollama.wire import ModelBody, present
 from wherry.errors import NotFoundError, RequestError
 from wherry.messages import Json
@@ -125,7 +125,7 @@ async def push(exchange: Exchange) -> Result:
 async def _run(exchange: Exchange, job: Callable[[Report], None], stream: bool) -> Result:
     lines = _statuses(exchange, job)
     if stream:
-        return lines
+        return Stream(lines)
     warnings = [line["status"] async for line in lines if line["status"].startswith(WARNING)]
     return {"status": "success", **present(warnings=[w.removeprefix(WARNING) for w in warnings])}
 

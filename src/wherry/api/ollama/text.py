@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from wherry.api.asking import Reply, Target
-from wherry.api.exchange import Exchange, Result
+from wherry.api.exchange import Exchange, Result, Stream
 from wherry.api.logprobs import logprob_entries
 from wherry.api.ollama.wire import RunBody, now, present
 from wherry.conversation import (
@@ -135,7 +135,8 @@ async def _respond(
                 yield line(delta, done=False)
         yield line(Delta(), **_summary(target, reply))
 
-    return lines()
+    # Benchmarks take each line of /api/generate for a token, so there a space leads the next one.
+    return Stream(lines(), lambda: line(Delta(), done=False) if isinstance(body, _Chat) else b" ")
 
 
 def _summary(target: Target, reply: Reply) -> Json:

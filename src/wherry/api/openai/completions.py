@@ -10,57 +10,58 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from wherry.api.asking import Reply, Target
-from wherry.api.exchange import Exchange, Result
+from wherry.api.exchange import Exchange, Result, Stream
 from wherry.api.foreign import (
     Format,
     make_request,
     new_id,
     text_of,
+    tool_result,
     warnings_field,
-    with_thinking,
 )
 from wherry.api.ollama.text import debug_info
 from wherry.api.openai.shapes import ChatShape, Shape, TextShape
-from wherry.api.openai.wire import StructuredOutputs, only_format, think_for
-from wherry.conversation import WireCall, not_supported, read_logprobs, role_named
+from wherry.api.openai.toolbox import Toolbox
+from wherry.api.openai.wire import SamplingBody, StructuredOutputs, only_format
+from wherry.conversation import (
+    WireCall,
+    WireFunction,
+    not_supported,
+    read,
+    read_logprobs,
+    role_named,
+)
 from wherry.errors import RequestError
-from wherry.messages import Delta, Json, Message, Request
+from wherry.messages import Delta, Json, Message, Request, ToolCall
 
 MAX_CHOICES = 128
-_SAMPLING = ("temperature", "top_p", "seed", "stop", "presence_penalty", "frequency_penalty")
+_OPTIONS = ("seed", "stop", "presence_penalty", "frequency_penalty")
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Body(Struct, kw_only=True):
-    model: str = ""
-    stream: bool = False
+class _Body(SamplingBody, kw_only=True):
     stream_options: _StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] = msgspec.field(
+        default_factory=dict
+    )
     response_format: Format = msgspec.field(default_factory=Format)
     structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
-    # Ollama's own fields, for what this dialect has no word for, such as num_ctx.
-    options: Json = {}
-    keep_alive: float | str | None = None
     render_only: bool = msgspec.field(default=False, name="_debug_render_only")
 
-    async def target(self, exchange: Exchange) -> Target:
-        given = {name: getattr(self, name) for name in _SAMPLING}
+    def own_options(self) -> Json:
         limit = self.max_completion_tokens
-        given["num_predict"] = self.max_tokens if limit is None else limit
-        options = self.options | {name: value for name, value in given.items() if value is not None}
-        return await Target.named(exchange, self.model, options, self.keep_alive)
+        given = {name: getattr(self, name) for name in _OPTIONS}
+        return given | {"num_predict": self.max_tokens if limit is None else limit}
 
     def format(self) -> Json | None:
         return only_format(self.response_format.read(), self.structured_outputs)
@@ -71,41 +72,71 @@ class _Body(Struct, kw_only=True):
         return {int(token): bias for token, bias in self.logit_bias.items()}
 
 
+class _Custom(Struct):
+    name: str
+    input: str = ""
+
+
+class _Call(Struct):
+    id: str | None = None
+    function: WireFunction | None = None
+    custom: _Custom | None = None
+
+    def call(self) -> ToolCall:
+        if self.custom:
+            return ToolCall(self.id or "", self.custom.name, {"input": self.custom.input})
+        if not self.function:
+            raise RequestError("a tool call lacks its function; send it back as it came")
+        return WireCall(self.function, self.id).call()
+
+
 class _Message(Struct):
     role: str
     content: str | list[Json] | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     name: str | None = None
-    tool_calls: list[WireCall] | None = None
+    tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    function_call: WireFunction | None = None
 
     def message(self) -> Message:
-        role = role_named(self.role)
+        if (role := role_named(self.role)) == "tool":
+            return tool_result(self.content, self.tool_call_id or "", self.name or "")
+        calls = self.tool_calls or [_Call(function=self.function_call)] * bool(self.function_call)
         return Message(
             role,
-            text_of(self.content),
+            text_of(self.content or self.refusal),
             self.reasoning or self.reasoning_content or "",
-            tuple(call.call() for call in self.tool_calls or ()),
-            (self.name or "") if role == "tool" else "",
-            self.tool_call_id or "",
+            tuple(call.call() for call in calls),
         )
 
 
-class _Reasoning(Struct):
-    effort: str | None = None
-
-
 class _Chat(_Body, kw_only=True):
-    messages: list[_Message] = []
-    tools: list[Json] = []
+    messages: list[_Message] = msgspec.field(default_factory=list)
+    tools: list[Json] = msgspec.field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
+    # The older spellings, whose reply has one function_call in place of tool_calls.
+    functions: list[Json] = msgspec.field(default_factory=list)
+    function_call: str | Json = "auto"
     reasoning_effort: str | None = None
-    reasoning: _Reasoning | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    modalities: list[str] = []
+    modalities: list[str] = msgspec.field(default_factory=list)
+
+    def request(self, toolbox: Toolbox) -> Request:
+        messages = [message.message() for message in self.messages]
+        if self.functions and not self.tools:
+            functions = [{"function": function} for function in self.functions]
+            return make_request(messages, functions, self.function_call, parallel=False)
+        # Functions reach the template as they were written.
+        functions = [tool for tool in self.tools if tool.get("type") != "custom"]
+        customs = (tool.get("custom") for tool in self.tools if tool.get("type") == "custom")
+        toolbox.add([read(custom, Json, "custom tool") | {"type": "custom"} for custom in customs])
+        tools = functions + toolbox.offered
+        return make_request(messages, tools, self.tool_choice, self.parallel_tool_calls)
 
 
 class _Completion(_Body, kw_only=True):
@@ -119,18 +150,17 @@ async def chat(exchange: Exchange) -> Result:
     body = await exchange.body(_Chat)
     if "audio" in body.modalities:
         raise not_supported("audio outputs")
-    messages = [message.message() for message in body.messages]
     request = replace(
-        make_request(messages, body.tools, body.tool_choice, body.parallel_tool_calls),
+        body.request(toolbox := Toolbox()),
         schema=body.format(),
         top_logprobs=read_logprobs(body.logprobs, body.top_logprobs),
         logit_bias=body.bias(),
     )
-    target = await body.target(exchange)
-    effort = body.reasoning_effort or (body.reasoning.effort if body.reasoning else None)
-    request = with_thinking(request, target, think_for(effort))
+    target = await body.target(exchange, **body.own_options())
+    request = body.with_reasoning(request, target, body.reasoning_effort)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    choices = [(request, ChatShape()) for _ in range(body.n)]
+    is_older = bool(body.functions) and not body.tools
+    choices = [(request, ChatShape(toolbox, is_older)) for _ in range(body.n)]
     return await _respond(
         exchange, body, target, list(choices), {"id": new_id("chatcmpl-"), "object": kind}
     )
@@ -155,7 +185,10 @@ async def complete(exchange: Exchange) -> Result:
         )
         choices += [(request, TextShape(prompt if body.echo else "")) for _ in range(body.n)]
     head = {"id": new_id("cmpl-"), "object": "text_completion"}
-    return await _respond(exchange, body, await body.target(exchange), choices, head)
+    target = await body.target(exchange, **body.own_options())
+    thinking = body.with_reasoning(choices[0][0], target).think
+    choices = [(replace(request, think=thinking), shape) for request, shape in choices]
+    return await _respond(exchange, body, target, choices, head)
 
 
 async def _respond(
@@ -172,7 +205,7 @@ async def _respond(
     replies = [await target.generate(request, n % body.n) for n, request in enumerate(requests)]
 
     def choice(index: int, delta: Delta, is_last: bool) -> Json:
-        reason = _finish_reason(replies[index]) if is_last else None
+        reason = _finish_reason(replies[index], shapes[index]) if is_last else None
         return {"index": index, **shapes[index](delta, not body.stream), "finish_reason": reason}
 
     async def chunks() -> AsyncIterator[Json]:
@@ -183,7 +216,7 @@ async def _respond(
             yield head | {"choices": [], "usage": _usage(replies, body.n)}
 
     if body.stream:
-        return chunks()
+        return Stream(chunks(), lambda: head | {"choices": [choice(0, Delta(), False)]})
     whole = [choice(index, await reply.whole(), True) for index, reply in enumerate(replies)]
     return head | {"choices": whole, "usage": _usage(replies, body.n), **warnings_field(replies[0])}
 
@@ -213,9 +246,9 @@ async def _interleaved(
                 break
 
 
-def _finish_reason(reply: Reply) -> str:
+def _finish_reason(reply: Reply, shape: Shape) -> str:
     reason = reply.finished.reason
-    return "tool_calls" if reply.has_calls and reason == "stop" else reason
+    return shape.calls_field if reply.has_calls and reason == "stop" else reason
 
 
 def _usage(replies: list[Reply], per_prompt: int) -> Json:

@@ -27,10 +27,10 @@ class _Embeddings(msgspec.Struct):
 
 
 async def listing(exchange: Exchange) -> Json:
-    return {
-        "object": "list",
-        "data": list(map(_entry, await asyncio.to_thread(exchange.store.all))),
-    }
+    """Anthropic's client asks at the same path, so the reply has its fields too."""
+    data = list(map(_entry, await asyncio.to_thread(exchange.store.all)))
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    return {"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last}
 
 
 async def one(exchange: Exchange) -> Json:
@@ -40,7 +40,16 @@ async def one(exchange: Exchange) -> Json:
 
 def _entry(model: StoredModel) -> Json:
     created, owner = int(model.modified.timestamp()), model.name.namespace
-    return {"id": str(model.name), "object": "model", "created": created, "owned_by": owner}
+    return {
+        "id": str(model.name),
+        "object": "model",
+        "created": created,
+        "owned_by": owner,
+        "type": "model",
+        "display_name": str(model.name),
+        "lifecycle": "active",
+        "created_at": model.modified.isoformat(),
+    }
 
 
 async def embeddings(exchange: Exchange) -> Json:

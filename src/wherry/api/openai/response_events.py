@@ -4,24 +4,53 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from itertools import count
 
+import msgspec
+
 from wherry.api.asking import Reply
-from wherry.api.foreign import new_id, pieces, warnings_field
-from wherry.messages import CallPiece, Json
+from wherry.api.foreign import new_id, pieces
+from wherry.api.ollama.wire import present
+from wherry.api.openai.compaction import Compaction
+from wherry.api.openai.toolbox import Toolbox
+from wherry.api.openai.wire import error_document
+from wherry.messages import CallPiece, Failed, Finished, Json
 
 _THINKING = {"prefix": "rs_", "part": "reasoning_summary_part", "text": "reasoning_summary_text"}
 _ANSWER = {"prefix": "msg_", "part": "content_part", "text": "output_text"}
 
 
+def error_event(failure: Failed) -> Json:
+    """It serves as the body of a refusal too."""
+    document = error_document(failure)
+    return {
+        "type": "error",
+        "message": failure.message,
+        "code": document["error"]["code"],
+    } | document
+
+
+def usage(replies: list[Finished]) -> Json:
+    prompt, cached, output, thinking = (
+        sum(getattr(finished, f"{kind}_tokens") for finished in replies)
+        for kind in ("prompt", "cached", "output", "thinking")
+    )
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": output,
+        "output_tokens_details": {"reasoning_tokens": thinking},
+        "total_tokens": prompt + output,
+    }
+
+
 class ResponseWriter:
-    def __init__(self, reply: Reply, echoed: Json, is_streamed: bool) -> None:
+    def __init__(self, echoed: Json, toolbox: Toolbox) -> None:
         """`echoed` are the request's fields that a response repeats."""
-        self._reply, self._numbers = reply, count()
+        self._toolbox, self._numbers = toolbox, count()
         self._output: list[Json] = []
         # The item that is being written: its kind, its id and its text so far.
         self._open: tuple[str, str, list[str]] | None = None
         # The same for a call.
         self._open_call: tuple[str, list[str]] | None = None
-        self._is_streamed = is_streamed
         self._fields = {
             "id": new_id("resp_"),
             "object": "response",
@@ -30,20 +59,37 @@ class ResponseWriter:
             "store": False,
             "error": None,
             "incomplete_details": None,
+            "status": "in_progress",
+            "output": [],
         }
 
-    async def events(self) -> AsyncIterator[Json]:
+    def heartbeat(self) -> Json:
+        """An event, since Codex takes no comment for a sign of life."""
+        return self._event(
+            "in_progress", response=self._fields | {"instructions": None, "tools": []}
+        )
+
+    def error(self, failure: Failed) -> Json:
+        return error_event(failure) | {"sequence_number": next(self._numbers)}
+
+    async def of_reply(self, reply: Reply, is_streamed: bool) -> AsyncIterator[Json]:
         for name in ("created", "in_progress"):
-            yield self._event(name, response=self._fields | {"status": "in_progress", "output": []})
-        async for kind, piece in pieces(self._reply, self._is_streamed):
+            yield self._event(name, response=self._fields)
+        async for kind, piece in pieces(reply, is_streamed):
             for event in (
                 self._call(piece) if isinstance(piece, CallPiece) else self._text(kind, piece)
             ):
                 yield event
         for event in self._close():
             yield event
-        summary = self._summary()
-        yield self._event(summary["status"], response=self._fields | summary)
+        yield self._ending([reply.finished], reply.warnings, reply.finished.reason == "length")
+
+    async def of_compaction(self, compaction: Compaction) -> AsyncIterator[Json]:
+        for name in ("created", "in_progress"):
+            yield self._event(name, response=self._fields)
+        yield self._item_event("added", item := await compaction.item())
+        yield self._finish_item(item)
+        yield self._ending(compaction.finished, compaction.warnings, is_cut=False)
 
     def _text(self, kind: str, text: str) -> Iterator[Json]:
         names = _THINKING if kind == "thinking" else _ANSWER
@@ -66,35 +112,57 @@ class ResponseWriter:
 
     def _call(self, piece: CallPiece) -> Iterator[Json]:
         yield from self._close()
+        origin, is_first = self._toolbox.origin(piece.name), not self._open_call
         id, texts = self._open_call or (new_id("fc_"), [])
-        item = {"type": "function_call", "id": id, "call_id": piece.id, "name": piece.name}
-        if not self._open_call:
-            yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
         texts.append(piece.text)
         self._open_call = (id, texts) if piece.state == "open" else None
-        place = {"item_id": id, "output_index": len(self._output)}
-        yield self._event("function_call_arguments.delta", **place, delta=piece.text)
+        item = {
+            "id": id,
+            "call_id": piece.id,
+            "name": origin.name,
+            **present(namespace=origin.namespace),
+        }
+        if origin.kind == "function":
+            yield from self._function_call(item, piece.text, texts, is_first)
+        elif not self._open_call:
+            # The other kinds are read out of the whole arguments.
+            text = "".join(texts)
+            if (fields := origin.fields(msgspec.json.decode(text))) is None:
+                yield from self._function_call(item, text, texts, is_first=True)
+            else:
+                yield from self._other_call(origin.kind, item | fields)
+
+    def _function_call(
+        self, item: Json, text: str, texts: list[str], is_first: bool
+    ) -> Iterator[Json]:
+        item = {"type": "function_call"} | item
+        if is_first:
+            yield self._item_event("added", item | {"arguments": "", "status": "in_progress"})
+        place = {"item_id": item["id"], "output_index": len(self._output)}
+        yield self._event("function_call_arguments.delta", **place, delta=text)
         if not self._open_call:
-            whole = {"name": piece.name, "arguments": "".join(texts)}
+            whole = {"name": item["name"], "arguments": "".join(texts)}
             yield self._event("function_call_arguments.done", **place, **whole)
             yield self._finish_item(item | whole | {"status": "completed"})
 
-    def _summary(self) -> Json:
-        finished = self._reply.finished
-        is_cut = finished.reason == "length"
-        return {
-            "status": "incomplete" if is_cut else "completed",
+    def _other_call(self, kind: str, item: Json) -> Iterator[Json]:
+        item = {"type": "custom_tool_call" if kind == "custom" else f"{kind}_call"} | item
+        begun = {"status": "in_progress"} | ({"input": ""} if kind == "custom" else {})
+        yield self._item_event("added", item | begun)
+        if kind == "custom":
+            place = {"item_id": item["id"], "output_index": len(self._output)}
+            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+        yield self._finish_item(item | {"status": "completed"})
+
+    def _ending(self, replies: list[Finished], warnings: list[str], is_cut: bool) -> Json:
+        fields = {
+            "status": (status := "incomplete" if is_cut else "completed"),
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "output": self._output,
-            "usage": {
-                "input_tokens": finished.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": finished.cached_tokens},
-                "output_tokens": finished.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": finished.thinking_tokens},
-                "total_tokens": finished.prompt_tokens + finished.output_tokens,
-            },
-            **warnings_field(self._reply),
+            "usage": usage(replies),
         }
+        return self._event(status, response=self._fields | fields | present(warnings=warnings))
 
     def _finish_item(self, item: Json) -> Json:
         event = self._item_event("done", item)

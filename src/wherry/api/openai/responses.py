@@ -1,126 +1,101 @@
-"""/v1/responses, without stored state."""
+"""/v1/responses and its compaction, without stored state."""
+
+import time
+from collections.abc import AsyncIterator
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from wherry.api.asking import Target
-from wherry.api.exchange import Dialect, Exchange, Result
-from wherry.api.foreign import (
-    Format,
-    make_request,
-    named_event,
-    text_of,
-    with_thinking,
-)
-from wherry.api.openai.response_events import ResponseWriter
-from wherry.api.openai.wire import error_document, think_for
-from wherry.conversation import call_arguments, role_named
+from wherry.api.exchange import Dialect, Exchange, Result, Stream
+from wherry.api.foreign import Format, make_request, named_event, new_id
+from wherry.api.ollama.wire import present
+from wherry.api.openai.compaction import Compaction
+from wherry.api.openai.response_events import ResponseWriter, error_event, usage
+from wherry.api.openai.response_input import History, Text
+from wherry.api.openai.toolbox import Toolbox
+from wherry.api.openai.wire import SamplingBody
 from wherry.errors import RequestError
-from wherry.messages import Json, Message, ToolCall, join_messages
+from wherry.messages import Json, Message
 
-# One document serves as the body of a refusal and as the last event of a stream that fails.
-DIALECT = Dialect(
-    "text/event-stream",
-    line=named_event,
-    error=lambda failure: {"type": "error", "message": failure.message} | error_document(failure),
-)
+DIALECT = Dialect("text/event-stream", named_event, error_event)
 _ECHOED = (
-    "model",
-    "instructions",
-    "max_output_tokens",
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
+    *("model", "instructions", "max_output_tokens"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
 )
 
 
-class _Item(Struct):
-    type: str = "message"
-    role: str = "user"
-    content: str | list[Json] | None = None
-    summary: list[Json] | None = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str | None = None
-    output: str | list[Json] | None = None
-
-
-class _Text(Struct):
-    format: Format | None = None
-
-
-class _Reasoning(Struct):
-    effort: str | None = None
-
-
-class _Body(Struct, kw_only=True):
-    model: str = ""
-    input: str | list[_Item] = ""
+class _Body(SamplingBody, kw_only=True):
+    input: str | list[Json] = ""
     instructions: str | None = None
     max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    tools: list[Json] = []
+    tools: list[Json] = msgspec.field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
-    text: _Text = msgspec.field(default_factory=_Text)
-    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
-    stream: bool = False
+    text: Text = msgspec.field(default_factory=Text)
     previous_response_id: str = ""
     conversation: str | Json = ""
 
+    @property
+    def items(self) -> list[Json]:
+        if self.previous_response_id or self.conversation:
+            raise RequestError("wherry stores no responses; send the whole conversation as input")
+        return (
+            self.input
+            if isinstance(self.input, list)
+            else [{"content": self.input}] * bool(self.input)
+        )
+
 
 async def respond(exchange: Exchange) -> Result:
-    body = await exchange.body(_Body)
-    if body.previous_response_id or body.conversation:
-        raise RequestError("wherry stores no responses; send the whole conversation as input")
-    functions = [tool for tool in body.tools if tool.get("type") == "function"]
-    keys = ("name", "description", "parameters", "strict")
-    tools = [{"function": {key: tool[key] for key in keys if tool.get(key)}} for tool in functions]
-    request = make_request(_messages(body), tools, body.tool_choice, body.parallel_tool_calls)
-    request = replace(request, schema=(body.text.format or Format()).read())
-    options = {
-        "num_predict": body.max_output_tokens,
-        "temperature": body.temperature,
-        "top_p": body.top_p,
-    }
-    target = await Target.named(exchange, body.model, options)
-    if others := [kind for tool in body.tools if (kind := str(tool.get("type"))) != "function"]:
-        target.warnings.append(f"only function tools reach the model, not {', '.join(others)}")
-    reply = await target.generate(with_thinking(request, target, think_for(body.reasoning.effort)))
-    echoed = {name: getattr(body, name) for name in _ECHOED}
-    events = ResponseWriter(reply, echoed, body.stream).events()
+    body, toolbox = await exchange.body(_Body), Toolbox()
+    toolbox.add(body.tools)
+    is_trigger = bool(body.items) and body.items[-1].get("type") == "compaction_trigger"
+    history = History(body.items[:-1] if is_trigger else body.items, toolbox)
+    writer = ResponseWriter({name: getattr(body, name) for name in _ECHOED}, toolbox)
+    if is_trigger:
+        events = writer.of_compaction(
+            Compaction(await _target(exchange, body, history), history.messages)
+        )
+    else:
+        events = await _reply_events(exchange, body, history, toolbox, writer)
     if body.stream:
-        return events
+        return Stream(events, writer.heartbeat, writer.error)
     response: Json = [event async for event in events][-1]["response"]
     return response
 
 
-def _messages(body: _Body) -> list[Message]:
-    items = body.input if isinstance(body.input, list) else [_Item(content=body.input)]
-    turns = [[Message("system", body.instructions)]] if body.instructions else []
-    for message in map(_message, items if body.input else []):
-        # One turn's reasoning, text and calls come as separate items.
-        if turns and turns[-1][0].role == message.role == "assistant" and not message.thinking:
-            turns[-1].append(message)
-        else:
-            turns.append([message])
-    return [join_messages(turn, (m.content for m in turn if m.content)) for turn in turns]
+async def compact(exchange: Exchange) -> Json:
+    body = await exchange.body(_Body)
+    history = History(body.items, Toolbox())
+    compaction = Compaction(await _target(exchange, body, history), history.messages)
+    item = await compaction.item()
+    return {
+        "id": new_id("resp_"),
+        "object": "response.compaction",
+        "created_at": int(time.time()),
+        "output": [item],
+        "usage": usage(compaction.finished),
+        **present(warnings=compaction.warnings),
+    }
 
 
-def _message(item: _Item) -> Message:
-    match item.type:
-        case "message":
-            return Message(role_named(item.role), text_of(item.content))
-        case "reasoning":
-            return Message("assistant", thinking=text_of(item.content or item.summary))
-        case "function_call":
-            call = ToolCall(item.call_id, item.name, call_arguments(item.arguments))
-            return Message("assistant", tool_calls=(call,))
-        case "function_call_output":
-            return Message("tool", text_of(item.output), tool_call_id=item.call_id)
-    raise RequestError(
-        f"input items of the type {item.type!r} are not supported; send message, reasoning, "
-        "function_call and function_call_output items"
+async def _target(exchange: Exchange, body: _Body, history: History) -> Target:
+    target = await body.target(exchange, num_predict=body.max_output_tokens)
+    target.warnings += history.warnings
+    return target
+
+
+async def _reply_events(
+    exchange: Exchange, body: _Body, history: History, toolbox: Toolbox, writer: ResponseWriter
+) -> AsyncIterator[Json]:
+    system = [Message("system", body.instructions)] if body.instructions else []
+    choice, format = toolbox.choice(body.tool_choice), (history.text or body.text).format
+    request = make_request(
+        system + history.messages, toolbox.offered, choice, body.parallel_tool_calls
     )
+    request = replace(request, schema=(format or Format()).read())
+    target = await _target(exchange, body, history)
+    target.warnings += toolbox.warnings
+    reply = await target.generate(body.with_reasoning(request, target, history.effort))
+    return writer.of_reply(reply, body.stream)

@@ -4,15 +4,20 @@ from typing import Protocol
 
 from wherry.api.foreign import streamed_calls, whole_calls
 from wherry.api.logprobs import logprob_entries
-from wherry.messages import CallPiece, Delta, Json
+from wherry.api.openai.toolbox import Toolbox
+from wherry.messages import CallPiece, Delta, Json, ToolCall
 
 
 class Shape(Protocol):
+    # It is also the reason for which a reply with calls finishes.
+    calls_field: str
+
     def __call__(self, delta: Delta, is_whole: bool) -> Json: ...
 
 
 class ChatShape:
-    def __init__(self) -> None:
+    def __init__(self, toolbox: Toolbox, is_older: bool) -> None:
+        self._toolbox, self.calls_field = toolbox, "function_call" if is_older else "tool_calls"
         self._indexes: dict[str, int] = {}
         self._opening = {"role": "assistant"}
 
@@ -21,10 +26,26 @@ class ChatShape:
         self._opening = {}
         if delta.thinking:
             message["reasoning"] = delta.thinking
-        if pieces := whole_calls(delta) if is_whole else streamed_calls(delta):
-            message["tool_calls"] = list(map(self._call, pieces))
+        pieces = whole_calls(delta) if is_whole else streamed_calls(delta)
+        calls = [self._call(piece) for piece in pieces if not self._is_custom(piece.name)]
+        calls += [self._custom(call) for call in delta.tool_calls if self._is_custom(call.name)]
+        if calls:
+            is_older = self.calls_field == "function_call"
+            message[self.calls_field] = calls[0]["function"] if is_older else calls
         logprobs = {"content": logprob_entries(delta.logprobs)} if delta.logprobs else None
         return {"message" if is_whole else "delta": message, "logprobs": logprobs}
+
+    def _is_custom(self, name: str) -> bool:
+        return self._toolbox.origin(name).kind == "custom"
+
+    def _custom(self, call: ToolCall) -> Json:
+        """Its text is read out of the whole arguments."""
+        index = self._indexes[call.id] = len(self._indexes)
+        custom = {
+            "name": call.name,
+            **(self._toolbox.origin(call.name).fields(call.arguments) or {}),
+        }
+        return {"index": index, "id": call.id, "type": "custom", "custom": custom}
 
     def _call(self, piece: CallPiece) -> Json:
         """Clients join every text of a call's entries, so its id and name come only once."""
@@ -36,6 +57,8 @@ class ChatShape:
 
 
 class TextShape:
+    calls_field = "tool_calls"
+
     def __init__(self, echo: str) -> None:
         self._echo, self._offset = echo, len(echo)
 

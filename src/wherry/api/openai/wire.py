@@ -4,10 +4,14 @@ from collections.abc import Iterator
 
 import msgspec
 
-from wherry.api.exchange import Dialect
-from wherry.conversation import grammar_format, read_format, read_think, within_depth
+from wherry.api.asking import Target
+from wherry.api.exchange import Dialect, Exchange
+from wherry.api.foreign import with_effort, with_thinking
+from wherry.conversation import grammar_format, read, read_format, within_depth
 from wherry.errors import TOO_LONG, RequestError
-from wherry.messages import Failed, Json, Think
+from wherry.messages import Failed, Json, Request
+
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
 
 def error_type(failure: Failed) -> str:
@@ -32,8 +36,60 @@ DIALECT = Dialect(
 )
 
 
-def think_for(effort: str | None) -> Think:
-    return False if effort == "none" else read_think(effort)
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
+    # OpenRouter's field.
+    max_tokens: int | None = None
+
+
+class SamplingBody(msgspec.Struct, kw_only=True):
+    """The fields that every route for text has."""
+
+    model: str = ""
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
+    # vLLM's fields.
+    top_k: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    thinking_token_budget: int | None = None
+    chat_template_kwargs: Json = {}
+    # Ollama's own, for what this dialect has no word for, such as num_ctx.
+    options: Json = {}
+    keep_alive: float | str | None = None
+
+    async def target(self, exchange: Exchange, **others: object) -> Target:
+        """`others` are options that the route has fields of its own for."""
+        given = others | {name: getattr(self, name) for name in _SAMPLING}
+        budget = self.thinking_token_budget
+        given["thinking_budget"] = self.reasoning.max_tokens if budget is None else budget
+        given["repeat_penalty"] = self.repetition_penalty
+        options = self.options | {name: value for name, value in given.items() if value is not None}
+        return await Target.named(exchange, self.model, options, self.keep_alive)
+
+    def with_reasoning(
+        self, request: Request, target: Target, effort: str | None = None
+    ) -> Request:
+        variables = read(self.chat_template_kwargs, _Variables, "chat_template_kwargs")
+        unknown = self.chat_template_kwargs.keys() - set(_Variables.__struct_fields__)
+        target.warnings += [
+            f"{key} in chat_template_kwargs was not used" for key in sorted(unknown)
+        ]
+        effort = effort or self.reasoning.effort or variables.reasoning_effort
+        is_on = (
+            variables.thinking if variables.enable_thinking is None else variables.enable_thinking
+        )
+        if is_on is False or not effort:
+            return with_thinking(request, target, is_on)
+        return with_effort(request, target, effort)
+
+
+class _Variables(msgspec.Struct):
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
 
 
 class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):

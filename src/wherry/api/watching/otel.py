@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.propagate import extract
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 
-from wherry import settings
 from wherry.api.watching.trace import Trace
 from wherry.phases import Phase
 from wherry.version import VERSION
@@ -20,9 +19,8 @@ class SpanSender:
     """Spans are made once a request has ended, and are sent by a thread of the library's."""
 
     def __init__(self) -> None:
-        resource = Resource.create(
-            {"service.name": settings.service_name(), "service.version": VERSION}
-        )
+        ours = Resource.create({"service.name": "wherry", "service.version": VERSION})
+        resource = ours.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("wherry", VERSION)

@@ -63,7 +63,9 @@ class Watcher:
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)["X-Request-Id"] = trace.callers_id
+                # OpenAI's client reads the first, and Anthropic's the second.
+                for name in ("X-Request-Id", "Request-Id"):
+                    MutableHeaders(scope=message)[name] = trace.callers_id
                 status = message["status"]
             elif not message.get("more_body"):
                 # Before the client can ask for it. A stream's failure comes after its status.

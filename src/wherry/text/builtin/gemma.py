@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from wherry.messages import Json, Message
 from wherry.text.builtin.turns import runs, split_system, to_json
 from wherry.text.reply.values import GEMMA_QUOTE
-from wherry.text.schemas import properties
+from wherry.text.schemas import properties, required
 from wherry.text.template import Conversation
 
 _TURN_END = "<turn|>\n"
@@ -75,25 +75,44 @@ def _in_order(fields: Json) -> _Written:
 
 
 def _declaration(function: Json) -> str:
-    fields = {"description": function.get("description") or ""}
+    fields: Json = {"description": function.get("description") or ""}
     if schema := function.get("parameters"):
-        fields["parameters"] = _schema({"type": "object"} | schema)
+        outer = {"properties": _members(schema), "required": required(schema), "type": "OBJECT"}
+        fields["parameters"] = {key: value for key, value in outer.items() if value}
     return f"<|tool>declaration:{function['name']}{_in_order(fields)}<tool|>"
 
 
-def _schema(schema: object) -> object:
-    """Its keys are in alphabetical order, and its types in capitals."""
-    if not isinstance(schema, dict):
-        return schema
+def _members(schema: Json) -> Json:
+    return {name: _member(fields) for name, fields in properties(schema).items()}
+
+
+def _member(schema: object) -> Json:
+    """The vendor keeps these keywords and no others, so its models have seen no others."""
+    schema = schema if isinstance(schema, dict) else {}
+    kind = str(schema.get("type", "")).upper()
+    items = schema.get("items") if kind == "ARRAY" else None
     fields = {
-        key: value
-        for key, value in schema.items()
-        if key != "additionalProperties" and (value or key not in ("properties", "required"))
+        "description": str(schema.get("description") or ""),
+        "enum": kind == "STRING" and _with_quoted_keys(schema.get("enum")),
+        "items": isinstance(items, dict) and _items(items),
+        "nullable": bool(schema.get("nullable")),
+        "required": kind == "OBJECT" and required(schema),
     }
+    members = {"properties": _members(schema)} if kind == "OBJECT" else {}
+    return {key: value for key, value in fields.items() if value} | members | {"type": kind}
+
+
+def _items(schema: Json) -> Json:
+    fields = {key: _with_quoted_keys(value) for key, value in schema.items() if value is not None}
     if "properties" in fields:
-        fields["properties"] = {key: _schema(value) for key, value in properties(schema).items()}
-    if "items" in fields:
-        fields["items"] = _schema(fields["items"])
-    if isinstance(kind := fields.get("type"), str | list):
+        fields["properties"] = _members(schema)
+    if isinstance(kind := schema.get("type"), str | list):
         fields["type"] = kind.upper() if isinstance(kind, str) else [str(k).upper() for k in kind]
     return fields
+
+
+def _with_quoted_keys(value: object) -> object:
+    if isinstance(value, dict):
+        keys = sorted(value, key=str.lower)
+        return _in_order({to_gemma(key): _with_quoted_keys(value[key]) for key in keys})
+    return list(map(_with_quoted_keys, value)) if isinstance(value, list) else value

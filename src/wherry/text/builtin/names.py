@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from wherry.errors import RequestError
 from wherry.text.builtin.gemma import gemma4
@@ -14,10 +15,19 @@ from wherry.text.reply import known
 from wherry.text.template import Conversation, Features
 
 
+class Vendor(NamedTuple):
+    """Where on Hugging Face a format's own template lies, and the tokens that it is given."""
+
+    repository: str
+    start_token: str = ""
+    end_token: str = "<|im_end|>"
+
+
 @dataclass(frozen=True)
 class BuiltinTemplate:
     write: Callable[[Conversation], str]
     features: Features
+    vendor: Vendor
 
     def render(self, conversation: Conversation) -> str:
         return continued(self.write, replace(conversation, messages=paired(conversation.messages)))
@@ -25,32 +35,53 @@ class BuiltinTemplate:
 
 _XML_THINKING = Features(known.QWEN_XML, known.THINK)
 _GEMMA = Features(known.GEMMA, known.GEMMA_THINK, known.GEMMA_CHANNELS)
-_QWEN = BuiltinTemplate(partial(qwen3, thinks=False), Features(known.HERMES))
-_QWEN_THINKING = BuiltinTemplate(partial(qwen3, thinks=True), Features(known.HERMES, known.THINK))
-_GEMMA_SMALL = BuiltinTemplate(partial(gemma4, is_large=False), _GEMMA)
 
+
+def _qwen3(repository: str, *, thinks: bool) -> BuiltinTemplate:
+    features = Features(known.HERMES, known.THINK if thinks else None)
+    return BuiltinTemplate(partial(qwen3, thinks=thinks), features, Vendor(repository))
+
+
+def _gemma4(repository: str, *, is_large: bool) -> BuiltinTemplate:
+    vendor = Vendor(repository, "<bos>", "<eos>")
+    return BuiltinTemplate(partial(gemma4, is_large=is_large), _GEMMA, vendor)
+
+
+_GEMMA_SMALL = _gemma4("google/gemma-4-E4B-it", is_large=False)
 _BOTH = {
-    "qwen3-coder": BuiltinTemplate(qwen3_coder, Features(known.QWEN_XML)),
-    "qwen3.5": BuiltinTemplate(qwen35, _XML_THINKING),
-    "ornith": BuiltinTemplate(partial(qwen35, keeps_thinking=True), _XML_THINKING),
-    "qwen3-vl-instruct": _QWEN,
-    "qwen3-vl-thinking": _QWEN_THINKING,
+    "qwen3-coder": BuiltinTemplate(
+        qwen3_coder, Features(known.QWEN_XML), Vendor("Qwen/Qwen3-Coder-30B-A3B-Instruct")
+    ),
+    "qwen3.5": BuiltinTemplate(qwen35, _XML_THINKING, Vendor("Qwen/Qwen3.5-4B")),
+    "ornith": BuiltinTemplate(
+        partial(qwen35, keeps_thinking=True),
+        _XML_THINKING,
+        Vendor("deepreinforce-ai/Ornith-1.0-9B"),
+    ),
+    "qwen3-vl-instruct": _qwen3("Qwen/Qwen3-VL-8B-Instruct", thinks=False),
+    "qwen3-vl-thinking": _qwen3("Qwen/Qwen3-VL-8B-Thinking", thinks=True),
     "gemma4": _GEMMA_SMALL,
 }
 RENDERERS = _BOTH | {
-    "qwen3.8": BuiltinTemplate(qwen38, _XML_THINKING),
+    "qwen3.8": BuiltinTemplate(qwen38, _XML_THINKING, Vendor("Qwen/Qwen3.8-27B")),
     "gemma4-small": _GEMMA_SMALL,
-    "gemma4-large": BuiltinTemplate(partial(gemma4, is_large=True), _GEMMA),
+    "gemma4-large": _gemma4("google/gemma-4-31B-it", is_large=True),
 }
 # Each comes with the prompt that goes with it, for a model that has only a placeholder.
 PARSERS: dict[str, BuiltinTemplate | Features] = {
     **_BOTH,
-    "qwen3": _QWEN,
-    "qwen3-thinking": _QWEN_THINKING,
+    "qwen3": _qwen3("Qwen/Qwen3-4B-Instruct-2507", thinks=False),
+    "qwen3-thinking": _qwen3("Qwen/Qwen3-4B-Thinking-2507", thinks=True),
     "gemma4-no-thinking": replace(_GEMMA_SMALL, features=replace(_GEMMA, thinking=None)),
-    "ministral": BuiltinTemplate(ministral, Features(known.MISTRAL)),
+    "ministral": BuiltinTemplate(
+        ministral,
+        Features(known.MISTRAL),
+        Vendor("mistralai/Ministral-3-8B-Instruct-2512", "<s>", "</s>"),
+    ),
     "harmony": BuiltinTemplate(
-        harmony, Features(known.HARMONY, known.HARMONY_THINK, known.HARMONY_CHANNELS)
+        harmony,
+        Features(known.HARMONY, known.HARMONY_THINK, known.HARMONY_CHANNELS),
+        Vendor("openai/gpt-oss-20b", "<|startoftext|>", "<|return|>"),
     ),
     # These have no prompt of ours, and serve beside a model's own template.
     "passthrough": Features(),

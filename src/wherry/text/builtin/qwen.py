@@ -9,15 +9,26 @@ from wherry.text.schemas import properties
 from wherry.text.template import Conversation
 
 _ANSWER = "<|im_start|>assistant\n"
-_JSON_RULE = (
-    "To use one, write its name and arguments as a JSON object, in a block like this:\n"
-    '<tool_call>\n{"name": "the_tool", "arguments": {"a_parameter": "its value"}}\n</tool_call>'
+_JSON_OFFER = (
+    "# Tools\n\nThe tools that are at hand stand between <tools></tools> tags:\n"
+    "<tools>\n{}\n</tools>\n\n"
+    "To use one, write its name and arguments as JSON, between <tool_call></tool_call> tags:\n"
+    '<tool_call>\n{{"name": <function-name>, "arguments": <args-json-object>}}\n</tool_call>'
 )
-_XML_RULE = (
-    "To use one, write a block like this, with every parameter that it requires:\n\n"
-    "<tool_call>\n<function=the_tool>\n<parameter=first>\na value\n</parameter>\n"
-    "<parameter=second>\na value of\nseveral lines\n</parameter>\n</function>\n</tool_call>"
+_XML_OFFER = (
+    "# Tools\n\nThese tools are at hand:\n\n<tools>\n{}\n</tools>\n\n"
+    "To use one, write a block like this:\n\n"
+    "<tool_call>\n<function=example_function_name>\n"
+    "<parameter=example_parameter_1>\nvalue_1\n</parameter>\n"
+    "<parameter=example_parameter_2>\nvalue_2\n</parameter>\n</function>\n</tool_call>\n\n"
+    "<IMPORTANT>\n- {}\n- Give every parameter that a tool requires.\n"
+    "- Say what you need to before your calls, and nothing after them.\n"
+    "- When no tool would help, just answer.\n</IMPORTANT>"
 )
+_NESTING = (
+    "Each <function=...></function> block stands inside its own <tool_call></tool_call> tags."
+)
+_WRAPPING = "Each call starts with <tool_call> and ends with </tool_call>."
 _EFFORTS = {
     "low": "Reasoning effort: low. Think only briefly before you answer.",
     "high": "Reasoning effort: xhigh. Think at length, and check your work before you answer.",
@@ -27,7 +38,7 @@ _EFFORTS = {
 def qwen3(conversation: Conversation, *, thinks: bool) -> str:
     system, messages = split_system(conversation)
     if conversation.tools:
-        system = _paragraphs(system, _offer(map(to_json, conversation.tools), _JSON_RULE))
+        system = _paragraphs(system, json_offer(conversation.tools))
 
     def answer(message: Message, is_current: bool) -> str:
         content, thought = message.content, ""
@@ -41,7 +52,8 @@ def qwen3(conversation: Conversation, *, thinks: bool) -> str:
 
 def qwen35(conversation: Conversation, *, keeps_thinking: bool = False, effort: str = "") -> str:
     system, messages = split_system(conversation)
-    tools = _offer(map(to_json, conversation.tools), _XML_RULE) if conversation.tools else ""
+    declared = "\n".join(map(to_json, conversation.tools))
+    tools = declared and _XML_OFFER.format(declared, _NESTING)
     system = _paragraphs(effort, tools, system and system.strip()) or None
 
     def answer(message: Message, is_current: bool) -> str:
@@ -63,7 +75,7 @@ def qwen3_coder(conversation: Conversation) -> str:
     system, messages = split_system(conversation)
     if conversation.tools:
         declared = (_declaration(tool["function"]) for tool in conversation.tools)
-        system = _paragraphs(system, _offer(declared, _XML_RULE))
+        system = _paragraphs(system, _XML_OFFER.format("\n".join(declared), _WRAPPING))
 
     def answer(message: Message, is_current: bool) -> str:
         if not message.tool_calls:
@@ -105,14 +117,8 @@ def _paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _offer(tools: Iterable[str], rule: str) -> str:
-    return _paragraphs(
-        "# Tools\n\nThese tools are at hand:",
-        "\n".join(["<tools>", *tools, "</tools>"]),
-        rule,
-        "Several blocks make several calls. Say what you need to before them, and nothing after. "
-        "When no tool would help, just answer.",
-    )
+def json_offer(tools: Iterable[Json]) -> str:
+    return _JSON_OFFER.format("\n".join(map(to_json, tools)))
 
 
 def _json_call(call: ToolCall) -> str:
@@ -121,7 +127,8 @@ def _json_call(call: ToolCall) -> str:
 
 def xml_call(call: ToolCall) -> str:
     blocks = (f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in call.arguments.items())
-    return f"<tool_call>\n<function={call.name}>\n{''.join(blocks)}</function>\n</tool_call>"
+    body = f"{call.broken_arguments}\n" if call.broken_arguments else "".join(blocks)
+    return f"<tool_call>\n<function={call.name}>\n{body}</function>\n</tool_call>"
 
 
 def _bare(value: object) -> str:

@@ -29,19 +29,10 @@ _CHOOSING = ("type", "enum", "const")
 
 
 def arguments_rule(rules: Rules, notation: str, schema: Json) -> str:
-    schema = _closed(schema)
     if notation == "json":
         return rules.json({"type": "object"} | schema)
     writer = _Xml(rules, schema) if notation == "xml" else _Gemma(rules, schema)
     return rules.rule(either(map(writer.members_rule, branches(schema, schema))))
-
-
-def _closed(schema: Json) -> Json:
-    """A tool has no use for arguments that it does not list, though a schema allows them."""
-    is_listed = properties(schema).keys() >= set(required(schema))
-    if "properties" in schema and is_listed and has_only(schema, *_OBJECT_KEYWORDS):
-        return {"additionalProperties": False} | schema
-    return schema
 
 
 class _Notation:

@@ -11,6 +11,7 @@ import llguidance
 from wherry import abandonment
 from wherry.errors import RequestError
 from wherry.messages import Request
+from wherry.text.constraints.closing import closed
 from wherry.text.constraints.masks import Grammar, Thought, token_index
 from wherry.text.constraints.replies import Demands, ReplyGrammars
 from wherry.text.constraints.validation import ReplyCheck, relaxed
@@ -47,12 +48,14 @@ class Grammars:
         limits_calls = request.must_call or is_strict or request.callable_tools is not None
         if request.schema is None and not (limits_calls and expected.calls):
             return None, None
+        format = request.schema and closed(request.schema)
+        strict = replace(expected, tools={n: closed(s, True) for n, s in expected.tools.items()})
         with suppress(RequestError):
-            return self._grammar(expected, Demands(request.schema, request.must_call)), None
+            return self._grammar(strict, Demands(format, request.must_call)), None
         is_grammar = request.schema and request.schema.get("type") == "grammar"
-        lenient = replace(expected, tools={n: relaxed(s) for n, s in expected.tools.items()})
+        lenient = replace(expected, tools={n: relaxed(s) for n, s in strict.tools.items()})
         try:
-            demands = Demands(relaxed(request.schema), request.must_call, is_lenient=True)
+            demands = Demands(relaxed(format), request.must_call, is_lenient=True)
             grammar = self._grammar(lenient, demands)
         except RequestError as error:
             self._blame_a_tool(lenient)

@@ -87,6 +87,8 @@ class Grammar:
     With `ends_early`, the reply ends where it may and the model wants what it may not have.
     """
 
+    binds = True
+
     def __init__(
         self,
         vocabulary: Vocabulary,

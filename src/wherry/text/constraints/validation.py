@@ -56,7 +56,8 @@ class ReplyCheck:
         """Called before the delta is sent, so that a call that fails is never completed."""
         self._texts.append(delta.text)
         for call in delta.tool_calls:
-            self._tools[call.name].check(json.dumps(call.arguments), f"call of {call.name}")
+            if schema := self._tools.get(call.name):
+                schema.check(json.dumps(call.arguments), f"call of {call.name}")
             self._format = None
 
     def finish(self) -> None:

@@ -24,9 +24,11 @@ def infer_features(tree: Tree) -> Features:
     if "<|start|>" in text and "<|channel|>" in text:
         harmony = known.HARMONY if "Tools" in used else None
         return Features(harmony, known.HARMONY_THINK, known.HARMONY_CHANNELS)
-    # A sketch cannot show arguments that are not JSON, nor calls that are only spoken of.
+    # A sketch cannot show arguments that are not JSON, nor ids, nor calls that are only spoken of.
     named = known.calls_in(text)
-    is_named = named and (named.notation != "json" or "ToolCalls" not in used)
+    is_named = named and (
+        named.notation != "json" or "ToolCalls" not in used or named == known.MISTRAL_WITH_IDS
+    )
     return Features(
         calls=(named if is_named else _call_syntax(tree.nodes)) if "Tools" in used else None,
         thinking=_thinking_tags(tree.nodes),
@@ -58,7 +60,9 @@ def _call_syntax(nodes: tuple[Node, ...]) -> CallSyntax:
         return _call_syntax(())
     comma = ", " if opening.rstrip().endswith("[") and "," not in closing else ""
     head = Head(trigger, start.removeprefix(trigger), after_name)
-    return CallSyntax((head,), closing, comma + before_name, ending.rstrip())
+    # Llama's templates leave out the tag that its models often write.
+    others = (known.PYTHON_TAG,) if head.only_first else ()
+    return CallSyntax((head,), closing, comma + before_name, ending.rstrip(), other_heads=others)
 
 
 def _sketch(nodes: tuple[Node, ...]) -> str:

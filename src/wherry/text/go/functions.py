@@ -10,7 +10,8 @@ from typing import Any
 
 from wherry.text.go.values import ExecutionError, Record, field_of, is_true, shown, to_json
 
-_VERB = re.compile(r"%([-+# 0]*)(\d{0,4})(\.\d{0,4})?(.?)", re.DOTALL)
+_VERB = re.compile(r"%([-+# 0]*)(\*|\d{0,4})(\.(?:\*|\d{0,4}))?(.?)", re.DOTALL)
+_MOST_WIDTH = 9999
 _TYPESCRIPT = {
     "string": "string",
     "number": "number",
@@ -84,10 +85,19 @@ def _print(*values: object) -> str:
 def _printf(format: str, *values: Any) -> str:
     remaining = list(values)
 
+    def take_size() -> int:
+        if not remaining or type(size := remaining.pop(0)) is not int or abs(size) > _MOST_WIDTH:
+            raise ExecutionError(f"printf's * needs a whole number of up to {_MOST_WIDTH}")
+        return size
+
     def fill(match: re.Match[str]) -> str:
         flags, width, precision, verb = match.groups("")
         if verb == "%":
             return "%"
+        if width == "*":
+            flags, width = flags + "-" * ((size := take_size()) < 0), str(abs(size) or "")
+        if precision == ".*":
+            precision = f".{size}" if (size := take_size()) >= 0 else ""
         if not remaining:
             return f"%!{verb}(MISSING)"
         value = remaining.pop(0)

@@ -1,19 +1,28 @@
 """Reads one tool call, from its trigger to the end of its arguments."""
 
+import re
 from collections.abc import Callable, Mapping
 
 from wherry.messages import Delta, Json
 from wherry.text.reply.cursor import Cursor, MalformedError, Markers, Reading
 from wherry.text.reply.document import CallInProgress, Document, decoded
 from wherry.text.reply.parameters import read_parameters
-from wherry.text.reply.syntax import CallSyntax
+from wherry.text.reply.syntax import BRACKETS, CallSyntax
 from wherry.text.reply.values import read_members, read_value
+from wherry.text.schemas import properties
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_NAME, _ID = re.compile(r"[\w.:/-]*"), re.compile(r"[\w-]*")
+# Mistral's newer models write these, whatever their template shows.
+_CALL_ID, _ARGS = "[CALL_ID]", "[ARGS]"
 
 
 class CallReader:
-    """`tools` holds the schema of each tool that may be called."""
+    """`tools` holds the schema of each tool that was offered.
+
+    A call that has its format's marks counts under any name, since an agent can answer a wrong
+    one and go on.
+    """
 
     def __init__(
         self,
@@ -24,24 +33,31 @@ class CallReader:
     ) -> None:
         self.count = 0
         self._tools, self._cursor, self._emit = tools, cursor, emit
-        self._is_xml = syntax.notation == "xml"
+        self._is_xml, self._is_marked = syntax.notation == "xml", False
+        self._triggers = tuple({head.trigger for head in syntax.all_heads}.difference(BRACKETS))
+        self._name_leads = tuple(syntax.words_before_names)
         self._before_name = Markers([*syntax.leading_words, *tools])
-        self._after_name = Markers(syntax.leading_words - {"["})
+        self._after_name = Markers(syntax.leading_words - {"["} | {_CALL_ID, _ARGS})
         self._trailing = Markers(syntax.trailing_words)
 
-    def read(self) -> Reading[bool]:
+    def read(self, is_first: bool = True) -> Reading[bool]:
         """Whether there was a call. If not, the cursor has passed only text."""
         count, cursor = self.count, self._cursor
+        self._is_marked &= not is_first
         try:
-            name = yield from cursor.token(self._before_name)
-            while name and name not in self._tools:
-                name = yield from cursor.token(self._before_name)
-            if name:
-                while (yield from cursor.token(self._after_name)):
-                    pass
-                yield from self._arguments(name, self._is_xml)
-            else:
+            name, lead = yield from self._name()
+            if not name:
                 yield from self._envelope()
+            else:
+                has_body = False
+                while word := (yield from cursor.token(self._after_name)):
+                    has_body = word.endswith("<|message|>")
+                    if word == _CALL_ID:
+                        yield from cursor.run(_ID)
+                if has_body and lead.endswith("to=") and (yield from cursor.ahead(1)) != "{":
+                    yield from self._code(name)
+                else:
+                    yield from self._arguments(name, self._is_xml)
         except MalformedError:
             # A call whose arguments are whole stands, even if what is around them is not.
             return self.count > count
@@ -56,11 +72,42 @@ class CallReader:
         self._cursor.passed()
         return rest
 
+    def _name(self) -> Reading[tuple[str, str]]:
+        """The name, unless an envelope holds it, and the markup just before it."""
+        lead = ""
+        while True:
+            word = yield from self._cursor.token(self._before_name)
+            is_name_due = bool(lead) and lead.endswith(self._name_leads)
+            # A name may begin as a tool's does, or as a word of the markup.
+            may_go_on = is_name_due and (not word or word[-1].isalnum() or word in self._tools)
+            rest = (yield from self._cursor.run(_NAME)) if may_go_on else ""
+            if rest or not word or word in self._tools:
+                return word + rest, lead
+            self._is_marked |= word.startswith(self._triggers)
+            lead = word
+
+    def _code(self, name: str) -> Reading[None]:
+        """gpt-oss gives python bare text, which becomes the tool's first argument."""
+        parts: list[str] = []
+        yield from self._cursor.until(Markers(["<|end|>", "<|call|>"]), parts.append)
+        if not parts or self._cursor.is_cut:
+            raise MalformedError
+        call = self._begin(name)
+        call.put({next(iter(properties(self._tools.get(name, {}))), "code"): "".join(parts)})
+        self._finish(call)
+
+    def _begin(self, name: str) -> CallInProgress:
+        return CallInProgress(name, self._tools.get(name, {}), self._emit)
+
+    def _is_name(self, name: object) -> bool:
+        is_word = isinstance(name, str) and bool(name and _NAME.fullmatch(name))
+        return (isinstance(name, str) and name in self._tools) or (is_word and self._is_marked)
+
     def _arguments(self, name: str, is_xml: bool = False) -> Reading[None]:
-        call = CallInProgress(name, self._emit)
+        call = self._begin(name)
         try:
             if is_xml:
-                yield from read_parameters(self._cursor, call, self._tools[name])
+                yield from read_parameters(self._cursor, call, self._tools.get(name, {}))
             elif (yield from self._cursor.ahead(1)) == "{":
                 yield from read_value(self._cursor, call)
             else:
@@ -83,7 +130,7 @@ class CallReader:
                 return
             yield from read_value(cursor, document := Document())
             fields[key] = value = document.value()
-            if key == "name" and not (isinstance(value, str) and value in self._tools):
+            if key == "name" and not self._is_name(value):
                 raise MalformedError
 
         if (yield from cursor.ahead(1)) != "{":
@@ -92,7 +139,7 @@ class CallReader:
         yield from read_members(cursor, member)
         if self.count == count:
             name, arguments = self._unpacked(fields)
-            call = CallInProgress(name, self._emit)
+            call = self._begin(name)
             call.put(arguments)
             self._finish(call)
 
@@ -101,13 +148,14 @@ class CallReader:
         inner = fields["function"] if isinstance(fields.get("function"), dict) else fields
         if isinstance(name := inner.get("name"), str):
             rest = {key: value for key, value in inner.items() if key != "name"}
-            arguments = next((inner[key] for key in _ARGUMENT_KEYS if key in inner), rest)
-        elif len(fields) == 1:
+            usual = rest if name in self._tools or not rest else False
+            arguments = next((inner[key] for key in _ARGUMENT_KEYS if key in inner), usual)
+        elif len(fields) == 1 and fields.keys() <= self._tools.keys():
             ((name, arguments),) = fields.items()
         else:
             raise MalformedError
         arguments = decoded(arguments) if isinstance(arguments, str) else arguments
-        if name not in self._tools or not isinstance(arguments, dict | None):
+        if not self._is_name(name) or not isinstance(arguments, dict | None):
             raise MalformedError
         return name, arguments or {}
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 from wherry.text.scanning import safe_length
+from wherry.text.stops import StopScanner
 from wherry.text.tokenizer import any_of
 
 T = TypeVar("T")
@@ -35,11 +36,28 @@ class Cursor:
     def __init__(self) -> None:
         self._text, self._at = "", 0
         self._is_closed = False
+        # Whether a limit ended the text, and not its writer.
+        self.is_cut = False
         self._passed: list[str] = []
+        self._stops: StopScanner | None = None
+
+    def end_at(self, stops: StopScanner) -> None:
+        """From here on, the text ends at the first stop string."""
+        if not self._stops:
+            unread, self._text, self._at, self._stops = self._text[self._at :], "", 0, stops
+            self.feed(unread, self._is_closed)
 
     def feed(self, text: str, is_last: bool) -> None:
+        if stops := self._stops:
+            text = "" if stops.matched else stops.feed(text) + (stops.flush() if is_last else "")
+            is_last = is_last or bool(stops.matched)
         self._text, self._at = self._text[self._at :] + text, 0
         self._is_closed = is_last
+
+    @property
+    def position(self) -> int:
+        """In a text that was fed at once."""
+        return self._at
 
     def passed(self) -> str:
         """All that was read since this was last asked."""

@@ -35,14 +35,14 @@ QWEN_XML = CallSyntax(
     separator="\n<tool_call>\n<function=",
     notation="xml",
 )
-LLAMA = CallSyntax(
-    (Head("{", NAME[1:], '", "parameters": '), Head("<|python_tag|>", NAME, '", "parameters": ')),
-    closing="}",
-)
+PYTHON_TAG = Head("<|python_tag|>", NAME, '", "parameters": ')
+LLAMA = CallSyntax((Head("{", NAME[1:], '", "parameters": '), PYTHON_TAG), closing="}")
 MISTRAL_LIST = CallSyntax(
     (Head("[TOOL_CALLS]", f"[{NAME}", ARGUMENTS),), closing="}", separator=f", {NAME}", ending="]"
 )
 MISTRAL = CallSyntax((Head("[TOOL_CALLS]", "", "[ARGS]"),), separator="[TOOL_CALLS]")
+# The id is the model's own, and is not passed on.
+MISTRAL_WITH_IDS = replace(MISTRAL, heads=(Head("[TOOL_CALLS]", "", "[CALL_ID]a1b2c3d4e[ARGS]"),))
 GRANITE = replace(MISTRAL_LIST, heads=(Head("<|tool_call|>", f"[{NAME}", ARGUMENTS),))
 GEMMA = CallSyntax(
     (Head("<|tool_call>", "call:", ""),),
@@ -58,6 +58,14 @@ HARMONY = CallSyntax(
         Head("to=functions.", "", "<|channel|>commentary json<|message|>"),
     ),
     variants=("<|constrain|>", "json", "code"),
+    # Tools that the model was trained with, such as python, have no prefix.
+    other_heads=(
+        *(
+            Head(f"<|channel|>{channel} to=", "", "<|message|>")
+            for channel in ("commentary", "analysis")
+        ),
+        Head("to=", "", "<|message|>"),
+    ),
 )
 DEEPSEEK_R1 = CallSyntax(
     (Head("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n"),),
@@ -79,7 +87,7 @@ _CALL_SIGNS: tuple[tuple[tuple[str, ...], CallSyntax | None], ...] = (
     (("<tool_call>", "<function=", "<parameter="), QWEN_XML),
     (("<tool_call>", "<arg_key>"), None),
     (("<tool_call>",), HERMES),
-    (("[TOOL_CALLS]", "[CALL_ID]"), None),
+    (("[TOOL_CALLS]", "[CALL_ID]"), MISTRAL_WITH_IDS),
     (("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
     (("[TOOL_CALLS]",), MISTRAL_LIST),
     (("<|tool_call|>", "<|start_of_role|>"), GRANITE),

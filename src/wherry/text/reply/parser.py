@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from wherry.messages import Delta, Json, join_deltas
 from wherry.text.reply.calls import CallReader
 from wherry.text.reply.cursor import Cursor, Markers, Reading
+from wherry.text.reply.known import PYTHON_TAG
 from wherry.text.reply.syntax import CallSyntax, Channels, Tags
+from wherry.text.stops import StopScanner
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class Expected:
 
 
 class ReplyParser:
-    def __init__(self, expected: Expected) -> None:
-        self._expected, self._cursor = expected, Cursor()
+    def __init__(self, expected: Expected, answer_stops: StopScanner | None = None) -> None:
+        """`answer_stops` are looked for once the thinking is over."""
+        self._expected, self._cursor, self._stops = expected, Cursor(), answer_stops
         self._deltas: list[Delta] = []
         # White space that is dropped if markup follows it.
         self._space: list[str] = []
         syntax = expected.calls if expected.tools else None
-        self._heads = syntax.heads if syntax else ()
+        self._heads = syntax.all_heads if syntax else ()
         self._calls = syntax and CallReader(syntax, expected.tools, self._cursor, self._emit)
         self._reading = self._reply()
 
@@ -42,8 +45,9 @@ class ReplyParser:
         """Whether the reply has made the only call that it may."""
         return bool(self._expected.one_call and self._calls and self._calls.count)
 
-    def feed(self, text: str, is_last: bool = False) -> list[Delta]:
+    def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> list[Delta]:
         """Each delta is of one kind, so that their order is the reply's."""
+        self._cursor.is_cut = is_cut
         self._cursor.feed(text, is_last)
         next(self._reading, None)
         deltas, self._deltas = self._deltas, []
@@ -78,14 +82,50 @@ class ReplyParser:
             if text := self._less_space(text):
                 self._emit(Delta(thinking=text))
 
-        yield from self._cursor.space()
-        yield from self._cursor.until(Markers([closing]), think)
+        cursor, held = self._cursor, list[str]()
+        triggers = [head.trigger for head in self._heads if not head.only_first]
+        yield from cursor.space()
+        yield from cursor.until(Markers([closing, *triggers]), think)
+        # A call is only quoted if the thought is then closed, or goes on.
+        is_closed = yield from cursor.until(Markers([closing]), held.append)
+        text, calls = "".join(held), list[Delta]()
+        if text and not is_closed and not cursor.is_cut:
+            text, calls = self._ending_calls(text, Markers(triggers))
+        think(text)
+        self._deltas += calls
         self._space.clear()
-        self._cursor.advance(len(closing))
-        yield from self._cursor.space()
+        cursor.advance(len(closing))
+        yield from cursor.space()
+
+    def _ending_calls(self, text: str, triggers: Markers) -> tuple[str, list[Delta]]:
+        """The text before the calls with which it ends, and those."""
+        assert self._expected.calls
+        cursor, deltas = Cursor(), list[Delta]()
+        cursor.feed(text, is_last=True)
+        reader = CallReader(self._expected.calls, self._expected.tools, cursor, deltas.append)
+
+        def last_run() -> Reading[int]:
+            while (yield from cursor.until(triggers, lambda _: None)):
+                start = cursor.position
+                deltas.clear()
+                while (yield from reader.read(is_first=not deltas)):
+                    yield from reader.skip_closing()
+                    if not (yield from cursor.ahead(1)):
+                        return start
+            deltas.clear()
+            return len(text)
+
+        try:
+            next(last_run())
+        except StopIteration as end:
+            calls = [delta for delta in _joined(deltas) if delta.tool_calls]
+            return text[: end.value], calls[:1] if self._expected.one_call else calls
+        raise AssertionError("a closed cursor never waits")
 
     def _answer(self, closing: str) -> Reading[None]:
         cursor = self._cursor
+        if self._stops:
+            cursor.end_at(self._stops)
         stops = Markers([closing, *(head.trigger for head in self._heads if not head.only_first)])
         if bare := [head.trigger for head in self._heads if head.only_first]:
             self._space.append((yield from cursor.space()))
@@ -105,11 +145,13 @@ class ReplyParser:
         """Reads calls for as long as they follow one another."""
         assert self._calls
         self._cursor.passed()
-        while (yield from self._calls.read()):
+        count = self._calls.count
+        while (yield from self._calls.read(is_first=self._calls.count == count)):
             if self.is_done:
                 return
             self._say((yield from self._calls.skip_closing()))
-        self._say(self._cursor.passed())
+        # Llama also puts its tag before plain code.
+        self._say(self._cursor.passed().removeprefix(PYTHON_TAG.trigger))
 
     def _say(self, text: str) -> None:
         if self._calls:

@@ -4,6 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+# They may begin a call, but do not mark one.
+BRACKETS = ("{", "[")
+
 
 class Tags(NamedTuple):
     opening: str
@@ -33,8 +36,8 @@ class Head(NamedTuple):
 
     @property
     def only_first(self) -> bool:
-        """A bare bracket is too common in prose to count anywhere but at its start."""
-        return self.trigger in ("{", "[")
+        """These are too common in prose to count anywhere but at its start."""
+        return self.trigger in (*BRACKETS, "to=")
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,26 @@ class CallSyntax:
     notation: Literal["json", "xml", "gemma"] = "json"
     # Other words that models put around a name.
     variants: tuple[str, ...] = ()
+    # Heads that are read, and that no grammar writes.
+    other_heads: tuple[Head, ...] = ()
+
+    @property
+    def all_heads(self) -> tuple[Head, ...]:
+        return self.heads + self.other_heads
+
+    @property
+    def words_before_names(self) -> set[str]:
+        """Whatever follows one of these is a name, even that of no tool."""
+        starts = (h.trigger + h.before_name for h in self.all_heads)
+        return {start.split()[-1] for start in starts if "{" not in start}
 
     @property
     def leading_words(self) -> set[str]:
         """The markup that may stand before a name or its arguments."""
         texts = [self.separator or "", *self.variants]
-        texts += [text for h in self.heads for text in (h.trigger + h.before_name, h.after_name)]
-        triggers = {head.trigger for head in self.heads} - {"{"}
+        heads = self.all_heads
+        texts += [text for h in heads for text in (h.trigger + h.before_name, h.after_name)]
+        triggers = {head.trigger for head in heads} - {"{"}
         return _words(texts) | triggers | {"[", ",", ";"}
 
     @property

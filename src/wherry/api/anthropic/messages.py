@@ -1,26 +1,27 @@
 """Anthropic's routes: /v1/messages and its count_tokens."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from wherry.api.anthropic.history import Entry, History, OutputConfig
+from wherry.api.anthropic.tools import Tools
 from wherry.api.asking import Reply, Target
-from wherry.api.exchange import Dialect, Exchange, Result
+from wherry.api.exchange import Dialect, Exchange, Result, Stream
 from wherry.api.foreign import (
     Format,
     make_request,
     named_event,
     new_id,
-    part_text,
     pieces,
     text_of,
     warnings_field,
+    with_effort,
     with_thinking,
 )
 from wherry.api.openai.wire import error_type
-from wherry.conversation import read, role_named
 from wherry.errors import RequestError
 from wherry.messages import CallPiece, Failed, Json, Message, Request, ToolCall
 
@@ -33,59 +34,38 @@ def _error(failure: Failed) -> Json:
     return {"type": "error", "error": {"type": kind, "message": failure.message}}
 
 
-DIALECT = Dialect("text/event-stream", named_event, _error, heartbeat={"type": "ping"})
+DIALECT = Dialect("text/event-stream", named_event, _error)
 
 
-class _Message(Struct):
-    role: str
-    content: str | list[Json]
-
-
-class _Block(Struct):
-    type: str
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json | None = None
-    tool_use_id: str = ""
-    content: str | list[Json] | None = None
-    is_error: bool | None = None
-
-
-class _Tool(Struct):
-    name: str
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-
-    def tool(self) -> Json:
-        function = {"name": self.name, "description": self.description or ""}
-        strict = {"strict": True} if self.strict else {}
-        return {"function": function | {"parameters": self.input_schema} | strict}
-
-
-class _Typed(Struct):
+class _Choice(Struct):
     type: str = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _OutputConfig(Struct):
-    format: Format | None = None
+class _Thinking(Struct):
+    type: str = ""
+    budget_tokens: int | None = None
+
+
+class _ContextManagement(Struct):
+    edits: list[Json] = []
 
 
 class _Body(Struct, kw_only=True):
     model: str = ""
     max_tokens: int | None = None
-    messages: list[_Message] = []
+    messages: list[Entry] = []
     system: str | list[Json] = ""
-    tools: list[_Tool] = []
-    tool_choice: _Typed = msgspec.field(default_factory=_Typed)
-    thinking: _Typed | None = None
-    output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
+    tools: list[Json] = []
+    tool_choice: _Choice = msgspec.field(default_factory=_Choice)
+    thinking: _Thinking = msgspec.field(default_factory=_Thinking)
+    output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
+    output_format: Format | None = None
+    context_management: _ContextManagement = msgspec.field(default_factory=_ContextManagement)
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: float | None = None
     stop_sequences: list[str] | None = None
     stream: bool = False
 
@@ -103,7 +83,7 @@ async def messages(exchange: Exchange) -> Result:
     reply = await target.generate(request)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
     if body.stream:
-        return _events(reply, body, head)
+        return Stream(_events(reply, body, head), lambda: {"type": "ping"})
     whole = await reply.whole()
     blocks = [
         _block(kind, text)
@@ -125,50 +105,32 @@ async def _translated(exchange: Exchange, body: _Body) -> tuple[Target, Request]
     system = text_of(body.system)
     if system.startswith(_BILLING_HEADER):
         system = system.partition("\n")[2].lstrip()
-    history = [Message("system", system)] if system else []
-    history += [message for entry in body.messages for message in _messages(entry)]
-    tools = [tool.tool() for tool in body.tools if tool.input_schema is not None]
-    choice = body.tool_choice
+    tools, choice = Tools(body.tools), body.tool_choice
+    history = History(body.messages, tools)
+    tools.offer(choice.name or "")
     spellings: dict[str, str | Json] = {"any": "required", "tool": {"name": choice.name}}
     request = make_request(
-        history,
-        tools,
+        [Message("system", system)] * bool(system) + history.messages,
+        tools.offered,
         spellings.get(choice.type, choice.type),
         not choice.disable_parallel_tool_use,
     )
-    if body.output_config.format:
-        request = replace(request, schema=body.output_config.format.read())
+    if format := body.output_config.format or body.output_format:
+        request = replace(request, schema=format.read())
     options = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k")}
     options |= {"num_predict": body.max_tokens, "stop": body.stop_sequences}
+    options |= {"thinking_budget": body.thinking.budget_tokens}
     target = await Target.named(exchange, body.model, options)
-    if hosted := [tool.name for tool in body.tools if tool.input_schema is None]:
-        target.warnings.append(
-            f"tools with no input_schema do not reach the model: {', '.join(hosted)}"
-        )
-    think = None if body.thinking is None else body.thinking.type != "disabled"
-    return target, with_thinking(request, target, think)
-
-
-def _messages(entry: _Message) -> Iterator[Message]:
-    """Tool results, which come inside a user's message here, become messages of their own."""
-    role = role_named(entry.role)
-    if isinstance(entry.content, str):
-        yield Message(role, entry.content)
-        return
-    texts, thoughts, calls = [], [], []
-    for part in entry.content:
-        match block := read(part, _Block, "content block"):
-            case _Block(type="tool_result"):
-                text = ("Error: " if block.is_error else "") + text_of(block.content)
-                yield Message("tool", text, tool_call_id=block.tool_use_id)
-            case _Block(type="tool_use"):
-                calls.append(ToolCall(block.id, block.name, block.input or {}))
-            case _Block(type="thinking" | "redacted_thinking"):
-                thoughts.append(block.thinking)
-            case _:
-                texts.append(part_text(part))
-    if texts or thoughts or calls or not entry.content:
-        yield Message(role, "\n\n".join(texts), "\n\n".join(thoughts), tuple(calls))
+    target.warnings += tools.warnings
+    # Claude Code asks in every turn that all thinking be kept, which is no edit.
+    if any(edit.get("keep") != "all" for edit in body.context_management.edits):
+        target.warnings.append("the edits of context_management were not made")
+    if body.thinking.type in ("enabled", "disabled"):
+        return target, with_thinking(request, target, body.thinking.type == "enabled")
+    effort = history.effort or body.output_config.effort
+    if effort and "thinking" in target.profile.capabilities:
+        request = with_effort(request, target, "high" if effort == "xhigh" else effort)
+    return target, request
 
 
 async def _events(reply: Reply, body: _Body, head: Json) -> AsyncIterator[Json]:
@@ -211,7 +173,8 @@ def _call_block(call: ToolCall | CallPiece) -> Json:
 def _ending(reply: Reply, body: _Body) -> Json:
     finished = reply.finished
     if finished.reason == "length":
-        return {"stop_reason": "max_tokens", "stop_sequence": None}
+        reason = "model_context_window_exceeded" if finished.is_context_full else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": None}
     if reply.has_calls:
         return {"stop_reason": "tool_use", "stop_sequence": None}
     # A stop string of the model's own is how its turn ends.

@@ -1,0 +1,69 @@
+"""What a model's header says of it. That is kept on disk, so that a list of models reads none."""
+
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+
+from wherry.disk_cache import cached, source_digest
+from wherry.errors import ModelFileError
+from wherry.messages import Json
+from wherry.models import build_graph
+from wherry.store.convert import is_outdated
+from wherry.text.jinja_template import JinjaSource
+from wherry.weights.gguf_file import GgufFile, open_parts
+from wherry.weights.metadata import Metadata
+
+# The keys under general.sampling, and the options that they are defaults for.
+_SAMPLING = {
+    **{name: name for name in ("top_k", "top_p", "min_p")},
+    "temp": "temperature",
+    "typ_p": "typical_p",
+    "penalty_last_n": "repeat_last_n",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_present": "presence_penalty",
+    "penalty_freq": "frequency_penalty",
+}
+_SOURCES = ("runner/header.py", "store/convert.py", "models/*.py", "text/vocabulary.py")
+
+
+class Header(msgspec.Struct, frozen=True):
+    # What it does if it does not generate: embedding or rerank.
+    encodes: str | None
+    jinja: JinjaSource | None
+    # As Ollama lists them: context_length and embedding_length.
+    sizes: dict[str, int]
+    sampling: Json
+    is_outdated: bool
+
+
+@lru_cache(maxsize=1024)
+def read_header(paths: tuple[Path, ...], version: object, label: str) -> Header:
+    """`version` changes when the files do."""
+
+    def read() -> bytes:
+        return msgspec.json.encode(_header_of(open_parts(paths, label)))
+
+    key = repr((source_digest(_SOURCES), [path.resolve() for path in paths], version))
+    return msgspec.json.decode(cached("headers", key, read), type=Header)
+
+
+def _header_of(file: GgufFile) -> Header:
+    metadata, settings = file.metadata, file.metadata.under(file.architecture)
+    try:
+        pooling, jinja = build_graph(file).pooling, JinjaSource.of(metadata)
+        encodes = pooling and ("rerank" if pooling == "rank" else "embedding")
+    except ModelFileError:  # It can still be shown, copied and pushed.
+        encodes, jinja = "embedding" if "pooling_type" in settings else None, None
+    keys = ("context_length", "embedding_length")
+    found = {key: metadata.values.get(f"{file.architecture}.{key}") for key in keys}
+    sizes = {key: size for key, size in found.items() if type(size) is int}
+    return Header(encodes, jinja, sizes, _sampling(metadata), is_outdated(metadata))
+
+
+def _sampling(metadata: Metadata) -> Json:
+    """A file holds 32-bit floats, in which 0.6 has become 0.60000002."""
+    found = {
+        name: metadata.values.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()
+    }
+    return {name: float(f"{n:.6g}") for name, n in found.items() if type(n) in (int, float)}

@@ -1,0 +1,66 @@
+"""Where a store files its names. Ollama has two trees of them, and its newer one wins."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from wherry.store.blobs import ABSENT
+from wherry.store.names import PUBLIC_HOSTS, ModelName
+
+# Every version of Ollama reads the old tree, so wherry writes that one.
+OLD_TREE, NEW_TREE = "manifests", "manifests-v2"
+
+
+def new_entry(root: Path, name: ModelName) -> Path:
+    host = PUBLIC_HOSTS[1] if name.is_public else name.host.replace(":", "%3A")
+    return _as_spelt(root / NEW_TREE, name._replace(host=host))
+
+
+def old_entry(root: Path, name: ModelName) -> Path:
+    return _as_spelt(root / OLD_TREE, name)
+
+
+def entries_of(root: Path, name: ModelName) -> list[Path]:
+    """All that may hold the name. The first that exists counts."""
+    others = [host for host in PUBLIC_HOSTS if name.is_public and host != name.host.lower()]
+    aliases = (old_entry(root, name._replace(host=host)) for host in others)
+    return [new_entry(root, name), old_entry(root, name), *aliases]
+
+
+def entries_under(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterator[Path]:
+    """Every entry, those that another hides too."""
+    waiting = [root / OLD_TREE, root / NEW_TREE]
+    while waiting:
+        path = waiting.pop()
+        if len(path.parts) - len(root.parts) > len(ModelName._fields):
+            yield path
+            continue
+        try:
+            with os.scandir(path) as entries:
+                waiting += (path / e.name for e in entries if not e.name.startswith("."))
+        except OSError as error:
+            on_error(path, error)
+
+
+def name_of(entry: Path) -> ModelName:
+    name = ModelName(*entry.parts[-4:])
+    host = name.host.replace("%3A", ":").replace("%3a", ":")
+    return name._replace(host=PUBLIC_HOSTS[0] if name.is_public else host)
+
+
+def is_new(entry: Path) -> bool:
+    return entry.parts[-5:-4] == (NEW_TREE,)
+
+
+def _as_spelt(tree: Path, name: ModelName) -> Path:
+    """Names ignore case, and each part keeps the spelling that it was first stored with."""
+    path = tree
+    for part in name:
+        try:
+            spellings = [
+                entry.name for entry in path.iterdir() if entry.name.lower() == part.lower()
+            ]
+        except (*ABSENT, PermissionError):
+            spellings = []
+        path /= part if part in spellings or not spellings else spellings[0]
+    return path
