@@ -35,7 +35,7 @@ def _respelt(value: object, kind: inspect.Type) -> object:
         case inspect.UnionType():
             for each in kind.types:
                 value = _respelt(value, each)
-        case inspect.ListType() if isinstance(value, list):
+        case inspect.ListType(item_type=inspect.StructType()) if isinstance(value, list):
             return [_respelt(item, kind.item_type) for item in value]
         case inspect.StructType() if isinstance(value, dict):
             fields = {field.encode_name: field.type for field in kind.fields}

@@ -81,7 +81,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     # The Jinja template to use in place of a built-in format.
     vendors_template: str = ""
     declared_capabilities: tuple[str, ...] = ()
-    # The model's stop strings. Unlike the request's, they also end its thinking.
+    # The model's stop strings. A request's own take their place only after the thinking.
     own_stops: tuple[str, ...] = ()
     suffix: str = ""
     # Tokens to go before the prompt. If given, even empty, the reply carries the longer list.

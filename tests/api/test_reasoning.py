@@ -76,3 +76,14 @@ def test_a_clients_stop_string_cuts_the_answer_alone_and_the_models_cuts_anythin
     for stop in ([], ["two"]):
         reply = server.generate(stopping, options={"stop": stop})
         assert (reply["thinking"], reply["response"]) == ("a\nb", "")
+    replaced = server.generate(
+        server.create(thinker, parameters={"stop": ["tw"]}), options={"stop": ["x"]}
+    )
+    assert replaced["response"] == "one\ntwo"
+
+
+def test_a_template_that_always_opens_a_thought_has_it_closed_when_asked_not_to_think(server):
+    template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}<think>\n\n"
+    model = server.scripted("a", keys={"tokenizer.chat_template": template})
+    assert server.render(model, HELLO, think=False) == "Hello<think>\n\n</think>\n\n"
+    assert server.render(model, HELLO) == "Hello<think>\n"

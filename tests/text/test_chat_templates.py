@@ -7,6 +7,7 @@ import pytest
 
 from wherry.conversation import read_messages
 from wherry.errors import RequestError
+from wherry.text.builtin.names import PARSERS
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.omissions import with_all_shown
@@ -191,6 +192,23 @@ def test_gemma_4_is_shown_just_the_keywords_that_its_vendor_shows():
     given = conversation([user("?")], [tool("f", schema)], True)
     wanted = vendor(replies.GEMMA4, "<bos>").render(given)
     assert choose_template(None, None, "gemma4-large").render(given) == wanted
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("parser", "path"),
+    [
+        *(("qwen3-coder", replies.CODER), ("qwen3.5", replies.QWEN35), ("qwen3", replies.QWEN25)),
+        *(("gemma4", replies.GEMMA4), ("harmony", replies.GPT_OSS)),
+        ("ministral", "../more-chat-templates/mistralai-Ministral-3-14B-Reasoning-2512"),
+    ],
+)
+def test_a_vendors_template_that_was_fetched_replaces_ours(parser, path):
+    text, given = replies.source(path), conversation(*CHATS["result"], think=True)
+    source = JinjaSource(text, *PARSERS[parser].vendor[1:])
+    assert choose_template(None, None, "", parser, text).render(given) == choose_template(
+        None, source
+    ).render(given)
 
 
 @needs_shared

@@ -58,6 +58,8 @@ def _header_of(file: GgufFile) -> Header:
     keys = ("context_length", "embedding_length")
     found = {key: metadata.values.get(f"{file.architecture}.{key}") for key in keys}
     sizes = {key: size for key, size in found.items() if type(size) is int}
+    if type(window := metadata.values.get(f"{file.architecture}.max_seq_length")) is int:
+        sizes["context_length"] = min(window, sizes.get("context_length", window))
     return Header(encodes, jinja, sizes, _sampling(metadata), is_outdated(metadata))
 
 

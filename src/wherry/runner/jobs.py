@@ -82,9 +82,8 @@ class JobPlanner:
         if expected.thinking and options.thinking_budget >= 0:
             constraint = ThinkingBudget(options.thinking_budget, expected, tokenizer, grammar)
         prompt = replace(prompt, warnings=context.warnings(options) + prompt.warnings)
-        output = OutputStream(
-            request.own_stops, expected, set(options.stop) - set(request.own_stops)
-        )
+        answer_stops = () if options.stop == request.own_stops else options.stop
+        output = OutputStream(request.own_stops, expected, answer_stops)
         bounds = Bounds(
             tokenizer.vocabulary.end_tokens,
             options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context.tokens,

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -13,12 +13,12 @@ from wherry.text.stops import StopScanner
 
 class OutputStream:
     def __init__(
-        self, stops: Iterable[str], expected: Expected, answer_stops: Iterable[str] = ()
+        self, stops: Iterable[str], expected: Expected, answer_stops: Collection[str] = ()
     ) -> None:
-        """`stops` end anything, and `answer_stops` anything but thinking."""
+        """`answer_stops`, if there are any, take the place of `stops` once the thinking is over."""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        if not (expected.thinking or expected.channels.thoughts):
-            stops, answer_stops = (*stops, *answer_stops), ()
+        if answer_stops and not (expected.thinking or expected.channels.thoughts):
+            stops, answer_stops = answer_stops, ()
         self._stops, self._answer_stops = StopScanner(stops), StopScanner(answer_stops)
         self._parser = ReplyParser(expected, self._answer_stops if answer_stops else None)
         self._released: list[str] = []
@@ -48,12 +48,15 @@ class OutputStream:
             self._logprobs.append((self._decoded_length, logprob))
         text = self._decoder.decode(piece)
         self._decoded_length += len(text)
-        return self._release(self._stops.feed(text), is_last=False)
+        return self._release(self._scanned(text), is_last=False)
 
     def finish(self, is_cut: bool = False) -> list[Delta]:
         # A character that the token limit cut short becomes U+FFFD, so that the cut shows.
-        rest = "" if self.stop_string else self._stops.feed(self._decoder.decode(b"", final=True))
+        rest = "" if self.stop_string else self._scanned(self._decoder.decode(b"", final=True))
         return self._release(rest + self._stops.flush(), is_last=True, is_cut=is_cut)
+
+    def _scanned(self, text: str) -> str:
+        return self._stops.flush() + text if self._parser.has_own_stops else self._stops.feed(text)
 
     def _release(self, text: str, is_last: bool, is_cut: bool = False) -> list[Delta]:
         self._released.append(text)

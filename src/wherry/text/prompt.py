@@ -7,6 +7,7 @@ from wherry.errors import RequestError
 from wherry.messages import Message, Request
 from wherry.phases import timed
 from wherry.text.context import Context
+from wherry.text.history import is_unfinished
 from wherry.text.omissions import with_all_shown
 from wherry.text.shield import Shield
 from wherry.text.template import Conversation, Template
@@ -80,6 +81,10 @@ class PromptMaker:
                     skips_stored = request.brings_template or bool(request.suffix)
                     conversation = with_all_shown(template, conversation, skips_stored=skips_stored)
                 text = template.render(conversation)
+            # Some templates open a thought whatever they are told.
+            tags, is_continued = template.features.thinking, is_unfinished(messages[-1])
+            if request.think is False and tags and tags.opened_by(text) and not is_continued:
+                text += f"\n{tags.closing}\n\n"
         with timed("tokenize"):
             tokens, text = (
                 tokenizer.with_start(tokenizer.encode(text, marker)),

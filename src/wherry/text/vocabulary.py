@@ -105,12 +105,15 @@ class Vocabulary:
     def end_tokens(self) -> frozenset[int]:
         ends = [self.named(name) for name in ("eos", "eot", "eom")]
         ends += self.settings.items("eos_token_ids", int, [])
-        ends += map(self.added.get, _TURN_ENDS)
-        for name, spellings in _INFILL_ENDS.items():
+        # Some files type them as plain text.
+        spellings = {*_TURN_ENDS, *(text for texts in _INFILL_ENDS.values() for text in texts)}
+        spelt = {text: n for n, text in enumerate(self.tokens) if text in spellings}
+        ends += map(spelt.get, _TURN_ENDS)
+        for name, texts in _INFILL_ENDS.items():
             is_named = (token := self.named(name)) is not None
-            ends += [token] if is_named else map(self.added.get, spellings)
+            ends += [token] if is_named else map(spelt.get, texts)
         # In Harmony this ends only one channel of a reply, though some files list it.
-        channel_end = self.added.get("<|end|>") if "<|call|>" in self.added else None
+        channel_end = spelt.get("<|end|>") if "<|call|>" in spelt else None
         named = (token for token in ends if token is not None and token != channel_end)
         return frozenset(token for token in named if 0 <= token < len(self))
 

@@ -39,16 +39,16 @@ class Cursor:
         # Whether a limit ended the text, and not its writer.
         self.is_cut = False
         self._passed: list[str] = []
-        self._stops: StopScanner | None = None
+        self.stops: StopScanner | None = None
 
     def end_at(self, stops: StopScanner) -> None:
         """From here on, the text ends at the first stop string."""
-        if not self._stops:
-            unread, self._text, self._at, self._stops = self._text[self._at :], "", 0, stops
+        if not self.stops:
+            unread, self._text, self._at, self.stops = self._text[self._at :], "", 0, stops
             self.feed(unread, self._is_closed)
 
     def feed(self, text: str, is_last: bool) -> None:
-        if stops := self._stops:
+        if stops := self.stops:
             text = "" if stops.matched else stops.feed(text) + (stops.flush() if is_last else "")
             is_last = is_last or bool(stops.matched)
         self._text, self._at = self._text[self._at :] + text, 0

@@ -45,6 +45,11 @@ class ReplyParser:
         """Whether the reply has made the only call that it may."""
         return bool(self._expected.one_call and self._calls and self._calls.count)
 
+    @property
+    def has_own_stops(self) -> bool:
+        """Whether the answer has begun, and is being searched for its stop strings."""
+        return self._cursor.stops is not None
+
     def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> list[Delta]:
         """Each delta is of one kind, so that their order is the reply's."""
         self._cursor.is_cut = is_cut
