@@ -9,6 +9,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import CompactedResponse, Response, ResponseStreamEvent
 
 from support.clients import anthropic_client, valid
+from support.mangling import variants
 from support.replies import tool
 from support.server import AGENT_TEMPLATE, events, user
 
@@ -101,11 +102,7 @@ def test_a_call_comes_back_as_its_tools_kind_and_is_taken_back(
     sent = events(server.post("/v1/responses", **body, input=HELLO, stream=True))
     (call,) = sent[-1]["response"]["output"]
     assert item.items() <= call.items()
-    # Its types lack a field that the tools that it echoes may leave out.
-    valid(
-        ResponseStreamEvent,
-        [e | {"response": e["response"] | {"tools": []}} if "response" in e else e for e in sent],
-    )
+    valid(ResponseStreamEvent, sent)
     result = {
         "type": f"{call['type'].removesuffix('_call')}_call_output",
         "call_id": call["call_id"],
@@ -244,6 +241,40 @@ def test_chat_takes_custom_tools_and_the_older_functions(server):
     )
 
 
+def test_no_mangled_tool_item_or_block_gives_a_500(server, talker):
+    text, search = {"type": "text", "text": "a"}, {"type": "tool_search_output", "tools": [SPACE]}
+    payload = {"type": "ollama_compaction", "version": 1, "summary": "s", "retained": HELLO}
+    items = [
+        *(search, {"type": "compaction", "encrypted_content": json.dumps(payload)}),
+        {"type": "shell_call_output", "call_id": "c", "output": [{"stdout": "a"}]},
+        {"type": "configuration_update", "tools": {"remove": [function("ebb")]}},
+    ]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "p"}]}
+    blocks = [
+        {"type": "document", "source": {"type": "content", "content": [text]}},
+        {"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "f"}]},
+        {"type": "tool_addition", "tool": {"definition": {"name": "f", "input_schema": {}}}},
+    ]
+    custom = {"name": "p", "format": {"grammar": {"definition": "d"}}}
+    calling = {"role": "assistant", "tool_calls": [{"custom": {"name": "p", "input": "i"}}]}
+    for path, body in {
+        "/v1/responses": {
+            "input": items,
+            "tools": [{"type": "custom", **custom}],
+            "tool_choice": choice,
+        },
+        "/v1/messages": {"messages": [user(blocks)], "max_tokens": 1},
+        "/v1/chat/completions": {
+            "messages": [calling],
+            "tools": [{"type": "custom", "custom": custom}],
+        },
+    }.items():
+        server.ok(path, model=talker, **body)
+        for label, case in variants(body, path):
+            response = server.post(path, model=talker, **case)
+            assert response.status_code < 500, (label, response.text)
+
+
 def test_what_agents_send_in_every_turn_gets_no_warning(server, talker):
     usual = {
         "model": talker,
@@ -275,6 +306,7 @@ def test_replies_and_events_are_of_the_sdks_types(server):
     ):
         valid(whole, [server.ok(path, model=model, **body)])
         assert len(valid(piece, events(server.post(path, model=model, stream=True, **body)))) > 3
+    valid(ChatCompletion, [server.ok("/v1/chat/completions", model=model, **chat, top_logprobs=2)])
     valid(Completion, [server.ok("/v1/completions", model=model, prompt="x")])
     models = server.http.get("/v1/models").json()["data"]
     assert valid(Model, models) and valid(anthropic_types.ModelInfo, models)

@@ -36,6 +36,7 @@ def test_every_form_of_name_is_read_and_the_new_tree_wins(theirs):
     theirs.name("pruned", gone := theirs.manifest(("model", b"c")))
     theirs.name("pruned", a, "registry.ollama.ai", "manifests")
     theirs.path(gone).unlink()
+    theirs.name("alias", listing(reference(gone, "ggml")))
     store, names = (
         Store(theirs.root),
         ["alias", "copy", "example.test:5000/library/port", "link", "pruned"],

@@ -62,7 +62,14 @@ def with_plain_tokenizer(folder):
     change(folder, "tokenizer.json", normalizer=normalizer | {"strip_accents": False})
 
 
+def with_added_word(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["cafe"])
+    tokenizer.save_pretrained(folder)
+
+
 FOLLOWED = {
+    "an added word": with_added_word,
     "accents": lambda f: change(f, "tokenizer_config.json", strip_accents=False),
     "accents, by tokenizer.json": with_plain_tokenizer,
     "case": lambda f: change(f, "tokenizer_config.json", do_lower_case=False),

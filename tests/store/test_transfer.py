@@ -11,7 +11,7 @@ from wherry.store.names import ModelName
 from wherry.store.pull import pull
 from wherry.store.store import Store
 
-from support.ollama_store import LIST_TYPE, listing, reference
+from support.ollama_store import LIST_TYPE, OllamaStore, listing, reference
 from support.registry import FileHost, Registry
 from support.server import digest
 
@@ -172,6 +172,19 @@ def test_of_a_list_only_the_gguf_child_is_pulled(registry, tmp_path):
     assert LIST_TYPE in headers["Accept"] and headers["User-Agent"].startswith("ollama/0.40.0 (")
     with pytest.raises(WherryError, match="MLX"):
         pulled(tmp_path, publish_list(registry, mlx))
+
+
+def test_a_pull_leaves_ollama_its_weights_for_another_runner(registry, tmp_path):
+    theirs = OllamaStore(tmp_path)
+    name = publish_list(registry, ("llamacpp", "gguf", {"model": WEIGHTS}))
+    mlx, path = theirs.blob(theirs.manifest(("tensor", b"mlx"))), "/v2/crew/list/manifests/latest"
+    served = listing(reference(mlx, "mlx"), *json.loads(registry.manifests[path])["manifests"])
+    registry.manifests[path] = served
+    entry = tmp_path / "manifests-v2" / registry.host.replace(":", "%3A") / "crew/list/latest"
+    entry.parent.mkdir(parents=True)
+    entry.write_bytes(served)
+    assert pulled(tmp_path, name).runner == "llamacpp"
+    assert theirs.path(b"mlx").exists() and entry.read_bytes() == served
 
 
 @pytest.mark.parametrize(

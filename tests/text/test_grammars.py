@@ -384,3 +384,11 @@ def test_a_tools_nested_object_has_only_its_listed_keys_too(model):
     expected = Expected(calls=known.HERMES, tools=tools, one_call=True)
     pieces = model.reply(asking(tools, must_call=True), expected, wish)
     assert read(expected, pieces)[2] == [("f", {"at": {"x": 1}})]
+
+
+def test_a_long_chain_of_merged_objects_is_refused(model):
+    links = {
+        f"d{n}": {"$ref": f"#/$defs/d{n + 1}", "properties": {f"p{n}": {}}} for n in range(5000)
+    }
+    with pytest.raises(RequestError, match="merges too many"):
+        model.text(Request(schema={"$defs": links}), Expected())

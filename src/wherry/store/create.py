@@ -25,7 +25,7 @@ from wherry.units import format_count
 from wherry.weights.gguf_file import GgufFile, joined, open_gguf, open_parts
 from wherry.weights.recipes import Recipe, quantization_level, recipe_named
 
-_SERVED = ("completion", "embedding", "insert", "thinking", "tools")
+_SERVED = ("completion", "thinking", "tools")
 
 
 class Blueprint(msgspec.Struct, kw_only=True):
@@ -88,7 +88,9 @@ def create(
         for retired in set(blueprint.parameters or ()).intersection(RETIRED):
             report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
         for unserved in sorted(set(blueprint.capabilities or ()).difference(_SERVED)):
-            report(Status(f"{WARNING}the capability {unserved} is stored, but wherry lacks it"))
+            report(
+                Status(f"{WARNING}the capability {unserved} is stored, but changes nothing here")
+            )
         report(Status("writing manifest"))
         store.save(name, model.manifest(notes or {}))
 

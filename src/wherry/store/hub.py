@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import PurePosixPath
 
+import httpx
 import msgspec
 from huggingface_hub import RepoFile
 
@@ -22,7 +23,7 @@ from wherry.store.local import is_side_file
 from wherry.store.names import ModelName
 from wherry.store.progress import Report
 from wherry.store.registry import http_client
-from wherry.store.retries import patiently
+from wherry.store.retries import TransientError, patiently
 from wherry.store.store import Store
 from wherry.text.encoders import pre_tokenizer
 from wherry.text.vocabulary import Vocabulary
@@ -97,7 +98,10 @@ def _pull(
 def _check_header(repository: HubRepository, file: RepoFile, label: str, report: Report) -> None:
     """Refuses a family, a number format or a tokenizer that cannot run."""
     for size in _HEADER_SIZES:
-        start = patiently(partial(repository.start_of, file.path, size), report, on_any_fault=True)
+        try:
+            start = patiently(partial(repository.start_of, file.path, size), report)
+        except (httpx.TransportError, TransientError):
+            return  # The download copes with a poor line.
         metadata, is_whole = peek_header(start, label)
         if is_whole or "general.architecture" in metadata:
             family_named(metadata.text("general.architecture"), label)
@@ -107,11 +111,12 @@ def _check_header(repository: HubRepository, file: RepoFile, label: str, report:
             return
 
 
-def _gguf_sets(paths: list[str]) -> dict[str, list[str]]:
+def _gguf_sets(paths: list[str], tag: str) -> dict[str, list[str]]:
     """Each model's files, by their stem. A whole file goes before its parts."""
     sets: dict[tuple[int, str], list[str]] = defaultdict(list)
     for path in sorted(paths):
-        if (part := _PART.search(path)) and not is_side_file(PurePosixPath(path).name):
+        file_name = PurePosixPath(path).name
+        if (part := _PART.search(path)) and (file_name == tag or not is_side_file(file_name)):
             sets[int(part[1] or 0), path[: part.start()]].append(path)
     return {
         stem: files
@@ -122,7 +127,7 @@ def _gguf_sets(paths: list[str]) -> dict[str, list[str]]:
 
 def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
     """The files to fetch for the name's tag, and the quantization to convert them to."""
-    ggufs = dict(sorted(_gguf_sets(paths).items()))
+    ggufs = dict(sorted(_gguf_sets(paths, name.tag).items()))
     is_default = _is_default(name)
     for tag in _PREFERRED if is_default else [_PART.sub("", name.tag)]:
         ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
@@ -135,7 +140,10 @@ def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
     if is_default and len(ggufs) == 1:
         return next(iter(ggufs.values())), None
     if not ggufs:
-        raise RequestError(f"{name} holds neither GGUF nor safetensors weights; choose another")
+        raise RequestError(
+            f"{name} holds neither safetensors nor a whole GGUF model; choose another, or give a "
+            "file's name as the tag"
+        )
     tags = ", ".join(re.split(r"[-./]", stem)[-1] for stem in ggufs)
     raise NotFoundError(f"{name} not found; end the name with a colon and one of {tags}")
 

@@ -8,6 +8,7 @@ from wherry.errors import RegistryError, RequestError
 from wherry.models import family_named
 from wherry.store.blobs import digest_of_bytes
 from wherry.store.download import download
+from wherry.store.entries import new_entry
 from wherry.store.manifest import LIST_TYPE, MEDIA_TYPE, Manifest, children_of
 from wherry.store.names import ModelName
 from wherry.store.progress import Report, Status
@@ -37,7 +38,7 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
         return
     with http_client(name.host) as client:
         repository = Repository(client, name, insecure)
-        manifest_bytes = _chosen_manifest(repository, report)
+        served, manifest_bytes = _manifests(repository, report)
         manifest = Manifest.decode(manifest_bytes, name)
         _check_layers(manifest, name)
         with store.transaction() as store:
@@ -48,11 +49,17 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
                     _check_config(store.blobs.read(layer.digest), name)
             report(Status("verifying sha256 digest"))
             report(Status("writing manifest"))
-            store.save(name, manifest_bytes)
+            # Where Ollama keeps the list, its weights for other runners must outlast this pull.
+            keeps_list = served != manifest_bytes and new_entry(store.root, name).exists()
+            if keeps_list:
+                store.blobs.add_bytes(manifest_bytes)
+            store.save(name, manifest_bytes, served if keeps_list else None)
     fetch_for_pull(store.get(name), report)
 
 
-def _chosen_manifest(repository: Repository, report: Report) -> bytes:
+def _manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:
+    """The one that is served, which may be a list, and the one to run."""
+
     def document(path: str) -> bytes:
         with repository.open("GET", path, {"Accept": f"{LIST_TYPE}, {MEDIA_TYPE}"}) as response:
             return read_document(response)
@@ -60,13 +67,13 @@ def _chosen_manifest(repository: Repository, report: Report) -> bytes:
     name = repository.name
     served = patiently(partial(document, f"manifests/{name.tag}"), report)
     if (children := children_of(served, name)) is None:
-        return served
+        return served, served
     if not (child := next((c for c in children if c.format in ("gguf", "")), None)):
         raise no_weights(name)
     data = child.inline or patiently(partial(document, f"blobs/{child.digest}"), report)
     if digest_of_bytes(data) != child.digest:
         raise RegistryError(f"the manifest of {name} does not match its digest; pull again")
-    return data
+    return served, data
 
 
 def _check_layers(manifest: Manifest, name: ModelName) -> None:

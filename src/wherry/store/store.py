@@ -6,10 +6,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 
 from wherry import settings
-from wherry.errors import ModelFileError, NotFoundError, RequestError, WherryError, out_of_files
+from wherry.errors import NotFoundError, RequestError, WherryError, out_of_files
 from wherry.files import publish
 from wherry.store.blobs import ABSENT, Blobs, digest_of_bytes, unreadable
 from wherry.store.entries import entries_of, entries_under, is_new, name_of, new_entry, old_entry
@@ -46,7 +47,10 @@ class Store:
             yield view
 
     def get(self, name: ModelName) -> StoredModel:
-        return self._read(*self._entry(name))
+        for path, data in self._entries(name):
+            if model := self._read(path, data):
+                return model
+        raise NotFoundError(f"model '{name}' not found; pull or create it first")
 
     def hold(self, name: ModelName) -> StoredModel:
         """The model, which in a transaction stays whole even if it is now replaced or removed."""
@@ -64,8 +68,7 @@ class Store:
             for path, data in sorted(found, key=lambda each: _precedence(each[0])):
                 try:
                     key = ModelName.parse("{}/{}/{}:{}".format(*name_of(path))).key
-                    if key not in models:
-                        model = self._read(path, data)
+                    if key not in models and (model := self._read(path, data)):
                         _, models[key] = model.config, model
                 except WherryError as error:
                     _leave_out(error)
@@ -104,7 +107,7 @@ class Store:
         with self.blobs.explaining_errors():
             if not any(map(os.path.lexists, entries_of(self.root, name))):
                 raise RequestError(
-                    f"{name_of(self._entry(name)[0])} is in Ollama's store, which wherry only "
+                    f"{self.get(name).name} is in Ollama's store, which wherry only "
                     "reads; remove it with Ollama, or set OLLAMA_MODELS to that store"
                 )
             with self._lock:
@@ -120,21 +123,22 @@ class Store:
             # Version 1 of the store left saved conversations readable by all.
             for path, data in self._documents_under(self.root, lambda _: None):
                 with suppress(WherryError):
-                    for digest in self._read(path, data).saved_conversation:
+                    model = self._read(path, data)
+                    for digest in model.saved_conversation if model else ():
                         self.blobs.make_private(digest)
 
-    def _entry(self, name: ModelName) -> tuple[Path, bytes]:
+    def _entries(self, name: ModelName) -> Iterator[tuple[Path, bytes]]:
         for root in self.roots:
             try:
                 for path in entries_of(root, name):
                     with suppress(*_NO_FILE):
-                        return path, path.read_bytes()
+                        yield path, path.read_bytes()
             except OSError as error:
                 if not self._means_absent(error, root):
                     raise unreadable(error) from None
-        raise NotFoundError(f"model '{name}' not found; pull or create it first")
 
-    def _read(self, path: Path, data: bytes) -> StoredModel:
+    def _read(self, path: Path, data: bytes) -> StoredModel | None:
+        """None for a list of which no manifest is here."""
         name = name_of(path)
         try:
             modified = datetime.fromtimestamp(path.lstat().st_mtime).astimezone()
@@ -148,10 +152,8 @@ class Store:
             for child in children
             if (manifest := self._manifest_of(child))
         ]
-        if not models:
-            raise ModelFileError(f"none of the manifests that {name} lists is here; pull it again")
         # An inline manifest is there even if its layers were never pulled.
-        return next((model for model in models if model.is_whole), models[0])
+        return next(chain((model for model in models if model.is_whole), models), None)
 
     def _manifest_of(self, child: Child) -> bytes | None:
         is_here = not child.inline and self.blobs.find(child.digest)

@@ -96,12 +96,9 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
 
 def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
     """GGUF marks the pieces that begin a word, and WordPiece those that continue one."""
+    added = set(vocabulary.added.values())
     words = [
-        token
-        if vocabulary.is_control(n)
-        else token[1:]
-        if token[:1] == SPACE_MARK
-        else f"##{token}"
+        token if n in added else token[1:] if token[:1] == SPACE_MARK else f"##{token}"
         for n, token in enumerate(vocabulary.tokens)
     ]
     ids = {word: n for n, word in enumerate(words)}
@@ -115,4 +112,6 @@ def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
         lowercase=lowercase,
     )
     encoder.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    # They are also found where the text has other case or accents.
+    encoder.add_tokens([words[n] for n in sorted(added) if not vocabulary.is_control(n)])
     return encoder

@@ -121,26 +121,22 @@ def object_forms(branch: Json, root: Json) -> list[Json]:
     ]
 
 
-def inner_schema(schema: object, key: str | None, root: Json) -> Json:
-    """For an object's member or, with no key, an array's item."""
-    outer = branches(schema, root)
-    if key is None:
-        found = [branch.get("items") for branch in outer]
-    else:
-        forms = (form for branch in outer for form in object_forms(branch, root))
-        found = [form["properties"].get(key, form["additionalProperties"]) for form in forms]
-    return {"anyOf": [each for each in found if isinstance(each, dict)]}
-
-
-def with_integers(value: object, schema: object, root: Json) -> object:
-    """With 5.0 as 5 wherever the schema asks for an integer."""
+def with_integers(value: object, path: list[str | None], root: Json) -> object:
+    """With 5.0 as 5 wherever the schema asks for an integer. In a path, None is an array's item."""
     if isinstance(value, dict):
-        return {k: with_integers(v, inner_schema(schema, k, root), root) for k, v in value.items()}
+        return {key: with_integers(item, [*path, key], root) for key, item in value.items()}
     if isinstance(value, list):
-        items = inner_schema(schema, None, root)
-        return [with_integers(item, items, root) for item in value]
-    if isinstance(value, float) and value.is_integer():
-        named = (branch.get("type") for branch in branches(schema, root))
-        if any("integer" in (kind if isinstance(kind, list) else [kind]) for kind in named):
-            return int(value)
-    return value
+        return [with_integers(item, [*path, None], root) for item in value]
+    if not (isinstance(value, float) and value.is_integer()):
+        return value
+    found = branches(root, root)
+    for key in path:
+        if key is None:
+            inner = [branch.get("items") for branch in found]
+        else:
+            forms = (form for branch in found for form in object_forms(branch, root))
+            inner = [form["properties"].get(key, form["additionalProperties"]) for form in forms]
+        found = branches({"anyOf": inner}, root)
+    named = (branch.get("type") for branch in found)
+    is_integer = any("integer" in (kind if isinstance(kind, list) else [kind]) for kind in named)
+    return int(value) if is_integer else value

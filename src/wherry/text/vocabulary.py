@@ -11,6 +11,7 @@ SPACE_MARK = "▁"
 _TURN_ENDS = (
     *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
+    *("<|flush|>", "<|calls|>"),
     *("<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<eos>", "<｜end▁of▁sentence｜>", "<end_of_utterance>"),
 )
 # These end an infill. They are known by their spelling only where the file does not name them.
@@ -105,6 +106,8 @@ class Vocabulary:
     def end_tokens(self) -> frozenset[int]:
         ends = [self.named(name) for name in ("eos", "eot", "eom")]
         ends += self.settings.items("eos_token_ids", int, [])
+        # Some vocabularies have it as a tag of HTML.
+        ends += [n for n in [self.added.get("</s>")] if n is not None and self.is_control(n)]
         # Some files type them as plain text.
         spellings = {*_TURN_ENDS, *(text for texts in _INFILL_ENDS.values() for text in texts)}
         spelt = {text: n for n, text in enumerate(self.tokens) if text in spellings}
@@ -113,7 +116,7 @@ class Vocabulary:
             is_named = (token := self.named(name)) is not None
             ends += [token] if is_named else map(spelt.get, texts)
         # In Harmony this ends only one channel of a reply, though some files list it.
-        channel_end = spelt.get("<|end|>") if "<|call|>" in spelt else None
+        channel_end = spelt.get("<|end|>") if spelt.keys() & {"<|call|>", "<|calls|>"} else None
         named = (token for token in ends if token is not None and token != channel_end)
         return frozenset(token for token in named if 0 <= token < len(self))
 

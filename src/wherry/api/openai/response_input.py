@@ -67,7 +67,8 @@ class History:
 
     def _messages(self, raw: Json) -> list[Message]:
         item = read(raw, _Item, "input item")
-        kind, call_id = item.type or "message", item.call_id or item.id or ""
+        kind = item.type or ("item_reference" if raw.keys() <= {"id", "type"} else "message")
+        call_id = item.call_id or item.id or ""
         name = function_name(item.name or "", item.namespace)
         match kind:
             case "message":

@@ -138,7 +138,9 @@ class Toolbox:
         if isinstance(given, str):
             return given
         if given.get("type") == "allowed_tools":
-            return given | {"tools": list(map(self.choice, read(given.get("tools"), list[Json])))}
+            allowed = read(given.get("tools"), list[Json], "tool_choice")
+            ours = (tool for tool in allowed if str(tool.get("type")) not in self._hosted)
+            return given | {"tools": list(map(self.choice, ours))}
         tool = read(given, _Tool, "tool_choice")
         is_named = tool.name or tool.type in self._functions
         return (

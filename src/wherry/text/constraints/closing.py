@@ -1,9 +1,10 @@
 """Closes a schema's objects, so that a constrained model writes no key that is not listed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from wherry.errors import RequestError
 from wherry.messages import Json
 from wherry.text.schemas import has_only, properties, required, resolved
 
@@ -12,17 +13,29 @@ _COMBINING = ("allOf", "anyOf", "oneOf")
 _SILENT = ("type", "properties", "required", "$ref", "maxProperties", *_COMBINING)
 _NESTING = ("items", "prefixItems", "additionalProperties", *_COMBINING)
 _NAMING = ("properties", "patternProperties", "$defs", "definitions")
+# A chain of merged objects costs the square of its length.
+_MOST_STEPS = 500_000
 
 
 def closed(schema: Json, is_tool: bool = False) -> Json:
     """An object that lists no keys stays open, unless it is a tool's empty list of arguments."""
+    steps = 0
+
+    def bounded(nodes: Iterable[Json]) -> Iterator[Json]:
+        nonlocal steps
+        for node in nodes:
+            if (steps := steps + 1 + len(properties(node)) + len(required(node))) > _MOST_STEPS:
+                raise RequestError("the schema merges too many objects with each other; flatten it")
+            yield node
+
     # The parts of a merged object each list only some of its keys, so the whole is closed instead.
-    merged = {id(node): list(_parts(node, schema)) for node in _nodes(schema) if _merges(node)}
+    merged = {id(n): [*bounded(_parts(n, schema))] for n in _nodes(schema) if _merges(n)}
     left_open = {id(part) for key, parts in merged.items() for part in parts if id(part) != key}
     for parts in merged.values():
         counts = Counter(key for part in parts for key in properties(part))
         shared = (v for part in parts for k, v in properties(part).items() if counts[k] > 1)
-        left_open.update(id(n) for v in shared for p in _parts(v, schema) for n in _nodes(p))
+        inner = (node for v in shared for part in _parts(v, schema) for node in _nodes(part))
+        left_open.update(map(id, bounded(inner)))
 
     def copy(node: Any) -> Any:
         if not isinstance(node, dict):

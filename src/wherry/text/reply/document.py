@@ -9,7 +9,7 @@ import msgspec
 from wherry.conversation import is_deeper
 from wherry.messages import CallPiece, Delta, Json, ToolCall
 from wherry.text.reply.cursor import MalformedError
-from wherry.text.schemas import inner_schema, with_integers
+from wherry.text.schemas import with_integers
 
 # Clients send a call back inside a request, whose own depth is bounded.
 MAX_DEPTH = 64
@@ -80,28 +80,27 @@ class CallInProgress(Document):
 
     def __init__(self, name: str, schema: Json, emit: Callable[[Delta], None]) -> None:
         super().__init__()
-        self._root = schema
-        # Its parts for the containers that are open, and for the next value.
-        self._schemas: list[object] = []
-        self._next: object = schema
+        self._schema = schema
+        # For each open container, the key of its member that is being written.
+        self._path: list[str | None] = []
         letters = (secrets.choice(string.ascii_lowercase + string.digits) for _ in range(8))
         self._id, self._name, self._emit = "call_" + "".join(letters), name, emit
         self._length = self._pieces_sent = 0
 
     def member(self, key: str | None = None) -> None:
         super().member(key)
-        self._next = inner_schema(self._schemas[-1], key, self._root)
+        self._path[-1] = key
 
     def open(self, bracket: str) -> None:
         super().open(bracket)
-        self._schemas.append(self._next)
+        self._path.append(None)
 
     def close(self) -> None:
         super().close()
-        self._schemas.pop()
+        self._path.pop()
 
     def put(self, value: object) -> None:
-        super().put(with_integers(value, self._next, self._root))
+        super().put(with_integers(value, self._path, self._schema))
 
     def finish(self) -> None:
         arguments = self.value()
