@@ -19,6 +19,8 @@ CHATML = (
     "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
     "<|im_start|>assistant\n"
 )
+# Ollama 0.24 does not list these.
+NEWER_DETAILS = ("context_length", "embedding_length", "runner")
 SETTINGS = {
     "system": "Be brief.",
     "parameters": {"temperature": 0, "num_predict": 8, "stop": ["END"]},
@@ -46,7 +48,8 @@ def observed(server):
     assert "Paris" in reply["message"]["content"]
     return {
         "listed": {
-            name: (m["digest"], m["size"], m["details"]) for name, m in server.stored().items()
+            name: (m["digest"], m["size"], m["details"] | dict.fromkeys(NEWER_DETAILS))
+            for name, m in server.stored().items()
         },
         "shown": (shown["system"], sorted(shown["parameters"].splitlines()), shown["capabilities"]),
         "prompt": (server.render("chat", QUESTION), reply["prompt_eval_count"]),

@@ -36,7 +36,7 @@ def test_our_engine_agrees_with_llama_cpp(recipe, theirs):
 @pytest.mark.parametrize("recipe", ["q8_0", "q6_K", "q4_K_M", "q4_K_S"])
 def test_our_quantizer_is_as_good_as_llama_quantize(recipe, theirs, tmp_path):
     ours, (their_file, losses) = tmp_path / "ours.gguf", theirs(recipe)
-    rewrite_gguf([open_gguf(SOURCE)], recipe_named(recipe), ours, lambda _: None)
+    rewrite_gguf(open_gguf(SOURCE), recipe_named(recipe), ours, lambda _: None)
     formats = [{n: w.format for n, w in open_gguf(p).weights.items()} for p in (ours, their_file)]
     assert formats[0] == formats[1]
     assert perplexity(our_losses(ours, 16)) < 1.01 * perplexity(losses)
