@@ -102,7 +102,9 @@ def check_option(name: str, value: object, *, from_text: bool = False) -> Any:
 
 def resolve_options(*layers: Mapping[str, object]) -> tuple[Options, list[str]]:
     """Later layers win, key by key. Also returns a warning for each key not used as given."""
-    given = {k: v for layer in layers for k, v in layer.items() if v is not None and v != []}
+    pairs = (pair for layer in layers for pair in layer.items() if pair[1] is not None)
+    # Some clients always send stop strings, even when they have none.
+    given = {name: v for name, v in pairs if name != "stop" or any(check_option(name, v))}
     values, warnings = {}, []
     for name, value in given.items():
         if name in Options.__struct_fields__:

@@ -73,7 +73,7 @@ def test_a_clients_stop_string_cuts_the_answer_alone_and_the_models_cuts_anythin
     assert (reply["thinking"], reply["response"], reply["done_reason"]) == ("a\nbc", "one", "stop")
     assert reply["logprobs"][-1]["token"] == "one\n"
     stopping = server.create(thinker, parameters={"stop": ["c"]})
-    for stop in ([], ["two"]):
+    for stop in ([], "", ["two"]):
         reply = server.generate(stopping, options={"stop": stop})
         assert (reply["thinking"], reply["response"]) == ("a\nb", "")
     replaced = server.generate(

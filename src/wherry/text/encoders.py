@@ -36,8 +36,8 @@ def pre_tokenizer(vocabulary: Vocabulary) -> PreTokenizer:
     return PRE_TOKENIZERS[name]
 
 
-def _normalizers(vocabulary: Vocabulary) -> list[normalizers.Normalizer]:
-    named = vocabulary.settings.items("normalizer.steps", str, [])
+def _normalizers(vocabulary: Vocabulary, *usual: str) -> list[normalizers.Normalizer]:
+    named = vocabulary.settings.items("normalizer.steps", str, list(usual))
     return [getattr(normalizers, name)() for name in named if name in NORMALIZERS]
 
 
@@ -51,7 +51,7 @@ def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
     merges = _listed_merges(vocabulary)
     whole_words = vocabulary.settings.flag("ignore_merges", rules.prefers_whole_words)
     encoder = Tokenizer(models.BPE(ids, merges, ignore_merges=whole_words))
-    if steps := _normalizers(vocabulary):
+    if steps := _normalizers(vocabulary, *rules.normalizers):
         encoder.normalizer = normalizers.Sequence(steps)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
     spell_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

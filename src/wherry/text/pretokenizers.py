@@ -10,6 +10,8 @@ class PreTokenizer(NamedTuple):
     prefers_whole_words: bool = False
     # Whether prompts begin with the start token, where the file does not say.
     adds_start: bool = False
+    # The same for the normalizers that a text goes through first.
+    normalizers: tuple[str, ...] = ()
 
 
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -90,7 +92,7 @@ _FAMILIES = {
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": PreTokenizer(_DEEPSEEK_V3),
     "youtu": PreTokenizer(_YOUTU, True),
-    "raon": PreTokenizer((_RAON,)),
+    "raon": PreTokenizer((_RAON,), normalizers=("NFC",)),
     "minicpm5": PreTokenizer((_THREE_DIGITS, _words(DIGIT + "+")), True),
     "seed-coder": PreTokenizer((_QWEN2.replace(r"]+[\r\n]*", "]+"),)),
     "ufakzeka": PreTokenizer((_QWEN2.removeprefix(f"{_CONTRACTION}|"),)),
