@@ -20,7 +20,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Triton reads this as it is imported, which transformers may do.
-if "ON_A_CARD" not in os.environ:
+if "ON_A_GPU" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"
 
 
@@ -38,7 +38,7 @@ def own_home(tmp_path_factory, common_folder):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("WHERRY_", "OLLAMA_"))]:
             patch.delenv(name)
-        patch.setenv("WHERRY_BACKEND", "cuda" if "ON_A_CARD" in os.environ else "cpu")
+        patch.setenv("WHERRY_BACKEND", "cuda" if "ON_A_GPU" in os.environ else "cpu")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("WHERRY_CACHE", str(common_folder / "cache"))

@@ -2,10 +2,11 @@ import math
 import os
 
 import pytest
+from hypothesis import settings
 
-from wherry import machine, settings
 from wherry.errors import RequestError, WherryError
-from wherry.options import resolve_options
+from wherry.protocol.options import resolve_options
+from wherry.system import machine
 from wherry.units import parse_keep_alive, parse_size
 
 

@@ -1,4 +1,4 @@
-"""Times the CUDA back end on a model with random weights, beside the card's own limits."""
+"""Times the CUDA back end on a model with random weights, beside the GPU's own limits."""
 
 import argparse
 import math
@@ -16,13 +16,13 @@ from random_model import SHAPES, write_model
 from torch.nn import functional
 
 import wherry
-from wherry.backends.cuda.cards import is_interpreted
+from wherry.backends.cuda.driver import is_interpreted
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.recipes import RECIPES
 
 _DENSE = ("llama3.1-8b", "qwen3-8b", "smollm2-1.7b", "tiny")
 _PARALLEL = (1, 4, 64)
-# Random weights repeat themselves, and guesses would then count as speed.
+# Random weights repeat themselves, and draft tokens would then count as speed.
 _OPTIONS = {"draft_num_predict": 0, "temperature": 1}
 
 

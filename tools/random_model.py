@@ -107,8 +107,8 @@ def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
         del tensors["lm_head.weight"]
     settings = Metadata(json.loads(config.to_json_string(use_diff=False)), "the shape")
     family = checkpoint_family(settings)
-    translation = family.translate(settings.with_defaults(family.defaults))
-    weights = imported(tensors, family, translation, "the shape")
+    conversion = family.translate(settings.with_defaults(family.defaults))
+    weights = imported(tensors, family, conversion, "the shape")
     for name, weight in weights.items():
         if len(weight.shape) > 1:
             format = recipe.format_for(name, weight.shape, weights)
@@ -116,7 +116,7 @@ def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
     values = {
         "general.architecture": family.architecture,
         "general.file_type": recipe.file_type,
-        **{f"{family.architecture}.{key}": value for key, value in translation.settings.items()},
+        **{f"{family.architecture}.{key}": value for key, value in conversion.settings.items()},
     }
     return GgufFile(Metadata(values, "the shape"), {}, weights)
 

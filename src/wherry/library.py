@@ -11,17 +11,22 @@ from warnings import warn
 
 from msgspec.structs import replace
 
-from wherry import machine, settings
-from wherry.backends.cuda.cards import usable_cards
-from wherry.backends.placement import Room, Wishes
-from wherry.conversation import read_format, read_messages, read_think, read_tools, with_tool_choice
+from wherry import settings
+from wherry.backends.cuda.driver import usable_gpus
+from wherry.backends.placement import FreeMemory, LoadOptions
 from wherry.errors import NotFoundError, RequestError, WherryError
-from wherry.files import as_path
-from wherry.messages import (
+from wherry.protocol.conversation import (
+    read_format,
+    read_messages,
+    read_think,
+    read_tools,
+    with_tool_choice,
+)
+from wherry.protocol.messages import (
     CacheScope,
     Delta,
-    Embed,
     Embedded,
+    EmbedRequest,
     Event,
     Failed,
     Finished,
@@ -33,14 +38,16 @@ from wherry.messages import (
     is_last,
     join_deltas,
 )
-from wherry.runner.pipeline import Pipeline
-from wherry.runner.profile import Profile
-from wherry.store.create import Blueprint, create
+from wherry.runner.model_runner import ModelRunner
+from wherry.runner.model_spec import ModelSpec
+from wherry.service.vectors import unit_vectors
+from wherry.store.create import CreateRequest, create
 from wherry.store.local import known_digest, local_name, model_files
 from wherry.store.names import ModelName
 from wherry.store.pull import pull
 from wherry.store.store import Store
-from wherry.vectors import unit_vectors
+from wherry.system import machine
+from wherry.system.files import as_path
 
 # A job has limits, which a caller need not know of.
 _TEXTS_AT_ONCE = 64
@@ -104,18 +111,18 @@ class Stream:
 class Model:
     """Made by `load`. Replies that are under way together, from any threads, are batched."""
 
-    def __init__(self, profile: Profile, threads: int | None) -> None:
-        options, _ = profile.options({})
-        profile.require_runnable()
-        cards, hints = usable_cards()
-        room = Room(settings.memory_limit() or machine.available_memory(), tuple(cards))
+    def __init__(self, spec: ModelSpec, threads: int | None) -> None:
+        options, _ = spec.options({})
+        spec.require_runnable()
+        gpus, hints = usable_gpus()
+        memory = FreeMemory(settings.memory_limit() or machine.available_memory(), tuple(gpus))
         threads = threads or options.num_thread or None
-        self._profile = profile
-        self._pipeline: Pipeline | None = Pipeline(
-            profile.order_to_load(room, Wishes.of(options), threads)
+        self._spec = spec
+        self._model_runner: ModelRunner | None = ModelRunner(
+            spec.load_command(memory, LoadOptions.of(options), threads)
         )
-        for note in (*hints, *self._pipeline.loaded.notes):
-            warn(f"{profile.label}: {note}", stacklevel=3)
+        for note in (*hints, *self._model_runner.loaded.notes):
+            warn(f"{spec.label}: {note}", stacklevel=3)
 
     def generate(
         self,
@@ -172,20 +179,20 @@ class Model:
 
     def embed(self, texts: Sequence[str], *, truncate: bool | None = None) -> list[list[float]]:
         """Unit vectors. `truncate` means what it does in /api/embed."""
-        self._profile.require("embedding")
-        options, warnings = self._profile.options({})
-        if self._profile.header.is_outdated:
+        self._spec.require("embedding")
+        options, warnings = self._spec.options({})
+        if self._spec.header.is_outdated:
             warn(warnings[-1], stacklevel=2)
         texts, vectors = [texts] if isinstance(texts, str) else list(texts), []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            job = Embed(texts[start : start + _TEXTS_AT_ONCE], options, truncate)
+            job = EmbedRequest(texts[start : start + _TEXTS_AT_ONCE], options, truncate)
             for event in self._events(job):
                 vectors += unit_vectors(event.vectors, None) if isinstance(event, Embedded) else []
         return vectors
 
     def close(self) -> None:
         """Frees the model's memory. Replies that are under way fail."""
-        pipeline, self._pipeline = self._pipeline, None
+        pipeline, self._model_runner = self._model_runner, None
         if pipeline:
             pipeline.close()
 
@@ -202,23 +209,23 @@ class Model:
         think: bool | str | None,
         given: Mapping[str, object] | None,
     ) -> Stream:
-        profile, notes = self._profile.ready_for_tools() if request.tools else (self._profile, [])
-        options, warnings = profile.options(given or {})
+        spec, notes = self._spec.ready_for_tools() if request.tools else (self._spec, [])
+        options, warnings = spec.options(given or {})
         schema = read_format(dict(format) if isinstance(format, Mapping) else format)
         request = replace(request, schema=schema, think=read_think(think), options=options)
-        return Stream(self._events(profile.complete(request)), warnings + notes)
+        return Stream(self._events(spec.complete(request)), warnings + notes)
 
     def _events(self, job: Job) -> Generator[Event, None, None]:
-        if self._pipeline is None:
+        if self._model_runner is None:
             raise WherryError("the model is closed; load it again")
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        ticket = self._pipeline.submit(job, events.put)
+        handle = self._model_runner.submit(job, events.put)
         try:
             while not is_last(event := events.get()):
                 if not isinstance(event, Timed):
                     yield event
         finally:
-            ticket.cancel()
+            handle.cancel()
         if isinstance(event, Failed):
             raise event.error()
         yield event
@@ -232,28 +239,28 @@ def load(model: str | os.PathLike[str], *, threads: int | None = None) -> Model:
         return Model(_pulled(store, ModelName.parse(str(model))), threads)
     files = model_files(path)
     if len(files) == 1:
-        return Model(Profile(str(path), tuple(files.values())), threads)
+        return Model(ModelSpec(str(path), tuple(files.values())), threads)
     return Model(_imported(store, path, files), threads)
 
 
-def _pulled(store: Store, name: ModelName) -> Profile:
+def _pulled(store: Store, name: ModelName) -> ModelSpec:
     try:
-        return Profile.of(store.get(name))
+        return ModelSpec.of(store.get(name))
     except NotFoundError:
         pull(store, name, lambda _: None)
-        return Profile.of(store.get(name))
+        return ModelSpec.of(store.get(name))
 
 
-def _imported(store: Store, path: Path, files: dict[str, Path]) -> Profile:
+def _imported(store: Store, path: Path, files: dict[str, Path]) -> ModelSpec:
     digests = {name: known_digest(file) for name, file in files.items()}
     name = ModelName.parse(local_name(path, digests))
     try:
-        return Profile.of(store.get(name))
+        return ModelSpec.of(store.get(name))
     except NotFoundError:
         with store.transaction() as importing:
             for file in files.values():
                 with importing.blobs.scratch() as copy:
                     importing.blobs.add_file(shutil.copyfile(file, copy))
-            create(importing, name, Blueprint(files=digests), lambda _: None)
+            create(importing, name, CreateRequest(files=digests), lambda _: None)
         store.tidy(finished_with=digests.values())
-        return Profile.of(store.get(name))
+        return ModelSpec.of(store.get(name))

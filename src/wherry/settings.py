@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from wherry.errors import RequestError, WherryError
-from wherry.files import expand_home
+from wherry.system.files import expand_home
 from wherry.units import parse_keep_alive, parse_size
 
 T = TypeVar("T")

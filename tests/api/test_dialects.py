@@ -7,9 +7,9 @@ import anthropic
 import openai
 import pytest
 
-from wherry.api import exchange
+from wherry.api import context
 from wherry.api.anthropic.messages import DIALECT
-from wherry.api.closing import Closing
+from wherry.api.shutdown import Shutdown
 
 from support.clients import anthropic_client, openai_client
 from support.server import AGENT_TEMPLATE, events, user
@@ -209,7 +209,7 @@ def test_a_billing_nonce_does_not_defeat_the_cache(claude, caller):
 
 
 def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
-    monkeypatch.setattr(exchange, "HEARTBEAT_SECONDS", 0.001)
+    monkeypatch.setattr(context, "HEARTBEAT_SECONDS", 0.001)
     sent = []
 
     async def handler(_):
@@ -219,11 +219,11 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
                 await asyncio.sleep(0.001)
             yield {"type": "message_stop"}
 
-        return exchange.Stream(lines(), lambda: {"type": "ping"})
+        return context.Stream(lines(), lambda: {"type": "ping"})
 
     async def send(message):
         sent.append(message.get("body", b""))
 
-    endpoint = exchange.Endpoint(handler, DIALECT, None, None, None, None, Closing())
+    endpoint = context.Endpoint(handler, DIALECT, None, None, None, None, Shutdown())
     asyncio.run(asyncio.wait_for(endpoint({"type": "http"}, None, send), 60))
     assert b"message_stop" in b"".join(sent)

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from wherry.backends.placement import Room, Wishes
-from wherry.messages import Message, Request
-from wherry.runner.pipeline import Pipeline
-from wherry.runner.profile import Profile
+from wherry.backends.placement import FreeMemory, LoadOptions
+from wherry.protocol.messages import Message, Request
+from wherry.runner.model_runner import ModelRunner
+from wherry.runner.model_spec import ModelSpec
 from wherry.text.budget import Budget
 
 from support.ggufs import scripted_llama
@@ -123,9 +123,11 @@ def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
     path = scripted_llama(tmp_path / "m.gguf", ["a"], **{"tokenizer.chat_template": loop})
     steps, step = itertools.count(), Budget.step
     monkeypatch.setattr(Budget, "step", lambda budget: (next(steps), step(budget)))
-    pipeline = Pipeline(Profile("m", (path,)).order_to_load(Room(10**9, ()), Wishes(), 1))
+    pipeline = ModelRunner(
+        ModelSpec("m", (path,)).order_to_load(FreeMemory(10**9, ()), LoadOptions(), 1)
+    )
     events, request = [], Request(messages=(Message("user", "x"),))
-    for ticket in [pipeline.submit(request, events.append) for _ in range(16)]:
-        ticket.cancel()
+    for handle in [pipeline.submit(request, events.append) for _ in range(16)]:
+        handle.cancel()
     pipeline.close()
     assert next(steps) < 1_500_000 and not events

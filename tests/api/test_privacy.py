@@ -73,8 +73,8 @@ def test_one_persons_next_conversation_still_hits(server, model):
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer everyones"}])
 def test_among_the_rest_a_prompt_cannot_be_spelt_out(server, model, headers):
     cached(server, model, SECRET, headers=headers)
-    guesses = (SECRET[:length] + "????" for length in range(len(SECRET) - 4, len(SECRET) + 1))
-    assert {cached(server, model, guess, headers=headers) for guess in guesses} == {48}
+    drafts = (SECRET[:length] + "????" for length in range(len(SECRET) - 4, len(SECRET) + 1))
+    assert {cached(server, model, draft, headers=headers) for draft in drafts} == {48}
 
 
 def test_they_share_nothing_on_disk_either(tmp_path):

@@ -9,9 +9,9 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu import jit
 from wherry.backends.cpu.isa import Isa, PairedX86, Reading
-from wherry.backends.cpu.kernels.attention import attend
+from wherry.backends.cpu.kernels.attention import paged_attention
+from wherry.backends.cpu.kernels.matmul import matmul
 from wherry.backends.cpu.kernels.pages import Heads
-from wherry.backends.cpu.kernels.product import product
 from wherry.backends.cpu.panels import panel_for
 from wherry.backends.cpu.processor import chosen_isa, host_isas, isa_named
 from wherry.backends.reference import ReferenceBackend
@@ -19,14 +19,14 @@ from wherry.errors import WherryError
 from wherry.weights.formats import F16, IQ4_NL, Q5_K, Q8_0
 
 from support.ggufs import random_llama
-from support.products import ProductCase
+from support.matmuls import MatmulCase
 from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 
 @pytest.mark.parametrize(
-    ("name", "triple", "cpu", "multiply", "look_up", "register"),
+    ("name", "triple", "cpu", "multiply", "embed", "register"),
     [
         ("avx2", X86, "haswell", "vpmaddubsw", "vpshufb", "%ymm"),
         ("avx2", X86, "znver3", "vpmaddubsw", "vpshufb", "%ymm"),
@@ -42,12 +42,12 @@ def test_they_compile_to_the_intended_instructions(name, triple, cpu, multiply, 
     if triple.startswith("x86") and not llvm.get_process_triple().startswith("x86"):
         pytest.skip("llvmlite parses inline assembly only for the processor that it runs on")
     isa = isa_named(name, triple, cpu)
-    lines = jit.assembly(product(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
+    lines = jit.assembly(matmul(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
     products = [line for line in lines if multiply in line]
     # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for Zen 3's pairs.
     assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2 * (cpu == "znver3"))
     assert all(register in line for line in products) and any(look_up in line for line in lines)
-    text = jit.assembly(attend(isa, Heads(8, 128, 4, "f16")), isa.target)
+    text = jit.assembly(paged_attention(isa, Heads(8, 128, 4, "f16")), isa.target)
     assert "fmla" in text or any("vfmadd" in x and register in x for x in text.splitlines())
 
 
@@ -82,8 +82,8 @@ def stand_in(request, monkeypatch):
 
 
 @pytest.mark.parametrize("format", [F16, Q8_0, Q5_K], ids=lambda format: format.name)
-def test_products_are_right_at_their_width(stand_in, format):
-    case = ProductCase(stand_in, format)
+def test_matmuls_are_right_at_their_width(stand_in, format):
+    case = MatmulCase(stand_in, format)
     together = cpu_outputs(case.graph, case.tokens, isa=stand_in)
     case.check(together)
     for size in (1, 3):
@@ -94,7 +94,7 @@ def test_products_are_right_at_their_width(stand_in, format):
 @pytest.mark.parametrize("reading", [Reading(pairs_panels=True), Reading(prefetches_from=3)])
 def test_the_way_of_reading_changes_no_bit(reading, format):
     plain = replace(chosen_isa(), reading=Reading())
-    case, isa = ProductCase(plain, format), replace(plain, reading=reading)
+    case, isa = MatmulCase(plain, format), replace(plain, reading=reading)
     together = cpu_outputs(case.graph, case.tokens, isa=plain)
     case.check(together)
     # At AVX-512's width, only a lone thread's share has several pairs of panels.
@@ -108,7 +108,7 @@ def test_the_way_of_reading_changes_no_bit(reading, format):
 def test_zen_4_prefetches_for_fewer_tiles(format):
     def prefetches(cpu):
         isa = isa_named("avx512-vnni", X86, cpu)
-        return product(isa, panel_for(format, isa)).text("product").count("@llvm.prefetch")
+        return matmul(isa, panel_for(format, isa)).text("matmul").count("@llvm.prefetch")
 
     assert 0 < prefetches("znver4") < prefetches("icelake-server")
 

@@ -10,22 +10,22 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
+from hypothesis import settings
 
-from wherry import settings
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
 from wherry.models import build_graph
-from wherry.step import Chunk, PageTable, Step
+from wherry.protocol.step import Chunk, PageTable, Step
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
 from support.families import FAMILIES
 from support.ggufs import decoded, random_llama, random_rows
-from support.products import FORMATS, ProductCase, floats, lookup_graph
-from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error, roomy_limits
+from support.matmuls import FORMATS, MatmulCase, floats, lookup_graph
+from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error, roomy_capacity
 
 each_isa = pytest.mark.parametrize("isa", host_isas().values(), ids=host_isas())
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
@@ -33,8 +33,8 @@ each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: form
 
 @each_isa
 @each_format
-def test_product_is_exact_for_activations_that_bytes_can_hold(isa, format):
-    case = ProductCase(isa, format)
+def test_matmul_is_exact_for_activations_that_bytes_can_hold(isa, format):
+    case = MatmulCase(isa, format)
     together = cpu_outputs(case.graph, case.tokens, isa=isa)
     case.check(together)
     for size in (1, 2, 3, 4, 5, 7, 13):
@@ -97,7 +97,7 @@ def test_many_threads_share_one_tokens_attention_and_change_no_bit(window, tmp_p
     )
     tokens = np.random.default_rng(4).integers(0, 260, 900).tolist()
     wanted = cpu_outputs(graph, tokens, threads=1)
-    backend = CpuBackend(graph, roomy_limits(graph), threads=64)
+    backend = CpuBackend(graph, roomy_capacity(graph), threads=64)
     assert np.array_equal(all_outputs(backend, graph, tokens, 15), wanted)
     assert backend._lowered.inputs.queries[ops.Rows.TOKENS].splits.memory.bytes[0] == 4
     backend.close()
@@ -108,7 +108,7 @@ def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
     rows = np.random.default_rng(3).normal(size=(3, 64)).astype(np.float32)
     step = Step([Chunk([0, 0, 0], 0, [PageTable(0, [0])], 3, [900, 7, 7], rows)])
     results = []
-    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_limits(graph))):
+    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_capacity(graph))):
         backend.submit(step)
         results.append(backend.collect().copy())
         backend.close()
@@ -129,7 +129,7 @@ def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
 )
 def test_a_bad_index_never_reaches_a_kernel(chunk, tmp_path):
     graph = graph_of(random_llama(tmp_path / "m.gguf", width=64))
-    backend = CpuBackend(graph, roomy_limits(graph))
+    backend = CpuBackend(graph, roomy_capacity(graph))
     with pytest.raises(ValueError, match="the step has"):
         backend.submit(Step([chunk]))
     backend.close()

@@ -9,7 +9,7 @@ from wherry.cluster import routing
 from wherry.cluster.routing import Router, blocks_of
 from wherry.cluster.shares import Resources, most_on, share_out
 from wherry.errors import WherryError
-from wherry.messages import Embed, Message, Request
+from wherry.protocol.messages import EmbedRequest, Message, Request
 
 from support.server import free_port, run_cli
 
@@ -49,7 +49,9 @@ def test_a_long_shared_start_draws_requests_only_while_the_loads_are_near():
     assert router.choose(chat(document + "who?"), IDLE | {home: 3}) != home
 
 
-@pytest.mark.parametrize("blocks", [chat("rules " * 500, "hi"), blocks_of("w", Embed(["a"]))])
+@pytest.mark.parametrize(
+    "blocks", [chat("rules " * 500, "hi"), blocks_of("w", EmbedRequest(["a"]))]
+)
 def test_a_burst_of_like_requests_is_spread(blocks):
     router, loads = Router(3), Counter(IDLE)
     for _ in range(30):

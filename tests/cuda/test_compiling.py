@@ -1,4 +1,4 @@
-"""Every kernel, compiled for cards that need not be there."""
+"""Every kernel, compiled for GPUs that need not be there."""
 
 import json
 import os
@@ -8,24 +8,33 @@ from pathlib import Path
 
 import pytest
 
-from support.cards import DESCRIBED
+from support.gpus import DESCRIBED
 
 KERNELS = {
-    *("angles", "attend", "combine", "convolve", "deal", "delta_rule", "gather", "look_up"),
-    *("merge", "norm", "product", "rank", "remember", "route", "sort_picks"),
+    *(
+        "rope_table",
+        "paged_attention",
+        "elementwise",
+        "causal_conv1d",
+        "topk_partial",
+        "gated_delta_net",
+        "moe_combine",
+        "embed",
+    ),
+    *("merge_splits", "norm", "matmul", "topk_merge", "store_kv", "route", "sort_by_expert"),
 }
 
 
 @pytest.mark.compiles
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("card", DESCRIBED, ids=lambda card: f"sm_{card.capability}")
+@pytest.mark.parametrize("GPU", DESCRIBED, ids=lambda gpu: f"sm_{gpu.capability}")
 @pytest.mark.parametrize(
     ("subject", "names"),
-    [("every_format", {"look_up", "product"}), ("every_kernel", KERNELS)],
+    [("every_format", {"embed", "matmul"}), ("every_kernel", KERNELS)],
 )
-def test_they_fit_in_shared_memory_and_spill_nothing(card, subject, names, tmp_path):
+def test_they_fit_in_shared_memory_and_spill_nothing(gpu, subject, names, tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "support.compiling", str(card.capability), subject],
+        [sys.executable, "-m", "support.compiling", str(gpu.capability), subject],
         cwd=Path(__file__).parents[1],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         stdout=subprocess.PIPE,
@@ -34,5 +43,7 @@ def test_they_fit_in_shared_memory_and_spill_nothing(card, subject, names, tmp_p
     kernels = json.loads(done.stdout)
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
-        assert kernel["shared"] <= card.shared_bytes and not kernel["stack"], kernel
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in ("product", "attend")), kernel
+        assert kernel["shared"] <= gpu.shared_bytes and not kernel["stack"], kernel
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in ("matmul", "paged_attention")), (
+            kernel
+        )

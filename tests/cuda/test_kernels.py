@@ -1,4 +1,4 @@
-"""Every kernel beside the reference: on a card if there is one, and else in the interpreter."""
+"""Every kernel beside the reference: on a GPU if there is one, and else in the interpreter."""
 
 from dataclasses import replace
 from typing import get_args
@@ -10,14 +10,14 @@ from gguf import GGMLQuantizationType as Kind
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
 from wherry.graph.graph import Graph
-from wherry.step import Chunk, PageTable, Step
+from wherry.protocol.step import Chunk, PageTable, Step
 from wherry.weights.formats import Q4_K, Q6_K
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
-from support.cards import H100, INTERPRETER, RTX_3060, backend_on, cuda_outputs
 from support.ggufs import decoded, random_llama, random_rows
-from support.products import FORMATS, floats, lookup_graph
+from support.gpus import H100, INTERPRETER, RTX_3060, backend_on, cuda_outputs
+from support.matmuls import FORMATS, floats, lookup_graph
 from support.stepping import all_outputs, graph_of, relative_error
 
 each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
@@ -29,31 +29,31 @@ def random_matrix(format, rows, columns, seed=0):
     return widened(weight), decoded(stored, format.type_id)
 
 
-def check_product(format, rows, columns, tokens, card):
+def check_matmul(format, rows, columns, tokens, gpu):
     matrix, weights = random_matrix(format, rows, columns)
     random = np.random.default_rng(1)
     # Rows of very different sizes, up to beyond what a 16-bit float holds.
     x = random.normal(size=(tokens, columns)) * 2.0 ** random.integers(0, 17, (tokens, 1))
     bias = random.normal(size=rows)
     graph = lookup_graph(
-        floats(x), lambda x: ops.Linear(ops.Tensor(rows), x, matrix, floats(bias), gain=0.5)
+        floats(x), lambda x: ops.Linear(ops.Tensor(rows), x, matrix, floats(bias), scale=0.5)
     )
-    found = cuda_outputs(graph, list(range(tokens)), card=card)
+    found = cuda_outputs(graph, list(range(tokens)), gpu=gpu)
     for row, wanted in zip(found, x @ weights.T * 0.5 + bias, strict=True):
         assert relative_error(row, wanted) < 2e-3
 
 
 @each_format
-def test_product(format):
-    check_product(
+def test_matmul(format):
+    check_matmul(
         format, 45, 768 if format.block > 64 else max(70, 5 * format.block), 3, INTERPRETER
     )
 
 
-@pytest.mark.parametrize("card", [RTX_3060, H100], ids=lambda card: card.name)
+@pytest.mark.parametrize("GPU", [RTX_3060, H100], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("tokens", [1, 19, 70])
-def test_product_in_a_cards_own_tiles(card, tokens):
-    check_product(Q4_K if card is H100 else Q6_K, 70, 1280 if tokens == 1 else 256, tokens, card)
+def test_matmul_in_a_gpus_own_tiles(gpu, tokens):
+    check_matmul(Q4_K if gpu is H100 else Q6_K, 70, 1280 if tokens == 1 else 256, tokens, gpu)
 
 
 @each_format
@@ -70,8 +70,8 @@ def test_activations_over_their_whole_range(kind):
     np.testing.assert_allclose(cuda_outputs(graph, [0]), wanted, rtol=1e-5, atol=3e-5)
 
 
-@pytest.mark.parametrize(("card", "tokens"), [(RTX_3060, 1), (RTX_3060, 21), (INTERPRETER, 128)])
-def test_experts(card, tokens):
+@pytest.mark.parametrize(("GPU", "tokens"), [(RTX_3060, 1), (RTX_3060, 21), (INTERPRETER, 128)])
+def test_experts(gpu, tokens):
     random, routing = np.random.default_rng(tokens), ops.Routing(12, 9 if tokens > 99 else 3, False)
     matrix = replace(random_matrix(Q4_K, 12 * 32, 256)[0], shape=(12, 32, 256))
     x, scores = random.normal(size=(tokens, 256)), random.normal(size=(tokens, 12))
@@ -81,13 +81,17 @@ def test_experts(card, tokens):
     given = [
         ops.Embed(ops.Tensor(len(part.T)), floats(part.astype(np.float16))) for part in (x, scores)
     ]
-    spread = ops.Spread(ops.Tensor(256, ops.Rows.PICKS), given[0].out, given[1].out, routing)
-    picks = ops.Tensor(32, ops.Rows.PICKS)
-    product = ops.Linear(picks, spread.out, matrix, bias, routing=routing, gains=gains)
-    graph = Graph((*given, spread, product, ops.Gather(ops.Tensor(32), picks, routing)), 1024, ())
+    spread = ops.MoeDispatch(
+        ops.Tensor(256, ops.Rows.EXPERT_TOKENS), given[0].out, given[1].out, routing
+    )
+    picks = ops.Tensor(32, ops.Rows.EXPERT_TOKENS)
+    product = ops.Linear(picks, spread.out, matrix, bias, routing=routing, expert_scales=gains)
+    graph = Graph(
+        (*given, spread, product, ops.MoeCombine(ops.Tensor(32), picks, routing)), 1024, ()
+    )
     wanted = all_outputs(ReferenceBackend(graph), graph, list(range(tokens)))
     assert (
-        max(map(relative_error, cuda_outputs(graph, list(range(tokens)), card=card), wanted)) < 3e-3
+        max(map(relative_error, cuda_outputs(graph, list(range(tokens)), gpu=gpu), wanted)) < 3e-3
     )
 
 
@@ -100,7 +104,7 @@ def attention_graph(tmp_path, width, heads, window):
 
 @pytest.mark.parametrize(("cache", "tolerance"), [("f16", 2e-3), ("q8_0", 6e-3)])
 @pytest.mark.parametrize(
-    ("card", "width", "heads", "window", "chunk"),
+    ("GPU", "width", "heads", "window", "chunk"),
     [
         (INTERPRETER, 96, (3, 3), None, 128),
         (INTERPRETER, 168, (28, 4), 70, 77),
@@ -108,15 +112,15 @@ def attention_graph(tmp_path, width, heads, window):
         (RTX_3060, 256, (2, 1), 90, 99),
     ],
 )
-def test_attention(card, width, heads, window, chunk, cache, tolerance, tmp_path, monkeypatch):
-    """The last chunks are short. On the card, their keys are split among programs."""
+def test_attention(gpu, width, heads, window, chunk, cache, tolerance, tmp_path, monkeypatch):
+    """The last chunks are short. On the GPU, their keys are split among programs."""
     monkeypatch.setenv("WHERRY_KV_CACHE_TYPE", cache)
     graph = attention_graph(tmp_path, width, heads, window)
     tokens = (
-        np.random.default_rng(2).integers(0, 260, chunk + 1 if card.capability else 300).tolist()
+        np.random.default_rng(2).integers(0, 260, chunk + 1 if gpu.capability else 300).tolist()
     )
     wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
-    found = cuda_outputs(graph, tokens, chunk, card=card)
+    found = cuda_outputs(graph, tokens, chunk, gpu=gpu)
     assert max(map(relative_error, found, wanted)) < 3 * tolerance
     assert relative_error(found, wanted) < tolerance
 
@@ -135,16 +139,16 @@ def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("card", "width"), [(INTERPRETER, 9000), (INTERPRETER, 50), (H100, 2100)])
-def test_a_shortlist_holds_all_that_is_above_its_floor(card, width):
-    rows = np.random.default_rng(width).integers(-900, 900, (3 - bool(card.capability) * 2, width))
+@pytest.mark.parametrize(("GPU", "width"), [(INTERPRETER, 9000), (INTERPRETER, 50), (H100, 2100)])
+def test_a_shortlist_holds_all_that_is_above_its_floor(gpu, width):
+    rows = np.random.default_rng(width).integers(-900, 900, (3 - bool(gpu.capability) * 2, width))
     rows = rows.astype(np.float32)
     # Too many of the best for one pile to give.
     rows[1:2, ::256] = 1000
     graph = lookup_graph(
-        floats(rows), lambda x: ops.PickOutputs(ops.Tensor(width, ops.Rows.OUTPUTS), x)
+        floats(rows), lambda x: ops.SelectRows(ops.Tensor(width, ops.Rows.OUTPUTS), x)
     )
-    backend = backend_on(graph, card=card)
+    backend = backend_on(graph, gpu=gpu)
     backend.submit(Step([Chunk(range(len(rows)), 0, [], len(rows))]))
     for n, (row, found) in enumerate(zip(rows, backend.collect(), strict=True)):
         assert np.array_equal(found.whole(), row) and np.array_equal(found.scores, row[found.ids])

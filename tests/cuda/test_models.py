@@ -13,35 +13,35 @@ from gguf import GGMLQuantizationType as Kind
 import wherry
 from wherry.backends.cuda import backend as cuda_backend
 from wherry.backends.cuda.arena import Arena
-from wherry.backends.cuda.cards import is_interpreted
-from wherry.backends.cuda.fusion import fuse
+from wherry.backends.cuda.driver import is_interpreted
+from wherry.backends.estimate import MemoryEstimate
+from wherry.backends.gpu.fusion import fuse
 from wherry.backends.loading import load_graph
-from wherry.backends.needs import Needs
-from wherry.backends.placement import HOST, Room, Wishes
+from wherry.backends.placement import HOST, FreeMemory, LoadOptions
 from wherry.backends.reference import ReferenceBackend
+from wherry.engine.cache.pool import PagePool
 from wherry.engine.engine import Engine
-from wherry.engine.pool import PagePool
-from wherry.graph.ops import DeltaRule
+from wherry.graph.ops import GatedDeltaNet
 from wherry.graph.stages import Stage, layers_of
-from wherry.step import (
+from wherry.protocol.step import (
     CacheGroup,
+    Capacity,
     Chunk,
     CopyPage,
     FullHistory,
-    Limits,
     PageTable,
     SlidingWindow,
     Step,
 )
 
-from support.cards import GIB, RTX_3060, backend_on, card_for, cuda_outputs
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
 from support.families import FAMILIES
 from support.ggufs import random_llama
+from support.gpus import GIB, RTX_3060, backend_on, cuda_outputs, gpu_for
 from support.stepping import agree, all_outputs, graph_of, last_outputs, relative_error
 from support.traffic import Follower, related_scripts, traffic
 
-interpreted = pytest.mark.skipif(not is_interpreted(), reason="it describes the cards")
+interpreted = pytest.mark.skipif(not is_interpreted(), reason="it describes the GPUs")
 WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 
 
@@ -88,21 +88,21 @@ def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
             assert agree(last_outputs(backend, graph, tokens, 2), wanted[-2:], 5e-3)
 
 
-def test_a_recurrent_state_is_kept_apart_from_its_guesses(tmp_path):
+def test_a_recurrent_state_is_kept_apart_from_its_drafts(tmp_path):
     model_type, settings = FAMILIES["qwen35"]
     random_checkpoint(tmp_path, model_type, **settings | {"linear_num_value_heads": 2})
     whole = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
-    end = next(n for n, op in enumerate(whole.ops) if isinstance(op, DeltaRule))
+    end = next(n for n, op in enumerate(whole.ops) if isinstance(op, GatedDeltaNet))
     graph = replace(whole, ops=whole.ops[: end + 1], cache_groups=whole.cache_groups[:1])
     steps = [
         [
-            Chunk([1, 2, 3], 0, [PageTable(0, [0, 1])], 3, guesses=2),
+            Chunk([1, 2, 3], 0, [PageTable(0, [0, 1])], 3, drafts=2),
             Chunk([4], 0, [PageTable(0, [2])], 1),
         ],
         [Chunk([5], start, [PageTable(0, [page])], 1) for start, page in ((1, 0), (3, 1), (1, 2))],
     ]
     results = []
-    for backend in (ReferenceBackend(graph), backend_on(graph, card=RTX_3060)):
+    for backend in (ReferenceBackend(graph), backend_on(graph, gpu=RTX_3060)):
         results.append(
             [backend.submit(Step(chunks)) or backend.collect().copy() for chunks in steps]
         )
@@ -133,9 +133,9 @@ def test_traffic_through_the_engine(devices, tmp_path):
     keys = {"attention.sliding_window": 20, "attention.sliding_window_pattern": [False, True]}
     graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 32, (1, 1), **keys))
     least = sum(g.most_pages(70, 64) * g.page_bytes for g in graph.cache_groups)
-    limits = Limits(64, 4, 4, 70, least)
-    backend = backend_on(graph, devices, limits)
-    engine, chance = Engine.for_graph(backend, graph, limits), random.Random(3)
+    capacity = Capacity(64, 4, 4, 70, least)
+    backend = backend_on(graph, devices, capacity)
+    engine, chance = Engine.for_graph(backend, graph, capacity), random.Random(3)
     sequences = traffic(engine, chance, related_scripts(chance, 5, 70), longest_reply=2)
     backend.close()
     assert any(sequence.cached_tokens for sequence in sequences)
@@ -147,12 +147,12 @@ def test_traffic_through_the_engine(devices, tmp_path):
 
 def test_decoding_is_foreseen_and_replays_one_recording(tmp_path, monkeypatch):
     graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 32, (1, 1)))
-    limits = Limits(64, 4, 4, 64, 1 << 20)
-    backend, made, begun = backend_on(graph, limits=limits), [], []
-    record, begin = backend._device.record, backend.begin
-    monkeypatch.setattr(backend._device, "record", lambda all: made.append(all) or record(all))
+    capacity = Capacity(64, 4, 4, 64, 1 << 20)
+    backend, made, begun = backend_on(graph, capacity=capacity), [], []
+    record, begin = backend._device.capture, backend.begin
+    monkeypatch.setattr(backend._device, "capture", lambda all: made.append(all) or record(all))
     monkeypatch.setattr(backend, "begin", lambda batch: begun.append(batch) or begin(batch))
-    engine, sequence = Engine.for_graph(backend, graph, limits), Follower(list(range(19)), 14)
+    engine, sequence = Engine.for_graph(backend, graph, capacity), Follower(list(range(19)), 14)
     engine.scheduler.add(sequence)
     while engine.has_work:
         engine.step()
@@ -164,9 +164,9 @@ def test_decoding_is_foreseen_and_replays_one_recording(tmp_path, monkeypatch):
 
 def test_pages_keep_their_contents_as_two_groups_trade_their_memory():
     groups = [CacheGroup(FullHistory(), 2000), CacheGroup(SlidingWindow(9), 1200)]
-    limits, chance = Limits(1, 1, 1, 1, 30_000), random.Random(0)
-    arena = Arena(groups, [1024, 256], limits, torch.device("cpu"))
-    pool, held, moves = PagePool(groups, limits.cache_bytes), {}, 0
+    capacity, chance = Capacity(1, 1, 1, 1, 30_000), random.Random(0)
+    arena = Arena(groups, [1024, 256], capacity, torch.device("cpu"))
+    pool, held, moves = PagePool(groups, capacity.cache_bytes), {}, 0
     for turn in range(3000):
         group = int(chance.random() < (0.1, 0.9)[turn // 100 % 2])
         if groups[group].page_bytes > pool.available_bytes:
@@ -189,7 +189,7 @@ def test_pages_keep_their_contents_as_two_groups_trade_their_memory():
     assert moves > 100
 
 
-def test_a_card_that_runs_out_at_load_gets_a_smaller_share(tmp_path, monkeypatch):
+def test_a_gpu_that_runs_out_at_load_gets_a_smaller_share(tmp_path, monkeypatch):
     graph, lowering = graph_of(random_llama(tmp_path / "m.gguf", width=64)), cuda_backend.Lowering
 
     def lower_one_layer_at_most(graph, stages, *rest):
@@ -198,10 +198,12 @@ def test_a_card_that_runs_out_at_load_gets_a_smaller_share(tmp_path, monkeypatch
         return lowering(graph, stages, *rest)
 
     monkeypatch.setattr(cuda_backend, "Lowering", lower_one_layer_at_most)
-    needs = Needs.of(graph, 4)
-    large = tuple(layer._replace(on_card={n: GIB // 4}) for n, layer in enumerate(needs.layers))
-    needs = Needs(large, *list(vars(needs).values())[1:])
-    backend, placement, _ = load_graph(graph, needs, Room(8 * GIB, (card_for(),)), Wishes(), "m", 1)
+    estimate = MemoryEstimate.of(graph, 4)
+    large = tuple(layer._replace(on_gpu={n: GIB // 4}) for n, layer in enumerate(estimate.layers))
+    estimate = MemoryEstimate(large, *list(vars(estimate).values())[1:])
+    backend, placement, _ = load_graph(
+        graph, estimate, FreeMemory(8 * GIB, (gpu_for(),)), LoadOptions(), "m", 1
+    )
     assert placement.devices == (HOST, 0)
     assert "ran out of memory at load" in placement.notes[0] and "1 of the 2" in placement.notes[1]
     wanted = all_outputs(ReferenceBackend(graph), graph, [5, 6])
@@ -214,7 +216,14 @@ def test_a_pytorch_without_cuda_leaves_the_model_on_the_cpu(tmp_path, monkeypatc
     graph = graph_of(random_llama(tmp_path / "m.gguf", width=64))
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setattr(torch, "cuda", SimpleNamespace(is_available=lambda: False))
-    asked = graph, Needs.of(graph, 4), Room(8 * GIB, (RTX_3060,)), Wishes(), "m", 1
+    asked = (
+        graph,
+        MemoryEstimate.of(graph, 4),
+        FreeMemory(8 * GIB, (RTX_3060,)),
+        LoadOptions(),
+        "m",
+        1,
+    )
     monkeypatch.delenv("WHERRY_BACKEND")
     backend, placement, _ = load_graph(*asked)
     backend.close()

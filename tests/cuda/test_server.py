@@ -53,5 +53,5 @@ def test_a_prefix_comes_back_from_the_disk_and_kernels_are_timed(num_gpu, tmp_pa
     )
     (decode,) = (phase for phase in trace["phases"] if phase["name"] == "decode")
     kernels = decode["facts"]["kernels"]
-    on_card, on_host = (kernels.get(f"{side}product_Q8_0", {"calls": 0}) for side in ("cuda_", ""))
-    assert on_card["duration"] > 0 and on_host["calls"] == (7 if num_gpu == 1 else 0)
+    on_gpu, on_host = (kernels.get(f"{side}matmul_Q8_0", {"calls": 0}) for side in ("cuda_", ""))
+    assert on_gpu["duration"] > 0 and on_host["calls"] == (7 if num_gpu == 1 else 0)

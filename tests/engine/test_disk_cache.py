@@ -3,12 +3,12 @@ import stat
 
 import pytest
 
-from wherry.engine.archive import Archive
-from wherry.engine.cache import Cache
+from wherry.engine.cache.disk import DiskPrefixCache
+from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.engine.shelf import Shelf
-from wherry.step import Limits
+from wherry.engine.shelf import PageFileStore
+from wherry.protocol.step import Capacity
 
 from support.ggufs import random_llama
 from support.server import Server
@@ -18,15 +18,15 @@ from support.traffic import related_scripts, traffic
 
 def session(folder, groups, scripts, seed, identity="model", budget=10**8, longest_reply=20):
     least = sum(group.most_pages(200, 40) * group.page_bytes for group in groups)
-    limits, backend = Limits(40, 3, 3, 200, int(1.5 * least)), AsynchronousToy(groups)
-    cache = Cache(groups, limits)
-    archive = Archive(Shelf(folder, budget), identity, backend, cache)
-    engine = Engine(backend, Scheduler(cache, limits, 0.01), archive=archive)
+    capacity, backend = Capacity(40, 3, 3, 200, int(1.5 * least)), AsynchronousToy(groups)
+    cache = KVCacheManager(groups, capacity)
+    disk_cache = DiskPrefixCache(PageFileStore(folder, budget), identity, backend, cache)
+    engine = Engine(backend, Scheduler(cache, capacity, 0.01), disk_cache=disk_cache)
     done = traffic(engine, random.Random(seed), scripts, longest_reply=longest_reply)
-    archive.close()
+    disk_cache.close()
     for sequence in done:
         for length, row in sequence.outputs.items():
-            assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]
+            assert list(row) == [summary(g.kind, sequence.script[:length]) for g in groups]
     return sum(sequence.cached_tokens for sequence in done)
 
 

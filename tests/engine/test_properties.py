@@ -8,11 +8,11 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu.backend import CpuBackend
-from wherry.engine.cache import Cache
+from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.messages import CacheScope
-from wherry.step import Limits
+from wherry.protocol.messages import CacheScope
+from wherry.protocol.step import Capacity
 
 from support.ggufs import random_llama
 from support.stepping import cpu_outputs, graph_of
@@ -30,7 +30,7 @@ from support.traffic import Follower, related_scripts, traffic
         [RECURRENT],
         [FULL, SLIDING, RECURRENT],
     ],
-    ids=lambda groups: "+".join(type(group.retention).__name__ for group in groups),
+    ids=lambda groups: "+".join(type(group.kind).__name__ for group in groups),
 )
 @pytest.mark.parametrize("toy", [ToyBackend, AsynchronousToy])
 def test_every_output_is_right_and_the_books_balance(groups, toy):
@@ -40,10 +40,10 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
         sequences = chance.randint(1, 6)
         step_tokens = chance.randint(2 * sequences, 60)
         least = sum(group.most_pages(120, step_tokens) * group.page_bytes for group in groups)
-        limits = Limits(
+        capacity = Capacity(
             step_tokens, sequences + 9, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
         )
-        engine = Engine(toy(groups), Scheduler(Cache(groups, limits), limits, 0.01))
+        engine = Engine(toy(groups), Scheduler(KVCacheManager(groups, capacity), capacity, 0.01))
         scripts, pauses = related_scripts(chance, 14, 120), 0.05 * (seed >= 25)
         scopes = [CacheScope("ann"), CacheScope("all", is_shared=True)] * (seed % 3 == 2)
         for sequence in traffic(
@@ -51,9 +51,9 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
         ):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
-                assert list(row) == [summary(g.retention, sequence.script[:length]) for g in groups]
+                assert list(row) == [summary(g.kind, sequence.script[:length]) for g in groups]
     assert seen["hits"] and (seen["preemptions"] or FULL not in groups)
-    assert seen["right guesses"] and seen["wrong guesses"]
+    assert seen["accepted"] and seen["rejected"]
 
 
 @pytest.mark.parametrize(
@@ -68,17 +68,17 @@ def test_logits_are_bit_identical_however_they_are_reached(kind, window, tmp_pat
     seen = Counter()
     for threads, step_tokens, room in ((1, 128, 9), (2, 19, 1.2), (5, 64, 1)):
         least = sum(g.most_pages(330, step_tokens) * g.page_bytes for g in graph.cache_groups)
-        limits = Limits(step_tokens, 16, 8, 330, int(least * room))
-        backend = CpuBackend(graph, limits, threads)
+        capacity = Capacity(step_tokens, 16, 8, 330, int(least * room))
+        backend = CpuBackend(graph, capacity, threads)
         for sequence in traffic(
-            Engine.for_graph(backend, graph, limits), random.Random(threads), scripts
+            Engine.for_graph(backend, graph, capacity), random.Random(threads), scripts
         ):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert np.array_equal(row, alone[tuple(sequence.script)][length - 1])
         backend.close()
     assert seen["hits"] and (seen["preemptions"] or window)
-    assert seen["right guesses"] and seen["wrong guesses"]
+    assert seen["accepted"] and seen["rejected"]
 
 
 def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
@@ -87,7 +87,7 @@ def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     engine.scheduler.add(prompt)
     engine.scheduler.admit()
     for steps in range(1, 900):
-        plan = engine.scheduler.plan(prompt_budget=10)
+        plan = engine.scheduler.plan(prefill_budget=10)
         assert [len(chunk.tokens) for chunk in plan.step.chunks] == [1, 10]
         engine.scheduler.commit(plan)
         stream.tokens.append(1)
@@ -105,7 +105,7 @@ def test_short_prompts_are_paced_only_beside_a_stream_that_is_under_way():
             engine.step()
         engine.scheduler.add(Follower([2] * 40, 40))
         engine.scheduler.admit()
-        assert len(engine.scheduler.plan(prompt_budget=10).step.chunks[1].tokens) == read
+        assert len(engine.scheduler.plan(prefill_budget=10).step.chunks[1].tokens) == read
 
 
 def test_prompts_that_arrive_together_compute_their_shared_start_once():
@@ -129,8 +129,10 @@ def test_samples_of_one_prompt_share_its_pages():
 
 
 def test_callers_neither_wait_for_each_other_nor_leave_anything_behind():
-    limits = Limits(64, 9, 4, 120, 20 * FULL.page_bytes)
-    engine = Engine(ToyBackend([FULL]), Scheduler(cache := Cache([FULL], limits), limits, 0.01))
+    capacity = Capacity(64, 9, 4, 120, 20 * FULL.page_bytes)
+    engine = Engine(
+        ToyBackend([FULL]), Scheduler(cache := KVCacheManager([FULL], capacity), capacity, 0.01)
+    )
     sequences = [Follower([7] * 40, 40) for _ in range(300)]
     for n, sequence in enumerate(sequences):
         sequence.scope = CacheScope(str(n))

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from wherry.engine.sampler import Sampler, best
 from wherry.errors import WherryError
-from wherry.options import Options
-from wherry.step import Shortlist
+from wherry.protocol.options import Options
+from wherry.protocol.step import TopLogits
 
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "repeat_penalty": 1, "seed": 1}
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
@@ -89,7 +89,7 @@ def test_a_shortlist_gives_the_token_that_the_whole_row_would(options, bias, is_
         row = random.normal(0, 2, 3000).round(1).astype(np.float32)
         top = best(row, 128)
         ids, history = np.sort(top), random.choice(best(row, 140), 64).tolist()
-        listed = Shortlist(ids, row[ids], row[top[-1]], lambda r=row: fetched.append(1) or r.copy())
+        listed = TopLogits(ids, row[ids], row[top[-1]], lambda r=row: fetched.append(1) or r.copy())
         assert sampler.choose(listed, history, position) == sampler.choose(row, history, position)
     assert (not fetched) == is_enough
 
@@ -97,5 +97,5 @@ def test_a_shortlist_gives_the_token_that_the_whole_row_would(options, bias, is_
 def test_a_banned_token_is_never_chosen_from_a_row_or_a_shortlist():
     first, second = np.argsort(-LOGITS)[:2].tolist()
     sampler, ids = Sampler(Options(temperature=0), {}, [first]), np.sort(np.argsort(-LOGITS)[:4])
-    shortlist = Shortlist(ids, LOGITS[ids], LOGITS[ids].min(), None)
+    shortlist = TopLogits(ids, LOGITS[ids], LOGITS[ids].min(), None)
     assert sampler.choose(LOGITS.copy(), [], 0) == sampler.choose(shortlist, [], 0) == second

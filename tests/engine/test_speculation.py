@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 
 from wherry.backends.cpu.backend import CpuBackend
-from wherry.engine.drafter import Drafter
 from wherry.engine.engine import Engine
-from wherry.engine.guessing import Recall
-from wherry.engine.speculation import StepTime
+from wherry.engine.spec.draft_model import DraftModelProposer
+from wherry.engine.spec.ngram import NgramIndex
+from wherry.engine.spec.speculator import StepTime
 
 from support.ggufs import random_llama
-from support.stepping import graph_of, roomy_limits
+from support.stepping import graph_of, roomy_capacity
 from support.toys import toy_engine
 from support.traffic import Follower, fixed_pace
 
@@ -25,7 +25,7 @@ def run(scripts, start, balance=4, engine=None):
         sizes.append(sum(len(chunk.tokens) for chunk in step.chunks)) or submit(step)
     )
     for script in scripts:
-        engine.scheduler.add(Follower(script, start, guesses=32))
+        engine.scheduler.add(Follower(script, start, drafts=32))
     while engine.has_work:
         engine.step()
     return len(sizes), sum(sizes) - start * len(scripts)
@@ -37,13 +37,13 @@ def test_a_copy_is_made_in_few_steps_and_picks_up_again_after_a_change():
     assert steps < 80 and tokens < 340
 
 
-def test_guesses_that_keep_failing_stop_being_made():
+def test_drafts_that_keep_failing_stop_being_made():
     # Each pair and triple has come before, and says nothing of what is next.
     steps, tokens = run([random.Random(1).choices(range(6), k=1200)], 200)
     assert tokens - steps < 100
 
 
-def test_guesses_give_way_as_the_load_grows_unless_tokens_are_cheap():
+def test_drafts_give_way_as_the_load_grows_unless_tokens_are_cheap():
     def script(seed):
         chance = random.Random(seed)
         text = chance.choices(range(1000), k=200)
@@ -55,9 +55,9 @@ def test_guesses_give_way_as_the_load_grows_unless_tokens_are_cheap():
     assert 2 * wasted(8, 4) < wasted(1, 4) < wasted(8, 100)
 
 
-def test_a_run_of_repeats_is_guessed_beyond_its_own_length():
-    guesses = [guess.token for guess in Recall([9, 1, 2, 3, 1, 2]).guesses()]
-    assert guesses[:7] == [3, 1, 2, 3, 1, 2, 3]
+def test_a_run_of_repeats_is_drafted_beyond_its_own_length():
+    drafts = [draft.token for draft in NgramIndex([9, 1, 2, 3, 1, 2]).drafts()]
+    assert drafts[:7] == [3, 1, 2, 3, 1, 2, 3]
 
 
 @pytest.mark.parametrize(("reading", "per_token"), [(0.035, 0.012), (0.002, 0.00003)])
@@ -72,8 +72,8 @@ def test_the_time_of_a_step_is_learned(reading, per_token):
 @pytest.mark.parametrize("is_right", [True, False])
 def test_a_draft_model_is_used_as_far_as_it_is_right(is_right, tmp_path):
     graph = graph_of(random_llama(tmp_path / "m.gguf", width=64))
-    limits = roomy_limits(graph)
-    small, script = CpuBackend(graph, limits, 1), random.Random(2).sample(range(260), 260)
+    capacity = roomy_capacity(graph)
+    small, script = CpuBackend(graph, capacity, 1), random.Random(2).sample(range(260), 260)
     order = dict(pairwise(script))
     submit, collect, steps = small.submit, small.collect, []
 
@@ -84,10 +84,10 @@ def test_a_draft_model_is_used_as_far_as_it_is_right(is_right, tmp_path):
         return rows
 
     small.submit, small.collect = lambda step: steps.append(step) or submit(step), knowing
-    drafter = Drafter(small, graph, limits, 260)
+    drafter = DraftModelProposer(small, graph, capacity, 260)
     drafter._time_step = lambda _: None
-    large = CpuBackend(graph, limits, 1)
-    taken, tokens = run([script], 20, engine=Engine.for_graph(large, graph, limits, drafter))
+    large = CpuBackend(graph, capacity, 1)
+    taken, tokens = run([script], 20, engine=Engine.for_graph(large, graph, capacity, drafter))
     large.close(), small.close()
     assert taken < 60 if is_right else (len(steps) < 60 and tokens < 260)
 
@@ -114,7 +114,7 @@ def test_replies_are_the_same_with_and_without(server, smol, smol_gguf, options,
     ]
     for key in ("response", "logprobs", "eval_count", "done_reason", "context"):
         assert replies[0][key] == replies[1][key] == replies[2][key]
-    # How much is guessed goes by the clock, but a copy of the prompt always pays.
+    # How much is drafted goes by the clock, but a copy of the prompt always pays.
     assert "draft_count" not in replies[0]
     assert "stop" not in options or replies[1]["draft_accepted_count"]
 
@@ -124,10 +124,10 @@ def test_a_modelfiles_draft(server, tmp_path):
     large = server.create(random_llama(tmp_path / "large.gguf"))
     for draft in ("./small.gguf", server.create(small)):
         (tmp_path / "Modelfile").write_text(f"FROM {large}\nDRAFT {draft}\n")
-        assert server.cli("create", "guessed", "-f", tmp_path / "Modelfile").returncode == 0
-        shown = server.ok("/api/show", model="guessed")["modelfile"]
+        assert server.cli("create", "drafted2", "-f", tmp_path / "Modelfile").returncode == 0
+        shown = server.ok("/api/show", model="drafted2")["modelfile"]
         path = next(line[6:] for line in shown.splitlines() if line.startswith("DRAFT "))
         assert Path(path).read_bytes() == small.read_bytes()
-    assert "warnings" not in server.generate("guessed", options={"num_predict": 9})
+    assert "warnings" not in server.generate("drafted2", options={"num_predict": 9})
     other = {"model": "x", "from": large, "draft": server.scripted(*"abc"), "stream": False}
     assert "other tokens" in server.refusal("/api/create", **other)

@@ -22,7 +22,7 @@ from support.stepping import (
     graph_of,
     last_outputs,
     relative_error,
-    roomy_limits,
+    roomy_capacity,
     router_margins,
 )
 from support.traffic import Follower
@@ -52,7 +52,7 @@ def test_layers_that_share_keys_run_only_for_the_outputs(tmp_path):
     model, tokens = random_checkpoint(tmp_path, model_type, **settings), list(range(70))
     graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
     assert [op.out.rows for op in graph.ops if isinstance(op, Attention)][2:] == [Rows.OUTPUTS] * 2
-    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_limits(graph))):
+    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_capacity(graph))):
         assert agree(
             last_outputs(backend, graph, tokens, 2), transformers_logits(model, tokens)[-2:], 3e-3
         )
@@ -88,10 +88,10 @@ def test_phi3_changes_its_rotation_as_a_reply_passes_the_original_context(tmp_pa
         tmp_path, model_type, **settings | {"original_max_position_embeddings": 40}
     )
     graph, script = graph_of(converted(tmp_path, tmp_path / "model.gguf")), [7, 8, 9, 10] * 12
-    backend, limits = CpuBackend(graph, roomy_limits(graph)), roomy_limits(graph)
-    engine = Engine.for_graph(backend, graph, limits)
+    backend, capacity = CpuBackend(graph, roomy_capacity(graph)), roomy_capacity(graph)
+    engine = Engine.for_graph(backend, graph, capacity)
     for start in (34, 44, 36):
-        engine.scheduler.add(sequence := Follower(script, start, guesses=9))
+        engine.scheduler.add(sequence := Follower(script, start, drafts=9))
         while engine.has_work:
             engine.step()
         for length, row in sequence.outputs.items():

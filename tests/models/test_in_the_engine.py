@@ -10,10 +10,10 @@ import pytest
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
-from wherry.engine.drafter import Drafter
 from wherry.engine.engine import Engine
+from wherry.engine.spec.draft_model import DraftModelProposer
 from wherry.models import build_graph
-from wherry.step import Limits
+from wherry.protocol.step import Capacity
 from wherry.weights.derived import constant
 from wherry.weights.formats import MXFP4, PAIRED_MXFP4
 from wherry.weights.gguf_file import open_gguf
@@ -23,7 +23,7 @@ from support.checkpoints import converted, random_checkpoint
 from support.families import FAMILIES
 from support.ggufs import decoded, random_rows
 from support.server import user
-from support.stepping import agree, all_outputs, cpu_outputs, graph_of, roomy_limits
+from support.stepping import agree, all_outputs, cpu_outputs, graph_of, roomy_capacity
 from support.traffic import Follower, fixed_pace, related_scripts, traffic
 
 
@@ -40,15 +40,15 @@ def test_logits_are_bit_identical_however_they_are_reached(family, tmp_path):
     alone = {tuple(script): cpu_outputs(graph, script, 1, threads=1) for script in scripts}
     for threads, step_tokens, room in ((1, 128, 9), (2, 23, 1.6), (9, 64, 1.3)):
         least = sum(g.most_pages(300, step_tokens) * g.page_bytes for g in graph.cache_groups)
-        limits = Limits(step_tokens, 16, 8, 300, int(least * room))
-        backend = CpuBackend(graph, limits, threads)
-        engine = Engine.for_graph(backend, graph, limits)
+        capacity = Capacity(step_tokens, 16, 8, 300, int(least * room))
+        backend = CpuBackend(graph, capacity, threads)
+        engine = Engine.for_graph(backend, graph, capacity)
         for sequence in traffic(engine, random.Random(threads), scripts):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert np.array_equal(row, alone[tuple(sequence.script)][length - 1])
         backend.close()
-    assert seen["hits"] and seen["right guesses"] and seen["wrong guesses"]
+    assert seen["hits"] and seen["accepted"] and seen["rejected"]
 
 
 @pytest.mark.parametrize("isa", host_isas().values(), ids=host_isas())
@@ -58,23 +58,23 @@ def test_experts_and_recurrences_on_every_instruction_set(isa, tmp_path):
     assert agree(cpu_outputs(graph, tokens, 37, isa=isa), wanted, 2e-3, (graph, tokens))
 
 
-def test_a_recurrent_draft_forgets_its_wrong_guesses(tmp_path):
+def test_a_recurrent_draft_forgets_its_wrong_drafts(tmp_path):
     graph = graph_of(file_of("qwen35", tmp_path))
-    limits, script = roomy_limits(graph), list(range(20))
+    capacity, script = roomy_capacity(graph), list(range(20))
     while len(script) < 90:
         own = int(cpu_outputs(graph, script)[-1].argmax())
         script.append(own if len(script) % 9 else (own + 1) % 260)
-    large, small = CpuBackend(graph, limits, 1), CpuBackend(graph, limits, 1)
-    drafter = Drafter(small, graph, limits, 260)
+    large, small = CpuBackend(graph, capacity, 1), CpuBackend(graph, capacity, 1)
+    drafter = DraftModelProposer(small, graph, capacity, 260)
     drafter._time_step = lambda _: None
-    engine = Engine.for_graph(large, graph, limits, drafter)
+    engine = Engine.for_graph(large, graph, capacity, drafter)
     fixed_pace(engine, 10, balance=100)
-    engine.scheduler.add(sequence := Follower(script, 20, guesses=4))
+    engine.scheduler.add(sequence := Follower(script, 20, drafts=4))
     while engine.has_work:
         engine.step()
     large.close(), small.close()
     # The draft is the model itself, so it is wrong only where the script is.
-    assert sequence.events()["right guesses"] > 35 and 0 < sequence.events()["wrong guesses"] <= 9
+    assert sequence.events()["accepted"] > 35 and 0 < sequence.events()["rejected"] <= 9
 
 
 def test_a_hybrids_later_turns_compute_only_what_is_new(server, tmp_path):

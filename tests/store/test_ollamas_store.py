@@ -5,7 +5,7 @@ import json
 import pytest
 
 from wherry.errors import NotFoundError
-from wherry.store.create import Blueprint, create
+from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
 from wherry.store.store import Store
 
@@ -72,7 +72,7 @@ def test_removing_or_replacing_a_name_takes_both_entries_and_only_its_own_blobs(
         own = theirs.manifest(("model", shared), ("system", text.encode()), ("tensor", b"mlx"))
         new, _ = theirs.name(text, own), theirs.name(text, own, "ollama.com", "manifests")
     store.delete(name("gone"))
-    create(store, name("replaced"), Blueprint(parent="kept", system="new"), lambda _: None)
+    create(store, name("replaced"), CreateRequest(parent="kept", system="new"), lambda _: None)
     assert store.get(name("replaced")).system == "new" and not new.is_symlink()
     with pytest.raises(NotFoundError):
         store.get(name("gone"))
@@ -90,7 +90,7 @@ def test_a_model_made_from_a_pulled_one_holds_no_copy_of_its_manifests(theirs):
     document = json.loads(theirs.manifest(("model", b"a")))
     document["layers"].append(theirs.layer(LIST_TYPE, listing()))
     theirs.name("m", json.dumps(document).encode(), "registry.ollama.ai", "manifests")
-    create(store := Store(theirs.root), name("new"), Blueprint(parent="m"), lambda _: None)
+    create(store := Store(theirs.root), name("new"), CreateRequest(parent="m"), lambda _: None)
     assert [layer.kind for layer in store.get(name("new")).manifest.layers] == ["model"]
 
 

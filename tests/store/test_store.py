@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.store import names
-from wherry.store.create import Blueprint, create
+from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
 from wherry.store.store import Store
 
@@ -21,7 +21,7 @@ name = ModelName.parse
 def make(store, text, path=None, **fields):
     if path:
         fields["files"] = {"m.gguf": store.blobs.add_bytes(path.read_bytes())}
-    create(store, name(text), Blueprint(**fields), lambda _: None)
+    create(store, name(text), CreateRequest(**fields), lambda _: None)
     return store.get(name(text))
 
 

@@ -15,8 +15,8 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from wherry.errors import ModelFileError, WherryError
-from wherry.options import Options
-from wherry.runner.profile import Profile
+from wherry.protocol.options import Options
+from wherry.runner.model_spec import ModelSpec
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.vocabulary_import import tokenizer_keys
 from wherry.text.tokenizer import Tokenizer
@@ -238,7 +238,7 @@ def test_a_checkpoints_sampling_values_become_its_defaults(tmp_path):
     fields = gguf.GGUFReader(path).fields
     assert fields[gguf.Keys.General.SAMPLING_TOP_K].contents() == 20
     assert fields["tokenizer.ggml.suppress_tokens"].contents() == [3]
-    options, warnings = Profile("m", (path,), parameters={"top_k": 0}).options({"min_p": 0.5})
+    options, warnings = ModelSpec("m", (path,), parameters={"top_k": 0}).options({"min_p": 0.5})
     assert options == Options(temperature=0.6, top_k=0, repeat_penalty=1.05, min_p=0.5)
     assert not warnings
 
@@ -250,5 +250,5 @@ def test_a_model_that_the_first_converter_may_have_got_wrong_says_so(tmp_path):
         ("unharmed", marks, False),
         ("another's", marks | {"pooling_type": 1, "general.name": "x"}, False),
     ):
-        _, warnings = Profile("m", (random_llama(tmp_path / name, width=64, **keys),)).options({})
+        _, warnings = ModelSpec("m", (random_llama(tmp_path / name, width=64, **keys),)).options({})
         assert any("pull or create it again" in warning for warning in warnings) == is_outdated

@@ -1,4 +1,4 @@
-"""Compiles a load's kernels for a card that is not there, and prints what each one needs.
+"""Compiles a load's kernels for a GPU that is not there, and prints what each one needs.
 
 It is a program of its own, since Triton cannot both interpret and compile in one process.
 """
@@ -19,13 +19,13 @@ from wherry.backends.cuda import backend
 from wherry.backends.cuda.device import Interpreter, compile_together
 from wherry.graph import ops
 from wherry.graph.graph import Graph
-from wherry.step import CacheGroup, FullHistory, Limits, RecurrentState
+from wherry.protocol.step import CacheGroup, Capacity, FullHistory, RecurrentState
 from wherry.weights.formats import F32, Q4_K, Q6_K
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import WIDER
 
-from support.cards import DESCRIBED
-from support.products import FORMATS
+from support.gpus import DESCRIBED
+from support.matmuls import FORMATS
 
 
 def zeros(format, *shape):
@@ -41,12 +41,12 @@ class Ops(list):
     def linear(self, x, width, format=Q4_K):
         return self.add(ops.Linear, width, x, zeros(format, width, x.width), rows=x.rows)
 
-    def attention(self, x, heads, sharing, size, cache="f16", neighbours=False, has_norms=False):
-        q, k, v = (self.linear(x, heads * size * n) for n in (sharing, 1, 1))
+    def attention(self, x, heads, gqa_ratio, size, cache="f16", interleaved=False, has_norms=False):
+        q, k, v = (self.linear(x, heads * size * n) for n in (gqa_ratio, 1, 1))
         if has_norms:
             q, k = (self.add(ops.Norm, t.width, t, zeros(F32, size), 1e-6) for t in (q, k))
-        rotation = ops.Rotation((1.0,) * (size // 2), neighbours)
-        q, k = (self.add(ops.Rope, t.width, t, size, rotation) for t in (q, k))
+        rope_config = ops.RopeConfig((1.0,) * (size // 2), interleaved)
+        q, k = (self.add(ops.Rope, t.width, t, size, rope_config) for t in (q, k))
         kept = ops.KeyValueCache("cache", heads, size, FullHistory(), cache)
         return self.linear(self.add(ops.Attention, q.width, q, k, v, kept, 1.0), 256)
 
@@ -55,24 +55,24 @@ def every_kernel():
     """With the heads, widths and vocabularies of the families' usual models."""
     made = Ops()
     x = made.add(ops.Embed, 256, zeros(Q4_K, 16, 256))
-    x = made.attention(x, 8, 4, 128, neighbours=True)
+    x = made.attention(x, 8, 4, 128, interleaved=True)
     x = made.attention(x, 8, 4, 128, "q8_0", has_norms=True)
     x = made.attention(x, 4, 3, 64)
-    for heads, sharing, size in ((4, 4, 256), (1, 8, 512), (8, 8, 64)):
-        x = made.attention(x, heads, sharing, size, has_norms=size > 64)
-    routing, picks = ops.Routing(256, 8, True), {"rows": ops.Rows.PICKS}
-    y = made.add(ops.Spread, 256, x, made.linear(x, 256), routing, **picks)
+    for heads, gqa_ratio, size in ((4, 4, 256), (1, 8, 512), (8, 8, 64)):
+        x = made.attention(x, heads, gqa_ratio, size, has_norms=size > 64)
+    routing, picks = ops.Routing(256, 8, True), {"rows": ops.Rows.EXPERT_TOKENS}
+    y = made.add(ops.MoeDispatch, 256, x, made.linear(x, 256), routing, **picks)
     y = made.add(ops.Linear, 256, y, zeros(Q4_K, 256, 256, 256), routing=routing, **picks)
-    x = made.add(ops.Gather, 256, y, routing)
+    x = made.add(ops.MoeCombine, 256, y, routing)
     x = made.add(ops.Activation, 256, made.linear(x, 1), "sigmoid", x)
     state, rates, gates = ops.State("state", 1 << 16), zeros(F32, 4), made.linear(x, 4)
-    y = made.add(ops.Convolve, 1024, made.linear(x, 1024), zeros(F32, 1024, 4), state)
-    y = made.add(ops.DeltaRule, 512, y, gates, gates, rates, rates, state, 2)
-    x = made.add(ops.Columns, 256, y, 256)
+    y = made.add(ops.CausalConv1d, 1024, made.linear(x, 1024), zeros(F32, 1024, 4), state)
+    y = made.add(ops.GatedDeltaNet, 512, y, gates, gates, rates, rates, state, 2)
+    x = made.add(ops.Slice, 256, y, 256)
     for width, bias in ((4096, None), (768, zeros(F32, 768))):
         x = made.add(ops.Norm, width, made.linear(x, width), zeros(F32, width), 1e-6, bias)
     x = made.add(ops.Add, 768, x, made.add(ops.Activation, 768, x, "gelu", x))
-    x = made.add(ops.PickOutputs, 256, made.linear(x, 256), rows=ops.Rows.OUTPUTS)
+    x = made.add(ops.SelectRows, 256, made.linear(x, 256), rows=ops.Rows.OUTPUTS)
     made.linear(x, 151936, Q6_K)
     return made
 
@@ -108,7 +108,7 @@ class Compiler(Interpreter):
 
 
 def main(capability, subject):
-    card = next(card for card in DESCRIBED if card.capability == capability)
+    gpu = next(gpu for gpu in DESCRIBED if gpu.capability == capability)
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: 0,
@@ -121,7 +121,7 @@ def main(capability, subject):
         1024,
         tuple(CacheGroup(kind(), 1 << 20) for kind in (FullHistory, RecurrentState)),
     )
-    backend.CudaBackend(graph, Limits(1024, 8, 8, 1024, 1 << 22), card)
+    backend.CudaBackend(graph, Capacity(1024, 8, 8, 1024, 1 << 22), gpu)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.processor import host_isas
-from wherry.backends.cpu.system import Memory
 from wherry.models import build_graph
-from wherry.step import Limits
+from wherry.protocol.step import Capacity
+from wherry.system.native import Memory
 from wherry.units import round_up
 from wherry.weights.gguf_file import open_gguf
 
@@ -52,7 +52,7 @@ def run(path, at_end, shortfall):
     for isa in host_isas().values():
         # Exactly enough of everything, so that the last row and the last page are used.
         stride = max(group.page_bytes for group in graph.cache_groups)
-        backend = CpuBackend(graph, Limits(41, 41, 1, 287, 18 * stride), 3, isa)
+        backend = CpuBackend(graph, Capacity(41, 41, 1, 287, 18 * stride), 3, isa)
         for chunk_size in (41, 16):
             assert np.isfinite(all_outputs(backend, graph, [259] * 287, chunk_size)).all()
         backend.close()

@@ -33,7 +33,7 @@ def ask(server, model, prompt="x"):
 @contextmanager
 def a_stream_on_each(server, model):
     """By replica."""
-    # With guesses, a looping model writes in seconds what takes a test minutes to read.
+    # With draft tokens, a looping model writes in seconds what takes a test minutes to read.
     options = ENDLESS["options"] | {"draft_num_predict": 0}
     with ExitStack() as stack:
         streams = {}

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from wherry.messages import join_deltas
+from wherry.protocol.messages import join_deltas
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
 from wherry.text.output import OutputStream
 
@@ -78,9 +78,9 @@ def cuts(text):
     yield from ([data[:at], data[at:]] for at in range(len(data) + 1))
 
 
-def read(expected, pieces):
+def read(reply_format, pieces):
     """The thinking, text and calls. Also checks what a client that streams arguments is sent."""
-    stream = OutputStream([], expected)
+    stream = OutputStream([], reply_format)
     deltas = [delta for piece in pieces for delta in stream.feed(piece)] + stream.finish()
     whole, streamed, current = join_deltas(deltas), [], []
     for delta in deltas:

@@ -5,7 +5,7 @@ import numpy as np
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.reference import ReferenceBackend
 from wherry.models import build_graph
-from wherry.step import PAGE_TOKENS, Chunk, Limits, PageTable, Step, whole_row
+from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, PageTable, Step, whole_row
 from wherry.weights.gguf_file import open_gguf
 
 
@@ -13,10 +13,10 @@ def graph_of(path):
     return build_graph(open_gguf(path))
 
 
-def roomy_limits(graph, context=1024, step_tokens=128):
+def roomy_capacity(graph, context=1024, step_tokens=128):
     pages = context // PAGE_TOKENS + 1
     size = 4 * pages * sum(group.page_bytes for group in graph.cache_groups)
-    return Limits(step_tokens, step_tokens, 8, context, size)
+    return Capacity(step_tokens, step_tokens, 8, context, size)
 
 
 def all_outputs(backend, graph, tokens, chunk_size=128):
@@ -42,7 +42,7 @@ def last_outputs(backend, graph, tokens, count):
 
 
 def cpu_outputs(graph, tokens, chunk_size=128, **settings):
-    backend = CpuBackend(graph, roomy_limits(graph, max(1024, len(tokens))), **settings)
+    backend = CpuBackend(graph, roomy_capacity(graph, max(1024, len(tokens))), **settings)
     try:
         return all_outputs(backend, graph, tokens, chunk_size)
     finally:

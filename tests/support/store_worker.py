@@ -4,7 +4,7 @@ import random
 
 from wherry.errors import NotFoundError
 from wherry.store import download
-from wherry.store.create import Blueprint, create
+from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
 from wherry.store.pull import pull
 from wherry.store.store import Store
@@ -23,8 +23,8 @@ def work(root, published, seed, done):
             if action == "pull":
                 pull(store, chance.choice(pulled), lambda _: None, insecure=True)
             elif action == "create":
-                blueprint = Blueprint(parent=str(source), system=chance.choice("xyz"))
-                create(store, target, blueprint, lambda _: None)
+                request = CreateRequest(parent=str(source), system=chance.choice("xyz"))
+                create(store, target, request, lambda _: None)
             elif action == "copy":
                 store.copy(source, target)
             else:

@@ -4,15 +4,15 @@ import json
 
 import numpy as np
 
-from wherry.engine.cache import Cache
+from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.step import (
+from wherry.protocol.step import (
     PAGE_TOKENS,
     CacheGroup,
+    Capacity,
     CopyPage,
     FullHistory,
-    Limits,
     RecurrentState,
     SlidingWindow,
 )
@@ -25,8 +25,8 @@ FULL, SLIDING, RECURRENT = (
 )
 
 
-def summary(retention, tokens):
-    seen = tokens[-WINDOW:] if isinstance(retention, SlidingWindow) else tokens
+def summary(kind, tokens):
+    seen = tokens[-WINDOW:] if isinstance(kind, SlidingWindow) else tokens
     return hash(tuple(seen))
 
 
@@ -60,14 +60,14 @@ class ToyBackend:
     def _run(self, group, chunk):
         """A sum for each of the chunk's last tokens."""
         ends = range(chunk.start + 1, chunk.start + len(chunk.tokens) + 1)[-max(1, chunk.outputs) :]
-        retention, (first, pages) = self.groups[group].retention, chunk.tables[group]
-        if isinstance(retention, RecurrentState):
+        kind, (first, pages) = self.groups[group].kind, chunk.tables[group]
+        if isinstance(kind, RecurrentState):
             page = self.pages.setdefault((group, pages[0]), {})
             past = [*(page["past"] if chunk.start else ()), *chunk.tokens]
-            page["past"] = past[: len(past) - chunk.guesses]
-            if chunk.guesses:
+            page["past"] = past[: len(past) - chunk.drafts]
+            if chunk.drafts:
                 self.pages[group, pages[1]] = {"past": past}
-            return [summary(retention, past[:end]) for end in ends]
+            return [summary(kind, past[:end]) for end in ends]
 
         def page(index):
             assert index // PAGE_TOKENS >= first
@@ -75,9 +75,9 @@ class ToyBackend:
 
         for index, token in enumerate(chunk.tokens, chunk.start):
             page(index)[index % PAGE_TOKENS] = token
-        start = max(0, chunk.start - WINDOW + 1) if isinstance(retention, SlidingWindow) else 0
+        start = max(0, chunk.start - WINDOW + 1) if isinstance(kind, SlidingWindow) else 0
         seen = [page(index)[index % PAGE_TOKENS] for index in range(start, ends[-1])]
-        return [summary(retention, seen[: end - start]) for end in ends]
+        return [summary(kind, seen[: end - start]) for end in ends]
 
     def collect(self):
         return self.rows
@@ -87,10 +87,10 @@ class ToyBackend:
 
 
 class AsynchronousToy(ToyBackend):
-    def foresee(self, step):
+    def prepare_next(self, step):
         assert not step.edits
 
 
 def toy_engine(step_tokens=64):
-    limits = Limits(step_tokens, 40, 8, 4000, 10**6)
-    return Engine(ToyBackend([FULL]), Scheduler(Cache([FULL], limits), limits, 0.0))
+    capacity = Capacity(step_tokens, 40, 8, 4000, 10**6)
+    return Engine(ToyBackend([FULL]), Scheduler(KVCacheManager([FULL], capacity), capacity, 0.0))

@@ -4,30 +4,30 @@ from collections import Counter
 from types import SimpleNamespace
 
 from wherry.engine.sequence import Sequence
-from wherry.step import whole_row
+from wherry.protocol.step import whole_row
 
 
 class Follower(Sequence):
     """Goes on with tokens that were chosen beforehand, and keeps each output."""
 
-    def __init__(self, script, start, guesses=0):
+    def __init__(self, script, start, drafts=0):
         super().__init__(script[:start])
         self.script, self.outputs, self.checkpoints = script, {}, {start - 1}
-        self._guesses, self._events = guesses, Counter()
+        self._drafts, self._events = drafts, Counter()
 
     @property
-    def most_guesses(self):
-        return min(self._guesses, len(self.script) - len(self.tokens))
+    def max_draft_tokens(self):
+        return min(self._drafts, len(self.script) - len(self.tokens))
 
-    def accept(self, rows, guesses):
-        for row, guess in zip(rows, [*guesses, None], strict=True):
+    def accept(self, rows, drafts):
+        for row, draft in zip(rows, [*drafts, None], strict=True):
             self.outputs[len(self.tokens)] = whole_row(row).copy()
             if len(self.tokens) == len(self.script):
                 return None
             self.tokens.append(self.script[len(self.tokens)])
-            self._events["right guesses"] += self.tokens[-1] == guess
-            if self.tokens[-1] != guess:
-                self._events["wrong guesses"] += guess is not None
+            self._events["accepted"] += self.tokens[-1] == draft
+            if self.tokens[-1] != draft:
+                self._events["rejected"] += draft is not None
                 break
         return self.tokens
 
@@ -40,7 +40,7 @@ class Follower(Sequence):
 
 def audit(scheduler):
     pool, groups = scheduler.cache.pool, scheduler.cache.groups
-    holders = Counter(p for s in scheduler.running for holding in s.holdings for p in holding.pages)
+    holders = Counter(p for s in scheduler.running for table in s.block_tables for p in table.pages)
     free = [page for pages in pool.free for page in pages]
     everything = [*holders, *pool.cached, *free]
     assert len({(page.group, page.number) for page in everything}) == len(everything)
@@ -49,17 +49,17 @@ def audit(scheduler):
     assert (
         pool.budget >= pool.committed_bytes == sum(groups[p.group].page_bytes for p in everything)
     )
-    listed, spans = set(), list(scheduler.cache.roots.values())
-    while spans:
-        span = spans.pop()
-        listed |= set(span.pages.values())
-        spans += span.children.values()
+    listed, nodes = set(), list(scheduler.cache.roots.values())
+    while nodes:
+        node = nodes.pop()
+        listed |= set(node.pages.values())
+        nodes += node.children.values()
     assert listed == set(pool.cached) | {page for page in holders if page.unlist}
 
 
-def fixed_pace(engine, prompt_budget, balance):
+def fixed_pace(engine, prefill_budget, balance):
     """The engine's own pace follows a clock, which would make each run a different one."""
-    engine._pacer = SimpleNamespace(prompt_budget=prompt_budget, record=lambda *_: None)
+    engine._prefill_budget = SimpleNamespace(prefill_budget=prefill_budget, record=lambda *_: None)
     times = engine._speculator._step_time
     times._reading, times.record = balance, lambda *_: None
 
@@ -100,7 +100,7 @@ def related_scripts(chance, count, longest):
     for _ in range(count):
         parent, length = chance.choice(scripts), chance.randint(1, longest)
         shared = parent[: chance.choice([len(parent), chance.randint(0, len(parent))])]
-        # Phrases come again, so that there is something to guess.
+        # Phrases come again, so that there is something to draft token.
         phrases = [chance.choices(range(200), k=chance.randint(3, 12)) for _ in range(5)]
         fresh = [token for phrase in chance.choices(phrases, k=longest) for token in phrase]
         scripts.append((shared + fresh)[:length])

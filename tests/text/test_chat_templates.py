@@ -5,8 +5,8 @@ import re
 import jinja2
 import pytest
 
-from wherry.conversation import read_messages
 from wherry.errors import RequestError
+from wherry.protocol.conversation import read_messages
 from wherry.text.builtin.names import PARSERS
 from wherry.text.formats import choose_template
 from wherry.text.jinja_template import JinjaSource

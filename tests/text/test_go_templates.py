@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from wherry.errors import RequestError
-from wherry.messages import Message, ToolCall
+from wherry.protocol.messages import Message, ToolCall
 from wherry.text.go.template import GoTemplate
 from wherry.text.template import Conversation
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from wherry.conversation import read_format
 from wherry.errors import BadOutputError, RequestError
-from wherry.messages import Delta, Message, Request, ToolCall
+from wherry.protocol.conversation import read_format
+from wherry.protocol.messages import Delta, Message, Request, ToolCall
 from wherry.text.constraints import validation
 from wherry.text.constraints.grammars import Grammars
 from wherry.text.go.template import GoTemplate
 from wherry.text.reply import known
-from wherry.text.reply.parser import Expected
+from wherry.text.reply.parser import ReplyFormat
 from wherry.text.template import Conversation
 from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
@@ -65,11 +65,11 @@ NAMES = (
     "DEEPSEEK_R1",
 )
 FORMATS = {
-    **{name: Expected(known.THINK, calls=getattr(known, name)) for name in NAMES},
-    "GEMMA": Expected(known.GEMMA_THINK, False, known.GEMMA_CHANNELS, known.GEMMA),
-    "HARMONY": Expected(known.HARMONY_THINK, False, known.HARMONY_CHANNELS, known.HARMONY),
-    "GO": Expected(known.THINK, calls=GoTemplate(GO_HERMES).features.calls),
-    "GO_LIST": Expected(known.THINK, calls=GoTemplate(GO_MISTRAL).features.calls),
+    **{name: ReplyFormat(known.THINK, calls=getattr(known, name)) for name in NAMES},
+    "GEMMA": ReplyFormat(known.GEMMA_THINK, False, known.GEMMA_CHANNELS, known.GEMMA),
+    "HARMONY": ReplyFormat(known.HARMONY_THINK, False, known.HARMONY_CHANNELS, known.HARMONY),
+    "GO": ReplyFormat(known.THINK, calls=GoTemplate(GO_HERMES).features.calls),
+    "GO_LIST": ReplyFormat(known.THINK, calls=GoTemplate(GO_MISTRAL).features.calls),
 }
 
 
@@ -80,8 +80,8 @@ class Model:
         self.tokenizer = Tokenizer(open_gguf(path).metadata)
         self.vocabulary, self.grammars = self.tokenizer.vocabulary, Grammars(self.tokenizer)
 
-    def reply(self, request, expected, wish="", seed=0, is_spelt=False):
-        grammar, _ = self.grammars.for_request(request, expected)
+    def reply(self, request, reply_format, wish="", seed=0, is_spelt=False):
+        grammar, _ = self.grammars.for_request(request, reply_format)
         encode = self.tokenizer.encode_plain if is_spelt else self.tokenizer.encode
         wanted, ends = encode(wish), sorted(self.vocabulary.end_tokens)
         random, pieces = np.random.default_rng(seed), []
@@ -113,8 +113,8 @@ def asking(schemas=SCHEMAS, strict=False, **fields):
     return Request(tools=tools, **fields)
 
 
-def thought(expected):
-    return "Hm".join(expected.thinking) + expected.channels.gap
+def thought(reply_format):
+    return "Hm".join(reply_format.thinking) + reply_format.channels.gap
 
 
 def check(calls):
@@ -125,11 +125,11 @@ def check(calls):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_forced_call_fits_its_schema_with_thinking_or_without(model, name):
-    expected = replace(FORMATS[name], tools=SCHEMAS)
+    reply_format = replace(FORMATS[name], tools=SCHEMAS)
     for seed in range(12):
-        wish = thought(expected) if seed % 2 else "Hello"
+        wish = thought(reply_format) if seed % 2 else "Hello"
         thinking, text, calls = read(
-            expected, model.reply(asking(must_call=True), expected, wish, seed)
+            reply_format, model.reply(asking(must_call=True), reply_format, wish, seed)
         )
         assert (thinking, text) == ("Hm" if seed % 2 else "", "")
         check(calls)
@@ -137,71 +137,74 @@ def test_a_forced_call_fits_its_schema_with_thinking_or_without(model, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_with_strict_tools_text_is_free_but_a_call_that_starts_must_fit(model, name):
-    expected, request = replace(FORMATS[name], tools=SCHEMAS), asking(strict=True)
-    prose = expected.channels.answer_opening + "Any {text} <at> all: é"
-    for start in ("", thought(expected)):
-        assert model.text(request, expected, start + prose) == start + prose
-        for seed, head in enumerate(expected.calls.heads * 2):
-            before = " " if head.only_first or expected.channels.gap else "So. "
-            is_spelt = seed >= len(expected.calls.heads) and not (start and head.only_first)
+    reply_format, request = replace(FORMATS[name], tools=SCHEMAS), asking(strict=True)
+    prose = reply_format.channels.answer_opening + "Any {text} <at> all: é"
+    for start in ("", thought(reply_format)):
+        assert model.text(request, reply_format, start + prose) == start + prose
+        for seed, head in enumerate(reply_format.calls.heads * 2):
+            before = " " if head.only_first or reply_format.channels.gap else "So. "
+            is_spelt = seed >= len(reply_format.calls.heads) and not (start and head.only_first)
             wish = start + before + head.trigger + "nonsense"
-            check(read(expected, model.reply(request, expected, wish, seed, is_spelt))[2])
+            check(read(reply_format, model.reply(request, reply_format, wish, seed, is_spelt))[2])
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_with_a_choice_of_none_no_call_can_start(model, name):
-    expected = FORMATS[name]
-    for head in expected.calls.heads:
-        text = model.text(asking(callable_tools=()), expected, head.trigger + "go")
+    reply_format = FORMATS[name]
+    for head in reply_format.calls.heads:
+        text = model.text(asking(callable_tools=()), reply_format, head.trigger + "go")
         assert not text.startswith(head.trigger)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_schema_holds_with_thinking_or_without_and_leaves_room_for_calls(model, name):
     request, plain = Request(schema=SCHEMAS["go"]), replace(FORMATS[name], calls=None)
-    for expected, wish, wanted in (
+    for reply_format, wish, wanted in (
         (plain, thought(plain), "Hm"),
         (plain, "Hello", ""),
         (replace(plain, is_thinking=True), "Hm" + plain.thinking.closing, "Hm"),
         (replace(plain, thinking=None), thought(plain), ""),
     ):
-        thinking, text, _ = read(expected, model.reply(request, expected, wish))
+        thinking, text, _ = read(reply_format, model.reply(request, reply_format, wish))
         assert thinking == wanted and Trip.model_validate_json(text)
-    expected = replace(FORMATS[name], tools=SCHEMAS)
-    request, head = asking(schema={"type": "object"}), expected.calls.heads[0]
+    reply_format = replace(FORMATS[name], tools=SCHEMAS)
+    request, head = asking(schema={"type": "object"}), reply_format.calls.heads[0]
     wish = head.trigger + head.before_name + "go" + head.after_name
     if not head.only_first:
-        check(read(expected, model.reply(request, expected, wish))[2])
-    wish = expected.channels.answer_opening + '{"name": "Bo"}'
-    assert read(expected, model.reply(request, expected, wish))[1] == '{"name": "Bo"}'
+        check(read(reply_format, model.reply(request, reply_format, wish))[2])
+    wish = reply_format.channels.answer_opening + '{"name": "Bo"}'
+    assert read(reply_format, model.reply(request, reply_format, wish))[1] == '{"name": "Bo"}'
 
 
 @pytest.mark.parametrize("tags", [known.THINK, known.HARMONY_THINK, known.MISTRAL_THINK])
 def test_a_model_that_would_end_its_turn_while_thinking_still_answers(model, tags):
     request = Request(schema=SCHEMAS["go_on"])
-    for expected, wish in ((Expected(tags), tags.opening + "Hm"), (Expected(tags, True), "Hm")):
-        thinking, text, _ = read(expected, model.reply(request, expected, wish))
+    for reply_format, wish in (
+        (ReplyFormat(tags), tags.opening + "Hm"),
+        (ReplyFormat(tags, True), "Hm"),
+    ):
+        thinking, text, _ = read(reply_format, model.reply(request, reply_format, wish))
         assert thinking == "Hm" and Stop.model_validate_json(text)
 
 
 @pytest.mark.parametrize("name", ["HERMES", "QWEN_XML", "GEMMA"])
 def test_a_call_has_only_the_arguments_that_its_tool_lists(model, name):
     schemas = {"now": {"type": "object", "properties": {}}}
-    expected, head = replace(FORMATS[name], tools=schemas), FORMATS[name].calls.heads[0]
+    reply_format, head = replace(FORMATS[name], tools=schemas), FORMATS[name].calls.heads[0]
     wish = head.trigger + head.before_name + "now" + head.after_name + '{"zone": 1}'
-    pieces = model.reply(asking(schemas, must_call=True), expected, wish)
-    assert read(expected, pieces)[2][0] == ("now", {})
+    pieces = model.reply(asking(schemas, must_call=True), reply_format, wish)
+    assert read(reply_format, pieces)[2][0] == ("now", {})
 
 
 @pytest.mark.parametrize("name", ["GO", "HERMES"])
 def test_each_call_may_have_its_own_wrapper_and_a_line_break_may_follow(model, name):
-    expected = replace(FORMATS[name], tools=SCHEMAS)
-    (head,), syntax = expected.calls.heads, expected.calls
+    reply_format = replace(FORMATS[name], tools=SCHEMAS)
+    (head,), syntax = reply_format.calls.heads, reply_format.calls
     parts = (head.trigger, head.before_name, "go_on", head.after_name, '{"at": 5}')
     wish = "".join([*parts, syntax.closing, syntax.ending, "\n"]) * 2
-    pieces = model.reply(asking(strict=True), expected, wish)
+    pieces = model.reply(asking(strict=True), reply_format, wish)
     assert b"".join(pieces).decode() == wish
-    assert read(expected, pieces) == ("", "", [("go_on", {"at": 5})] * 2)
+    assert read(reply_format, pieces) == ("", "", [("go_on", {"at": 5})] * 2)
 
 
 @needs_shared
@@ -209,12 +212,12 @@ def test_each_call_may_have_its_own_wrapper_and_a_line_break_may_follow(model, n
 def test_a_call_as_the_vendors_template_writes_it_is_allowed(model, name):
     syntax, (tags, channels) = known.calls_in(source(name)), known.thinking_in(source(name))
     calls = [("go", TRIP), ("go_on", {"at": 5})][: 1 if syntax.separator is None else 2]
-    wish, expected = (
+    wish, reply_format = (
         written_reply(name, calls, "Hm"),
-        Expected(tags, False, channels, syntax, SCHEMAS),
+        ReplyFormat(tags, False, channels, syntax, SCHEMAS),
     )
-    assert model.text(asking(strict=True), expected, wish) == wish
-    single = replace(expected, one_call=True)
+    assert model.text(asking(strict=True), reply_format, wish) == wish
+    single = replace(reply_format, one_call=True)
     assert read(single, model.reply(asking(strict=True), single, wish))[2] == calls[:1]
 
 
@@ -234,24 +237,24 @@ def test_a_go_templates_own_calls_are_read_and_a_forced_one_begins_alike(model, 
     template = GoTemplate("{{ $_ := .Tools }}{{ range .Messages }}" + calls + "{{ end }}")
     message = Message("assistant", tool_calls=(ToolCall("", "go_on", {"at": 5}),))
     written = template.render(Conversation((message,)))
-    expected = Expected(calls=template.features.calls, tools=SCHEMAS, one_call=True)
-    assert read(expected, [written.encode()]) == ("", "", [("go_on", {"at": 5})])
-    pieces = model.reply(asking(must_call=True), expected)
+    reply_format = ReplyFormat(calls=template.features.calls, tools=SCHEMAS, one_call=True)
+    assert read(reply_format, [written.encode()]) == ("", "", [("go_on", {"at": 5})])
+    pieces = model.reply(asking(must_call=True), reply_format)
     assert b"".join(pieces).decode()[:3] == written[:3]
-    check(read(expected, pieces)[2])
+    check(read(reply_format, pieces)[2])
 
 
 @needs_shared
 def test_text_that_the_tokenizer_would_change_can_still_be_forced():
     model = Model(SHARED / "data/vocab/ggml-vocab-llama-spm.gguf")
-    assert model.text(Request(schema=read_format({"regex": "a▁b c"})), Expected()) == "a▁b c"
+    assert model.text(Request(schema=read_format({"regex": "a▁b c"})), ReplyFormat()) == "a▁b c"
 
 
 def test_a_model_that_wants_to_talk_after_a_forced_call_makes_no_other(model):
-    expected = replace(FORMATS["HERMES"], tools=SCHEMAS)
+    reply_format = replace(FORMATS["HERMES"], tools=SCHEMAS)
     wish = '<tool_call>\n{"name": "go_on", "arguments": {"at": 5}}\n</tool_call>'
     for seed in range(8):
-        assert model.text(asking(must_call=True), expected, wish + "So.", seed) == wish
+        assert model.text(asking(must_call=True), reply_format, wish + "So.", seed) == wish
 
 
 SUMS = 'start: sum\nsum: N | "(" sum "+" N ")"\nN: /[1-9]/'
@@ -270,9 +273,11 @@ SUMS = 'start: sum\nsum: N | "(" sum "+" N ")"\nN: /[1-9]/'
 )
 def test_regex_and_lark_grammars(model, format, pattern):
     request = Request(schema=read_format(format))
-    for seed, expected in enumerate([Expected(), FORMATS["HARMONY"], FORMATS["GEMMA"]] * 2):
-        wish = thought(expected) if expected.thinking else ""
-        assert re.fullmatch(pattern, read(expected, model.reply(request, expected, wish, seed))[1])
+    for seed, reply_format in enumerate([ReplyFormat(), FORMATS["HARMONY"], FORMATS["GEMMA"]] * 2):
+        wish = thought(reply_format) if reply_format.thinking else ""
+        assert re.fullmatch(
+            pattern, read(reply_format, model.reply(request, reply_format, wish, seed))[1]
+        )
 
 
 @pytest.mark.parametrize(
@@ -286,7 +291,7 @@ def test_regex_and_lark_grammars(model, format, pattern):
 )
 def test_a_format_that_is_wrong_is_refused_in_one_line(model, format, clue):
     with pytest.raises(RequestError, match=clue) as caught:
-        model.grammars.for_request(Request(schema=read_format(format)), Expected())
+        model.grammars.for_request(Request(schema=read_format(format)), ReplyFormat())
     assert "\n" not in str(caught.value)
 
 
@@ -311,11 +316,11 @@ def test_all_that_can_be_is_enforced_and_the_rest_is_checked(model, name, keywor
     more, good, bad = BEYOND_GRAMMARS[keyword]
     schema = {"properties": {"n": DIGIT} | more, "required": ["n"], "type": "object"}
     request = asking({"odd": schema}, must_call=True)
-    expected = replace(FORMATS[name], tools={"odd": schema}, one_call=True)
+    reply_format = replace(FORMATS[name], tools={"odd": schema}, one_call=True)
     for seed in range(3):
-        ((_, arguments),) = read(expected, model.reply(request, expected, "", seed))[2]
+        ((_, arguments),) = read(reply_format, model.reply(request, reply_format, "", seed))[2]
         assert arguments["n"] in range(10) and arguments.keys() <= {"n", "a"}
-    _, check = model.grammars.for_request(request, expected)
+    _, check = model.grammars.for_request(request, reply_format)
     check.see(Delta(tool_calls=(ToolCall("", "odd", {"n": 1} | good),)))
     with pytest.raises(BadOutputError, match=r"odd does not fit its schema at \$.a"):
         check.see(Delta(tool_calls=(ToolCall("", "odd", {"n": 1} | bad),)))
@@ -325,9 +330,9 @@ def test_all_that_can_be_is_enforced_and_the_rest_is_checked(model, name, keywor
 @pytest.mark.parametrize("keyword", ["oneOf", "allOf"])
 def test_arguments_that_a_schema_spreads_over_its_parts_are_still_required(model, name, keyword):
     schema = {"type": "object", keyword: [NEEDS_N, {"$ref": "#/$defs/n"}], "$defs": {"n": NEEDS_N}}
-    expected = replace(FORMATS[name], tools={"odd": schema}, one_call=True)
+    reply_format = replace(FORMATS[name], tools={"odd": schema}, one_call=True)
     ((_, arguments),) = read(
-        expected, model.reply(asking(expected.tools, must_call=True), expected)
+        reply_format, model.reply(asking(reply_format.tools, must_call=True), reply_format)
     )[2]
     assert arguments["n"] in range(10)
 
@@ -374,16 +379,16 @@ NAMED = {"properties": {"y": {"const": 2}}, "required": ["y"]}
 )
 def test_a_constrained_model_writes_only_the_keys_that_are_listed(model, schema, fitting, is_open):
     request, invented = Request(schema=schema), fitting.replace("}", ', "z": 3}')
-    assert model.text(request, Expected(), fitting) == fitting
-    assert ('"z"' in model.text(request, Expected(), invented)) == is_open
+    assert model.text(request, ReplyFormat(), fitting) == fitting
+    assert ('"z"' in model.text(request, ReplyFormat(), invented)) == is_open
 
 
 def test_a_tools_nested_object_has_only_its_listed_keys_too(model):
     tools = {"f": {"properties": {"at": POINT}, "required": ["at"]}}
     wish = '<tool_call>\n{"name": "f", "arguments": {"at": {"x": 1, "z": 3}}}\n</tool_call>'
-    expected = Expected(calls=known.HERMES, tools=tools, one_call=True)
-    pieces = model.reply(asking(tools, must_call=True), expected, wish)
-    assert read(expected, pieces)[2] == [("f", {"at": {"x": 1}})]
+    reply_format = ReplyFormat(calls=known.HERMES, tools=tools, one_call=True)
+    pieces = model.reply(asking(tools, must_call=True), reply_format, wish)
+    assert read(reply_format, pieces)[2] == [("f", {"at": {"x": 1}})]
 
 
 def test_a_long_chain_of_merged_objects_is_refused(model):
@@ -391,4 +396,4 @@ def test_a_long_chain_of_merged_objects_is_refused(model):
         f"d{n}": {"$ref": f"#/$defs/d{n + 1}", "properties": {f"p{n}": {}}} for n in range(5000)
     }
     with pytest.raises(RequestError, match="merges too many"):
-        model.text(Request(schema={"$defs": links}), Expected())
+        model.text(Request(schema={"$defs": links}), ReplyFormat())

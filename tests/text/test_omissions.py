@@ -5,7 +5,7 @@ import random
 import pytest
 
 from wherry.errors import RequestError
-from wherry.messages import Message, ToolCall
+from wherry.protocol.messages import Message, ToolCall
 from wherry.text.go.template import GoTemplate
 from wherry.text.omissions import with_all_shown
 from wherry.text.template import Conversation

@@ -2,14 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wherry.messages import Logprob, join_deltas
+from wherry.protocol.messages import Logprob, join_deltas
 from wherry.text.output import OutputStream
-from wherry.text.reply.parser import Expected
+from wherry.text.reply.parser import ReplyFormat
 from wherry.text.stops import StopScanner
 
 
 def emit(stops, pieces):
-    stream, deltas = OutputStream(stops, Expected()), []
+    stream, deltas = OutputStream(stops, ReplyFormat()), []
     for piece in pieces:
         data = piece if isinstance(piece, bytes) else piece.encode()
         deltas.append(join_deltas(stream.feed(data, Logprob(data, -1.0))))

@@ -3,8 +3,8 @@ import random
 import pytest
 
 from wherry.errors import RequestError
-from wherry.messages import Message, Request, ToolCall
-from wherry.options import Options
+from wherry.protocol.messages import Message, Request, ToolCall
+from wherry.protocol.options import Options
 from wherry.text import budget, history
 from wherry.text.context import Context
 from wherry.text.go.template import GoTemplate

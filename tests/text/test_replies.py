@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from wherry.messages import join_deltas
+from wherry.protocol.messages import join_deltas
 from wherry.text.go.template import GoTemplate
 from wherry.text.reply import known
-from wherry.text.reply.parser import Expected, ReplyParser
+from wherry.text.reply.parser import ReplyFormat, ReplyParser
 
 from support import replies
 from support.replies import cuts, read, source, written_reply
@@ -23,7 +23,7 @@ TOOLS = {"say": SCHEMA, "say_more": SCHEMA}
 
 
 def expecting(calls, **fields):
-    return Expected(calls=calls, tools=TOOLS, **fields)
+    return ReplyFormat(calls=calls, tools=TOOLS, **fields)
 
 
 def go(calls):
@@ -154,27 +154,27 @@ def xml(*parts):
         (HARMONY, "<|channel|>final<|message|>mail to=me {}", "mail to=me {}", []),
     ],
 )
-def test_calls(expected, output, text, calls):
+def test_calls(reply_format, output, text, calls):
     """A text of None means that all of the output comes back as text."""
     for pieces in cuts(output):
-        assert read(expected, pieces) == ("", output if text is None else text, calls)
+        assert read(reply_format, pieces) == ("", output if text is None else text, calls)
 
 
-THINKS = Expected(known.THINK)
+THINKS = ReplyFormat(known.THINK)
 
 
 @pytest.mark.parametrize(
     ("expected", "output", "thinking", "answer"),
     [
         (THINKS, "\n<think>\n a < b\n</think>\n\nc </think>", "a < b", "c </think>"),
-        (Expected(known.THINK, is_thinking=True), "a</think> b", "a", "b"),
+        (ReplyFormat(known.THINK, is_thinking=True), "a</think> b", "a", "b"),
         (THINKS, "<think>never closed </thi", "never closed </thi", ""),
         (THINKS, "say <think>x</think>", "", "say <think>x</think>"),
         (THINKS, " <thin", "", " <thin"),
-        (Expected(known.MISTRAL_THINK), "[THINK]a[/THINK]b", "a", "b"),
+        (ReplyFormat(known.MISTRAL_THINK), "[THINK]a[/THINK]b", "a", "b"),
         (GEMMA, "<|channel>thought\n<channel|>b", "", "b"),
         (
-            Expected(known.THINK, channels=known.GRANITE_CHANNELS),
+            ReplyFormat(known.THINK, channels=known.GRANITE_CHANNELS),
             "<think>a</think><response>b</response>",
             "a",
             "b",
@@ -187,9 +187,9 @@ THINKS = Expected(known.THINK)
         ),
     ],
 )
-def test_thinking(expected, output, thinking, answer):
+def test_thinking(reply_format, output, thinking, answer):
     for pieces in cuts(output):
-        assert read(expected, pieces) == (thinking, answer, [])
+        assert read(reply_format, pieces) == (thinking, answer, [])
 
 
 QUOTE = xml("<parameter=n>", "1", "</parameter>")
@@ -209,10 +209,10 @@ QUOTE = xml("<parameter=n>", "1", "</parameter>")
     ],
 )
 def test_a_call_in_thinking_counts_only_if_the_reply_ends_with_it(output, wanted):
-    expected = expecting(known.QWEN_XML, thinking=known.THINK)
+    reply_format = expecting(known.QWEN_XML, thinking=known.THINK)
     for pieces in cuts(output):
-        assert read(expected, pieces) == wanted
-    cut_off = join_deltas(ReplyParser(expected).feed(output, is_last=True, is_cut=True))
+        assert read(reply_format, pieces) == wanted
+    cut_off = join_deltas(ReplyParser(reply_format).feed(output, is_last=True, is_cut=True))
     assert not cut_off.tool_calls
 
 
@@ -227,10 +227,12 @@ def test_a_call_in_thinking_counts_only_if_the_reply_ends_with_it(output, wanted
         (known.GEMMA, "<|tool_call>call:f{n:5.0,x:2.0,all:[{n:1e1}]}<tool_call|>"),
     ],
 )
-def test_a_whole_number_gets_the_type_that_its_schema_asks_for(expected, output):
+def test_a_whole_number_gets_the_type_that_its_schema_asks_for(reply_format, output):
     fields = {"n": {"type": ["integer", "null"]}, "x": {"type": "number"}}
     schema = {"properties": fields | {"all": {"type": "array", "items": {"$ref": "#"}}}}
-    ((_, arguments),) = read(Expected(calls=expected, tools={"f": schema}), [output.encode()])[2]
+    ((_, arguments),) = read(
+        ReplyFormat(calls=reply_format, tools={"f": schema}), [output.encode()]
+    )[2]
     assert repr(arguments) == "{'n': 5, 'x': 2.0, 'all': [{'n': 10}]}"
 
 
@@ -268,9 +270,9 @@ def test_calls_come_back_as_the_vendors_template_wrote_them(name, calls, thinkin
     syntax, (tags, channels) = known.calls_in(source(name)), known.thinking_in(source(name))
     calls = calls[:1] if syntax.separator is None else calls
     output = written_reply(name, calls, thinking)
-    expected = expecting(syntax, thinking=tags, channels=channels)
+    reply_format = expecting(syntax, thinking=tags, channels=channels)
     for pieces in cuts(output):
-        assert read(expected, pieces) == (thinking if thinking in output else "", "", calls)
+        assert read(reply_format, pieces) == (thinking if thinking in output else "", "", calls)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -308,8 +310,8 @@ DEEP = "[" * 100_000 + "]" * 100_000
     ],
     ids=["json", "quoted", "xml"],
 )
-def test_deep_nesting_is_text(expected, output, calls):
-    assert read(expected, [output.encode()]) == ("", "" if calls else output, calls)
+def test_deep_nesting_is_text(reply_format, output, calls):
+    assert read(reply_format, [output.encode()]) == ("", "" if calls else output, calls)
 
 
 @pytest.mark.parametrize("unit", ["a", " ", "<tool_call>", "\\n", "</parameter> "])
@@ -321,8 +323,8 @@ def test_deep_nesting_is_text(expected, output, calls):
         (XML, "<function=say><parameter=text>"),
     ],
 )
-def test_what_was_read_is_not_read_again(expected, start, unit):
-    parser = ReplyParser(expected)
+def test_what_was_read_is_not_read_again(reply_format, start, unit):
+    parser = ReplyParser(reply_format)
     for text in [start, *[unit] * 200]:
         parser.feed(text)
     assert len(parser._cursor._text) < 40

@@ -14,17 +14,17 @@ from starlette.routing import Route
 from wherry.api import rerank
 from wherry.api.anthropic import messages as anthropic
 from wherry.api.body import Bodies
-from wherry.api.closing import Closing
-from wherry.api.exchange import Dialect, Endpoint, Handler, json_response
+from wherry.api.context import Dialect, Endpoint, Handler, json_response
+from wherry.api.observability import routes as watching
+from wherry.api.observability.tracer import Tracer
 from wherry.api.ollama import catalog, encoding, loaded, manage, text
 from wherry.api.ollama.wire import DIALECT as OLLAMA
 from wherry.api.openai import completions, models, responses
 from wherry.api.openai.wire import DIALECT as OPENAI
-from wherry.api.watching import routes as watching
-from wherry.api.watching.watcher import Watcher
+from wherry.api.shutdown import Shutdown
 from wherry.errors import WherryError
-from wherry.messages import Failed
-from wherry.residency.hosting import Hosting
+from wherry.hosting.host import ModelHost
+from wherry.protocol.messages import Failed
 from wherry.store.store import Store
 
 _log = logging.getLogger(__name__)
@@ -73,23 +73,23 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
 ]
 
 
-def make_app(store: Store, hosting: Hosting, watcher: Watcher, closing: Closing) -> Starlette:
+def make_app(store: Store, host: ModelHost, tracer: Tracer, shutdown: Shutdown) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        await hosting.open(watcher.metrics.count_load)
+        await host.open(tracer.metrics.count_load)
         try:
             await asyncio.to_thread(store.tidy)
         except WherryError as error:
             _log.warning("%s", error)
         yield
-        await hosting.close()
-        await asyncio.to_thread(watcher.close)
+        await host.close()
+        await asyncio.to_thread(tracer.close)
 
     bodies = Bodies()
     routes = [
         Route(
             path,
-            Endpoint(handler, dialect, store, hosting, watcher, bodies, closing),
+            Endpoint(handler, dialect, store, host, tracer, bodies, shutdown),
             methods=methods.split(),
         )
         for methods, path, handler, dialect in _ROUTES

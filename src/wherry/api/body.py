@@ -8,8 +8,8 @@ from contextlib import AsyncExitStack
 import msgspec
 from starlette.requests import Request
 
-from wherry.conversation import within_depth
 from wherry.errors import BusyError, RequestError, TooLargeError
+from wherry.protocol.conversation import within_depth
 from wherry.units import format_size
 
 MAX_BYTES = 128_000_000

@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 from starlette.datastructures import Headers
 
-from wherry.messages import CacheScope, Json
+from wherry.protocol.messages import CacheScope, Json
 
 _NAMING_FIELDS = ("cache_salt", "user", "safety_identifier")
 # Every route takes these. prompt_cache_key names a conversation, and so separates nobody.

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wherry.api.app import refusal
 from wherry.api.callers import offered_keys
-from wherry.messages import Failed
+from wherry.protocol.messages import Failed
 
 _OPEN_PATHS = ("/healthz", "/readyz")
 _REFUSED = Failed(

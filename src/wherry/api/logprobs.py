@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from wherry.messages import Json, Logprob
+from wherry.protocol.messages import Json, Logprob
 
 
 def logprob_entries(logprobs: Iterable[Logprob]) -> list[Json]:

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import msgspec
 
-from wherry.api.asking import Target
-from wherry.api.exchange import Exchange
+from wherry.api.context import RequestContext
 from wherry.api.ollama.wire import RunBody, present
 from wherry.errors import RequestError
-from wherry.messages import Json
+from wherry.protocol.messages import Json
+from wherry.service.handle import ModelHandle
 
 
 class _Document(msgspec.Struct):
@@ -24,13 +24,13 @@ class _Rerank(RunBody, kw_only=True):
     truncate: bool | None = None
 
 
-async def rerank(exchange: Exchange) -> Json:
-    body = await exchange.body(_Rerank)
+async def rerank(context: RequestContext) -> Json:
+    body = await context.body(_Rerank)
     if not body.query:
         raise RequestError("query is empty; give the text to rank the documents by")
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
-    target = await Target.named(exchange, body.model, body.options, body.keep_alive)
-    found = await target.embed(texts, body.truncate, body.query)
+    model = await ModelHandle.named(context, body.model, body.options, body.keep_alive)
+    found = await model.embed(texts, body.truncate, body.query)
     logits = [logit for (logit,) in found.vectors]
     results = [
         {
@@ -45,7 +45,7 @@ async def rerank(exchange: Exchange) -> Json:
         "model": body.model,
         "results": results[: body.top_n or None],
         "usage": {"prompt_tokens": found.prompt_tokens, "total_tokens": found.prompt_tokens},
-        "total_duration": target.total_ns,
-        "load_duration": target.load_ns,
+        "total_duration": model.total_ns,
+        "load_duration": model.load_ns,
         **present(prompt_truncated_count=found.truncated_tokens, warnings=found.warnings),
     }

@@ -21,17 +21,17 @@ from starlette.types import ASGIApp
 
 from wherry import settings
 from wherry.api.app import make_app
-from wherry.api.closing import Closing
-from wherry.api.guard import Guard
 from wherry.api.key import KeyCheck
-from wherry.api.watching.watcher import Watcher
+from wherry.api.observability.tracer import Tracer
+from wherry.api.origin import OriginCheck
+from wherry.api.shutdown import Shutdown
 from wherry.cluster import start_cluster
 from wherry.errors import WherryError, out_of_files
-from wherry.logs import log_to_stderr
-from wherry.residency.hosting import Hosting
-from wherry.residency.residency import Residency
+from wherry.hosting.host import ModelHost
+from wherry.hosting.process_host import ProcessHost
 from wherry.settings import Address
 from wherry.store.store import Store
+from wherry.system.logs import log_to_stderr
 from wherry.version import VERSION
 
 _log = logging.getLogger(__name__)
@@ -43,16 +43,16 @@ _QUIET_SECONDS = 60
 class _Server(uvicorn.Server):
     """It sleeps until it is stopped, where uvicorn's own wakes ten times a second to look."""
 
-    def __init__(self, config: uvicorn.Config, closing: Closing) -> None:
+    def __init__(self, config: uvicorn.Config, shutdown: Shutdown) -> None:
         super().__init__(config)
-        self._closing = closing
+        self._shutdown = shutdown
         self._stopped: Future[None] = Future()
         self._quiet_until = 0.0
 
     async def main_loop(self) -> None:
         asyncio.get_running_loop().set_exception_handler(self._report)
         await asyncio.wrap_future(self._stopped)
-        self._closing.begin(_GRACE_SECONDS)
+        self._shutdown.begin(_GRACE_SECONDS)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         super().handle_exit(sig, frame)
@@ -84,8 +84,8 @@ def serve(ray_address: str | None = None, replicas: int | None = None) -> None:
         _check_tls(*tls)
         address = address._replace(scheme="https")
     listener = _listen(address)
-    hosting = start_cluster(ray_address, replicas, store) if ray_address else Residency()
-    server = _server(listener, store, hosting, key, tls)
+    host = start_cluster(ray_address, replicas, store) if ray_address else ProcessHost()
+    server = _server(listener, store, host, key, tls)
     _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
     if not _is_loopback(listener) and not key:
         _log.warning("other machines can reach this server and use it freely; set WHERRY_API_KEY")
@@ -104,7 +104,7 @@ def private_server() -> Iterator[tuple[Address, str]]:
     log_to_stderr(logging.WARNING)
     settings.check()
     listener, key = _listen(Address(port=0)), secrets.token_urlsafe()
-    server = _server(listener, Store.from_settings(), Residency(), key)
+    server = _server(listener, Store.from_settings(), ProcessHost(), key)
     thread = threading.Thread(target=server.run, args=([listener],), name="wherry-server")
     thread.start()
     try:
@@ -148,18 +148,18 @@ def _check_tls(certificate: Path, key: Path) -> None:
 def _server(
     listener: socket.socket,
     store: Store,
-    hosting: Hosting,
+    host: ModelHost,
     key: str | None,
     tls: tuple[Path, Path] | None = None,
 ) -> _Server:
-    watcher, closing = Watcher(), Closing()
-    app: ASGIApp = make_app(store, hosting, watcher, closing)
+    tracer, shutdown = Tracer(), Shutdown()
+    app: ASGIApp = make_app(store, host, tracer, shutdown)
     if key:
         # Inside the guard, since a browser's preflight carries no key.
         app = KeyCheck(app, key)
     config = uvicorn.Config(
-        watcher.around(
-            Guard(app, settings.origins(), settings.address().host, _is_loopback(listener))
+        tracer.around(
+            OriginCheck(app, settings.origins(), settings.address().host, _is_loopback(listener))
         ),
         ssl_certfile=tls[0] if tls else None,
         ssl_keyfile=tls[1] if tls else None,
@@ -176,4 +176,4 @@ def _server(
         # Only a client that has stopped reading is still there by then.
         timeout_graceful_shutdown=_GRACE_SECONDS + 2,
     )
-    return _Server(config, closing)
+    return _Server(config, shutdown)

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows
-from wherry.step import PAGE_TOKENS, CacheGroup, Chunk, Limits, RecurrentState, SlidingWindow, Step
+from wherry.protocol.step import (
+    PAGE_TOKENS,
+    CacheGroup,
+    Capacity,
+    Chunk,
+    RecurrentState,
+    SlidingWindow,
+    Step,
+)
 from wherry.units import ceil_div
 
 # A chunk's record for recurrent layers: its first row, its length, how many of its tokens are
@@ -13,7 +21,7 @@ from wherry.units import ceil_div
 RUN_FIELDS = 6
 
 
-class Stretch(NamedTuple):
+class QueryRange(NamedTuple):
     """Rows that follow each other in one chunk."""
 
     first_row: int
@@ -23,69 +31,73 @@ class Stretch(NamedTuple):
     end: int
     chunk: int
 
-    def cut(self, most: int) -> list["Stretch"]:
+    def cut(self, most: int) -> list["QueryRange"]:
         row, length, start, end, chunk = self
         if length <= most:
             return [self]
         offsets = range(0, length, most)
-        return [Stretch(row + at, min(most, length - at), start + at, end, chunk) for at in offsets]
+        return [
+            QueryRange(row + at, min(most, length - at), start + at, end, chunk) for at in offsets
+        ]
 
 
 class Batch:
-    def __init__(self, step: Step, graph: Graph, limits: Limits) -> None:
+    def __init__(self, step: Step, graph: Graph, capacity: Capacity) -> None:
         self.step, self._experts_used = step, graph.experts_used
         has_segments = graph.pooling == "rank" or graph.long_after
         self.ids: list[int] = []
         self.positions: list[int] = []
-        self.is_given: list[int] = []
+        self.has_embedding: list[int] = []
         self.segments: list[int] = []
         # The tokens whose output is wanted.
         self.outputs: list[int] = []
         for chunk in step.chunks:
             count = len(chunk.tokens)
             _require(0 <= chunk.outputs <= count and chunk.start >= 0, "an impossible chunk")
-            _require(0 <= chunk.guesses < max(1, count), "nothing but guesses")
+            _require(0 <= chunk.drafts < max(1, count), "nothing but draft tokens")
             self.ids += chunk.tokens
             self.positions += chunk.positions or range(chunk.start, chunk.start + count)
-            self.is_given += [chunk.embeddings is not None] * count
+            self.has_embedding += [chunk.embeddings is not None] * count
             self.segments += chunk.segments if has_segments else [0] * count
             self.outputs += range(len(self.ids) - chunk.outputs, len(self.ids))
         _require(
-            0 < len(self.ids) == len(self.positions) <= limits.step_tokens, "a bad token count"
+            0 < len(self.ids) == len(self.positions) <= capacity.step_tokens, "a bad token count"
         )
         self.longest = max(chunk.start + len(chunk.tokens) for chunk in step.chunks)
         _require(all(chunk.tokens for chunk in step.chunks), "an empty chunk")
-        _require(len(step.chunks) <= limits.sequences, "too many sequences")
-        _require(len(self.outputs) <= limits.step_outputs, "too many outputs")
-        _require(self.longest <= limits.context, "a sequence that is too long")
+        _require(len(step.chunks) <= capacity.sequences, "too many sequences")
+        _require(len(self.outputs) <= capacity.step_outputs, "too many outputs")
+        _require(self.longest <= capacity.context, "a sequence that is too long")
         check_tokens(self.ids, graph)
         _require(_are_below(self.positions, graph.context_length), "a bad position")
         # For each group: the chunks' pages end to end, and where each chunk's page 0 would be.
-        self.tables = [self._tables(n, group, limits) for n, group in enumerate(graph.cache_groups)]
+        self.tables = [
+            self._tables(n, group, capacity) for n, group in enumerate(graph.cache_groups)
+        ]
 
     def count(self, rows: Rows) -> int:
         if rows is Rows.OUTPUTS:
             return len(self.outputs)
-        return len(self.ids) * (self._experts_used if rows is Rows.PICKS else 1)
+        return len(self.ids) * (self._experts_used if rows is Rows.EXPERT_TOKENS else 1)
 
     def runs(self, pages: Sequence[int], starts: Sequence[int]) -> list[int]:
         """From a recurrent group's table."""
         records: list[int] = []
         for (row, chunk), at in zip(self.chunks(), starts, strict=True):
-            count, tried = len(chunk.tokens), pages[at + bool(chunk.guesses)]
-            records += row, count, count - chunk.guesses, chunk.start, pages[at], tried
+            count, tried = len(chunk.tokens), pages[at + bool(chunk.drafts)]
+            records += row, count, count - chunk.drafts, chunk.start, pages[at], tried
         return records
 
     def of_rows(self, values: list[int], rows: Rows) -> list[int]:
         """From a value for each token."""
         return values if rows is Rows.TOKENS else [values[token] for token in self.outputs]
 
-    def stretches(self, rows: Rows) -> Iterator[Stretch]:
+    def query_ranges(self, rows: Rows) -> Iterator[QueryRange]:
         row = 0
         for n, chunk in enumerate(self.step.chunks):
             end = chunk.start + len(chunk.tokens)
             if count := len(chunk.tokens) if rows is Rows.TOKENS else chunk.outputs:
-                yield Stretch(row, count, end - count, end, n)
+                yield QueryRange(row, count, end - count, end, n)
                 row += count
 
     def chunks(self) -> Iterator[tuple[int, Chunk]]:
@@ -95,19 +107,19 @@ class Batch:
             yield row, chunk
             row += len(chunk.tokens)
 
-    def _tables(self, n: int, group: CacheGroup, limits: Limits) -> tuple[list[int], list[int]]:
+    def _tables(self, n: int, group: CacheGroup, capacity: Capacity) -> tuple[list[int], list[int]]:
         joined: list[int] = []
         starts: list[int] = []
         for chunk in self.step.chunks:
-            (first, pages), retention = chunk.tables[n], group.retention
-            begin = retention.first_page(chunk.start) if isinstance(retention, SlidingWindow) else 0
+            (first, pages), kind = chunk.tables[n], group.kind
+            begin = kind.first_page(chunk.start) if isinstance(kind, SlidingWindow) else 0
             end = ceil_div(chunk.start + len(chunk.tokens), PAGE_TOKENS)
-            end = 1 + bool(chunk.guesses) if isinstance(retention, RecurrentState) else end
+            end = 1 + bool(chunk.drafts) if isinstance(kind, RecurrentState) else end
             is_covered = first <= begin and end <= first + len(pages)
             _require(is_covered, "a page table that does not cover its tokens")
             starts.append(len(joined) - first)
             joined += pages[: end - first]
-        _require(_are_below(joined, group.pages_within(limits)), "an unknown page")
+        _require(_are_below(joined, group.pages_within(capacity)), "an unknown page")
         return joined, starts
 
 

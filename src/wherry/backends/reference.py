@@ -8,7 +8,7 @@ import numpy as np
 from wherry.graph import ops
 from wherry.graph.graph import Graph
 from wherry.graph.ops import KeyValueCache, Op, Tensor
-from wherry.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, Step
+from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, Step
 from wherry.weights.tensor import Weight
 
 _erf = np.vectorize(math.erf, [np.float32])
@@ -70,34 +70,34 @@ class ReferenceBackend:
                 }
                 return op.table.rows_at(list(rows[op.by]))
             case ops.Norm():
-                x = values[op.x].reshape(-1, op.gain.columns)
+                x = values[op.x].reshape(-1, op.weight.columns)
                 x = x - x.mean(-1, keepdims=True) if op.bias else x
                 x = (
                     x
                     / np.sqrt(np.mean(x * x, -1, keepdims=True) + op.epsilon)
-                    * self._floats(op.gain)
+                    * self._floats(op.weight)
                 )
                 return (x + self._floats(op.bias) if op.bias else x).reshape(-1, op.out.width)
             case ops.Linear(routing=None):
-                y = values[op.x] @ self._floats(op.weight).T * op.gain
+                y = values[op.x] @ self._floats(op.weight).T * op.scale
                 y = y + self._floats(op.bias) if op.bias else y
                 return y + values[op.residual] if op.residual else y
             case ops.Linear():
                 experts = self._experts.ravel()
                 y = (self._floats(op.weight)[experts] @ values[op.x][..., None])[..., 0]
-                y = y * self._floats(op.gains)[experts, None] if op.gains else y
+                y = y * self._floats(op.expert_scales)[experts, None] if op.expert_scales else y
                 return y + self._floats(op.bias)[experts] if op.bias else y
-            case ops.Spread():
+            case ops.MoeDispatch():
                 self._route(op.routing, values[op.scores])
                 return values[op.x].repeat(op.routing.used, 0)
-            case ops.Gather():
-                picks = values[op.x].reshape(*self._shares.shape, -1)
-                return (picks * self._shares[..., None]).sum(1)
-            case ops.Convolve():
-                return self._convolve(op, values[op.x], chunk)
-            case ops.DeltaRule():
-                return self._delta_rule(op, values, chunk)
-            case ops.Columns():
+            case ops.MoeCombine():
+                assignments = values[op.x].reshape(*self._shares.shape, -1)
+                return (assignments * self._shares[..., None]).sum(1)
+            case ops.CausalConv1d():
+                return self._causal_conv1d(op, values[op.x], chunk)
+            case ops.GatedDeltaNet():
+                return self._gated_delta_net(op, values, chunk)
+            case ops.Slice():
                 return values[op.x][:, op.start : op.start + op.out.width]
             case ops.Rope():
                 return _rotate(op, values[op.x], chunk)
@@ -109,7 +109,7 @@ class ReferenceBackend:
                 return _ACTIVATIONS[op.kind](values[op.x] * op.before) * times * op.after
             case ops.Add():
                 return values[op.left] + values[op.right]
-            case ops.PickOutputs():
+            case ops.SelectRows():
                 return values[op.x][len(chunk.tokens) - chunk.outputs :]
 
     def _floats(self, weight: Weight) -> Floats:
@@ -129,19 +129,21 @@ class ReferenceBackend:
         pages = [self._pages.setdefault((group, n), {}) for n in chunk.tables[group].pages]
         if chunk.start == 0:
             pages[0][state] = np.zeros(state.floats, np.float32)
-        yield from [pages[0][state]] * (len(chunk.tokens) - chunk.guesses)
-        if chunk.guesses:
+        yield from [pages[0][state]] * (len(chunk.tokens) - chunk.drafts)
+        if chunk.drafts:
             pages[1][state] = pages[0][state].copy()
-            yield from [pages[1][state]] * chunk.guesses
+            yield from [pages[1][state]] * chunk.drafts
 
-    def _convolve(self, op: ops.Convolve, x: Floats, chunk: Chunk) -> Floats:
+    def _causal_conv1d(self, op: ops.CausalConv1d, x: Floats, chunk: Chunk) -> Floats:
         sums = np.empty_like(x)
         for token, state in enumerate(self._states(op.state, chunk)):
             window = np.vstack([state.reshape(-1, op.x.width), x[token]])
             sums[token], state[:] = (window * self._floats(op.taps).T).sum(0), window[1:].ravel()
         return sums * _sigmoid(sums)
 
-    def _delta_rule(self, op: ops.DeltaRule, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
+    def _gated_delta_net(
+        self, op: ops.GatedDeltaNet, values: dict[Tensor, Floats], chunk: Chunk
+    ) -> Floats:
         heads, size = op.alpha.width, op.size
         x = values[op.x].reshape(len(chunk.tokens), -1, size)
         units = x / np.sqrt((x * x).sum(-1, keepdims=True) + ops.DELTA_EPSILON)
@@ -209,14 +211,14 @@ def _positions(chunk: Chunk) -> Sequence[int]:
 
 
 def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
-    rotation, pairs = op.rotation, len(op.rotation.frequencies)
+    rope_config, pairs = op.rope_config, len(op.rope_config.frequencies)
     own = slice(len(chunk.tokens) - len(x), None)
     positions = np.array(_positions(chunk))[own]
-    frequencies = np.array(rotation.by_segment, np.float32)[chunk.segments][own]
+    frequencies = np.array(rope_config.by_segment, np.float32)[chunk.segments][own]
     angles = positions.astype(np.float32)[:, None] * frequencies
-    gains = np.array(rotation.gains, np.float32)[positions // rotation.gain_span, None]
-    cos, sin = ((gains * turn(angles))[:, None] for turn in (np.cos, np.sin))
-    if rotation.neighbours:
+    scales = np.array(rope_config.scales, np.float32)[positions // rope_config.scale_span, None]
+    cos, sin = ((scales * turn(angles))[:, None] for turn in (np.cos, np.sin))
+    if rope_config.interleaved:
         first, second = slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)
     else:
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)

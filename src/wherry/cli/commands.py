@@ -96,7 +96,7 @@ def run(
 ) -> None:
     """Run a model: a name, a GGUF file, a folder of safetensors, or hf.co/USER/REPO[:QUANT]."""
     from wherry.cli import run as running
-    from wherry.cli.answer import Asker
+    from wherry.cli.chat_client import ChatClient
 
     text = running.read_prompt(list(prompt))
     level = {"true": True, "false": False}.get(think.lower(), think) if think else None
@@ -104,8 +104,8 @@ def run(
     fields |= _given(truncate=truncate, shift=shift)
     with any_server() as client:
         name, shown = running.find_model(client, model, insecure)
-        asker = Asker(client, name, fields, {}, verbose, hidethinking, not nowordwrap)
-        running.run(asker, shown, text, dimensions)
+        chat_client = ChatClient(client, name, fields, {}, verbose, hidethinking, not nowordwrap)
+        running.run(chat_client, shown, text, dimensions)
 
 
 def _given(**values: object) -> Json:
@@ -207,7 +207,7 @@ def trace(model_or_id: str, prompt: tuple[str, ...], tokens: int, out: Path | No
 @option("--ctx", type=click.IntRange(0, 2**31), default=0, help="The tokens in each request.")
 @option("--parallel", type=click.IntRange(1, 1024), default=1, help="The requests at once.")
 @option(
-    "--vram", multiple=True, help="Plan for a card with this much free, such as 12GB. May repeat."
+    "--vram", multiple=True, help="Plan for a GPU with this much free, such as 12GB. May repeat."
 )
 def plan(model: str, ctx: int, parallel: int, vram: tuple[str, ...]) -> None:
     """Show the memory and speed to expect of a stored model or a GGUF file, without loading it."""

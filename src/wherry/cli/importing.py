@@ -6,10 +6,10 @@ from pathlib import Path
 from wherry.cli.client import Client, Json
 from wherry.cli.progress import Show, progress
 from wherry.errors import NotFoundError, RequestError
-from wherry.files import as_path, expand_home, read_at_most
 from wherry.store.local import check_runnable, known_digest, local_name, model_files
 from wherry.store.modelfile import Modelfile, parse_modelfile
 from wherry.store.names import ModelName
+from wherry.system.files import as_path, expand_home, read_at_most
 
 _PIECE_BYTES = 4 << 20
 

@@ -2,12 +2,12 @@
 
 import math
 
-from wherry.cli.answer import warn_of
+from wherry.cli.chat_client import warn_of
 from wherry.cli.client import Json, any_server
 from wherry.cli.describe import MEMORY_KINDS
 from wherry.cli.terminal import say, table
 from wherry.errors import RequestError
-from wherry.files import as_path
+from wherry.system.files import as_path
 from wherry.units import format_size, parse_size
 
 # The parts of the measured limits that the processor's kernels reach, on the machines measured.
@@ -17,31 +17,31 @@ _OP_SECONDS = 7e-6
 
 
 def plan(model: str, context: int, parallel: int, vram: tuple[str, ...]) -> None:
-    question = {
+    request = {
         "num_ctx": context,
         "parallel": parallel,
         "vram": list(map(parse_size, vram)) or None,
     }
     with any_server() as client:
-        found = _of_file(model, question) or client.call(
-            "POST", "/api/plan", {"model": model} | question
+        found = _of_file(model, request) or client.call(
+            "POST", "/api/plan", {"model": model} | request
         )
         say(_memory(found))
         say(_speed(found, client.call("GET", "/api/limits")["devices"], is_described=bool(vram)))
     warn_of(found)
 
 
-def _of_file(model: str, question: Json) -> Json | None:
+def _of_file(model: str, request: Json) -> Json | None:
     """A file is read where it lies, since importing it would copy it."""
     if not (path := as_path(model)):
         return None
-    from wherry.runner.planning import Question, make_plan
-    from wherry.runner.profile import Profile
+    from wherry.runner.model_spec import ModelSpec
+    from wherry.runner.planning import PlanRequest, make_plan
     from wherry.store.local import model_files
 
     if len(files := model_files(path)) > 1:
         raise RequestError(f"{path} is not one GGUF file; import it with wherry create first")
-    return make_plan(Profile(str(path), tuple(files.values())), Question(**question))
+    return make_plan(ModelSpec(str(path), tuple(files.values())), PlanRequest(**request))
 
 
 def _memory(found: Json) -> str:
@@ -63,7 +63,7 @@ def _speed(found: Json, limits: Json, is_described: bool) -> str:
     used = {name: device for name, device in found["devices"].items() if device["weights"]}
     known = {n: d for n, d in used.items() if n == "cpu" or (n in limits and not is_described)}
     if not known:
-        return "The speed depends on the card's memory bandwidth; plan on a machine that has it."
+        return "The speed depends on the GPU's memory bandwidth; plan on a machine that has it."
 
     def rate(phase: str) -> float:
         return 1 / sum(

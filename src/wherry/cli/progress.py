@@ -18,7 +18,7 @@ from rich.progress import (
 
 from wherry.cli.client import Json
 from wherry.cli.terminal import note
-from wherry.logs import one_line
+from wherry.system.logs import one_line
 from wherry.units import format_size
 
 Show = Callable[[Json], None]

@@ -9,7 +9,7 @@ from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 from wherry import settings
-from wherry.cli.answer import Asker
+from wherry.cli.chat_client import ChatClient
 from wherry.cli.client import Json
 from wherry.cli.slash import COMMANDS, Chat
 from wherry.cli.terminal import note, say
@@ -34,9 +34,9 @@ class _History(FileHistory):
                 note(f"warning: history is off: {self._path} cannot be written ({error.strerror})")
 
 
-def converse(asker: Asker, shown: Json) -> None:
-    asker.load()
-    chat = Chat(asker, shown)
+def converse(chat_client: ChatClient, shown: Json) -> None:
+    chat_client.load()
+    chat = Chat(chat_client, shown)
     session: PromptSession[str] = PromptSession(history=_History(chat), key_bindings=_keys())
     while not chat.is_over:
         try:

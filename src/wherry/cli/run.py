@@ -3,11 +3,11 @@
 import json
 import sys
 
-from wherry.cli.answer import Asker, offering_a_cut, warn_of
+from wherry.cli.chat_client import ChatClient, offering_a_cut, warn_of
 from wherry.cli.client import Client, Json
 from wherry.cli.terminal import say
 from wherry.errors import NotFoundError, RequestError, check_length
-from wherry.files import as_path, read_at_most
+from wherry.system.files import as_path, read_at_most
 
 
 def find_model(client: Client, model: str, insecure: bool = False) -> tuple[str, Json]:
@@ -39,21 +39,23 @@ def read_prompt(words: list[str]) -> str:
     return prompt
 
 
-def run(asker: Asker, shown: Json, prompt: str, dimensions: int | None) -> None:
+def run(chat_client: ChatClient, shown: Json, prompt: str, dimensions: int | None) -> None:
     if "embedding" in shown.get("capabilities", []):
         if not prompt:
-            raise RequestError(f"{asker.model} is an embedding model; give it a text to embed")
-        request = asker.request(input=prompt, dimensions=dimensions)
-        warn_of(reply := asker.client.call("POST", "/api/embed", request))
+            raise RequestError(
+                f"{chat_client.model} is an embedding model; give it a text to embed"
+            )
+        request = chat_client.request(input=prompt, dimensions=dimensions)
+        warn_of(reply := chat_client.client.call("POST", "/api/embed", request))
         say(json.dumps(reply["embeddings"][0]))
     elif dimensions is not None:
         raise RequestError("--dimensions is for embedding models; leave it out")
     elif prompt:
         with offering_a_cut(" (--truncate)"):
-            asker.ask("/api/generate", {}, prompt=prompt)
+            chat_client.ask("/api/generate", {}, prompt=prompt)
     elif sys.stdin.isatty() and sys.stdout.isatty():
         from wherry.cli.repl import converse
 
-        converse(asker, shown)
+        converse(chat_client, shown)
     else:
-        asker.load()
+        chat_client.load()

@@ -5,12 +5,12 @@ import shlex
 
 from wherry import settings
 from wherry.cli import describe
-from wherry.cli.answer import Asker, offering_a_cut
+from wherry.cli.chat_client import ChatClient, offering_a_cut
 from wherry.cli.client import Json
 from wherry.cli.run import find_model
 from wherry.cli.terminal import say, table
-from wherry.conversation import read_think
 from wherry.errors import RequestError
+from wherry.protocol.conversation import read_think
 from wherry.store.modelfile import flat_parameters, set_parameter
 
 _SWITCHES = {
@@ -66,10 +66,10 @@ _HELP = {
 
 
 class Chat:
-    def __init__(self, asker: Asker, shown: Json) -> None:
+    def __init__(self, chat_client: ChatClient, shown: Json) -> None:
         self.is_over = False
         self.keeps_history = settings.keeps_history()
-        self._asker, self._shown = asker, shown
+        self._chat_client, self._shown = chat_client, shown
         self._system = ""
         self._messages: list[Json] = []
 
@@ -77,7 +77,7 @@ class Chat:
         command, rest = _first_word(text)
         # A path such as /etc/hosts begins a message.
         if not is_quoted and re.fullmatch(r"/[\w?]*", command):
-            self._obey(command, rest)
+            self._handle(command, rest)
         elif text.strip():
             self._send(text)
 
@@ -87,14 +87,14 @@ class Chat:
         messages = [*system, *self._messages, question]
         try:
             with offering_a_cut(": /set truncate lets the oldest turns go, and /clear all"):
-                self._asker.ask("/api/chat", answer, messages=messages)
+                self._chat_client.ask("/api/chat", answer, messages=messages)
         finally:
             if len(answer) > 1:
                 self._messages += [question, answer]
         say()
 
-    def _obey(self, command: str, rest: str) -> None:
-        client = self._asker.client
+    def _handle(self, command: str, rest: str) -> None:
+        client = self._chat_client.client
         match command, rest:
             case "/bye" | "/exit", _:
                 self.is_over = True
@@ -121,7 +121,7 @@ class Chat:
                 raise RequestError(f"{command} is not a command; type /? for help")
 
     def _set(self, name: str, value: str) -> str:
-        asker = self._asker
+        chat_client = self._chat_client
         match name:
             case "parameter":
                 return self._set_parameter(*_first_word(value))
@@ -131,17 +131,17 @@ class Chat:
             case "history" | "nohistory":
                 self.keeps_history = name == "history"
             case "wordwrap" | "nowordwrap":
-                asker.wraps = name == "wordwrap"
+                chat_client.wraps = name == "wordwrap"
             case "verbose" | "quiet":
-                asker.verbose = name == "verbose"
+                chat_client.verbose = name == "verbose"
             case "truncate" | "notruncate" | "shift" | "noshift":
-                asker.fields[name.removeprefix("no")] = not name.startswith("no")
+                chat_client.fields[name.removeprefix("no")] = not name.startswith("no")
             case "think" if "thinking" not in self._shown.get("capabilities", []):
-                raise RequestError(f"{asker.model} does not support thinking")
+                raise RequestError(f"{chat_client.model} does not support thinking")
             case "think" | "nothink":
-                asker.fields["think"] = name == "think" and read_think(value or True)
+                chat_client.fields["think"] = name == "think" and read_think(value or True)
             case "format" | "noformat" if value == ("json" if name == "format" else ""):
-                asker.fields["format"] = value
+                chat_client.fields["format"] = value
             case _:
                 raise RequestError(f"/set {name} {value} is not a setting; type /? set for help")
         return f"Set '{f'{name} {value}'.strip()}' mode."
@@ -156,7 +156,7 @@ class Chat:
         chosen: Json = {}
         for value in values:
             set_parameter(chosen, name, value)
-        self._asker.options |= chosen
+        self._chat_client.options |= chosen
         return f"Set parameter '{name}' to '{', '.join(values)}'"
 
     def _show(self, part: str) -> str:
@@ -165,30 +165,32 @@ class Chat:
         if part not in describe.PARTS:
             raise RequestError(f"/show {part} is not a command; type /? show for help")
         text = (part == "system" and self._system) or self._shown.get(part, "")
-        if part == "parameters" and self._asker.options:
-            text = f"{text}\nSet here:\n{table(flat_parameters(self._asker.options))}".lstrip()
+        if part == "parameters" and self._chat_client.options:
+            text = (
+                f"{text}\nSet here:\n{table(flat_parameters(self._chat_client.options))}".lstrip()
+            )
         return text or f"The model has no {part}."
 
     def _load(self, model: str) -> None:
-        asker = self._asker
-        name, shown = find_model(asker.client, model)
-        asker.client.call("POST", "/api/generate", asker.request(model=name))
-        asker.model, self._shown, self._messages = name, shown, []
+        chat_client = self._chat_client
+        name, shown = find_model(chat_client.client, model)
+        chat_client.client.call("POST", "/api/generate", chat_client.request(model=name))
+        chat_client.model, self._shown, self._messages = name, shown, []
         if "thinking" not in shown.get("capabilities", []):
-            asker.fields.pop("think", None)
+            chat_client.fields.pop("think", None)
         say(f"Loaded model '{name}'")
 
     def _save(self, name: str) -> None:
         messages = [{"role": m["role"], "content": m.get("content", "")} for m in self._messages]
         body = {
             "model": name,
-            "from": self._asker.model,
+            "from": self._chat_client.model,
             "system": self._system or None,
-            "parameters": self._asker.options,
+            "parameters": self._chat_client.options,
             "messages": self._shown.get("messages", []) + messages,
             "stream": False,
         }
-        self._asker.client.call("POST", "/api/create", body)
+        self._chat_client.client.call("POST", "/api/create", body)
         say(f"Created new model '{name}'")
 
 

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from wherry.cluster.front import Cluster
+from wherry.cluster.host import Cluster
 from wherry.cluster.ray_runtime import connect
 from wherry.errors import WherryError
 from wherry.store.store import Store

@@ -17,14 +17,15 @@ import msgspec
 import ray
 from ray import serve
 
-from wherry import machine, settings
-from wherry.cluster.copies import Copies
+from wherry import settings
+from wherry.cluster.blob_cache import BlobCache
 from wherry.cluster.protocol import BEAT_SECONDS, SILENCE_SECONDS
 from wherry.cluster.replica import Replica
 from wherry.cluster.shares import Resources, most_on, share_out
 from wherry.errors import WherryError
-from wherry.logs import log_to_stderr
 from wherry.runner.protocol import SECONDS_TO_FINISH
+from wherry.system import machine
+from wherry.system.logs import log_to_stderr
 from wherry.version import VERSION
 
 _log = logging.getLogger(__name__)
@@ -52,20 +53,20 @@ class _Served:
         _keep_to_share(_resources(node), setup)
         settings.check()
         log_to_stderr(logging.INFO)
-        copies = Copies(settings.cache_folder() / "replicas" / setup.server)
-        self._replica = Replica(copies, node["NodeManagerHostname"])
+        blob_cache = BlobCache(settings.cache_folder() / "replicas" / setup.server)
+        self._replica = Replica(blob_cache, node["NodeManagerHostname"])
         self._name = serve.get_replica_context().app_name
         self._watching: asyncio.Task[None] | None = None
         # The server first waits for the other replicas.
         self._seconds_left = settings.load_timeout() + SILENCE_SECONDS
 
-    async def answers(self, token: str) -> AsyncIterator[bytes]:
-        async for batch in self._replica.answers(token):
+    async def responses(self, token: str) -> AsyncIterator[bytes]:
+        async for batch in self._replica.responses(token):
             yield batch
 
-    async def obey(self, token: str, orders: bytes) -> None:
+    async def handle(self, token: str, commands: bytes) -> None:
         self._seconds_left = SILENCE_SECONDS
-        self._replica.obey(token, orders)
+        self._replica.handle(token, commands)
 
     async def check_health(self) -> None:
         """The one method that is sure to be called, and on the event loop."""
@@ -95,8 +96,8 @@ def _keep_to_share(node: Resources, setup: _Setup) -> None:
 
 
 def _resources(node: dict[str, Any]) -> Resources:
-    cards = 0 if settings.backend() == "cpu" else node["Resources"].get("GPU", 0)
-    return Resources(node["Resources"].get("CPU", 0), cards)
+    gpus = 0 if settings.backend() == "cpu" else node["Resources"].get("GPU", 0)
+    return Resources(node["Resources"].get("CPU", 0), gpus)
 
 
 class _Application:
@@ -117,19 +118,19 @@ class _Application:
         target = serve.RunTarget(deployment.bind(msgspec.json.encode(self._setup)), self.name, None)
         (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
 
-    async def answers(self, token: str) -> AsyncGenerator[bytes, None]:
+    async def responses(self, token: str) -> AsyncGenerator[bytes, None]:
         # A replica that has lost the server for long enough takes itself down.
         if self.name not in (await asyncio.to_thread(serve.status)).applications:
             await asyncio.to_thread(self.deploy)
-        batches: Any = self._handle.options(stream=True).answers.remote(token)
+        batches: Any = self._handle.options(stream=True).responses.remote(token)
         try:
             async for batch in batches:
                 yield batch
         finally:
             batches.cancel()
 
-    async def obey(self, token: str, orders: bytes) -> None:
-        await self._handle.obey.remote(token, orders)
+    async def handle(self, token: str, commands: bytes) -> None:
+        await self._handle.handle.remote(token, commands)
 
     async def receive(self, digest: str, offset: int, piece: bytes) -> str:
         return str(await self._handle.receive.remote(digest, offset, piece))

@@ -1,11 +1,11 @@
-"""What passes between the server and a replica: lists of orders and of answers, as JSON."""
+"""What passes between the server and a replica: lists of commands and of answers, as JSON."""
 
 import msgspec
 from msgspec import Struct
 
-from wherry.messages import Event
-from wherry.options import Options
-from wherry.residency.hosting import Grant, Occupant
+from wherry.hosting.host import LeaseInfo, ModelStatus
+from wherry.protocol.messages import Event
+from wherry.protocol.options import Options
 from wherry.runner.protocol import Cancel, Pause, Report, Submit
 from wherry.store.names import ModelName
 
@@ -17,7 +17,7 @@ BATCHES_PER_RECEIPT = 8
 
 
 class Ask(Struct, tag=True):
-    """For a lease, which later orders name by this id."""
+    """For a lease, which later commands name by this id."""
 
     id: int
     name: ModelName
@@ -47,16 +47,16 @@ class Greeting(Struct, tag=True):
     node: str
 
 
-class Lacking(Struct, tag=True):
+class MissingBlobs(Struct, tag=True):
     """Answers `Ask` if the node needs blobs first."""
 
     digests: list[str]
 
 
-class Occupants(Struct, tag=True):
+class Statuses(Struct, tag=True):
     """Answers `Report`."""
 
-    occupants: list[Occupant]
+    statuses: list[ModelStatus]
 
 
 class LoadTimed(Struct, tag=True):
@@ -64,10 +64,10 @@ class LoadTimed(Struct, tag=True):
     seconds: float
 
 
-Order = Ask | Submit | Pause | Cancel | Report | Unload | Keep | Receipt
-Answer = Event | Grant | Lacking | Occupants | Greeting | LoadTimed
+Command = Ask | Submit | Pause | Cancel | Report | Unload | Keep | Receipt
+Response = Event | LeaseInfo | MissingBlobs | Statuses | Greeting | LoadTimed
 # The id of answers that nothing asked for.
 UNASKED = 0
 encode = msgspec.json.encode
-decode_orders = msgspec.json.Decoder(list[Order]).decode
-decode_answers = msgspec.json.Decoder(list[tuple[int, Answer]]).decode
+decode_commands = msgspec.json.Decoder(list[Command]).decode
+decode_responses = msgspec.json.Decoder(list[tuple[int, Response]]).decode

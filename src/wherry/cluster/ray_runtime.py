@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from wherry import settings
 from wherry.errors import WherryError
-from wherry.files import write_atomically
+from wherry.system.files import write_atomically
 
 _OWN = "local"
 # Only pieces of weights are large enough to pass through it.

@@ -1,4 +1,4 @@
-"""A replica: a residency on some node, which obeys the server. It knows nothing of Ray."""
+"""A replica: a process host on some node, which serves the server. It knows nothing of Ray."""
 
 import asyncio
 import logging
@@ -6,28 +6,28 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from datetime import datetime
 from functools import partial
 
-from wherry.cluster.copies import Copies
+from wherry.cluster.blob_cache import BlobCache
 from wherry.cluster.outbox import Outbox
 from wherry.cluster.protocol import (
     BATCHES_PER_RECEIPT,
     UNASKED,
-    Answer,
     Ask,
+    Command,
     Greeting,
     Keep,
-    Lacking,
     LoadTimed,
-    Occupants,
-    Order,
+    MissingBlobs,
     Receipt,
+    Response,
+    Statuses,
     Unload,
-    decode_orders,
+    decode_commands,
 )
 from wherry.errors import WherryError
-from wherry.messages import Event, Failed, is_last
-from wherry.residency.hosting import Claim, Lease
-from wherry.residency.residency import Residency
-from wherry.runner.profile import Profile
+from wherry.hosting.host import Lease, LeaseRequest
+from wherry.hosting.process_host import ProcessHost
+from wherry.protocol.messages import Event, Failed, is_last
+from wherry.runner.model_spec import ModelSpec
 from wherry.runner.protocol import Cancel, Pause, Report, Submit
 from wherry.store.stored import StoredModel
 from wherry.units import parse_keep_alive
@@ -40,48 +40,48 @@ _LEAST_GAP_SECONDS = 0.005
 class Replica:
     """The server reaches it through one line at a time. Its models outlast a line."""
 
-    def __init__(self, copies: Copies, node: str) -> None:
-        self._copies, self._node = copies, node
-        self._residency = Residency()
-        self._line: _Line | None = None
+    def __init__(self, blob_cache: BlobCache, node: str) -> None:
+        self._blob_cache, self._node = blob_cache, node
+        self._host = ProcessHost()
+        self._connection: _Connection | None = None
 
-    async def answers(self, token: str) -> AsyncIterator[bytes]:
-        if self._line:
-            self._line.close()
-        line = self._line = _Line(token, self._residency, self._copies)
+    async def responses(self, token: str) -> AsyncIterator[bytes]:
+        if self._connection:
+            self._connection.close()
+        connection = self._connection = _Connection(token, self._host, self._blob_cache)
         try:
-            await self._residency.open(lambda *load: line.answer(UNASKED, LoadTimed(*load)))
-            line.answer(UNASKED, Greeting(self._node))
-            while await line.may_send():
-                yield await line.outbox.batch()
+            await self._host.open(lambda *load: connection.response(UNASKED, LoadTimed(*load)))
+            connection.response(UNASKED, Greeting(self._node))
+            while await connection.may_send():
+                yield await connection.outbox.batch()
                 await asyncio.sleep(_LEAST_GAP_SECONDS)
         finally:
-            line.close()
+            connection.close()
 
-    def obey(self, token: str, orders: bytes) -> None:
-        if not self._line or self._line.token != token:
+    def handle(self, token: str, commands: bytes) -> None:
+        if not self._connection or self._connection.token != token:
             raise WherryError("these orders are for a line that has ended")
-        for order in decode_orders(orders):
-            self._line.obey(order)
+        for command in decode_commands(commands):
+            self._connection.handle(command)
 
     async def receive(self, digest: str, offset: int, piece: bytes) -> str:
         """Gives the reason, if the piece could not be kept."""
         try:
-            await asyncio.to_thread(self._copies.receive, digest, offset, piece)
+            await asyncio.to_thread(self._blob_cache.receive, digest, offset, piece)
         except WherryError as error:
             return str(error)
         return ""
 
     async def close(self) -> None:
-        if self._line:
-            self._line.close()
-        await self._residency.close()
+        if self._connection:
+            self._connection.close()
+        await self._host.close()
 
 
-class _Line:
-    def __init__(self, token: str, residency: Residency, copies: Copies) -> None:
-        self.token, self.outbox = token, Outbox[tuple[int, Answer]]()
-        self._residency, self._blobs = residency, copies.blobs
+class _Connection:
+    def __init__(self, token: str, host: ProcessHost, blob_cache: BlobCache) -> None:
+        self.token, self.outbox = token, Outbox[tuple[int, Response]]()
+        self._host, self._blobs = host, blob_cache.blobs
         self._leases: dict[int, Lease] = {}
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._allowance = asyncio.Semaphore(2 * BATCHES_PER_RECEIPT)
@@ -91,29 +91,29 @@ class _Line:
         await self._allowance.acquire()
         return bool(self.token)
 
-    def answer(self, id: int, answer: Answer) -> None:
-        self.outbox.put((id, answer))
+    def response(self, id: int, response: Response) -> None:
+        self.outbox.put((id, response))
 
-    def obey(self, order: Order) -> None:
-        match order:
+    def handle(self, command: Command) -> None:
+        match command:
             case Ask():
-                self._answer_later(order.id, partial(self._grant, order))
+                self._respond_later(command.id, partial(self._grant, command))
             case Report():
-                self._answer_later(order.id, self._occupants)
+                self._respond_later(command.id, self._statuses)
             case Submit():
-                sink = partial(self._pass_on, order.id)
-                self._leases[order.id].submit(
-                    order.job, sink, order.request_id, order.times_kernels
+                sink = partial(self._pass_on, command.id)
+                self._leases[command.id].submit(
+                    command.job, sink, command.request_id, command.times_kernels
                 )
             case Pause():
-                if lease := self._leases.get(order.id):
-                    lease.pause(order.is_paused)
+                if lease := self._leases.get(command.id):
+                    lease.pause(command.is_paused)
             case Cancel():
-                self._end(order.id)
+                self._end(command.id)
             case Unload():
-                self._residency.unload(order.name)
+                self._host.unload(command.name)
             case Keep():
-                self._blobs.keep_only(order.digests)
+                self._blobs.keep_only(command.digests)
             case Receipt():
                 for _ in range(BATCHES_PER_RECEIPT):
                     self._allowance.release()
@@ -131,37 +131,37 @@ class _Line:
             lease.release()
 
     def _pass_on(self, id: int, event: Event) -> None:
-        self.answer(id, event)
+        self.response(id, event)
         if is_last(event):
             self._end(id)
 
-    def _answer_later(self, id: int, work: Callable[[], Coroutine[None, None, Answer]]) -> None:
+    def _respond_later(self, id: int, work: Callable[[], Coroutine[None, None, Response]]) -> None:
         async def run() -> None:
             try:
-                self.answer(id, await work())
+                self.response(id, await work())
             except Exception as error:
                 if not isinstance(error, WherryError):
                     _log.exception("a request failed")
-                self.answer(id, Failed.of(error))
+                self.response(id, Failed.of(error))
             self._tasks.pop(id, None)
 
         self._tasks[id] = asyncio.create_task(run())
 
-    async def _occupants(self) -> Answer:
-        return Occupants(await self._residency.occupants())
+    async def _statuses(self) -> Response:
+        return Statuses(await self._host.statuses())
 
-    async def _grant(self, ask: Ask) -> Answer:
-        if isinstance(claim := await asyncio.to_thread(self._claim, ask), Lacking):
-            return claim
-        lease = self._leases[ask.id] = self._residency.lease(claim)
+    async def _grant(self, ask: Ask) -> Response:
+        if isinstance(request := await asyncio.to_thread(self._request, ask), MissingBlobs):
+            return request
+        lease = self._leases[ask.id] = self._host.lease(request)
         return await lease.granted()
 
-    def _claim(self, ask: Ask) -> Claim | Lacking:
+    def _request(self, ask: Ask) -> LeaseRequest | MissingBlobs:
         model = StoredModel(ask.name, ask.manifest, datetime.now(), self._blobs)
         digests = {layer.digest for layer in model.manifest.blobs}
-        if lacking := [digest for digest in digests if not self._blobs.find(digest)]:
-            return Lacking(lacking)
-        profile = Profile.of(model)
-        profile.require_runnable()
+        if missing := [digest for digest in digests if not self._blobs.find(digest)]:
+            return MissingBlobs(missing)
+        spec = ModelSpec.of(model)
+        spec.require_runnable()
         keep_alive = None if ask.keep_alive is None else parse_keep_alive(ask.keep_alive)
-        return Claim(model, profile, ask.options, keep_alive)
+        return LeaseRequest(model, spec, ask.options, keep_alive)

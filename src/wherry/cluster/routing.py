@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from wherry.messages import Job, Request
+from wherry.protocol.messages import Job, Request
 
 # The server has no tokenizer, so prompts are compared as text, in blocks of this many characters.
 _BLOCK = 256
-# For each replica: a guess at its cache, which costs only a worse choice if it is wrong.
+# For each replica: an estimate of its cache, which costs only a worse choice if it is wrong.
 _REMEMBERED_BLOCKS = 50_000
 # How many more open requests a replica may have than another, and still be chosen: if it has
 # read the whole prompt, and if it holds the conversation that the prompt continues. The first is

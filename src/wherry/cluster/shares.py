@@ -1,4 +1,4 @@
-"""Divides a cluster's processors and cards among its replicas."""
+"""Divides a cluster's processors and GPUs among its replicas."""
 
 import math
 from typing import NamedTuple
@@ -19,18 +19,18 @@ def share_out(nodes: list[Resources], replicas: int | None) -> tuple[int, Resour
     nodes = [node for node in nodes if node.cpus]
     if not nodes:
         raise WherryError("Ray has no node with a CPU; add one with `ray start --address`")
-    cards = int(sum(node.gpus for node in nodes))
-    replicas = replicas or cards or len(nodes)
-    if not cards:
+    gpus = int(sum(node.gpus for node in nodes))
+    replicas = replicas or gpus or len(nodes)
+    if not gpus:
         return replicas, Resources(_largest_part([node.cpus for node in nodes], replicas))
-    if replicas > cards:
+    if replicas > gpus:
         raise WherryError(
-            f"{replicas} replicas need a GPU each, and Ray has {cards}; "
+            f"{replicas} replicas need a GPU each, and Ray has {gpus}; "
             "lower --replicas, or set WHERRY_BACKEND=cpu"
         )
-    gpus = _largest_part([node.gpus for node in nodes], replicas)
-    cpus = min(node.cpus / (node.gpus // gpus) for node in nodes if node.gpus >= gpus)
-    return replicas, Resources(_reservable(cpus), gpus)
+    each = _largest_part([node.gpus for node in nodes], replicas)
+    cpus = min(node.cpus / (node.gpus // each) for node in nodes if node.gpus >= each)
+    return replicas, Resources(_reservable(cpus), each)
 
 
 def most_on(node: Resources, share: Resources, replicas: int) -> int:

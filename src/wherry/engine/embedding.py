@@ -7,7 +7,7 @@ import numpy as np
 from wherry.engine.sequence import Sequence
 from wherry.errors import WherryError
 from wherry.graph.graph import Graph
-from wherry.step import Floats, Outputs
+from wherry.protocol.step import Floats, Outputs
 
 
 class Embedding(Sequence):
@@ -19,10 +19,10 @@ class Embedding(Sequence):
         on_error: Callable[[Exception], None],
     ) -> None:
         super().__init__(tokens)
-        self.is_indivisible, self._pooling = graph.reads_whole_texts, graph.pooling
+        self.needs_single_chunk, self._pooling = graph.reads_whole_texts, graph.pooling
         self._on_vector, self._on_error = on_vector, on_error
 
-    def accept(self, rows: Outputs, guesses: list[int]) -> None:
+    def accept(self, rows: Outputs, drafts: list[int]) -> None:
         assert isinstance(rows, np.ndarray), "only logits are shortlisted"
         vector = {"mean": rows, "last": rows[-1:]}.get(str(self._pooling), rows[:1]).mean(0)
         if not np.isfinite(vector).all():

@@ -8,18 +8,18 @@ from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
-from wherry.engine.archive import Archive
-from wherry.engine.cache import Cache
-from wherry.engine.drafter import Drafter
-from wherry.engine.pacer import Pacer
+from wherry.engine.cache.disk import DiskPrefixCache
+from wherry.engine.cache.manager import KVCacheManager
+from wherry.engine.prefill_budget import PrefillBudget
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
-from wherry.engine.shelf import Shelf
-from wherry.engine.speculation import Speculator
+from wherry.engine.shelf import PageFileStore
+from wherry.engine.spec.draft_model import DraftModelProposer
+from wherry.engine.spec.speculator import Speculator
 from wherry.errors import WherryError
-from wherry.graph.effort import EffortModel
+from wherry.graph.cost import CostModel
 from wherry.graph.graph import Graph
-from wherry.step import AsynchronousBackend, Backend, Limits, Outputs
+from wherry.protocol.step import AsynchronousBackend, Backend, Capacity, Outputs
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -32,31 +32,31 @@ class Engine:
         self,
         backend: Backend,
         scheduler: Scheduler,
-        drafter: Drafter | None = None,
-        archive: Archive | None = None,
-        effort: EffortModel | None = None,
+        drafter: DraftModelProposer | None = None,
+        disk_cache: DiskPrefixCache | None = None,
+        cost_model: CostModel | None = None,
     ) -> None:
-        self.scheduler, self.archive = scheduler, archive
+        self.scheduler, self.disk_cache = scheduler, disk_cache
         self.prompt_tokens = self.output_tokens = 0
-        self._backend, self._effort = backend, effort or EffortModel(())
-        self._pacer, self._speculator = Pacer(), Speculator(scheduler, drafter)
+        self._backend, self._cost_model = backend, cost_model or CostModel(())
+        self._prefill_budget, self._speculator = PrefillBudget(), Speculator(scheduler, drafter)
         self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
-        self._foreseen: Plan | None = None
+        self._prepared: Plan | None = None
 
     @classmethod
     def for_graph(
         cls,
         backend: Backend,
         graph: Graph,
-        limits: Limits,
-        drafter: Drafter | None = None,
-        shelving: tuple[Shelf, str] | None = None,
+        capacity: Capacity,
+        drafter: DraftModelProposer | None = None,
+        shelving: tuple[PageFileStore, str] | None = None,
     ) -> "Engine":
         """`shelving` is where to keep pages on disk, and what tells this model's from others'."""
-        cache = Cache(graph.cache_groups, limits)
-        archive = Archive(*shelving, backend, cache) if shelving else None
-        scheduler = Scheduler(cache, limits, graph.attention_cost, graph.long_after)
-        return cls(backend, scheduler, drafter, archive, EffortModel(graph.ops))
+        cache = KVCacheManager(graph.cache_groups, capacity)
+        disk_cache = DiskPrefixCache(*shelving, backend, cache) if shelving else None
+        scheduler = Scheduler(cache, capacity, graph.attention_cost, graph.long_after)
+        return cls(backend, scheduler, drafter, disk_cache, CostModel(graph.ops))
 
     @property
     def has_work(self) -> bool:
@@ -75,52 +75,52 @@ class Engine:
             for s, c in zip(plan.sequences, plan.step.chunks, strict=True)
         ]
         self._backend.submit(plan.step)
-        if not plan.guesses:
+        if not plan.drafts:
             scheduler.commit(plan)
         if self._asynchronous:
-            self._announce()
-            self._foreseen = None if plan.guesses else scheduler.foresee()
-            if self._foreseen:
-                self._asynchronous.foresee(self._foreseen.step)
+            self._emit()
+            self._prepared = None if plan.drafts else scheduler.prepare_next()
+            if self._prepared:
+                self._asynchronous.prepare_next(self._prepared.step)
         rows = self._backend.collect()
         self._account(plan, costs, started - admitted, time.monotonic_ns() - started)
         self._deliver(plan, rows)
         if not self._asynchronous:
-            self._announce()
+            self._emit()
         seconds = (time.monotonic_ns() - started) / 1e9
-        self._pacer.record(plan, seconds)
+        self._prefill_budget.record(plan, seconds)
         self._speculator.record(plan, seconds)
-        if self.archive:
-            self.archive.save(may_wait=False)
+        if self.disk_cache:
+            self.disk_cache.save(may_wait=False)
 
     def _plan(self) -> Plan:
-        scheduler, foreseen, self._foreseen = self.scheduler, self._foreseen, None
+        scheduler, prepared, self._prepared = self.scheduler, self._prepared, None
         # Before any admission, since a sequence that has been restarted has other pages.
-        is_undisturbed = foreseen and foreseen.sequences == scheduler.running
-        scheduler.admit(self.archive.restore if self.archive else None)
-        guesses = self._speculator.guess()
-        if foreseen and is_undisturbed and not guesses and scheduler.confirm(foreseen):
-            return foreseen
-        return scheduler.plan(self._pacer.prompt_budget, guesses)
+        is_undisturbed = prepared and prepared.sequences == scheduler.running
+        scheduler.admit(self.disk_cache.restore if self.disk_cache else None)
+        drafts = self._speculator.draft()
+        if prepared and is_undisturbed and not drafts and scheduler.confirm(prepared):
+            return prepared
+        return scheduler.plan(self._prefill_budget.prefill_budget, drafts)
 
     def _account(self, plan: Plan, costs: list[float], planning: int, duration: int) -> None:
         scheduler, step = self.scheduler, plan.step
-        effort = self._effort.of(step.chunks)
+        cost_model = self._cost_model.of(step.chunks)
         preempted = takewhile(lambda sequence: sequence.started_ns, scheduler.waiting)
         for sequence in (*scheduler.running, *preempted):
             if sequence.started_ns:
-                sequence.spending_now.others += duration
-                sequence.spending_now.planning += planning
+                sequence.current_stats.others += duration
+                sequence.current_stats.planning += planning
         for sequence, chunk, cost in zip(plan.sequences, step.chunks, costs, strict=True):
             spent, own = (
-                sequence.spending_now,
+                sequence.current_stats,
                 int(duration * self._speculator.share_of(cost, plan)),
             )
             spent.model += own
             spent.others -= own
             spent.step_time += duration
-            spent.step_bytes += effort.bytes
-            spent.step_operations += effort.operations
+            spent.step_bytes += cost_model.bytes
+            spent.step_operations += cost_model.operations
             spent.batch_sizes[len(costs)] += 1
             if not sequence.first_output_ns:
                 spent.tokens += len(chunk.tokens)
@@ -135,13 +135,13 @@ class Engine:
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
             if chunk.outputs and sequence.is_running:
-                accept = partial(sequence.accept, own, plan.guesses.get(sequence, []))
+                accept = partial(sequence.accept, own, plan.drafts.get(sequence, []))
                 started, length = time.monotonic_ns(), len(sequence.tokens)
                 sequence.first_output_ns = sequence.first_output_ns or started
                 changes[sequence] = _guarded(sequence, accept)
-                sequence.spending_now.sampling += time.monotonic_ns() - started
+                sequence.current_stats.sampling += time.monotonic_ns() - started
                 self.output_tokens += len(sequence.tokens) - length
-        if plan.guesses:
+        if plan.drafts:
             self.scheduler.commit(plan)
         for sequence, tokens in changes.items():
             if tokens is None:
@@ -149,9 +149,9 @@ class Engine:
             elif tokens is not sequence.tokens:
                 self.scheduler.restart(sequence, tokens)
 
-    def _announce(self) -> None:
+    def _emit(self) -> None:
         for sequence in list(self.scheduler.running):
-            if not _guarded(sequence, sequence.announce):
+            if not _guarded(sequence, sequence.emit):
                 self.scheduler.remove(sequence)
 
 

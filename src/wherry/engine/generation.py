@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from wherry.engine.sampler import Sampler, best, log_softmax
 from wherry.engine.sequence import Sequence
-from wherry.step import Floats, Logits, Outputs, whole_row
+from wherry.protocol.step import Floats, Logits, Outputs, whole_row
 
 Reason = Literal["stop", "length"]
 
@@ -41,21 +41,21 @@ class Constraint(Protocol):
 
 
 @dataclass(frozen=True)
-class Bounds:
+class StopCriteria:
     end_tokens: Set[int]
     max_tokens: int
     context: int
     # When the context is full, keep this many tokens and the newer half of the rest. None ends.
     keep_on_shift: int | None = None
     # The most that one step may check.
-    guesses: int = 0
+    drafts: int = 0
 
 
 class Generation(Sequence):
     def __init__(
         self,
         prompt: list[int],
-        bounds: Bounds,
+        stop: StopCriteria,
         sampler: Sampler,
         listener: Listener,
         constraint: Constraint | None = None,
@@ -64,51 +64,51 @@ class Generation(Sequence):
         super().__init__(list(prompt))
         self.generated = 0
         self._sampled = 0
-        self._unannounced: list[tuple[int, Scores | None]] = []
-        self.guesses = self.accepted_guesses = 0
+        self._unemitted: list[tuple[int, Scores | None]] = []
+        self.draft_tokens = self.accepted_tokens = 0
         self.shifted_out = 0
-        self._bounds, self._sampler, self._listener = bounds, sampler, listener
+        self._stop, self._sampler, self._listener = stop, sampler, listener
         self._constraint, self._top_logprobs = constraint, top_logprobs
 
     @property
-    def most_guesses(self) -> int:
-        bounds = self._bounds
-        left = min(bounds.max_tokens - self._sampled - 1, bounds.context - len(self.tokens))
-        return max(0, min(bounds.guesses, left))
+    def max_draft_tokens(self) -> int:
+        stop = self._stop
+        left = min(stop.max_tokens - self._sampled - 1, stop.context - len(self.tokens))
+        return max(0, min(stop.drafts, left))
 
-    def accept(self, rows: Outputs, guesses: list[int]) -> list[int] | None:
-        """Each token is drawn as if nothing had been guessed, so a guess changes no reply."""
-        bounds = self._bounds
-        if bounds.max_tokens == 0:
+    def accept(self, rows: Outputs, drafts: list[int]) -> list[int] | None:
+        """Each token is drawn as if nothing had been drafted, so a draft token changes no reply."""
+        stop = self._stop
+        if stop.max_tokens == 0:
             return self._finish("length")
-        for row, guess in zip(rows, [*guesses, None], strict=True):
+        for row, draft in zip(rows, [*drafts, None], strict=True):
             token, scores = self._sample(row)
             self._sampled += 1
-            self._unannounced.append((token, scores))
+            self._unemitted.append((token, scores))
             self.tokens.append(token)
-            if token != guess or token in bounds.end_tokens:
+            if token != draft or token in stop.end_tokens:
                 break
-            self.accepted_guesses += 1
-        self.guesses += len(guesses)
-        is_full = len(self.tokens) > bounds.context
-        is_last = token in bounds.end_tokens or self._sampled == bounds.max_tokens
-        if (is_last or is_full or self._sampled == 1) and not self.announce():
+            self.accepted_tokens += 1
+        self.draft_tokens += len(drafts)
+        is_full = len(self.tokens) > stop.context
+        is_last = token in stop.end_tokens or self._sampled == stop.max_tokens
+        if (is_last or is_full or self._sampled == 1) and not self.emit():
             return None
-        if is_last or (is_full and bounds.keep_on_shift is None):
+        if is_last or (is_full and stop.keep_on_shift is None):
             return self._finish("length")
         return self._shifted() if is_full else self.tokens
 
-    def announce(self) -> bool:
-        accepted, self._unannounced = self._unannounced, []
+    def emit(self) -> bool:
+        accepted, self._unemitted = self._unemitted, []
         for token, scores in accepted:
             self.generated += 1
-            if token in self._bounds.end_tokens or not self._listener.on_token(token, scores):
+            if token in self._stop.end_tokens or not self._listener.on_token(token, scores):
                 self._finish("stop")
                 return False
         return True
 
     def fail(self, error: Exception) -> None:
-        if self.announce():
+        if self.emit():
             self._listener.on_error(error)
 
     def _sample(self, logits: Logits) -> tuple[int, Scores | None]:
@@ -118,7 +118,7 @@ class Generation(Sequence):
         if self._constraint and self._constraint.binds:
             self._constraint.mask(logits := whole_row(logits))
         token = self._sampler.choose(logits, self.tokens, self._sampled)
-        if self._constraint and token not in self._bounds.end_tokens:
+        if self._constraint and token not in self._stop.end_tokens:
             self._constraint.advance(token)
         if logprobs is None:
             return token, None
@@ -126,8 +126,8 @@ class Generation(Sequence):
         return token, Scores(float(logprobs[token]), [(n, float(logprobs[n])) for n in top])
 
     def _shifted(self) -> list[int]:
-        keep = self._bounds.keep_on_shift or 0
-        dropped = max(1, (self._bounds.context - keep) // 2)
+        keep = self._stop.keep_on_shift or 0
+        dropped = max(1, (self._stop.context - keep) // 2)
         self.shifted_out += dropped
         return self.tokens[:keep] + self.tokens[keep + dropped :]
 

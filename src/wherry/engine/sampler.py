@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wherry.errors import WherryError
-from wherry.options import Options
-from wherry.step import Floats, Logits, Shortlist
+from wherry.protocol.options import Options
+from wherry.protocol.step import Floats, Logits, TopLogits
 
 Ids = NDArray[np.intp]
 _COLUMNS = 512
@@ -37,8 +37,8 @@ class Sampler:
     def choose(self, logits: Logits, history: list[int], position: int) -> int:
         """The draw depends on the seed and `position` alone. `logits` is changed."""
         repeats = self._repeats(history)
-        if isinstance(logits, Shortlist):
-            if (token := self._from_shortlist(logits, repeats, position)) is not None:
+        if isinstance(logits, TopLogits):
+            if (token := self._from_top_logits(logits, repeats, position)) is not None:
                 return token
             logits = logits.whole()
         if len(self._biased):
@@ -48,7 +48,9 @@ class Sampler:
         self._penalize(logits, repeats)
         return self._draw(logits, position)
 
-    def _from_shortlist(self, row: Shortlist, repeats: dict[int, int], position: int) -> int | None:
+    def _from_top_logits(
+        self, row: TopLogits, repeats: dict[int, int], position: int
+    ) -> int | None:
         """The token that the whole row would give, if the list is enough to tell."""
         if not 0 < self._candidates <= len(row.ids):
             return None

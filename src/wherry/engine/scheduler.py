@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from wherry.engine.cache import Cache
-from wherry.engine.prefix import common_length
+from wherry.engine.cache.manager import KVCacheManager
+from wherry.engine.cache.prefix import common_length
 from wherry.engine.sequence import Sequence
-from wherry.step import PAGE_TOKENS, Chunk, Limits, Step
+from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, Step
 
 
 class Plan(NamedTuple):
@@ -16,16 +16,20 @@ class Plan(NamedTuple):
     # The sequence of each of the step's chunks.
     sequences: list[Sequence]
     cost: float
-    is_all_streams: bool = True
+    is_decode_only: bool = True
     # The tokens at the end of a sequence's chunk that may be wrong.
-    guesses: Mapping[Sequence, list[int]] = MappingProxyType({})
+    drafts: Mapping[Sequence, list[int]] = MappingProxyType({})
 
 
 class Scheduler:
     """Cost is counted in tokens at the start of a context. Later ones cost more, for attention."""
 
     def __init__(
-        self, cache: Cache, limits: Limits, attention_cost: float, long_after: int | None = None
+        self,
+        cache: KVCacheManager,
+        capacity: Capacity,
+        attention_cost: float,
+        long_after: int | None = None,
     ) -> None:
         """A sequence that grows beyond `long_after` tokens is computed afresh, as a long one."""
         self._long_after = long_after
@@ -35,7 +39,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         # They hold no pages and no place, until they are resumed.
         self.paused: set[Sequence] = set()
-        self._limits = limits
+        self._capacity = capacity
         self._attention_cost = attention_cost
 
     def add(self, sequence: Sequence) -> None:
@@ -65,53 +69,53 @@ class Scheduler:
         self.waiting.appendleft(sequence)
 
     @property
-    def room_for_guesses(self) -> int:
-        limits, tokens = self._limits, sum(sequence.backlog for sequence in self.running)
+    def draft_token_budget(self) -> int:
+        capacity, tokens = self._capacity, sum(sequence.backlog for sequence in self.running)
         # The next step may have to repeat them, beside a token of every other sequence.
-        tokens = max(tokens, limits.sequences)
-        return min(limits.step_outputs - len(self.running), limits.step_tokens - tokens)
+        tokens = max(tokens, capacity.sequences)
+        return min(capacity.step_outputs - len(self.running), capacity.step_tokens - tokens)
 
     def plan(
-        self, prompt_budget: float, guesses: Mapping[Sequence, list[int]] | None = None
+        self, prefill_budget: float, drafts: Mapping[Sequence, list[int]] | None = None
     ) -> Plan:
-        """`prompt_budget` bounds the cost of prompts, for as long as any stream is answering.
+        """`prefill_budget` bounds the cost of prompts, for as long as any stream is decoding.
 
-        Guesses are for a step in which every sequence is answering.
+        Draft tokens are for a step in which every sequence is decoding.
         """
-        shares = self._share_out(prompt_budget)
+        shares = self._share_out(prefill_budget)
         # Preemption shortens this list from its end, where nothing is planned yet.
         sequences = [s for s in self.running if shares.get(s) and self._reserve(s, shares[s])]
         # They get only the pages that are left over.
         tried = {
             sequence: tokens
-            for sequence, tokens in (guesses or {}).items()
+            for sequence, tokens in (drafts or {}).items()
             if sequence in sequences
             and self._is_long(sequence, len(tokens)) == self._is_long(sequence)
             and self.cache.reserve(sequence, shares[sequence], len(tokens))
         }
         chunks, cost = [], 0.0
         for sequence in sequences:
-            count, start, guessed = shares[sequence], sequence.computed, tried.get(sequence, [])
-            tokens = sequence.tokens[start : start + count] + guessed
-            outputs = count if sequence.is_indivisible else int(count == sequence.backlog)
+            count, start, drafted = shares[sequence], sequence.computed, tried.get(sequence, [])
+            tokens = sequence.tokens[start : start + count] + drafted
+            outputs = count if sequence.needs_single_chunk else int(count == sequence.backlog)
             tables, second = self.cache.tables(sequence), sequence.second_segment
             chunks.append(
                 Chunk(
                     tokens,
                     start,
                     tables,
-                    outputs + len(guessed),
+                    outputs + len(drafted),
                     second_segment=second,
-                    guesses=len(guessed),
+                    drafts=len(drafted),
                 )
             )
             cost += len(tokens) * self.token_cost(sequence)
         step = Step(chunks, self.cache.pool.take_edits())
-        return Plan(step, sequences, cost, all(s.is_answering for s in sequences), tried)
+        return Plan(step, sequences, cost, all(s.is_decoding for s in sequences), tried)
 
-    def foresee(self) -> Plan | None:
+    def prepare_next(self) -> Plan | None:
         """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""
-        cache, context = self.cache, self._limits.context
+        cache, context = self.cache, self._capacity.context
         chunks = []
         for sequence in self.running:
             if (
@@ -133,25 +137,25 @@ class Scheduler:
         is_sound = chunks and not cache.pool.edits
         return Plan(Step(chunks), list(self.running), cost) if is_sound else None
 
-    def confirm(self, foreseen: Plan) -> bool:
+    def confirm(self, prepared: Plan) -> bool:
         """Whether the plan still holds, now that the tokens are known."""
-        if self.cache.pool.edits or foreseen.sequences != self.running:
+        if self.cache.pool.edits or prepared.sequences != self.running:
             return False
-        for sequence, chunk in zip(self.running, foreseen.step.chunks, strict=True):
+        for sequence, chunk in zip(self.running, prepared.step.chunks, strict=True):
             assert isinstance(chunk.tokens, list)
             chunk.tokens[:] = sequence.tokens[-1:]
         return True
 
     def commit(self, plan: Plan) -> None:
-        """Guesses count as far as the sequences have taken them up."""
+        """Draft tokens count as far as the sequences have taken them up."""
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             if sequence.is_running:
                 own = sequence.tokens[chunk.start : chunk.start + len(chunk.tokens)]
                 right = count = common_length(chunk.tokens, own)
-                if chunk.guesses and self.cache.is_recurrent:
-                    self.cache.settle(sequence, were_right=right == len(chunk.tokens))
+                if chunk.drafts and self.cache.is_recurrent:
+                    self.cache.resolve_drafts(sequence, all_accepted=right == len(chunk.tokens))
                     count = (
-                        right if right == len(chunk.tokens) else len(chunk.tokens) - chunk.guesses
+                        right if right == len(chunk.tokens) else len(chunk.tokens) - chunk.drafts
                     )
                 sequence.repeats = right - count
                 self.cache.commit(sequence, count)
@@ -165,7 +169,7 @@ class Scheduler:
         for sequence in [s for s in self.running if self._is_long(s) and s.second_segment != 0]:
             self.restart(sequence, sequence.tokens)
         for sequence in list(self.waiting):
-            if len(self.running) == self._limits.sequences:
+            if len(self.running) == self._capacity.sequences:
                 return
             if self._long_after:
                 sequence.second_segment = 0 if self._is_long(sequence) else None
@@ -175,7 +179,7 @@ class Scheduler:
             promised = sum(map(cache.bytes_to_finish, self.running))
             if promised + cache.bytes_to_start(sequence, hit) > cache.pool.available_bytes:
                 return
-            if restore and not sequence.is_indivisible:
+            if restore and not sequence.needs_single_chunk:
                 restore(sequence, cache.pool.available_bytes - promised)
                 hit = cache.find(sequence)
             self.waiting.remove(sequence)
@@ -185,24 +189,24 @@ class Scheduler:
                 unit = PAGE_TOKENS if sequence.scope.is_shared else 1
                 sequence.cached_tokens = hit.tokens // unit * unit
 
-    def _share_out(self, prompt_budget: float) -> dict[Sequence, int]:
+    def _share_out(self, prefill_budget: float) -> dict[Sequence, int]:
         """Streams get their token. The oldest prompt gets half the rest, then short ones."""
-        shares = {sequence: sequence.backlog for sequence in self.running if sequence.is_answering}
+        shares = {sequence: sequence.backlog for sequence in self.running if sequence.is_decoding}
         prompts = [sequence for sequence in self.running if sequence not in shares]
         if not prompts:
             return shares
-        room = self._limits.step_tokens - sum(shares.values())
+        room = self._capacity.step_tokens - sum(shares.values())
         # Requests sent together arrive a moment apart, and the first should not slow the others.
         is_burst = sum(len(s.tokens) for s in prompts) <= room and not any(
-            s.has_rhythm for s in shares
+            s.is_streaming for s in shares
         )
-        budget = float("inf") if is_burst or not shares else prompt_budget
+        budget = float("inf") if is_burst or not shares else prefill_budget
         turns = [(prompts[0], 2), *((s, 1) for s in sorted(prompts, key=lambda s: s.backlog))]
         for sequence, divisor in turns:
             affordable = int(min(room, budget / self.token_cost(sequence))) // divisor
             wanted = self.cache.until_checkpoint(sequence) - shares.get(sequence, 0)
             count = min(wanted, max(affordable, divisor - 1))
-            if sequence.is_indivisible:
+            if sequence.needs_single_chunk:
                 count = wanted if wanted <= room else 0
             shares[sequence] = shares.get(sequence, 0) + count
             room -= count
@@ -223,11 +227,11 @@ class Scheduler:
         return 1 + sequence.computed * self._attention_cost
 
     def _is_long(self, sequence: Sequence, more: int = 0) -> bool:
-        return len(sequence.tokens) + more > (self._long_after or self._limits.context + 1)
+        return len(sequence.tokens) + more > (self._long_after or self._capacity.context + 1)
 
     def _will_compute(self, running: Sequence, waiting: Sequence, cached: int) -> bool:
         """Whether more of what `waiting` needs is about to be cached, if it only waits."""
-        if waiting.is_indivisible or running.namespace != waiting.namespace:
+        if waiting.needs_single_chunk or running.namespace != waiting.namespace:
             return False
         end = self.cache.next_reusable(running, cached) or 0
         return running.computed < end < len(waiting.tokens) and (

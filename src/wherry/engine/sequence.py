@@ -3,35 +3,35 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
-from wherry.engine.pool import Page
-from wherry.engine.prefix import Span
-from wherry.engine.spending import Spending
-from wherry.messages import CacheScope
-from wherry.step import Outputs
+from wherry.engine.cache.pool import Page
+from wherry.engine.cache.prefix import PrefixNode
+from wherry.engine.stats import SequenceStats
+from wherry.protocol.messages import CacheScope
+from wherry.protocol.step import Outputs
 
 
 @dataclass
-class Holding:
+class BlockTable:
     """A sequence's pages in one group. `first` counts those that have left the window."""
 
     first: int = 0
     pages: list[Page] = field(default_factory=list)
 
 
-class Trail:
+class CachedSequence:
     """Tokens, and the pages that have been computed for them."""
 
     # Its tokens all see each other. So it is computed in one chunk, has a row of output for every
     # token, and shares no page with another.
-    is_indivisible = False
+    needs_single_chunk = False
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         # How many of the tokens are in the cache. The rest are the backlog.
         self.computed = 0
-        self.holdings: list[Holding] = []
-        # The prefix cache's span for the last whole page computed.
-        self.tip: Span | None = None
+        self.block_tables: list[BlockTable] = []
+        # The prefix cache's node for the last whole page computed.
+        self.last_node: PrefixNode | None = None
         # Where recurrent state is worth saving, such as before the end of a message.
         self.checkpoints: set[int] = set()
         # The index at which its second segment begins. If 0, it shares pages only with its like.
@@ -40,7 +40,7 @@ class Trail:
 
     @property
     def namespace(self) -> tuple[str, bool]:
-        """Trails share pages only if this is equal."""
+        """Sequences share pages only if this is equal."""
         return self.scope.salt, self.second_segment == 0
 
     @property
@@ -48,7 +48,7 @@ class Trail:
         return len(self.tokens) - self.computed
 
 
-class Sequence(Trail, ABC):
+class Sequence(CachedSequence, ABC):
     def __init__(self, tokens: list[int]) -> None:
         super().__init__(tokens)
         # Both are set when the sequence first runs, and not again after a preemption.
@@ -59,42 +59,42 @@ class Sequence(Trail, ABC):
         # The id of its request, and whether that wants its kernels timed.
         self.owner, self.times_kernels = "", False
         # Until its first output, and after it.
-        self.spending = Spending(), Spending()
-        # Right guesses that a recurrent state has yet to take in, since a wrong one followed them.
+        self.stats = SequenceStats(), SequenceStats()
+        # Right draft tokens that a recurrent state has yet to take in, since a wrong one followed them.
         self.repeats = 0
         self._first_length = len(tokens)
 
     @property
-    def most_guesses(self) -> int:
+    def max_draft_tokens(self) -> int:
         """How many tokens beyond the known ones its next step may try."""
         return 0
 
     @property
-    def spending_now(self) -> Spending:
-        return self.spending[bool(self.first_output_ns)]
+    def current_stats(self) -> SequenceStats:
+        return self.stats[bool(self.first_output_ns)]
 
     @property
     def is_running(self) -> bool:
-        return self.tip is not None
+        return self.last_node is not None
 
     @property
-    def is_answering(self) -> bool:
+    def is_decoding(self) -> bool:
         return self.backlog == 1 + self.repeats
 
     @property
-    def has_rhythm(self) -> bool:
+    def is_streaming(self) -> bool:
         """Whether it has given more than its first token, so that a pause would show."""
         return len(self.tokens) - self._first_length not in (0, 1)
 
     @abstractmethod
-    def accept(self, rows: Outputs, guesses: list[int]) -> list[int] | None:
-        """Take the output for the last token and for each guess, as far as the guesses were right.
+    def accept(self, rows: Outputs, drafts: list[int]) -> list[int] | None:
+        """Take the output for the last token and for each draft token, as far as the draft tokens were right.
 
         Returns None to end, or the tokens to go on with: `self.tokens` itself, grown, or a new list
         that must be computed afresh.
         """
 
-    def announce(self) -> bool:
+    def emit(self) -> bool:
         """Pass on what has been accepted, which may wait until the next step is under way.
 
         Returns whether to go on.

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from wherry.disk_cache import checksum, read_checked
-from wherry.files import scratch_file
+from wherry.system.disk_cache import checksum, read_checked
+from wherry.system.files import scratch_file
 
 _log = logging.getLogger(__name__)
 # The folder is measured, and room is made, each time this part of the budget has been written.
@@ -16,7 +16,7 @@ _TURNOVER = 16
 _ABANDONED_SECONDS = 600
 
 
-class Shelf:
+class PageFileStore:
     """A file's time of change is that of its last use. Only one thread may call `put`."""
 
     def __init__(self, folder: Path, budget: int) -> None:

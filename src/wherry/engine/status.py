@@ -4,11 +4,11 @@ from collections import Counter, defaultdict
 
 from msgspec import Struct
 
-from wherry.engine.cache import Cache
+from wherry.engine.cache.manager import KVCacheManager
+from wherry.engine.cache.pool import Page
 from wherry.engine.engine import Engine
-from wherry.engine.pool import Page
 from wherry.engine.sequence import Sequence
-from wherry.step import PAGE_TOKENS, RecurrentState
+from wherry.protocol.step import PAGE_TOKENS, RecurrentState
 
 
 class Pages(Struct):
@@ -25,7 +25,7 @@ class Pages(Struct):
     cached: int
 
     @classmethod
-    def of(cls, cache: Cache, running: list[Sequence]) -> "Pages":
+    def of(cls, cache: KVCacheManager, running: list[Sequence]) -> "Pages":
         pool, sizes = cache.pool, [group.page_bytes for group in cache.groups]
         requests, shared = {sequence.owner: 0 for sequence in running}, 0
         for page, owners in _owners(running).items():
@@ -35,7 +35,7 @@ class Pages(Struct):
                 requests[owners.pop()] += sizes[page.group]
         free = sum(len(pages) * size for pages, size in zip(pool.free, sizes, strict=True))
         cached = max(0, pool.committed_bytes - pool.held_bytes - free)
-        growing = (g for g in cache.groups if not isinstance(g.retention, RecurrentState))
+        growing = (g for g in cache.groups if not isinstance(g.kind, RecurrentState))
         page_bytes = sum(group.page_bytes for group in growing) or PAGE_TOKENS
         return cls(page_bytes, pool.budget, pool.committed_bytes, requests, shared, cached)
 
@@ -43,8 +43,8 @@ class Pages(Struct):
 def _owners(running: list[Sequence]) -> dict[Page, set[str]]:
     owners = defaultdict(set)
     for sequence in running:
-        for holding in list(sequence.holdings):
-            for page in list(holding.pages):
+        for table in list(sequence.block_tables):
+            for page in list(table.pages):
                 owners[page].add(sequence.owner)
     return owners
 

@@ -20,36 +20,36 @@ class EngineThread:
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
         self._make_engine = make_engine
         self._engine = make_engine()
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="wherry-engine", daemon=True)
         self._thread.start()
 
     def add(self, sequences: list[Sequence]) -> None:
-        self._order(Scheduler.add, sequences)
+        self._send(Scheduler.add, sequences)
 
     def cancel(self, sequences: list[Sequence]) -> None:
         """Takes effect before the next step. The sequences hear no more."""
-        self._order(Scheduler.remove, sequences)
+        self._send(Scheduler.remove, sequences)
 
     def pause(self, sequences: list[Sequence], is_paused: bool) -> None:
-        self._order(Scheduler.pause if is_paused else Scheduler.resume, sequences)
+        self._send(Scheduler.pause if is_paused else Scheduler.resume, sequences)
 
     def status(self) -> Status:
         return Status.of(self._engine)
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
         self._thread.join()
 
-    def _order(self, act: Callable[[Scheduler, Sequence], None], sequences: list[Sequence]) -> None:
-        def obey() -> None:
+    def _send(self, act: Callable[[Scheduler, Sequence], None], sequences: list[Sequence]) -> None:
+        def handle() -> None:
             for sequence in sequences:
                 act(self._engine.scheduler, sequence)
 
-        self._orders.put(obey)
+        self._commands.put(handle)
 
     def _run(self) -> None:
-        while self._obey_orders():
+        while self._handle_commands():
             try:
                 self._engine.step()
             except Exception as error:
@@ -58,19 +58,19 @@ class EngineThread:
                 self._fail_all(error)
                 self._engine = self._make_engine()
         self._fail_all(WherryError("the model was closed before it could finish"))
-        if self._engine.archive:
-            self._engine.archive.close()
+        if self._engine.disk_cache:
+            self._engine.disk_cache.close()
 
-    def _obey_orders(self) -> bool:
+    def _handle_commands(self) -> bool:
         """Returns once there is a step to run, or with False once closed."""
-        while not (self._orders.empty() and self._engine.has_work):
-            archive = self._engine.archive
-            if archive and archive.is_behind and self._orders.empty():
-                archive.save(may_wait=True)
-            elif (order := self._orders.get()) is None:
+        while not (self._commands.empty() and self._engine.has_work):
+            disk_cache = self._engine.disk_cache
+            if disk_cache and disk_cache.is_behind and self._commands.empty():
+                disk_cache.save(may_wait=True)
+            elif (command := self._commands.get()) is None:
                 return False
             else:
-                order()
+                command()
         return True
 
     def _fail_all(self, error: Exception) -> None:

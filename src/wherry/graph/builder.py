@@ -5,28 +5,28 @@ from collections import Counter
 import numpy as np
 
 from wherry.graph import ops
-from wherry.graph.fusion import fuse_residuals
 from wherry.graph.graph import Graph, Pooling
 from wherry.graph.ops import (
     ActivationKind,
     Cache,
     KeyValueCache,
     Op,
-    Rotation,
+    RopeConfig,
     Routing,
     Rows,
     State,
     Tensor,
 )
+from wherry.graph.passes import fuse_residuals
 from wherry.graph.tensors import FileTensors
-from wherry.step import CacheFormat, CacheGroup, Retention
+from wherry.protocol.step import CacheFormat, CacheGroup, CacheKind
 from wherry.weights.derived import constant
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widening_notes
 
 # Larger ones would not fit the kernels' stacks, and no model has them.
-_MAX_HEAD_SIZE, _MAX_SHARING, _MAX_EXPERTS, _MAX_EXPERTS_USED, _MAX_TAPS = 1024, 128, 1024, 32, 8
+_MAX_HEAD_SIZE, _MAX_GQA_RATIO, _MAX_EXPERTS, _MAX_EXPERTS_USED, _MAX_TAPS = 1024, 128, 1024, 32, 8
 # Each expert's rows must fill whole panels.
 _EXPERT_ROWS = 32
 
@@ -40,9 +40,9 @@ class GraphBuilder(FileTensors):
         self.pooling: Pooling | None = None
         self._ops: list[Op] = []
 
-    def embed(self, name: str, width: int, gain: float = 1.0) -> Tensor:
+    def embed(self, name: str, width: int, scale: float = 1.0) -> Tensor:
         rows = self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width)))
-        return self.scale(rows, gain * self._gain(name))
+        return self.scale(rows, scale * self._own_scale(name))
 
     def embed_position(self, name: str, width: int) -> Tensor:
         table = self.weight(f"{name}.weight", None, width)
@@ -55,24 +55,24 @@ class GraphBuilder(FileTensors):
         return self._add(ops.Embed(Tensor(width), table, "segment"))
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
-        gain, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
-        return self._add(ops.Norm(_like(x), x, gain, epsilon, bias))
+        weight, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
+        return self._add(ops.Norm(_like(x), x, weight, epsilon, bias))
 
     def rms_norm(self, name: str, x: Tensor, epsilon: float, width: int | None = None) -> Tensor:
         return self.norm_by(self.weight(f"{name}.weight", width or x.width), x, epsilon)
 
-    def norm_by(self, gain: Weight | int, x: Tensor, epsilon: float) -> Tensor:
+    def norm_by(self, weight: Weight | int, x: Tensor, epsilon: float) -> Tensor:
         """A number stands for that many ones."""
-        gain = constant("ones", np.ones(gain)) if isinstance(gain, int) else gain
-        return self._add(ops.Norm(_like(x), x, gain, epsilon))
+        weight = constant("ones", np.ones(weight)) if isinstance(weight, int) else weight
+        return self._add(ops.Norm(_like(x), x, weight, epsilon))
 
-    def linear(self, name: str, x: Tensor, width: int | None = None, gain: float = 1.0) -> Tensor:
+    def linear(self, name: str, x: Tensor, width: int | None = None, scale: float = 1.0) -> Tensor:
         weight = self.weight(f"{name}.weight", width, x.width)
-        bias, gain = self.optional(f"{name}.bias", weight.rows), gain * self._gain(name)
-        return self._add(ops.Linear(Tensor(weight.rows, x.rows), x, weight, bias, gain=gain))
+        bias, scale = self.optional(f"{name}.bias", weight.rows), scale * self._own_scale(name)
+        return self._add(ops.Linear(Tensor(weight.rows, x.rows), x, weight, bias, scale=scale))
 
-    def rope(self, x: Tensor, head_size: int, rotation: Rotation) -> Tensor:
-        return self._add(ops.Rope(_like(x), x, head_size, rotation))
+    def rope(self, x: Tensor, head_size: int, rope_config: RopeConfig) -> Tensor:
+        return self._add(ops.Rope(_like(x), x, head_size, rope_config))
 
     def attention(
         self,
@@ -85,24 +85,24 @@ class GraphBuilder(FileTensors):
         scale: float | None = None,
         sinks: str | None = None,
     ) -> Tensor:
-        sharing, rest = divmod(queries.width, cache.heads * cache.head_size)
-        if rest or sharing > _MAX_SHARING:
+        gqa_ratio, rest = divmod(queries.width, cache.heads * cache.head_size)
+        if rest or gqa_ratio > _MAX_GQA_RATIO:
             raise self.metadata.damaged("its query heads do not divide among its key heads")
         if cache.head_size % 2 or cache.head_size > _MAX_HEAD_SIZE:
             raise self.metadata.damaged(f"its heads have the impossible size {cache.head_size}")
         scale = scale or cache.head_size**-0.5
-        own = self.weight(f"{sinks}.weight", cache.heads * sharing) if sinks else None
+        own = self.weight(f"{sinks}.weight", cache.heads * gqa_ratio) if sinks else None
         out = _like(queries)
         return self._add(ops.Attention(out, queries, keys, values, cache, scale, causal, own))
 
-    def convolve(self, name: str, x: Tensor) -> Tensor:
+    def causal_conv1d(self, name: str, x: Tensor) -> Tensor:
         taps = self.weight(f"{name}.weight", x.width, None)
         if not 1 < taps.columns <= _MAX_TAPS:
             raise self.metadata.damaged(f"{name} has the impossible length {taps.columns}")
         state = State(name, (taps.columns - 1) * x.width)
-        return self._add(ops.Convolve(_like(x), x, taps, state))
+        return self._add(ops.CausalConv1d(_like(x), x, taps, state))
 
-    def delta_rule(
+    def gated_delta_net(
         self, x: Tensor, alpha: Tensor, beta: Tensor, rates: Weight, biases: Weight, size: int
     ) -> Tensor:
         heads = alpha.width
@@ -110,7 +110,9 @@ class GraphBuilder(FileTensors):
         if rest or key_heads < 1 or heads % key_heads or size % 8 or size > _MAX_HEAD_SIZE:
             raise self.metadata.damaged("the heads of its recurrent layers do not fit together")
         state = State(rates.name, heads * size * size)
-        op = ops.DeltaRule(Tensor(heads * size), x, alpha, beta, rates, biases, state, key_heads)
+        op = ops.GatedDeltaNet(
+            Tensor(heads * size), x, alpha, beta, rates, biases, state, key_heads
+        )
         return self._add(op)
 
     def spread(self, x: Tensor, scores: Tensor, used: int, normalizes: bool) -> Tensor:
@@ -118,23 +120,27 @@ class GraphBuilder(FileTensors):
         if used > min(scores.width, _MAX_EXPERTS_USED) or scores.width > _MAX_EXPERTS:
             raise self.metadata.damaged(f"it uses {used} of {scores.width} experts")
         self._routing = Routing(scores.width, used, normalizes)
-        return self._add(ops.Spread(Tensor(x.width, Rows.PICKS), x, scores, self._routing))
+        return self._add(
+            ops.MoeDispatch(Tensor(x.width, Rows.EXPERT_TOKENS), x, scores, self._routing)
+        )
 
     def expert_linear(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
         experts = self._routing.experts
         weight = self.weight(f"{name}.weight", experts, width, x.width)
         if (rows := weight.shape[1]) % _EXPERT_ROWS:
             raise self.metadata.damaged(f"{name} has {rows} rows, no multiple of {_EXPERT_ROWS}")
-        bias, gains = (
+        bias, scales = (
             self.optional(f"{name}.bias", experts, rows),
             self.optional(f"{name}.scale", experts),
         )
         self.skip(f"{name}.input_scale")
-        out = Tensor(rows, Rows.PICKS)
-        return self._add(ops.Linear(out, x, weight, bias, routing=self._routing, gains=gains))
+        out = Tensor(rows, Rows.EXPERT_TOKENS)
+        return self._add(
+            ops.Linear(out, x, weight, bias, routing=self._routing, expert_scales=scales)
+        )
 
     def gather(self, x: Tensor) -> Tensor:
-        return self._add(ops.Gather(Tensor(x.width), x, self._routing))
+        return self._add(ops.MoeCombine(Tensor(x.width), x, self._routing))
 
     def activation(self, kind: ActivationKind, x: Tensor, times: Tensor | None = None) -> Tensor:
         return self._add(ops.Activation(_like(times or x), x, kind, times))
@@ -148,33 +154,33 @@ class GraphBuilder(FileTensors):
 
     def columns(self, x: Tensor, start: int, width: int) -> Tensor:
         assert start + width <= x.width
-        return self._add(ops.Columns(Tensor(width, x.rows), x, start))
+        return self._add(ops.Slice(Tensor(width, x.rows), x, start))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return self._add(ops.Add(_like(left), left, right))
 
-    def pick_outputs(self, x: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor) -> Tensor:
         if x.rows is Rows.OUTPUTS:
             return x
-        return self._add(ops.PickOutputs(Tensor(x.width, Rows.OUTPUTS), x))
+        return self._add(ops.SelectRows(Tensor(x.width, Rows.OUTPUTS), x))
 
     def finish(self) -> Graph:
         """The graph whose output is the last tensor made."""
         self.check_all_used()
-        sizes: Counter[Retention] = Counter()
+        sizes: Counter[CacheKind] = Counter()
         for cache in dict.fromkeys(cache for op in self._ops for cache in op.parts(Cache)):
-            sizes[cache.retention] += cache.page_bytes
-        groups = tuple(CacheGroup(retention, size) for retention, size in sizes.items())
+            sizes[cache.kind] += cache.page_bytes
+        groups = tuple(CacheGroup(kind, size) for kind, size in sizes.items())
         context_length = self.metadata.size("context_length")
         # An embedder may have been trained on shorter texts than its positions allow.
         context_length = min(context_length, self.metadata.size("max_seq_length", context_length))
         notes = widening_notes(weight for op in self._ops for weight in op.parts(Weight))
         return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, self.pooling, notes)
 
-    def _gain(self, name: str) -> float:
+    def _own_scale(self, name: str) -> float:
         # It serves engines that round activations to four bits too.
         self.skip(f"{name}.input_scale")
-        return scale.floats().item() if (scale := self.optional(f"{name}.scale", 1)) else 1.0
+        return own.floats().item() if (own := self.optional(f"{name}.scale", 1)) else 1.0
 
     def _add(self, op: Op) -> Tensor:
         self._ops.append(op)

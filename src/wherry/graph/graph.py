@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from wherry.graph.ops import Attention, Cache, Embed, Linear, Op, Rope, Rows, Spread, Tensor
-from wherry.step import CacheGroup, Limits
+from wherry.graph.ops import Attention, Cache, Embed, Linear, MoeDispatch, Op, Rope, Rows, Tensor
+from wherry.protocol.step import CacheGroup, Capacity
 
 Pooling = Literal["mean", "first", "last", "rank"]
 
@@ -20,15 +20,15 @@ class Graph:
     # What whoever loads the model should know.
     notes: tuple[str, ...] = ()
 
-    def capacity(self, rows: Rows, limits: Limits) -> int:
+    def max_rows(self, rows: Rows, capacity: Capacity) -> int:
         if rows is Rows.OUTPUTS:
-            return limits.step_outputs
-        return limits.step_tokens * (self.experts_used if rows is Rows.PICKS else 1)
+            return capacity.step_outputs
+        return capacity.step_tokens * (self.experts_used if rows is Rows.EXPERT_TOKENS else 1)
 
     @cached_property
     def experts_used(self) -> int:
         """By each token. It is the same in every layer."""
-        return next((op.routing.used for op in self.ops if isinstance(op, Spread)), 0)
+        return next((op.routing.used for op in self.ops if isinstance(op, MoeDispatch)), 0)
 
     @cached_property
     def attending_rows(self) -> tuple[Rows, ...]:
@@ -38,7 +38,7 @@ class Graph:
 
     @cached_property
     def long_after(self) -> int | None:
-        return next((op.rotation.long_after for op in self.ops if isinstance(op, Rope)), None)
+        return next((op.rope_config.long_after for op in self.ops if isinstance(op, Rope)), None)
 
     @cached_property
     def reads_whole_texts(self) -> bool:
@@ -47,7 +47,7 @@ class Graph:
         return self.pooling is not None and not (self.pooling == "last" and is_causal)
 
     def group_of(self, cache: Cache) -> int:
-        return [group.retention for group in self.cache_groups].index(cache.retention)
+        return [group.kind for group in self.cache_groups].index(cache.kind)
 
     @property
     def output(self) -> Tensor:

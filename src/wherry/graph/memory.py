@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Tensor
-from wherry.step import Limits
+from wherry.protocol.step import Capacity
 
 T = TypeVar("T", bound=Hashable)
 
@@ -33,6 +33,6 @@ def first_users(
     return owners
 
 
-def workspace_bytes(graph: Graph, limits: Limits) -> int:
+def workspace_bytes(graph: Graph, capacity: Capacity) -> int:
     buffers = set(share_buffers(graph).values())
-    return sum(4 * tensor.width * graph.capacity(tensor.rows, limits) for tensor in buffers)
+    return sum(4 * tensor.width * graph.max_rows(tensor.rows, capacity) for tensor in buffers)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 from enum import Enum
 from typing import Literal, TypeVar
 
-from wherry.step import (
+from wherry.protocol.step import (
     PAGE_TOKENS,
     CacheFormat,
+    CacheKind,
     RecurrentState,
-    Retention,
     SlidingWindow,
     head_bytes,
 )
@@ -27,7 +27,7 @@ DELTA_EPSILON = 1e-6
 class Rows(Enum):
     TOKENS = "every token of the step"
     OUTPUTS = "only the tokens whose output is wanted"
-    PICKS = "each of every token's experts, sorted by expert"
+    EXPERT_TOKENS = "each of every token's experts, sorted by expert"
 
     # Every step looks these up many times, and Enum's own hash is written in Python.
     __hash__ = object.__hash__
@@ -44,7 +44,7 @@ class Tensor:
 class Cache:
     """A named resource, of which every sequence has its own part."""
 
-    retention: Retention
+    kind: CacheKind
 
     @property
     def page_bytes(self) -> int:
@@ -56,7 +56,7 @@ class KeyValueCache(Cache):
     name: str
     heads: int
     head_size: int
-    retention: Retention
+    kind: CacheKind
     format: CacheFormat = "f16"
 
     @property
@@ -68,7 +68,7 @@ class KeyValueCache(Cache):
 class State(Cache):
     name: str
     floats: int
-    retention = RecurrentState()
+    kind = RecurrentState()
 
     @property
     def page_bytes(self) -> int:
@@ -86,15 +86,15 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class Rotation:
-    """Pair `i` of each head turns by position * frequencies[i], and grows by a gain."""
+class RopeConfig:
+    """Pair `i` of each head turns by position * frequencies[i], and grows by a scale."""
 
     frequencies: tuple[float, ...]
     # Whether a pair is two neighbours, or one value from each half of the turned part.
-    neighbours: bool
-    # One for each `gain_span` positions.
-    gains: tuple[float, ...] = (1.0,)
-    gain_span: int = 1 << 30
+    interleaved: bool
+    # One for each `scale_span` positions.
+    scales: tuple[float, ...] = (1.0,)
+    scale_span: int = 1 << 30
     # Once a sequence is longer than `long_after`, all of its tokens turn by these. They then count
     # as a second segment.
     long_frequencies: tuple[float, ...] = ()
@@ -124,10 +124,10 @@ class Embed(BaseOp):
 
 @dataclass(frozen=True)
 class Norm(BaseOp):
-    """RMS norm, or with a bias layer norm, over each slice of a row that is as wide as `gain`."""
+    """RMS norm, or with a bias layer norm, over each slice of a row that is as wide as `weight`."""
 
     x: Tensor
-    gain: Weight
+    weight: Weight
     epsilon: float
     bias: Weight | None = None
 
@@ -139,17 +139,17 @@ class Linear(BaseOp):
     bias: Weight | None = None
     residual: Tensor | None = None
     # A factor of the whole matrix, which formats with a narrow range of scales need.
-    gain: float = 1.0
-    # With these, the weight, the bias and the gains have a first axis for the experts.
+    scale: float = 1.0
+    # With these, the weight, the bias and the scales have a first axis for the experts.
     routing: Routing | None = None
-    gains: Weight | None = None
+    expert_scales: Weight | None = None
 
 
 @dataclass(frozen=True)
 class Rope(BaseOp):
     x: Tensor
     head_size: int
-    rotation: Rotation
+    rope_config: RopeConfig
 
 
 @dataclass(frozen=True)
@@ -170,14 +170,14 @@ class Attention(BaseOp):
     sinks: Weight | None = None
 
     @property
-    def sharing(self) -> int:
+    def gqa_ratio(self) -> int:
         return self.queries.width // (self.cache.heads * self.cache.head_size)
 
     @property
     def window(self) -> int:
         """How many tokens a query sees up to itself."""
-        retention = self.cache.retention
-        return retention.tokens if isinstance(retention, SlidingWindow) else 1 << 30
+        kind = self.cache.kind
+        return kind.tokens if isinstance(kind, SlidingWindow) else 1 << 30
 
     @property
     def ahead(self) -> int:
@@ -185,7 +185,7 @@ class Attention(BaseOp):
 
 
 @dataclass(frozen=True)
-class Convolve(BaseOp):
+class CausalConv1d(BaseOp):
     """silu of each channel's last few values, weighed by that channel's `taps`."""
 
     x: Tensor
@@ -194,7 +194,7 @@ class Convolve(BaseOp):
 
 
 @dataclass(frozen=True)
-class DeltaRule(BaseOp):
+class GatedDeltaNet(BaseOp):
     """Gated linear attention. `x` holds the queries, the keys and the values, each head by head.
 
     Value head `h` uses key head `h % key_heads`, with its query and key made unit vectors. For each
@@ -216,8 +216,8 @@ class DeltaRule(BaseOp):
 
 
 @dataclass(frozen=True)
-class Spread(BaseOp):
-    """Chooses each token's experts, which holds until the next `Gather`."""
+class MoeDispatch(BaseOp):
+    """Chooses each token's experts, which holds until the next `MoeCombine`."""
 
     x: Tensor
     scores: Tensor
@@ -225,7 +225,7 @@ class Spread(BaseOp):
 
 
 @dataclass(frozen=True)
-class Gather(BaseOp):
+class MoeCombine(BaseOp):
     """The weighted sum of each token's picks."""
 
     x: Tensor
@@ -244,7 +244,7 @@ class Activation(BaseOp):
 
 
 @dataclass(frozen=True)
-class Columns(BaseOp):
+class Slice(BaseOp):
     x: Tensor
     start: int
 
@@ -256,9 +256,9 @@ class Add(BaseOp):
 
 
 @dataclass(frozen=True)
-class PickOutputs(BaseOp):
+class SelectRows(BaseOp):
     x: Tensor
 
 
-RowOp = Embed | Norm | Activation | Columns | Add | PickOutputs
-Op = RowOp | Linear | Rope | Attention | Convolve | DeltaRule | Spread | Gather
+RowOp = Embed | Norm | Activation | Slice | Add | SelectRows
+Op = RowOp | Linear | Rope | Attention | CausalConv1d | GatedDeltaNet | MoeDispatch | MoeCombine

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from wherry.graph.graph import Graph
-from wherry.graph.ops import Cache, Gather, Op, Rows, Tensor
+from wherry.graph.ops import Cache, MoeCombine, Op, Rows, Tensor
 from wherry.weights.tensor import Weight
 
 
@@ -52,7 +52,7 @@ def layers_of(graph: Graph) -> list[list[Op]]:
 
 def is_experts(op: Op) -> bool:
     """Such ops of a layer run on one device, which need not be the layer's."""
-    return op.out.rows is Rows.PICKS or isinstance(op, Gather)
+    return op.out.rows is Rows.EXPERT_TOKENS or isinstance(op, MoeCombine)
 
 
 def stages_of(graph: Graph, devices: Sequence[int]) -> list[Stage]:

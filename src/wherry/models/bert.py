@@ -3,9 +3,9 @@
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import KeyValueCache
-from wherry.models.family import Family, Setting, Translation, dropping
+from wherry.models.family import Conversion, Family, Setting, dropping
 from wherry.models.pooling import pooling_of, translate_pooling
-from wherry.step import FullHistory
+from wherry.protocol.step import FullHistory
 from wherry.weights.metadata import Metadata
 
 _MODULES = {
@@ -49,14 +49,14 @@ def _build(g: GraphBuilder) -> None:
         hidden = g.activation("gelu", g.linear(f"{block}.ffn_up", x))
         x = g.add(x, g.linear(f"{block}.ffn_down", hidden, width))
         x = g.layer_norm(f"{block}.layer_output_norm", x, epsilon)
-    x = g.pick_outputs(x)
+    x = g.select_rows(x)
     if g.pooling == "rank":
         g.weight("token_types.weight", 2, width)
         if g.linear("cls.output", g.activation("tanh", g.linear("cls", x, width))).width > 2:
             raise ModelFileError(f"{settings.source} is a classifier, not a reranker; choose one")
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     variant = config.text("hidden_act", "gelu"), config.text("position_embedding_type", "absolute")
     if variant != ("gelu", "absolute"):
         raise ModelFileError(
@@ -74,8 +74,8 @@ def _translate(config: Metadata) -> Translation:
         "pooling_type": 1,
     }
     if "BertForSequenceClassification" in config.items("architectures", str, []):
-        return Translation(settings | {"pooling_type": 4})
-    return Translation(settings | translate_pooling(config), (dropping(r"^cls\."),))
+        return Conversion(settings | {"pooling_type": 4})
+    return Conversion(settings | translate_pooling(config), (dropping(r"^cls\."),))
 
 
 _TENSOR_NAMES = {prefix + old: new for old, new in _MODULES.items() for prefix in ("", "bert.")}

@@ -4,18 +4,18 @@ from functools import cached_property
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import ActivationKind, KeyValueCache, Rotation, Tensor
+from wherry.graph.ops import ActivationKind, KeyValueCache, RopeConfig, Tensor
 from wherry.models import rope
 from wherry.models.decoder_config import in_halves
 from wherry.models.pooling import pooling_of
-from wherry.step import FullHistory, Retention, SlidingWindow
+from wherry.protocol.step import CacheKind, FullHistory, SlidingWindow
 from wherry.weights.derived import Indexes
 
 
 class Decoder:
     """Tensors that only some models have, such as experts or heads' norms, are used if there."""
 
-    rope_neighbours = False
+    rope_interleaved = False
     activation: ActivationKind = "silu"
     feed_forward_norm = "ffn_norm"
     usual_epsilon: float | None = None
@@ -30,7 +30,7 @@ class Decoder:
         self.epsilon = self.settings.number("attention.layer_norm_rms_epsilon", self.usual_epsilon)
         self.is_causal = self.settings.flag("attention.causal", True)
         blocks = self.settings.size("block_count")
-        # The last ones may be there only to guess tokens.
+        # The last ones may be there only to draft token tokens.
         self.layers = blocks - max(
             0, min(self.settings.integer("nextn_predict_layers", 0), blocks - 1)
         )
@@ -49,7 +49,7 @@ class Decoder:
         x = decoder.embed()
         for layer in range(decoder.layers):
             x = decoder.layer(layer, f"blk.{layer}", x)
-        x = decoder.norm("output_norm", g.pick_outputs(x))
+        x = decoder.norm("output_norm", g.select_rows(x))
         if g.pooling:
             decoder.embedding_head(x)
         else:
@@ -86,7 +86,7 @@ class Decoder:
         """Once its last keys and values are cached, a token matters only for its own output."""
         if layer < self.last_caching_layer or self.g.has(f"blk.{self.layers - 1}.ffn_gate_inp"):
             return x, mixed
-        return self.g.pick_outputs(x), self.g.pick_outputs(mixed)
+        return self.g.select_rows(x), self.g.select_rows(mixed)
 
     def mixer_output(self, layer: int, block: str) -> str:
         return f"{block}.attn_output"
@@ -105,16 +105,16 @@ class Decoder:
     def turned(self, layer: int, name: str, x: Tensor) -> Tensor:
         size = self.head_size(layer)
         x = self.norm(f"{name}_norm", x, size) if self.g.has(f"{name}_norm") else x
-        return self.g.rope(x, size, self.rotation(layer, is_query=name.endswith("q")))
+        return self.g.rope(x, size, self.rope_config(layer, is_query=name.endswith("q")))
 
-    def rotation(self, layer: int, is_query: bool) -> Rotation:
+    def rope_config(self, layer: int, is_query: bool) -> RopeConfig:
         return self.usual_rotation
 
     @cached_property
-    def usual_rotation(self) -> Rotation:
+    def usual_rotation(self) -> RopeConfig:
         """It is first asked for once the queries' shape has shown the head's size to be true."""
-        return rope.rotation(
-            self.g, self.settings.under("rope"), self.head_size(-1), self.rope_neighbours
+        return rope.rope_config(
+            self.g, self.settings.under("rope"), self.head_size(-1), self.rope_interleaved
         )
 
     def head_size(self, layer: int) -> int:
@@ -125,9 +125,9 @@ class Decoder:
 
     def cache(self, layer: int, block: str) -> KeyValueCache:
         shape = self.key_heads(layer), self.head_size(layer)
-        return KeyValueCache(block, *shape, self.retention(layer), self.g.cache_format)
+        return KeyValueCache(block, *shape, self.kind(layer), self.g.cache_format)
 
-    def retention(self, layer: int) -> Retention:
+    def kind(self, layer: int) -> CacheKind:
         window = self.settings.integer("attention.sliding_window", 0)
         # Half of it lies on each side of a token that sees later ones.
         window = window if self.is_causal or not window else window // 2 + 1

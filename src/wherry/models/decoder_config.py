@@ -6,7 +6,7 @@ import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.models import rope
-from wherry.models.family import Rework, Settings, Translation, Weights
+from wherry.models.family import Conversion, Settings, TensorTransform, Weights
 from wherry.models.pooling import translate_pooling
 from wherry.weights.derived import Indexes, outputs_of
 from wherry.weights.metadata import Metadata
@@ -56,10 +56,10 @@ def require_activation(config: Metadata, key: str, wanted: str) -> None:
         )
 
 
-def translate(config: Metadata) -> Translation:
+def translate(config: Metadata) -> Conversion:
     require_activation(config, "hidden_act", "silu")
     rotary = rope.translate(config, rope.parameters(config), head_size(config))
-    return Translation(sizes(config) | _windows(config)).plus(rotary.settings, *rotary.reworks)
+    return Conversion(sizes(config) | _windows(config)).plus(rotary.settings, *rotary.transforms)
 
 
 def sizes(config: Metadata) -> Settings:
@@ -97,10 +97,10 @@ def in_halves(rows: int) -> list[Indexes]:
     return np.array_split(np.arange(rows), 2)
 
 
-def parting_experts(places: Callable[[int], list[Indexes]] = in_halves) -> Rework:
+def parting_experts(places: Callable[[int], list[Indexes]] = in_halves) -> TensorTransform:
     """Gate and up get a tensor each, as every engine reads them. `places` gives their rows."""
 
-    def rework(weights: Weights) -> None:
+    def transform(weights: Weights) -> None:
         for name in [name for name in weights if "gate_up_exps" in name]:
             both = weights.pop(name)
             rows = both.shape[-1 if name.endswith(".bias") else -2]
@@ -108,7 +108,7 @@ def parting_experts(places: Callable[[int], list[Indexes]] = in_halves) -> Rewor
                 own = name.replace("gate_up", part)
                 weights[own] = outputs_of(both, order, own)
 
-    return rework
+    return transform
 
 
 def layer_kinds(config: Metadata, kind: str, period: int) -> list[bool]:

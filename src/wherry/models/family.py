@@ -15,19 +15,19 @@ Setting = int | float | str | bool | list[bool] | list[int]
 Settings = dict[str, Setting]
 Weights = dict[str, Weight]
 # Changes a checkpoint's tensors, which already have their GGUF names, into what GGUF holds.
-Rework = Callable[[Weights], None]
+TensorTransform = Callable[[Weights], None]
 
 
 @dataclass(frozen=True)
-class Translation:
+class Conversion:
     """What a checkpoint's config.json means in GGUF's terms."""
 
     # Keys under the architecture's name.
     settings: Settings
-    reworks: tuple[Rework, ...] = ()
+    transforms: tuple[TensorTransform, ...] = ()
 
-    def plus(self, settings: Settings, *reworks: Rework) -> "Translation":
-        return Translation(self.settings | settings, self.reworks + reworks)
+    def plus(self, settings: Settings, *transforms: TensorTransform) -> "Conversion":
+        return Conversion(self.settings | settings, self.transforms + transforms)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Family:
     # The values of `model_type` in config.json.
     model_types: tuple[str, ...]
     build: Callable[[GraphBuilder], None]
-    translate: Callable[[Metadata], Translation]
+    translate: Callable[[Metadata], Conversion]
     # A checkpoint's module or tensor -> its GGUF name, with # for a layer's number. None if it is
     # not needed.
     tensor_names: Mapping[str, str | None]
@@ -67,32 +67,32 @@ class Family:
         return name
 
 
-def each(pattern: str, change: Callable[[Weight], Weight]) -> Rework:
+def each(pattern: str, change: Callable[[Weight], Weight]) -> TensorTransform:
     """Changes every tensor that has the pattern in its name."""
 
-    def rework(weights: Weights) -> None:
+    def transform(weights: Weights) -> None:
         weights.update({n: change(w) for n, w in weights.items() if re.search(pattern, n)})
 
-    return rework
+    return transform
 
 
-def reordering(module: str, order: Indexes) -> Rework:
+def reordering(module: str, order: Indexes) -> TensorTransform:
     """Puts the outputs of each such module in that order."""
     return each(rf"\.{module}(\.weight|\.bias)?$", lambda w: outputs_of(w, order, w.name))
 
 
-def adding(name: str, values: ArrayLike) -> Rework:
+def adding(name: str, values: ArrayLike) -> TensorTransform:
     return lambda weights: weights.update({name: constant(name, values)})
 
 
-def dropping(pattern: str) -> Rework:
-    def rework(weights: Weights) -> None:
+def dropping(pattern: str) -> TensorTransform:
+    def transform(weights: Weights) -> None:
         for name in [name for name in weights if re.search(pattern, name)]:
             del weights[name]
 
-    return rework
+    return transform
 
 
-def plus_one(pattern: str) -> Rework:
-    """For norms whose checkpoints store each gain less one."""
+def plus_one(pattern: str) -> TensorTransform:
+    """For norms whose checkpoints store each weight less one."""
     return each(pattern, lambda weight: constant(weight.name, weight.floats() + 1))

@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import Rotation, Tensor
+from wherry.graph.ops import RopeConfig, Tensor
 from wherry.models import decoder_config, rope
 from wherry.models.decoder import Decoder
-from wherry.models.family import Family, Settings, Translation, plus_one
+from wherry.models.family import Conversion, Family, Settings, plus_one
 from wherry.weights.metadata import Metadata
 
 TENSOR_NAMES = decoder_config.TENSOR_NAMES | decoder_config.in_layers(
@@ -64,7 +64,7 @@ class Gemma(Decoder):
         has_window = self.settings.integer("attention.sliding_window", 0) > 0
         return has_window and super().slides(layer, usual_period)
 
-    def rotation(self, layer: int, is_query: bool) -> Rotation:
+    def rope_config(self, layer: int, is_query: bool) -> RopeConfig:
         if not self.slides(layer):
             return self.usual_rotation
         settings = self.settings.under("rope")
@@ -87,13 +87,13 @@ class _Gemma3(Gemma):
         )
 
     @cached_property
-    def usual_rotation(self) -> Rotation:
+    def usual_rotation(self) -> RopeConfig:
         settings = self.settings.under("rope")
         known: Settings = {"freq_base": settings.number("global.freq_base", 1e6)}
         if self._is_ollamas and self.layers in _STRETCHED_LAYERS and self.slides(0):
             settings = settings.with_values({"scaling.type": "linear", "scaling.factor": 8.0})
-        return rope.rotation(
-            self.g, settings.with_defaults(known), self.head_size(0), neighbours=False
+        return rope.rope_config(
+            self.g, settings.with_defaults(known), self.head_size(0), interleaved=False
         )
 
     def head(self, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class _Gemma3(Gemma):
             x = self.g.linear(name, x)
 
 
-def translate(config: Metadata, full_size: int) -> Translation:
+def translate(config: Metadata, full_size: int) -> Conversion:
     """What Gemma 3 and 4 have in common."""
     decoder_config.require_activation(config, "hidden_activation", "gelu_pytorch_tanh")
     by_kind = rope.parameters(config)
@@ -135,7 +135,7 @@ def slides(config: Metadata) -> list[bool]:
     return decoder_config.layer_kinds(config, "sliding_attention", period)
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     settings: Settings = {"attention.scale": config.size("query_pre_attn_scalar") ** -0.5}
     pattern = slides(config)
     period = [*pattern, False].index(False) + 1
@@ -147,11 +147,11 @@ def _translate(config: Metadata) -> Translation:
     )
 
 
-def _translate_embedder(config: Metadata) -> Translation:
+def _translate_embedder(config: Metadata) -> Conversion:
     # Its own flag also halves the window, which is_causal does not.
-    translation = _translate(config.with_values({"is_causal": None}))
-    pooling = translation.settings.get("pooling_type", 1)
-    return translation.plus({"attention.causal": False, "pooling_type": pooling})
+    conversion = _translate(config.with_values({"is_causal": None}))
+    pooling = conversion.settings.get("pooling_type", 1)
+    return conversion.plus({"attention.causal": False, "pooling_type": pooling})
 
 
 FAMILY = Family(

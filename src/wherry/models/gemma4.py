@@ -6,7 +6,7 @@ from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import KeyValueCache, Tensor
 from wherry.models import decoder_config, gemma3
-from wherry.models.family import Family, Settings, Translation, Weights, dropping
+from wherry.models.family import Conversion, Family, Settings, Weights, dropping
 from wherry.weights.derived import constant
 from wherry.weights.metadata import Metadata
 
@@ -78,7 +78,7 @@ class _Gemma4(gemma3.Gemma):
         g, x, size = self.g, super().layer(layer, block, x), self._input_width
         if size > 0:
             if self._inputs.rows is not x.rows:
-                self._inputs = g.pick_outputs(self._inputs)
+                self._inputs = g.select_rows(self._inputs)
             own = g.columns(self._inputs, layer * size, size)
             gated = g.activation(self.activation, g.linear(f"{block}.inp_gate", x, size), own)
             x = g.add(
@@ -119,16 +119,16 @@ class _Gemma4(gemma3.Gemma):
         g, dense = self.g, super().feed_forward(block, h)
         if not g.has(f"{block}.ffn_gate_inp"):
             return dense
-        gains = g.weight(name := f"{block}.ffn_gate_inp.scale", self.width).floats()
+        weight = g.weight(name := f"{block}.ffn_gate_inp.scale", self.width).floats()
         g.take(name)
-        plain = g.norm_by(constant(name, gains * self.width**-0.5), h, self.epsilon)
+        plain = g.norm_by(constant(name, weight * self.width**-0.5), h, self.epsilon)
         scores = g.linear(f"{block}.ffn_gate_inp", plain)
         routed = self.experts(block, self.norm(f"{block}.pre_ffw_norm_2", h), scores)
         parts = enumerate((dense, routed), 1)
         return g.add(*(self.norm(f"{block}.post_ffw_norm_{n}", part) for n, part in parts))
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     if config.text("use_bidirectional_attention", "") == "all":
         raise ModelFileError(f"{config.source} is not causal; choose a model for generating")
     slides = [*gemma3.slides(config)[:-1], False]

@@ -5,10 +5,10 @@ from functools import cached_property
 import numpy as np
 
 from wherry.errors import ModelFileError
-from wherry.graph.ops import CAPPED_SILU_SLOPE, SILU_CAP, Rotation
+from wherry.graph.ops import CAPPED_SILU_SLOPE, SILU_CAP, RopeConfig
 from wherry.models import decoder_config, rope
 from wherry.models.decoder import Decoder
-from wherry.models.family import Family, Translation, each
+from wherry.models.family import Conversion, Family, each
 from wherry.weights.derived import Indexes, transposed
 from wherry.weights.metadata import Metadata
 
@@ -36,11 +36,11 @@ class _GptOss(Decoder):
     feed_forward_norm = "post_attention_norm"
 
     @cached_property
-    def usual_rotation(self) -> Rotation:
+    def usual_rotation(self) -> RopeConfig:
         """Files leave out that its YaRN is not truncated, and Ollama's that it is YaRN at all."""
         known = {"scaling.type": "yarn", "scaling.yarn_truncate": False}
         settings = self.settings.under("rope").with_defaults(known)
-        return rope.rotation(self.g, settings, self.head_size(0), neighbours=False)
+        return rope.rope_config(self.g, settings, self.head_size(0), interleaved=False)
 
     def slides(self, layer: int, usual_period: int = 2) -> bool:
         return super().slides(layer, usual_period)
@@ -53,18 +53,18 @@ def _in_turns(rows: int) -> list[Indexes]:
     return [np.arange(first, rows, 2) for first in (0, 1)]
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     usual = {"swiglu_limit": SILU_CAP, "swiglu_alpha": CAPPED_SILU_SLOPE}
     if any(config.number(key, value) != value for key, value in usual.items()):
         raise ModelFileError(f"{config.source} has unusual swiglu settings; choose another model")
     slides = decoder_config.layer_kinds(config, "sliding_attention", 2)
-    translation = decoder_config.translate(config)
+    conversion = decoder_config.translate(config)
     is_usual = slides == [layer % 2 == 0 for layer in range(len(slides))]
-    return translation.plus(
+    return conversion.plus(
         decoder_config.experts(config, "num_experts_per_tok", "intermediate_size")
         | {
             "attention.sliding_window_pattern": 2 if is_usual else slides,
-            "rope.scaling.type": translation.settings.get("rope.scaling.type", "none"),
+            "rope.scaling.type": conversion.settings.get("rope.scaling.type", "none"),
         },
         # Unless they are quantized, a checkpoint's experts have a row for each input.
         each(r"_exps\.weight$", lambda w: transposed(w) if w.format.block == 1 else w),

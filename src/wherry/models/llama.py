@@ -4,7 +4,7 @@ import numpy as np
 
 from wherry.models import decoder_config
 from wherry.models.decoder import Decoder
-from wherry.models.family import Family, Translation, reordering
+from wherry.models.family import Conversion, Family, reordering
 from wherry.weights.derived import Indexes
 from wherry.weights.metadata import Metadata
 
@@ -12,10 +12,10 @@ _MOST_ROWS = 1 << 20
 
 
 class Llama(Decoder):
-    rope_neighbours = True
+    rope_interleaved = True
 
 
-def translate(config: Metadata) -> Translation:
+def translate(config: Metadata) -> Conversion:
     heads, size = config.size("num_attention_heads"), decoder_config.head_size(config)
     counts = {"attn_q": heads, "attn_k": config.size("num_key_value_heads", heads)}
     if max(counts.values()) * size > _MOST_ROWS or size % 2:

@@ -4,9 +4,9 @@ from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import KeyValueCache
 from wherry.models import rope
-from wherry.models.family import Family, Settings, Translation
+from wherry.models.family import Conversion, Family, Settings
 from wherry.models.pooling import pooling_of, translate_pooling
-from wherry.step import FullHistory
+from wherry.protocol.step import FullHistory
 from wherry.weights.metadata import Metadata
 
 _IN_LAYERS = {
@@ -47,11 +47,11 @@ def _build(g: GraphBuilder) -> None:
         raise ModelFileError(f"{settings.source} is not a sentence embedder; choose one that is")
     x = g.add(g.embed("token_embd", width), g.embed_segment("token_types", width))
     x, size = g.layer_norm("token_embd_norm", x, epsilon), width // heads
-    rotation = rope.plain(settings, settings.number("rope.freq_base", _USUAL_BASE), size)
+    rope_config = rope.plain(settings, settings.number("rope.freq_base", _USUAL_BASE), size)
     for layer in range(settings.size("block_count")):
         g.split_qkv(block := f"blk.{layer}", width, width, width)
         q, k, v = (g.linear(f"{block}.attn_{part}", x, width) for part in "qkv")
-        q, k = g.rope(q, size, rotation), g.rope(k, size, rotation)
+        q, k = g.rope(q, size, rope_config), g.rope(k, size, rope_config)
         mixed = g.attention(q, k, v, KeyValueCache(block, heads, size, FullHistory()), causal=False)
         x = g.add(x, g.linear(f"{block}.attn_output", mixed, width))
         x = g.layer_norm(f"{block}.attn_output_norm", x, epsilon)
@@ -59,10 +59,10 @@ def _build(g: GraphBuilder) -> None:
         hidden = g.activation("silu", gate, g.linear(f"{block}.ffn_up", x, gate.width))
         x = g.add(x, g.linear(f"{block}.ffn_down", hidden, width))
         x = g.layer_norm(f"{block}.layer_output_norm", x, epsilon)
-    g.pick_outputs(x)
+    g.select_rows(x)
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     config = config.with_defaults({new: config.values.get(old) for new, old in _OLDER_KEYS.items()})
     is_unusual = (
         config.flag("prenorm", False)
@@ -88,7 +88,7 @@ def _translate(config: Metadata) -> Translation:
         "rope.freq_base": base,
         "pooling_type": 1,
     }
-    return Translation(settings | translate_pooling(config))
+    return Conversion(settings | translate_pooling(config))
 
 
 FAMILY = Family(("nomic-bert",), ("nomic_bert",), _build, _translate, _TENSOR_NAMES)

@@ -3,7 +3,7 @@
 from wherry.graph.ops import Tensor
 from wherry.models import decoder_config
 from wherry.models.decoder import Decoder
-from wherry.models.family import Family, Translation
+from wherry.models.family import Conversion, Family
 from wherry.weights.metadata import Metadata
 
 _TENSOR_NAMES = decoder_config.TENSOR_NAMES | decoder_config.in_layers(
@@ -18,7 +18,7 @@ class _Phi3(Decoder):
         return super().feed_forward(block, h)
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     original = config.size("original_max_position_embeddings", 4096)
     return decoder_config.translate(config).plus(
         {

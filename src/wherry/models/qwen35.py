@@ -6,7 +6,15 @@ from wherry.errors import ModelFileError
 from wherry.graph.ops import Tensor
 from wherry.models import decoder_config, qwen, rope
 from wherry.models.decoder import Decoder
-from wherry.models.family import Family, Rework, Settings, Translation, each, plus_one, reordering
+from wherry.models.family import (
+    Conversion,
+    Family,
+    Settings,
+    TensorTransform,
+    each,
+    plus_one,
+    reordering,
+)
 from wherry.weights.derived import Indexes, constant, reshaped, with_columns
 from wherry.weights.metadata import Metadata
 
@@ -54,14 +62,14 @@ class _Qwen35(Decoder):
         g, size = self.g, self.settings.size("ssm.state_size")
         if not self.settings.flag("ssm.v_head_reordered", True):
             raise ModelFileError(f"{self.settings.source} has an early layout; pull it again")
-        x = g.convolve(f"{block}.ssm_conv1d", g.linear(f"{block}.attn_qkv", h))
+        x = g.causal_conv1d(f"{block}.ssm_conv1d", g.linear(f"{block}.attn_qkv", h))
         alpha = g.linear(f"{block}.ssm_alpha", h)
         beta = g.linear(f"{block}.ssm_beta", h, alpha.width)
         rates, biases = (
             g.weight(f"{block}.{name}", alpha.width) for name in ("ssm_a", "ssm_dt.bias")
         )
         mixed = self.norm(
-            f"{block}.ssm_norm", g.delta_rule(x, alpha, beta, rates, biases, size), size
+            f"{block}.ssm_norm", g.gated_delta_net(x, alpha, beta, rates, biases, size), size
         )
         return g.activation("silu", g.linear(f"{block}.attn_gate", h, mixed.width), mixed)
 
@@ -76,7 +84,7 @@ class _Qwen35(Decoder):
         )
 
 
-def _translate(config: Metadata) -> Translation:
+def _translate(config: Metadata) -> Conversion:
     keys, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     size = config.size("linear_key_head_dim")
     if size != config.size("linear_value_head_dim") or heads % keys or heads * size > 1 << 20:
@@ -110,7 +118,7 @@ def _translate(config: Metadata) -> Translation:
     )
 
 
-def _heads_in_turns(keys: int, heads: int, size: int) -> list[Rework]:
+def _heads_in_turns(keys: int, heads: int, size: int) -> list[TensorTransform]:
     """Checkpoints put a key head's value heads side by side. GGUF goes round the key heads."""
     order = np.arange(heads).reshape(keys, -1).T.ravel()
     values: Indexes = np.arange(heads * size).reshape(heads, size)[order].ravel()

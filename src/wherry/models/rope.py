@@ -6,20 +6,22 @@ import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import Rotation
-from wherry.models.family import Settings, Translation, adding
-from wherry.step import Floats
+from wherry.graph.ops import RopeConfig
+from wherry.models.family import Conversion, Settings, adding
+from wherry.protocol.step import Floats
 from wherry.weights.metadata import Metadata
 
 _USUAL_BASE, _MOST_PAIRS = 10000.0, 1 << 16
 _YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32.0, 1.0
 
 
-def plain(settings: Metadata, base: float, size: int) -> Rotation:
-    return Rotation(tuple(_checked_frequencies(settings, base, size, size).tolist()), False)
+def plain(settings: Metadata, base: float, size: int) -> RopeConfig:
+    return RopeConfig(tuple(_checked_frequencies(settings, base, size, size).tolist()), False)
 
 
-def rotation(g: GraphBuilder, settings: Metadata, head_size: int, neighbours: bool) -> Rotation:
+def rope_config(
+    g: GraphBuilder, settings: Metadata, head_size: int, interleaved: bool
+) -> RopeConfig:
     """`settings` are those under `rope`."""
     size, base = (
         settings.size("dimension_count", head_size),
@@ -35,12 +37,12 @@ def rotation(g: GraphBuilder, settings: Metadata, head_size: int, neighbours: bo
             )
             for kind in ("short", "long")
         )
-        gains, limit = (
+        scales, limit = (
             (settings.number("scaling.attn_factor", 1.0),),
             settings.size("scaling.original_context_length"),
         )
-        return Rotation(short, neighbours, gains, long_frequencies=long, long_after=limit)
-    kind, gain = settings.text("scaling.type", "linear"), 1.0
+        return RopeConfig(short, interleaved, scales, long_frequencies=long, long_after=limit)
+    kind, mscale = settings.text("scaling.type", "linear"), 1.0
     factor = settings.number("scaling.factor", settings.number("scale_linear", 1.0)) or 1.0
     if kind == "linear":
         frequencies /= factor
@@ -48,10 +50,10 @@ def rotation(g: GraphBuilder, settings: Metadata, head_size: int, neighbours: bo
         scaling = settings.under("scaling")
         stretched = _yarn_ramp(scaling, base, size, g.metadata.size("context_length"))
         frequencies *= 1 - stretched + stretched / factor
-        gain = _yarn_gain_of(scaling, factor) * scaling.number("attn_factor", 1.0)
+        mscale = _yarn_mscale_of(scaling, factor) * scaling.number("attn_factor", 1.0)
     elif kind not in ("none", ""):
         raise _unknown_scaling(settings, kind)
-    return Rotation(tuple(frequencies.tolist()), neighbours, (gain,))
+    return RopeConfig(tuple(frequencies.tolist()), interleaved, (mscale,))
 
 
 def parameters(config: Metadata) -> Metadata:
@@ -59,13 +61,13 @@ def parameters(config: Metadata) -> Metadata:
     return config.nested("rope_parameters" if "rope_parameters" in config else "rope_scaling")
 
 
-def translate(config: Metadata, scaling: Metadata, head_size: int) -> Translation:
+def translate(config: Metadata, scaling: Metadata, head_size: int) -> Conversion:
     base = scaling.number("rope_theta", config.number("rope_theta", _USUAL_BASE))
     share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     kind, size = scaling.text("rope_type", scaling.text("type", "default")), int(head_size * share)
     if not 0 < size <= head_size <= _MOST_PAIRS:
         raise config.damaged(f"its rotary size {size} is impossible")
-    plain = Translation({"rope.freq_base": base, "rope.dimension_count": size})
+    plain = Conversion({"rope.freq_base": base, "rope.dimension_count": size})
     context = config.size("max_position_embeddings")
     if kind == "llama3":
         return plain.plus({}, adding("rope_freqs.weight", _llama3_divisors(scaling, base, size)))
@@ -89,7 +91,7 @@ def translate(config: Metadata, scaling: Metadata, head_size: int) -> Translatio
     return plain
 
 
-def _long_rope(plain: Translation, config: Metadata, scaling: Metadata) -> Translation:
+def _long_rope(plain: Conversion, config: Metadata, scaling: Metadata) -> Conversion:
     key = "original_max_position_embeddings"
     original = config.size(key) if key in config else scaling.size(key)
     factor = scaling.number("factor", config.size("max_position_embeddings") / original)
@@ -127,11 +129,11 @@ def _llama3_divisors(scaling: Metadata, base: float, size: int) -> Floats:
 def _yarn_settings(scaling: Metadata, context: int) -> Settings:
     original = scaling.size("original_max_position_embeddings", context)
     factor = scaling.number("factor")
-    gain = scaling.number("attention_factor", _yarn_gain_of(scaling, factor))
+    mscale = scaling.number("attention_factor", _yarn_mscale_of(scaling, factor))
     return {
         "context_length": max(context, int(original * factor)),
         "rope.scaling.original_context_length": original,
-        "rope.scaling.attn_factor": gain / _yarn_gain(factor),
+        "rope.scaling.attn_factor": mscale / _yarn_mscale(factor),
         "rope.scaling.yarn_beta_fast": scaling.number("beta_fast", _YARN_FAST_TURNS),
         "rope.scaling.yarn_beta_slow": scaling.number("beta_slow", _YARN_SLOW_TURNS),
         # No other engine reads this one.
@@ -157,15 +159,15 @@ def _yarn_ramp(scaling: Metadata, base: float, size: int, context: int) -> Float
     return ((np.arange(size // 2) - first) / max(last - first, 1e-3)).clip(0, 1).astype(np.float32)
 
 
-def _yarn_gain_of(scaling: Metadata, factor: float) -> float:
+def _yarn_mscale_of(scaling: Metadata, factor: float) -> float:
     """Checkpoints and Ollama's files name two multipliers, and llama.cpp's the second alone."""
     over, under = scaling.number("mscale", 0), scaling.number("mscale_all_dim", 0)
     if not (over and under):
         over, under = 1, scaling.number("yarn_log_multiplier", 0)
-    return _yarn_gain(factor, over) / _yarn_gain(factor, under)
+    return _yarn_mscale(factor, over) / _yarn_mscale(factor, under)
 
 
-def _yarn_gain(factor: float, multiplier: float = 1) -> float:
+def _yarn_mscale(factor: float, multiplier: float = 1) -> float:
     return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 

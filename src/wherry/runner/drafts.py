@@ -1,4 +1,4 @@
-"""Opens the small model that guesses for a large one."""
+"""Opens the small model that draft tokens for a large one."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,4 +19,4 @@ def open_draft(paths: Sequence[Path], model: GgufFile) -> tuple[Graph | None, li
         check_same_tokens(file.metadata, model.metadata)
         return build_graph(file), []
     except ModelFileError as error:
-        return None, [f"guesses come from the prompt alone, since {error}"]
+        return None, [f"draft tokens come from the prompt alone, since {error}"]

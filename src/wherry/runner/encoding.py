@@ -8,10 +8,10 @@ from wherry.engine.embedding import Embedding
 from wherry.engine.sequence import Sequence
 from wherry.errors import RequestError, TooLargeError, check_length
 from wherry.graph.graph import Graph
-from wherry.messages import Embed, Embedded, Failed
-from wherry.phases import timed
-from wherry.runner.writer import Sink
-from wherry.step import Floats
+from wherry.protocol.messages import Embedded, EmbedRequest, Failed
+from wherry.protocol.phases import timed
+from wherry.protocol.step import Floats
+from wherry.runner.output_processor import Sink
 from wherry.text.context import Context
 from wherry.text.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ _Pair = tuple[list[int], list[int]]
 
 
 def encodings(
-    job: Embed, tokenizer: Tokenizer, graph: Graph, context: Context, sink: Sink
+    job: EmbedRequest, tokenizer: Tokenizer, graph: Graph, context: Context, sink: Sink
 ) -> list[Sequence]:
     if len(job.texts) > (most := min(MAX_TEXTS, MAX_NUMBERS // graph.output.width)):
         raise TooLargeError(

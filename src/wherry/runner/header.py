@@ -5,11 +5,11 @@ from pathlib import Path
 
 import msgspec
 
-from wherry.disk_cache import cached, source_digest
 from wherry.errors import ModelFileError
-from wherry.messages import Json
 from wherry.models import build_graph
+from wherry.protocol.messages import Json
 from wherry.store.convert import is_outdated
+from wherry.system.disk_cache import cached, source_digest
 from wherry.text.jinja_template import JinjaSource
 from wherry.weights.gguf_file import GgufFile, open_parts
 from wherry.weights.metadata import Metadata

@@ -1,4 +1,4 @@
-"""A runner: one model, obeying orders on standard input until that closes."""
+"""A runner: one model, serving commands on standard input until that closes."""
 
 import gc
 import logging
@@ -13,23 +13,23 @@ from typing import BinaryIO
 
 from wherry import settings
 from wherry.errors import WherryError
-from wherry.logs import log_to_stderr
-from wherry.messages import Event, Failed, is_last
-from wherry.runner.pipeline import Pipeline, Ticket
+from wherry.protocol.messages import Event, Failed, is_last
+from wherry.runner.model_runner import JobHandle, ModelRunner
 from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
     SECONDS_TO_FINISH,
-    Answer,
     Cancel,
+    Command,
     Load,
-    Order,
     Pause,
     Report,
+    Response,
     Submit,
-    decode_order,
+    decode_command,
     frame,
 )
+from wherry.system.logs import log_to_stderr
 
 _log = logging.getLogger(__name__)
 
@@ -37,79 +37,79 @@ _log = logging.getLogger(__name__)
 class _Runner:
     def __init__(self, output: BinaryIO) -> None:
         self._output = output
-        self._answers: queue.SimpleQueue[Answer] = queue.SimpleQueue()
-        self._pipeline: Pipeline | None = None
-        self._tickets: dict[int, Ticket] = {}
+        self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
+        self._model_runner: ModelRunner | None = None
+        self._handles: dict[int, JobHandle] = {}
         self._finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         threading.Thread(target=self._write, name="wherry-answers", daemon=True).start()
 
-    def obey(self, order: Order) -> None:
+    def handle(self, command: Command) -> None:
         while not self._finished.empty():
-            self._tickets.pop(self._finished.get(), None)
-        match order:
+            self._handles.pop(self._finished.get(), None)
+        match command:
             case Load():
                 # On a thread, so that the end of the server is noticed during a long load too.
-                threading.Thread(target=self._load, args=(order,), daemon=True).start()
+                threading.Thread(target=self._load, args=(command,), daemon=True).start()
             case Submit():
-                assert self._pipeline
-                sink = partial(self._answer, order.id)
-                self._tickets[order.id] = self._pipeline.submit(
-                    order.job, sink, order.request_id, order.times_kernels
+                assert self._model_runner
+                sink = partial(self._respond, command.id)
+                self._handles[command.id] = self._model_runner.submit(
+                    command.job, sink, command.request_id, command.times_kernels
                 )
             case Report():
-                assert self._pipeline
-                self._answers.put((order.id, self._pipeline.status()))
+                assert self._model_runner
+                self._responses.put((command.id, self._model_runner.status()))
             case Pause():
-                if ticket := self._tickets.get(order.id):
-                    ticket.pause(order.is_paused)
+                if handle := self._handles.get(command.id):
+                    handle.pause(command.is_paused)
             case Cancel():
-                if ticket := self._tickets.pop(order.id, None):
-                    ticket.cancel()
+                if handle := self._handles.pop(command.id, None):
+                    handle.cancel()
 
     def finish(self) -> None:
         """Gives the cache's newest pages a while to reach the disk."""
-        if self._pipeline:
-            closing = threading.Thread(target=self._pipeline.close, daemon=True)
+        if self._model_runner:
+            closing = threading.Thread(target=self._model_runner.close, daemon=True)
             closing.start()
             closing.join(SECONDS_TO_FINISH)
 
-    def _load(self, order: Load) -> None:
+    def _load(self, command: Load) -> None:
         # A load makes many objects that last, and collections would only walk over them.
         gc.disable()
         try:
-            self._pipeline = Pipeline(order)
+            self._model_runner = ModelRunner(command)
         except Exception as error:
             if not isinstance(error, WherryError):
                 _log.exception("the model could not be loaded")
-            self._answers.put((LOAD_ID, Failed.of(error)))
+            self._responses.put((LOAD_ID, Failed.of(error)))
         else:
             gc.freeze()
             gc.enable()
-            self._answers.put((LOAD_ID, self._pipeline.loaded))
+            self._responses.put((LOAD_ID, self._model_runner.loaded))
 
-    def _answer(self, id: int, event: Event) -> None:
-        self._answers.put((id, event))
+    def _respond(self, id: int, event: Event) -> None:
+        self._responses.put((id, event))
         if is_last(event):
             self._finished.put(id)
 
     def _write(self) -> None:
         """A step's events go out together, since this thread gets its turn as the next begins."""
         while True:
-            answers = [self._answers.get()]
-            while not self._answers.empty():
-                answers.append(self._answers.get())
+            responses = [self._responses.get()]
+            while not self._responses.empty():
+                responses.append(self._responses.get())
             try:
-                self._output.write(frame(answers))
+                self._output.write(frame(responses))
                 self._output.flush()
             except ConnectionError:
                 return
 
 
-def _orders(source: BinaryIO) -> Iterator[Order]:
+def _commands(source: BinaryIO) -> Iterator[Command]:
     while len(header := source.read(HEADER_BYTES)) == HEADER_BYTES:
         size = int.from_bytes(header)
         if len(data := source.read(size)) == size:
-            yield decode_order(data)
+            yield decode_command(data)
 
 
 def main() -> None:
@@ -120,8 +120,8 @@ def main() -> None:
     runner = _Runner(output)
     # Under some event loops the pipes are sockets, which a killed parent resets.
     with suppress(ConnectionError):
-        for order in _orders(sys.stdin.buffer):
-            runner.obey(order)
+        for command in _commands(sys.stdin.buffer):
+            runner.handle(command)
     if settings.disk_cache_bytes():
         runner.finish()
     # A step may be under way that would take long to end.

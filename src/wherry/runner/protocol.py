@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-from wherry.backends.placement import Placement, Room, Wishes
+from wherry.backends.placement import FreeMemory, LoadOptions, Placement
 from wherry.engine.status import Status
-from wherry.messages import Event, Job
-from wherry.phases import Phase
+from wherry.protocol.messages import Event, Job
+from wherry.protocol.phases import Phase
 
 HEADER_BYTES = 4
 # The id under which a load is answered.
@@ -23,8 +23,8 @@ class Load(msgspec.Struct, tag=True):
     paths: list[bytes]
     draft_paths: list[bytes]
     label: str
-    room: Room
-    wishes: Wishes
+    memory: FreeMemory
+    load_options: LoadOptions
     threads: int | None
 
 
@@ -60,12 +60,12 @@ class Loaded(msgspec.Struct, tag=True):
     phases: list[Phase]
 
 
-Order = Load | Submit | Pause | Cancel | Report
-Answer = tuple[int, Event | Loaded | Status]
-decode_order = msgspec.json.Decoder(Order).decode
-decode_answers = msgspec.json.Decoder(list[Answer]).decode
+Command = Load | Submit | Pause | Cancel | Report
+Response = tuple[int, Event | Loaded | Status]
+decode_command = msgspec.json.Decoder(Command).decode
+decode_responses = msgspec.json.Decoder(list[Response]).decode
 
 
-def frame(message: Order | Iterable[Answer]) -> bytes:
+def frame(message: Command | Iterable[Response]) -> bytes:
     data = msgspec.json.encode(message)
     return len(data).to_bytes(HEADER_BYTES) + data

@@ -4,9 +4,9 @@ import time
 
 from wherry.engine.generation import Generation
 from wherry.engine.sequence import Sequence
-from wherry.messages import Event, Timed, is_last
-from wherry.phases import Phase, Stopwatch, filled
-from wherry.runner.writer import Sink
+from wherry.protocol.messages import Event, Timed, is_last
+from wherry.protocol.phases import Phase, Stopwatch, filled
+from wherry.runner.output_processor import Sink
 
 
 class JobClock:
@@ -32,13 +32,15 @@ class JobClock:
             "queue",
         )
         if sequence and sequence.started_ns:
-            first, (reading, answering) = sequence.first_output_ns or now, sequence.spending
+            first, (reading, answering) = sequence.first_output_ns or now, sequence.stats
             phases.append(
                 reading.phase("prefill", first - started, cached_tokens=sequence.cached_tokens)
             )
             name, facts = "pool", {"preemptions": sequence.preemptions}
             if isinstance(sequence, Generation):
                 name, answering.tokens = "decode", sequence.generated
-                facts.update(guesses=sequence.guesses, accepted_guesses=sequence.accepted_guesses)
+                facts.update(
+                    draft_tokens=sequence.draft_tokens, accepted_tokens=sequence.accepted_tokens
+                )
             phases.append(answering.phase(name, now - first, **facts))
         return phases

@@ -13,8 +13,8 @@ from copy import copy
 from pathlib import Path
 
 from wherry.errors import NoRoomError, NotFoundError, RequestError, WherryError
-from wherry.files import publish
 from wherry.store.workspace import Workspace
+from wherry.system.files import publish
 from wherry.units import format_size
 
 # A client uploads blobs first and names them in a model later.

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from wherry.errors import ModelFileError
-from wherry.files import refuse_lfs_pointer
 from wherry.store.quantization_config import Quantization, declared_quantization
+from wherry.system.files import refuse_lfs_pointer
 from wherry.weights.metadata import Metadata
 from wherry.weights.safetensors_file import open_safetensors
 from wherry.weights.scaled import is_activation_scale, join_scales

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from wherry.errors import ModelFileError, RequestError
 from wherry.models import build_graph, checkpoint_family
-from wherry.models.family import Family, Translation, dropping
+from wherry.models.family import Conversion, Family, dropping
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.progress import Report, Status
 from wherry.store.sentence_model import check_modules, window
@@ -33,9 +33,7 @@ _FIRST_KEYS = {"general.architecture", "general.file_type", "general.quantizatio
 _UNHARMED = ("smollm", "gpt-2", "tekken", "gpt-4o")
 
 
-def check_config(
-    checkpoint: Checkpoint, recipe: Recipe | None = None
-) -> tuple[Family, Translation]:
+def check_config(checkpoint: Checkpoint, recipe: Recipe | None = None) -> tuple[Family, Conversion]:
     """All that can be refused before the weights are downloaded."""
     family = checkpoint_family(checkpoint.json("config.json"))
     if "adapter_config.json" in checkpoint:
@@ -72,18 +70,18 @@ def convert_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
 ) -> None:
     """With no recipe, the weights keep their own precision."""
-    family, translation = check_config(checkpoint, recipe)
+    family, conversion = check_config(checkpoint, recipe)
     tensors, config = checkpoint.weights(), checkpoint.json("config.json")
-    weights = imported(tensors, family, translation, checkpoint.label)
+    weights = imported(tensors, family, conversion, checkpoint.label)
     if others := sum(map(is_of_other_model, tensors)):
-        report(Status(f"leaving out {others} tensors for images, audio or guessing"))
+        report(Status(f"leaving out {others} tensors for images, audio or drafting"))
     if config.flag("tie_word_embeddings", False) and "text_config" not in config:
         dropping(r"^output\.")(weights)
     values: dict[str, object] = {
         "general.architecture": family.architecture,
         _CONVERTER_KEY: CONVERTER_VERSION,
     }
-    values |= {f"{family.architecture}.{key}": v for key, v in translation.settings.items()}
+    values |= {f"{family.architecture}.{key}": v for key, v in conversion.settings.items()}
     if length := window(checkpoint):
         values[f"{family.architecture}.max_seq_length"] = length
     # A missing shard or a config.json of another model shows here, before anything is written.

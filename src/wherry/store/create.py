@@ -4,11 +4,11 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from wherry.conversation import read_messages
 from wherry.errors import ModelFileError, RequestError
-from wherry.messages import Json
 from wherry.models import build_graph
-from wherry.options import RETIRED, check_option, is_option
+from wherry.protocol.conversation import read_messages
+from wherry.protocol.messages import Json
+from wherry.protocol.options import RETIRED, check_option, is_option
 from wherry.store.blobs import file_name
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
 from wherry.store.convert import convert_checkpoint, rewrite_gguf
@@ -28,7 +28,7 @@ from wherry.weights.recipes import Recipe, quantization_level, recipe_named
 _SERVED = ("completion", "thinking", "tools")
 
 
-class Blueprint(msgspec.Struct, kw_only=True):
+class CreateRequest(msgspec.Struct, kw_only=True):
     """What /api/create is given, and what a Modelfile says."""
 
     parent: str | None = msgspec.field(default=None, name="from")
@@ -43,7 +43,7 @@ class Blueprint(msgspec.Struct, kw_only=True):
     parser: str | None = None
     requires: str | None = None
     capabilities: list[str] | None = None
-    # The small model that guesses: a model's name, or uploaded blobs.
+    # The small model that drafts tokens: a model's name, or uploaded blobs.
     draft: str | None = None
     draft_files: dict[str, str] | None = None
     draft_quantize: str | None = None
@@ -71,23 +71,23 @@ class Blueprint(msgspec.Struct, kw_only=True):
 
 
 def create(
-    store: Store, name: ModelName, blueprint: Blueprint, report: Report, notes: Json | None = None
+    store: Store, name: ModelName, request: CreateRequest, report: Report, notes: Json | None = None
 ) -> None:
     """`notes` go into the model's config."""
-    blueprint.check()
+    request.check()
     with store.transaction() as store:
-        model = _assembled(store, blueprint, str(name), report)
-        if blueprint.draft or blueprint.draft_files:
-            small = Blueprint(
-                parent=blueprint.draft,
-                files=blueprint.draft_files,
-                quantize=blueprint.draft_quantize,
+        model = _assembled(store, request, str(name), report)
+        if request.draft or request.draft_files:
+            small = CreateRequest(
+                parent=request.draft,
+                files=request.draft_files,
+                quantize=request.draft_quantize,
             )
             model.take_draft(_assembled(store, small, "the draft model", report), str(name))
-        model.apply(blueprint)
-        for retired in set(blueprint.parameters or ()).intersection(RETIRED):
+        model.apply(request)
+        for retired in set(request.parameters or ()).intersection(RETIRED):
             report(Status(f"{WARNING}the parameter {retired} is retired, and was left out"))
-        for unserved in sorted(set(blueprint.capabilities or ()).difference(_SERVED)):
+        for unserved in sorted(set(request.capabilities or ()).difference(_SERVED)):
             report(
                 Status(f"{WARNING}the capability {unserved} is stored, but changes nothing here")
             )
@@ -95,12 +95,12 @@ def create(
         store.save(name, model.manifest(notes or {}))
 
 
-def _assembled(store: Store, blueprint: Blueprint, label: str, report: Report) -> "_Assembly":
-    parent = store.hold(ModelName.parse(blueprint.parent)) if blueprint.parent else None
+def _assembled(store: Store, request: CreateRequest, label: str, report: Report) -> "_Assembly":
+    parent = store.hold(ModelName.parse(request.parent)) if request.parent else None
     model = _Assembly(store, parent, report)
-    recipe = recipe_named(blueprint.quantize) if blueprint.quantize else None
-    if blueprint.files:
-        model.take_files(blueprint.files, recipe, label)
+    recipe = recipe_named(request.quantize) if request.quantize else None
+    if request.files:
+        model.take_files(request.files, recipe, label)
     elif parent and recipe:
         model.quantize(recipe, str(parent.name))
     return model
@@ -172,25 +172,25 @@ class _Assembly:
             rewrite_gguf(file, recipe, out, self._report)
             self._set_weights(self._blobs.add_file(out), file.metadata.source)
 
-    def apply(self, blueprint: Blueprint) -> None:
-        template, is_conversation = blueprint.template, bool(blueprint.messages)
+    def apply(self, request: CreateRequest) -> None:
+        template, is_conversation = request.template, bool(request.messages)
         if template is not None:
             # With that mark it would be stored as one that wherry does not run.
             self._replace("template", template.replace(STAND_IN, "").encode())
-        if blueprint.system is not None:
-            self._replace("system", blueprint.system.encode(), is_conversation)
+        if request.system is not None:
+            self._replace("system", request.system.encode(), is_conversation)
         if is_conversation:
-            self._replace("messages", msgspec.json.encode(blueprint.messages), is_private=True)
-        if parameters := self._parameters | blueprint.checked_parameters():
+            self._replace("messages", msgspec.json.encode(request.messages), is_private=True)
+        if parameters := self._parameters | request.checked_parameters():
             self._replace("params", msgspec.json.encode(parameters, order="sorted"))
-        licenses = blueprint.license or []
+        licenses = request.license or []
         for text in [licenses] if isinstance(licenses, str) else licenses:
             layer = self._layer(LAYER_PREFIX + "license", text.encode())
             if all(other.digest != layer.digest for other in self._layers):
                 self._layers.append(layer)
         named = ("renderer", "parser", "requires")
-        self._config |= {key: value for key in named if (value := getattr(blueprint, key))}
-        if declared := blueprint.capabilities:
+        self._config |= {key: value for key in named if (value := getattr(request, key))}
+        if declared := request.capabilities:
             self._config["capabilities"] = list(dict.fromkeys([*self._capabilities, *declared]))
         is_own_format = template and not GoTemplate(template).features.passes_through
         if is_own_format and (renderer := self._config.pop("renderer", None)):

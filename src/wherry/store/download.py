@@ -9,10 +9,10 @@ import httpx
 import msgspec
 
 from wherry.errors import RegistryError
-from wherry.files import publish
 from wherry.store.blobs import Blobs, digest_of, file_name
 from wherry.store.progress import Report, Status
 from wherry.store.retries import TRIES, TransientError, wait_after
+from wherry.system.files import publish
 from wherry.units import ceil_div
 
 # Opens a GET of the blob, with the given extra headers.

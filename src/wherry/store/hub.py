@@ -11,13 +11,12 @@ import msgspec
 from huggingface_hub import RepoFile
 
 from wherry.errors import NotFoundError, RequestError, WherryError
-from wherry.files import decode_text
-from wherry.messages import Json
 from wherry.models import family_named
+from wherry.protocol.messages import Json
 from wherry.store.blobs import digest_of_bytes
 from wherry.store.checkpoint import CONFIG_FILES, Checkpoint, checkpoint_files
 from wherry.store.convert import CONVERTER_VERSION, check_config, check_tokenizer
-from wherry.store.create import Blueprint, create
+from wherry.store.create import CreateRequest, create
 from wherry.store.hub_client import HubRepository
 from wherry.store.local import is_side_file
 from wherry.store.names import ModelName
@@ -25,6 +24,7 @@ from wherry.store.progress import Report
 from wherry.store.registry import http_client
 from wherry.store.retries import TransientError, patiently
 from wherry.store.store import Store
+from wherry.system.files import decode_text
 from wherry.text.encoders import pre_tokenizer
 from wherry.text.vocabulary import Vocabulary
 from wherry.weights.gguf_file import peek_header
@@ -84,14 +84,14 @@ def _pull(
         for key in _EXTRAS
         if key in files
     }
-    blueprint = Blueprint(
+    request = CreateRequest(
         files={path: digest for path, digest in files.items() if path not in _EXTRAS},
         quantize=quantize,
         template=extras.get("template"),
         system=extras.get("system"),
         parameters=_parameters(extras.get("params", "{}"), name),
     )
-    create(store, name, blueprint, report, {"converted_from": source})
+    create(store, name, request, report, {"converted_from": source})
     store.tidy(finished_with=files.values())
 
 

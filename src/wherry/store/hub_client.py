@@ -11,12 +11,12 @@ from huggingface_hub import HfApi, RepoFile, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
 from wherry.errors import NotFoundError, RegistryError
-from wherry.files import decode_text
 from wherry.store.blobs import Blobs
 from wherry.store.download import download
 from wherry.store.progress import Report
 from wherry.store.registry import check_response, http_client, read_document
 from wherry.store.retries import TransientError, patiently, transient
+from wherry.system.files import decode_text
 
 _SIGN_IN = "check the name; for a private or gated model, accept its terms and set HF_TOKEN"
 _TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")

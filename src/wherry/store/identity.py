@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from wherry import settings
 from wherry.errors import WherryError
-from wherry.files import publish, scratch_file
+from wherry.system.files import publish, scratch_file
 
 
 def public_key() -> str:

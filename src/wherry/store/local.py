@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from wherry.disk_cache import cached
 from wherry.errors import ModelFileError
-from wherry.files import refuse_lfs_pointer
 from wherry.models import build_graph
 from wherry.store.blobs import digest_of, digest_of_bytes
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
 from wherry.store.convert import CONVERTER_VERSION, check_config
+from wherry.system.disk_cache import cached
+from wherry.system.files import refuse_lfs_pointer
 from wherry.weights.gguf_file import open_gguf
 
 _PART = re.compile(r"(.*)-\d{5}(-of-\d{5}\.gguf)")

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from wherry.errors import RequestError
-from wherry.files import decode_text
-from wherry.messages import Json
-from wherry.options import RETIRED, check_option, is_option
+from wherry.protocol.messages import Json
+from wherry.protocol.options import RETIRED, check_option, is_option
+from wherry.system.files import decode_text
 
 _SINGLE = ("template", "system", "renderer", "parser", "requires", "draft")
 _KEYWORDS = ("from", "parameter", "message", "license", "capability", *_SINGLE)

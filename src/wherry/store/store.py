@@ -11,12 +11,12 @@ from pathlib import Path
 
 from wherry import settings
 from wherry.errors import NotFoundError, RequestError, WherryError, out_of_files
-from wherry.files import publish
 from wherry.store.blobs import ABSENT, Blobs, digest_of_bytes, unreadable
 from wherry.store.entries import entries_of, entries_under, is_new, name_of, new_entry, old_entry
 from wherry.store.manifest import Child, Manifest, children_of
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
+from wherry.system.files import publish
 
 _log = logging.getLogger(__name__)
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")

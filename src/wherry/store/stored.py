@@ -9,9 +9,9 @@ from typing import TypeVar
 
 import msgspec
 
-from wherry.conversation import read_messages
 from wherry.errors import ModelFileError
-from wherry.messages import Json, Message
+from wherry.protocol.conversation import read_messages
+from wherry.protocol.messages import Json, Message
 from wherry.store.blobs import Blobs, digest_of_bytes
 from wherry.store.manifest import Layer, Manifest
 from wherry.store.names import ModelName

@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from wherry.errors import ModelFileError
-from wherry.models.family import Family, Translation, Weights
+from wherry.models.family import Conversion, Family, Weights
 from wherry.weights.derived import stacked
 
-# The parts of a checkpoint that see, hear or guess.
+# The parts of a checkpoint that see, hear or draft tokens.
 _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
     r"|multi_modal_projector|mtp)\."
@@ -26,7 +26,7 @@ def is_of_other_model(name: str) -> bool:
     return bool(_OTHER_MODELS.match(name))
 
 
-def imported(tensors: Weights, family: Family, translation: Translation, label: str) -> Weights:
+def imported(tensors: Weights, family: Family, conversion: Conversion, label: str) -> Weights:
     own = {_plain(name): tensor for name, tensor in tensors.items() if not is_of_other_model(name)}
     weights = {}
     for name, weight in _with_experts_stacked(own, label).items():
@@ -40,8 +40,8 @@ def imported(tensors: Weights, family: Family, translation: Translation, label: 
         if new_name:
             weights[new_name] = replace(weight, name=new_name)
     try:
-        for rework in translation.reworks:
-            rework(weights)
+        for transform in conversion.transforms:
+            transform(weights)
     except (ValueError, IndexError) as error:
         raise ModelFileError(
             f"the tensors of {label} do not fit its config.json ({error}); fetch both again"

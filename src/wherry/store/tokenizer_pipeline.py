@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from wherry.errors import ModelFileError
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.text.encoders import NORMALIZERS
 from wherry.text.pretokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 from wherry.text.vocabulary import SPACE_MARK
@@ -18,7 +18,7 @@ _BERT_SETTINGS = {
 }
 
 
-class Pipeline:
+class TokenizerPipeline:
     """Its methods give keys under `tokenizer.ggml`."""
 
     def __init__(self, document: Json, config: Json, label: str) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from wherry import settings
 from wherry.errors import WherryError
-from wherry.files import decode_text, write_atomically
 from wherry.store.progress import Report, Status
 from wherry.store.stored import StoredModel
+from wherry.system.files import decode_text, write_atomically
 from wherry.text.builtin.names import BuiltinTemplate
 from wherry.text.formats import builtin_in_use, vendors_template
 from wherry.text.jinja_template import JinjaSource

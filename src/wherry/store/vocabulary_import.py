@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import msgspec
 
 from wherry.errors import ModelFileError
-from wherry.files import decode_text
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.sentencepiece import read_sentencepiece
-from wherry.store.tokenizer_pipeline import Pipeline, llama_spacing
+from wherry.store.tokenizer_pipeline import TokenizerPipeline, llama_spacing
+from wherry.system.files import decode_text
 from wherry.text.vocabulary import SPACE_MARK, Kind
 
 _NAMED = {
@@ -130,7 +130,7 @@ def _from_sentencepiece(checkpoint: Checkpoint, config: Json) -> _Draft:
 
 
 def _from_tokenizer_json(document: Json, config: Json, label: str, keeps_merges: bool) -> _Draft:
-    model, pipeline = document["model"], Pipeline(document, config, label)
+    model, pipeline = document["model"], TokenizerPipeline(document, config, label)
     merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", [])]
     if "max_input_chars_per_word" in model:
         draft = _wordpiece(model["vocab"])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from wherry.files import scratch_file
+from wherry.system.files import scratch_file
 
 _POLL_SECONDS = 0.1
 _ORPHAN_SECONDS = 3600

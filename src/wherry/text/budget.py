@@ -2,8 +2,8 @@
 
 import time
 
-from wherry import abandonment
 from wherry.errors import RequestError
+from wherry.system import cancellation
 
 MAX_SOURCE_CHARACTERS = 200_000
 MAX_STEPS = 2_000_000
@@ -41,7 +41,7 @@ class Budget:
         self.check_time()
 
     def check_time(self) -> None:
-        abandonment.check()
+        cancellation.check()
         # The wall clock is the cheaper to read, but it also runs while the machine is busy.
         if time.monotonic() > self._deadline and time.thread_time() - self._started > MAX_SECONDS:
             raise OverBudgetError(f"took more than {MAX_SECONDS} seconds")

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from wherry import settings
 from wherry.errors import MAY_CUT, TOO_LONG, RequestError
-from wherry.options import Options
+from wherry.protocol.options import Options
 
 _REMEDIES = {
     "num_ctx": "raise num_ctx",

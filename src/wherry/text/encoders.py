@@ -3,8 +3,8 @@
 import msgspec
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from wherry.disk_cache import cached
 from wherry.errors import ModelFileError
+from wherry.system.disk_cache import cached
 from wherry.text.pretokenizers import BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
 from wherry.text.vocabulary import SPACE_MARK, Kind, Vocabulary
 from wherry.version import VERSION

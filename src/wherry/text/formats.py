@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace as with_fields
 
 from wherry.errors import RequestError
-from wherry.messages import Message, Request, ToolCall
+from wherry.protocol.messages import Message, Request, ToolCall
 from wherry.text.builtin.names import PARSERS, RENDERERS, BuiltinTemplate, check_names
 from wherry.text.builtin.qwen import json_offer
 from wherry.text.go.template import GoTemplate

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from wherry.messages import Message, Think, ToolCall, join_messages
+from wherry.protocol.messages import Message, Think, ToolCall, join_messages
 from wherry.text.template import Conversation
 
 Messages = tuple[Message, ...]

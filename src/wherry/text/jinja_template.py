@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from wherry.errors import RequestError
-from wherry.messages import Json, Message
+from wherry.protocol.messages import Json, Message
 from wherry.text import history
 from wherry.text.budget import OverBudgetError
 from wherry.text.jinja_sandbox import compile_jinja

@@ -13,7 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from wherry.errors import RequestError
-from wherry.messages import Message, ToolCall
+from wherry.protocol.messages import Message, ToolCall
 from wherry.text import history
 from wherry.text.budget import OverBudgetError
 from wherry.text.builtin.qwen import xml_call

@@ -6,21 +6,21 @@ from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from wherry.messages import Delta, Logprob
-from wherry.text.reply.parser import Expected, ReplyParser
+from wherry.protocol.messages import Delta, Logprob
+from wherry.text.reply.parser import ReplyFormat, ReplyParser
 from wherry.text.stops import StopScanner
 
 
 class OutputStream:
     def __init__(
-        self, stops: Iterable[str], expected: Expected, answer_stops: Collection[str] = ()
+        self, stops: Iterable[str], reply_format: ReplyFormat, answer_stops: Collection[str] = ()
     ) -> None:
         """`answer_stops`, if there are any, take the place of `stops` once the thinking is over."""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        if answer_stops and not (expected.thinking or expected.channels.thoughts):
+        if answer_stops and not (reply_format.thinking or reply_format.channels.thoughts):
             stops, answer_stops = answer_stops, ()
         self._stops, self._answer_stops = StopScanner(stops), StopScanner(answer_stops)
-        self._parser = ReplyParser(expected, self._answer_stops if answer_stops else None)
+        self._parser = ReplyParser(reply_format, self._answer_stops if answer_stops else None)
         self._released: list[str] = []
         self._decoded_length = self._released_length = 0
         # Each waits, with the place of its token in the text, until that place is released.

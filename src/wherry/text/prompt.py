@@ -4,12 +4,12 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 
 from wherry.errors import RequestError
-from wherry.messages import Message, Request
-from wherry.phases import timed
+from wherry.protocol.messages import Message, Request
+from wherry.protocol.phases import timed
 from wherry.text.context import Context
+from wherry.text.escaping import ControlTokenEscaper
 from wherry.text.history import is_unfinished
 from wherry.text.omissions import with_all_shown
-from wherry.text.shield import Shield
 from wherry.text.template import Conversation, Template
 from wherry.text.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ def tokens_to_keep(request: Request, prompt: Prompt, context: int) -> int:
 class PromptMaker:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._shield = Shield(tokenizer.vocabulary)
+        self._escaper = ControlTokenEscaper(tokenizer.vocabulary)
 
     def make(self, request: Request, template: Template | None, context: Context) -> Prompt:
         """`template` is None for a raw prompt. One that is only rendered may be too long."""
@@ -74,7 +74,7 @@ class PromptMaker:
         else:
             conversation = Conversation(messages, request.tools, request.think, request.suffix)
             if not template.features.passes_through:
-                conversation, marker = self._shield.apply(conversation)
+                conversation, marker = self._escaper.apply(conversation)
             with timed("template"):
                 # Whoever renders a template of their own wants to see just what that writes.
                 if not (request.brings_template and request.render_only):

@@ -1,6 +1,6 @@
 """Looks into a tool's JSON schema, for the formats that do not write arguments as JSON."""
 
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 
 _TYPES = {
     str: "string",

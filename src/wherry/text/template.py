@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from wherry.messages import Json, Message, Think
+from wherry.protocol.messages import Json, Message, Think
 from wherry.text.reply.syntax import CallSyntax, Channels, Tags
 
 

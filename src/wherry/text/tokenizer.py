@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from wherry import abandonment
 from wherry.errors import RequestError, TooLargeError, check_length
+from wherry.system import cancellation
 from wherry.text.encoders import build_encoder, pre_tokenizer
 from wherry.text.vocabulary import SPACE_MARK, Vocabulary, byte_alphabet
 from wherry.weights.metadata import Metadata
@@ -60,16 +60,16 @@ class Tokenizer:
         has_space = self._prefix_scheme and text.startswith((" ", SPACE_MARK))
         needs_space = text and space_prefix and self._space_prefix and not has_space
         for part in self._slices(" " + text if needs_space else text):
-            abandonment.check()
+            cancellation.check()
             if self._lacks(part):
                 part = "".join(_escape(c) if self._lacks(c) else c for c in part)
             # The batch call releases the GIL, so a long prompt does not hold up other streams.
             tokens += self._encoder.encode_batch_fast([part], add_special_tokens=False)[0].ids
         return tokens
 
-    def encode(self, text: str, shield: str = "") -> list[int]:
-        """Added tokens are recognized, unless `shield` breaks them up. It is then removed."""
-        return self._encode(text, self._added, shield)
+    def encode(self, text: str, marker: str = "") -> list[int]:
+        """Added tokens are recognized, unless `marker` breaks them up. It is then removed."""
+        return self._encode(text, self._added, marker)
 
     def encode_document(self, text: str) -> list[int]:
         """Added tokens are recognized, but for control tokens."""
@@ -126,13 +126,13 @@ class Tokenizer:
         vocabulary = self.vocabulary
         return any_of(text for text, n in vocabulary.added.items() if not vocabulary.is_control(n))
 
-    def _encode(self, text: str, added: re.Pattern[str], shield: str) -> list[int]:
+    def _encode(self, text: str, added: re.Pattern[str], marker: str) -> list[int]:
         check_length(len(text))
         tokens: list[int] = []
 
         def add_plain(part: str) -> None:
             has_prefix = not tokens or self._prefix_scheme != "first"
-            tokens.extend(self.encode_plain(part.replace(shield, ""), space_prefix=has_prefix))
+            tokens.extend(self.encode_plain(part.replace(marker, ""), space_prefix=has_prefix))
 
         start = 0
         while match := added.search(text, start):

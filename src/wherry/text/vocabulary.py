@@ -151,7 +151,7 @@ class Vocabulary:
 
 
 def check_same_tokens(draft: Metadata, model: Metadata) -> None:
-    """Models of one family differ in a few added tokens, which only cost some guesses."""
+    """Models of one family differ in a few added tokens, which only cost some draft tokens."""
     ours, theirs = (file.items("tokenizer.ggml.tokens", str) for file in (draft, model))
     alike = sum(a == b for a, b in zip(ours, theirs, strict=False))
     if alike < 0.95 * max(len(ours), len(theirs)):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from wherry.errors import ModelFileError, out_of_files
-from wherry.files import refuse_lfs_pointer
+from wherry.system.files import refuse_lfs_pointer
 from wherry.units import format_size, round_up
 from wherry.weights.formats import Format, format_with_id
 from wherry.weights.metadata import Metadata

@@ -9,8 +9,8 @@ from typing import NamedTuple, cast
 import gguf
 import numpy as np
 
-from wherry import machine
 from wherry.errors import ModelFileError
+from wherry.system import machine
 from wherry.weights.formats import Format
 from wherry.weights.quantize import SLAB, encode
 from wherry.weights.tensor import Bytes, Weight, decode

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from wherry.step import Floats
+from wherry.protocol.step import Floats
 from wherry.weights.formats import FP8, BlockFormat, Field, Format, Real
 from wherry.weights.tensor import E4M3, Bytes
 

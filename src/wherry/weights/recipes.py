@@ -118,5 +118,5 @@ def quantization_level(file: GgufFile) -> str:
     names = {known.value: known.name.split("_", 1)[-1] for known in gguf.LlamaFileType}
     names[FP8.type_id] = FP8.name
     largest = max(file.weights.values(), key=lambda weight: weight.size, default=None)
-    guess = largest.format.name if largest else "unknown"
-    return names.get(file.metadata.integer("general.file_type", -1), guess)
+    draft = largest.format.name if largest else "unknown"
+    return names.get(file.metadata.integer("general.file_type", -1), draft)

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from wherry.errors import ModelFileError
-from wherry.files import refuse_lfs_pointer
+from wherry.system.files import refuse_lfs_pointer
 from wherry.weights.formats import BF16, F16, F32, Format
 from wherry.weights.tensor import Weight
 

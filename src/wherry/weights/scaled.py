@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wherry.errors import ModelFileError
-from wherry.step import Floats
+from wherry.protocol.step import Floats
 from wherry.units import ceil_div
 from wherry.weights.formats import BF16, F16, F32, FP8, MXFP4, NVFP4, BlockFormat, Format
 from wherry.weights.quantize import SLAB

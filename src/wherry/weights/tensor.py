@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from wherry.step import Floats
+from wherry.protocol.step import Floats
 from wherry.weights.formats import F16, F32, FP8, Format
 
 Bytes = NDArray[np.uint8]

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from wherry import machine
 from wherry.errors import ModelFileError
-from wherry.step import Floats
+from wherry.protocol.step import Floats
+from wherry.system import machine
 from wherry.units import format_size
 from wherry.weights.derived import derived
 from wherry.weights.formats import MXFP4, PAIRED_MXFP4, BlockFormat, table_format

@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from wherry.api.anthropic.tools import Tools
-from wherry.api.foreign import Format, part_text, text_of, tool_result
-from wherry.conversation import past_call, read, role_named
-from wherry.messages import Json, Message, ToolCall
+from wherry.api.compat import Format, part_text, text_of, tool_result
+from wherry.protocol.conversation import past_call, read, role_named
+from wherry.protocol.messages import Json, Message, ToolCall
 
 # They tell of what Anthropic's servers did, and hold nothing for a model.
 _BOOKKEEPING = ("fallback", "mcp_tool_listing")

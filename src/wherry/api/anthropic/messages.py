@@ -8,9 +8,7 @@ from msgspec.structs import replace
 
 from wherry.api.anthropic.history import Entry, History, OutputConfig
 from wherry.api.anthropic.tools import Tools
-from wherry.api.asking import Reply, Target
-from wherry.api.exchange import Dialect, Exchange, Result, Stream
-from wherry.api.foreign import (
+from wherry.api.compat import (
     Format,
     make_request,
     named_event,
@@ -21,9 +19,11 @@ from wherry.api.foreign import (
     with_effort,
     with_thinking,
 )
+from wherry.api.context import Dialect, RequestContext, Result, Stream
 from wherry.api.openai.wire import error_type
 from wherry.errors import RequestError
-from wherry.messages import CallPiece, Failed, Json, Message, Request, ToolCall
+from wherry.protocol.messages import CallPiece, Failed, Json, Message, Request, ToolCall
+from wherry.service.handle import ModelHandle, Reply
 
 # Claude Code opens its system prompt with this and a nonce, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
@@ -70,17 +70,17 @@ class _Body(Struct, kw_only=True):
     stream: bool = False
 
 
-async def count_tokens(exchange: Exchange) -> Json:
-    target, request = await _translated(exchange, await exchange.body(_Body))
-    return {"input_tokens": len((await target.render(request)).tokens)}
+async def count_tokens(context: RequestContext) -> Json:
+    model, request = await _translated(context, await context.body(_Body))
+    return {"input_tokens": len((await model.render(request)).tokens)}
 
 
-async def messages(exchange: Exchange) -> Result:
-    body = await exchange.body(_Body)
+async def messages(context: RequestContext) -> Result:
+    body = await context.body(_Body)
     if body.max_tokens is None or body.max_tokens < 0:
         raise RequestError("max_tokens is required, and cannot be negative")
-    target, request = await _translated(exchange, body)
-    reply = await target.generate(request)
+    model, request = await _translated(context, body)
+    reply = await model.generate(request)
     head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
     if body.stream:
         return Stream(_events(reply, body, head), lambda: {"type": "ping"})
@@ -99,7 +99,7 @@ async def messages(exchange: Exchange) -> Result:
     }
 
 
-async def _translated(exchange: Exchange, body: _Body) -> tuple[Target, Request]:
+async def _translated(context: RequestContext, body: _Body) -> tuple[ModelHandle, Request]:
     if not body.messages:
         raise RequestError("there are no messages; give at least one")
     system = text_of(body.system)
@@ -120,17 +120,17 @@ async def _translated(exchange: Exchange, body: _Body) -> tuple[Target, Request]
     options = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k")}
     options |= {"num_predict": body.max_tokens, "stop": body.stop_sequences}
     options |= {"thinking_budget": body.thinking.budget_tokens}
-    target = await Target.named(exchange, body.model, options)
-    target.warnings += tools.warnings
+    model = await ModelHandle.named(context, body.model, options)
+    model.warnings += tools.warnings
     # Claude Code asks in every turn that all thinking be kept, which is no edit.
     if any(edit.get("keep") != "all" for edit in body.context_management.edits):
-        target.warnings.append("the edits of context_management were not made")
+        model.warnings.append("the edits of context_management were not made")
     if body.thinking.type in ("enabled", "disabled"):
-        return target, with_thinking(request, target, body.thinking.type == "enabled")
+        return model, with_thinking(request, model, body.thinking.type == "enabled")
     effort = history.effort or body.output_config.effort
-    if effort and "thinking" in target.profile.capabilities:
-        request = with_effort(request, target, "high" if effort == "xhigh" else effort)
-    return target, request
+    if effort and "thinking" in model.spec.capabilities:
+        request = with_effort(request, model, "high" if effort == "xhigh" else effort)
+    return model, request
 
 
 async def _events(reply: Reply, body: _Body, head: Json) -> AsyncIterator[Json]:

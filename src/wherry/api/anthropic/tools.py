@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from wherry.api.foreign import json_text
-from wherry.conversation import read
-from wherry.messages import Json
+from wherry.api.compat import json_text
+from wherry.protocol.conversation import read
+from wherry.protocol.messages import Json
 
 
 def _schema(needed: list[str], **types: Json) -> Json:

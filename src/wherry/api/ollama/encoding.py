@@ -1,10 +1,10 @@
 """Text to numbers and back: /api/embed, /api/embeddings, /api/tokenize and /api/detokenize."""
 
-from wherry.api.asking import Target
-from wherry.api.exchange import Exchange
+from wherry.api.context import RequestContext
 from wherry.api.ollama.wire import RunBody, present
-from wherry.messages import Detokenize, Embedded, Json, Tokenize
-from wherry.vectors import unit_vectors
+from wherry.protocol.messages import Detokenize, Embedded, Json, Tokenize
+from wherry.service.handle import ModelHandle
+from wherry.service.vectors import unit_vectors
 
 
 class _Embed(RunBody, kw_only=True):
@@ -27,42 +27,42 @@ class _Detokenize(RunBody, kw_only=True):
     tokens: list[int]
 
 
-async def embed(exchange: Exchange) -> Json:
-    body = await exchange.body(_Embed)
-    target = await _target(exchange, body)
+async def embed(context: RequestContext) -> Json:
+    body = await context.body(_Embed)
+    model = await _model(context, body)
     texts = body.input if isinstance(body.input, list) else [body.input] if body.input else []
-    result = await target.embed(texts, body.truncate)
+    result = await model.embed(texts, body.truncate)
     return {
         "model": body.model,
         "embeddings": unit_vectors(result.vectors, body.dimensions),
-        "total_duration": target.total_ns,
-        "load_duration": target.load_ns,
+        "total_duration": model.total_ns,
+        "load_duration": model.load_ns,
         "prompt_eval_count": result.prompt_tokens,
         **_losses(result),
     }
 
 
-async def embeddings(exchange: Exchange) -> Json:
-    body = await exchange.body(_OlderEmbed)
-    target = await _target(exchange, body)
-    result = await target.embed([body.prompt] if body.prompt else [], body.truncate)
+async def embeddings(context: RequestContext) -> Json:
+    body = await context.body(_OlderEmbed)
+    model = await _model(context, body)
+    result = await model.embed([body.prompt] if body.prompt else [], body.truncate)
     return {"embedding": next(iter(result.vectors), []), **_losses(result)}
 
 
-async def tokenize(exchange: Exchange) -> Json:
-    body = await exchange.body(_Tokenize)
-    result = await (await _target(exchange, body)).convert(Tokenize(body.text, body.add_special))
+async def tokenize(context: RequestContext) -> Json:
+    body = await context.body(_Tokenize)
+    result = await (await _model(context, body)).convert(Tokenize(body.text, body.add_special))
     return {"model": body.model, "tokens": result.tokens}
 
 
-async def detokenize(exchange: Exchange) -> Json:
-    body = await exchange.body(_Detokenize)
-    result = await (await _target(exchange, body)).convert(Detokenize(body.tokens))
+async def detokenize(context: RequestContext) -> Json:
+    body = await context.body(_Detokenize)
+    result = await (await _model(context, body)).convert(Detokenize(body.tokens))
     return {"model": body.model, "text": result.text}
 
 
-async def _target(exchange: Exchange, body: RunBody) -> Target:
-    return await Target.named(exchange, body.model, body.options, body.keep_alive)
+async def _model(context: RequestContext, body: RunBody) -> ModelHandle:
+    return await ModelHandle.named(context, body.model, body.options, body.keep_alive)
 
 
 def _losses(result: Embedded) -> Json:

@@ -5,25 +5,25 @@ from datetime import datetime
 
 import msgspec
 
-from wherry.api.exchange import Exchange
+from wherry.api.context import RequestContext
 from wherry.api.ollama.wire import details
 from wherry.engine.status import Status
-from wherry.messages import Json
-from wherry.residency.hosting import Hosting, Occupant
+from wherry.hosting.host import ModelHost, ModelStatus
+from wherry.protocol.messages import Json
 
 
-async def ps(exchange: Exchange) -> Json:
-    return {"models": await loaded_models(exchange.hosting)}
+async def ps(context: RequestContext) -> Json:
+    return {"models": await loaded_models(context.host)}
 
 
-async def loaded_models(hosting: Hosting) -> list[Json]:
+async def loaded_models(host: ModelHost) -> list[Json]:
     """Clients expect a model once, so one that several replicas hold is given as their sum."""
     entries, copies = [], defaultdict(list)
-    for occupant in await hosting.occupants():
-        if occupant.replica is None:
-            entries.append(_entry([occupant]) | _process(occupant))
+    for status in await host.statuses():
+        if status.replica is None:
+            entries.append(_entry([status]) | _process(status))
         else:
-            copies[occupant.name, occupant.digest].append(occupant)
+            copies[status.name, status.digest].append(status)
     for same in copies.values():
         replicas = [
             {"replica": o.replica, "node": o.node, **_use([o]), **_process(o)} for o in same
@@ -32,13 +32,13 @@ async def loaded_models(hosting: Hosting) -> list[Json]:
     return entries
 
 
-def _entry(copies: list[Occupant]) -> Json:
+def _entry(copies: list[ModelStatus]) -> Json:
     first = copies[0]
     identity = {"name": first.name, "model": first.name, "digest": first.digest}
     return identity | {"details": details(first.config)} | _use(copies)
 
 
-def _use(copies: list[Occupant]) -> Json:
+def _use(copies: list[ModelStatus]) -> Json:
     expires = datetime.fromtimestamp(max(copy.expires for copy in copies))
     statuses = [copy.status for copy in copies if copy.status]
     return {
@@ -50,6 +50,6 @@ def _use(copies: list[Occupant]) -> Json:
     }
 
 
-def _process(occupant: Occupant) -> Json:
-    memory = {"memory": occupant.memory} if occupant.memory else {}
-    return {"pid": occupant.pid, "threads": occupant.threads} | memory
+def _process(status: ModelStatus) -> Json:
+    memory = {"memory": status.memory} if status.memory else {}
+    return {"pid": status.pid, "threads": status.threads} | memory

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from wherry.api.exchange import Exchange, Result, Stream
+from wherry.api.context import RequestContext, Result, Stream
 from wherry.api.ollama.wire import ModelBody, present
 from wherry.errors import NotFoundError, RequestError
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.store.blobs import file_name
-from wherry.store.create import Blueprint
+from wherry.store.create import CreateRequest
 from wherry.store.create import create as create_model
 from wherry.store.names import ModelName
 from wherry.store.progress import WARNING, Report, Status
@@ -24,7 +24,7 @@ from wherry.store.push import push as push_model
 from wherry.store.store import Store
 
 
-class _Create(Blueprint, kw_only=True):
+class _Create(CreateRequest, kw_only=True):
     model: str = ""
     name: str = ""
     stream: bool = True
@@ -48,8 +48,8 @@ class _Abandoned(Exception):
     pass
 
 
-async def blob(exchange: Exchange) -> Response:
-    blobs, request = exchange.store.blobs, exchange.request
+async def blob(context: RequestContext) -> Response:
+    blobs, request = context.store.blobs, context.request
     digest = file_name(request.path_params["digest"]).replace("-", ":")
     # A damaged one counts as absent, so that the upload replaces it.
     is_there = await asyncio.to_thread(blobs.is_intact, digest)
@@ -74,8 +74,8 @@ async def blob(exchange: Exchange) -> Response:
     return Response(status_code=201)
 
 
-async def create(exchange: Exchange) -> Result:
-    body = await exchange.body(_Create)
+async def create(context: RequestContext) -> Result:
+    body = await context.body(_Create)
     name = ModelName.parse(body.model or body.name)
     if body.adapters:
         raise RequestError("adapters are not supported yet; leave them out")
@@ -83,58 +83,58 @@ async def create(exchange: Exchange) -> Result:
         raise RequestError("the field modelfile is retired; give `from` or `files`, or use the CLI")
     body.quantize = body.quantize or body.quantization
     await asyncio.to_thread(body.check)
-    return await _run(exchange, partial(_create, exchange.store, name, body), body.stream)
+    return await _run(context, partial(_create, context.store, name, body), body.stream)
 
 
-def _create(store: Store, name: ModelName, blueprint: Blueprint, report: Report) -> None:
-    for source in map(ModelName.parse, filter(None, (blueprint.parent, blueprint.draft))):
+def _create(store: Store, name: ModelName, request: CreateRequest, report: Report) -> None:
+    for source in map(ModelName.parse, filter(None, (request.parent, request.draft))):
         try:
             store.get(source)
         except NotFoundError:
             pull_model(store, source, report)
-    create_model(store, name, blueprint, report)
+    create_model(store, name, request, report)
     store.tidy()
 
 
-async def copy(exchange: Exchange) -> Response:
-    body, store = await exchange.body(_Copy), exchange.store
+async def copy(context: RequestContext) -> Response:
+    body, store = await context.body(_Copy), context.store
     source, destination = ModelName.parse(body.source), ModelName.parse(body.destination)
     await asyncio.to_thread(store.copy, source, destination)
     return Response()
 
 
-async def delete(exchange: Exchange) -> Response:
-    name = ModelName.parse((await exchange.body(ModelBody)).model)
-    await asyncio.to_thread(exchange.store.delete, name)
-    exchange.hosting.unload(name)
+async def delete(context: RequestContext) -> Response:
+    name = ModelName.parse((await context.body(ModelBody)).model)
+    await asyncio.to_thread(context.store.delete, name)
+    context.host.unload(name)
     return Response()
 
 
-async def pull(exchange: Exchange) -> Result:
-    body = await exchange.body(_Transfer)
-    job = partial(pull_model, exchange.store, ModelName.parse(body.model), insecure=body.insecure)
-    return await _run(exchange, job, body.stream)
+async def pull(context: RequestContext) -> Result:
+    body = await context.body(_Transfer)
+    job = partial(pull_model, context.store, ModelName.parse(body.model), insecure=body.insecure)
+    return await _run(context, job, body.stream)
 
 
-async def push(exchange: Exchange) -> Result:
-    body = await exchange.body(_Transfer)
-    job = partial(push_model, exchange.store, ModelName.parse(body.model), insecure=body.insecure)
-    return await _run(exchange, job, body.stream)
+async def push(context: RequestContext) -> Result:
+    body = await context.body(_Transfer)
+    job = partial(push_model, context.store, ModelName.parse(body.model), insecure=body.insecure)
+    return await _run(context, job, body.stream)
 
 
-async def _run(exchange: Exchange, job: Callable[[Report], None], stream: bool) -> Result:
-    lines = _statuses(exchange, job)
+async def _run(context: RequestContext, job: Callable[[Report], None], stream: bool) -> Result:
+    lines = _statuses(context, job)
     if stream:
         return Stream(lines)
     warnings = [line["status"] async for line in lines if line["status"].startswith(WARNING)]
     return {"status": "success", **present(warnings=[w.removeprefix(WARNING) for w in warnings])}
 
 
-async def _statuses(exchange: Exchange, job: Callable[[Report], None]) -> AsyncIterator[Json]:
+async def _statuses(context: RequestContext, job: Callable[[Report], None]) -> AsyncIterator[Json]:
     """The job has a thread of its own, and stops at its next report once the client has left."""
     loop, is_abandoned = asyncio.get_running_loop(), threading.Event()
     reports: asyncio.Queue[Status | Exception | None] = asyncio.Queue()
-    exchange.resources.callback(is_abandoned.set)
+    context.resources.callback(is_abandoned.set)
 
     def report(item: Status | Exception | None) -> None:
         if not is_abandoned.is_set():
@@ -144,7 +144,7 @@ async def _statuses(exchange: Exchange, job: Callable[[Report], None]) -> AsyncI
 
     def work() -> None:
         try:
-            for warning in exchange.warnings:
+            for warning in context.warnings:
                 report(Status(WARNING + warning))
             job(report)
             report(None)

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from wherry.api.asking import Reply, Target
-from wherry.api.exchange import Exchange, Result, Stream
+from wherry.api.context import RequestContext, Result, Stream
 from wherry.api.logprobs import logprob_entries
 from wherry.api.ollama.wire import RunBody, now, present
-from wherry.conversation import (
+from wherry.errors import RequestError
+from wherry.protocol.conversation import (
     not_supported,
     read_format,
     read_logprobs,
@@ -20,8 +20,8 @@ from wherry.conversation import (
     read_tools,
     with_tool_choice,
 )
-from wherry.errors import RequestError
-from wherry.messages import Delta, Json, Message, Request, Tokenized
+from wherry.protocol.messages import Delta, Json, Message, Request, Tokenized
+from wherry.service.handle import ModelHandle, Reply
 
 
 class _TextBody(RunBody, kw_only=True):
@@ -53,8 +53,8 @@ class _Chat(_TextBody, kw_only=True):
     parallel_tool_calls: bool = True
 
 
-async def generate(exchange: Exchange) -> Result:
-    body = await exchange.body(_Generate)
+async def generate(context: RequestContext) -> Result:
+    body = await context.body(_Generate)
     if body.images:
         raise not_supported("images")
     if body.raw and (body.system or body.template or body.context or body.suffix):
@@ -71,11 +71,11 @@ async def generate(exchange: Exchange) -> Result:
     def shape(delta: Delta) -> Json:
         return {"response": delta.text, **present(thinking=delta.thinking)}
 
-    return await _respond(exchange, body, request if body.prompt or body.suffix else None, shape)
+    return await _respond(context, body, request if body.prompt or body.suffix else None, shape)
 
 
-async def chat(exchange: Exchange) -> Result:
-    body = await exchange.body(_Chat)
+async def chat(context: RequestContext) -> Result:
+    body = await context.body(_Chat)
     request = Request(messages=read_messages(body.messages), tools=read_tools(body.tools))
     request = with_tool_choice(request, body.tool_choice, body.parallel_tool_calls)
     indexes = count()
@@ -91,7 +91,7 @@ async def chat(exchange: Exchange) -> Result:
         extras = present(thinking=delta.thinking, tool_calls=calls)
         return {"message": {"role": "assistant", "content": delta.text, **extras}}
 
-    return await _respond(exchange, body, request if body.messages else None, shape)
+    return await _respond(context, body, request if body.messages else None, shape)
 
 
 def debug_info(rendered: Tokenized) -> Json:
@@ -99,21 +99,24 @@ def debug_info(rendered: Tokenized) -> Json:
 
 
 async def _respond(
-    exchange: Exchange, body: _TextBody, request: Request | None, shape: Callable[[Delta], Json]
+    context: RequestContext,
+    body: _TextBody,
+    request: Request | None,
+    shape: Callable[[Delta], Json],
 ) -> Result:
     """With no request, the model is only loaded or unloaded."""
-    target = await Target.named(exchange, body.model, body.options, body.keep_alive)
+    model = await ModelHandle.named(context, body.model, body.options, body.keep_alive)
 
     def line(delta: Delta, **fields: object) -> Json:
         logprobs = present(logprobs=logprob_entries(delta.logprobs))
         return {"model": body.model, "created_at": now(), **shape(delta), **logprobs, **fields}
 
-    if request is None and target.keep_alive == 0:
-        exchange.hosting.unload(target.model.name)
+    if request is None and model.keep_alive == 0:
+        context.host.unload(model.model.name)
         return line(Delta(), done=True, done_reason="unload")
     if request is None:
-        await target.load()
-        return line(Delta(), done=True, done_reason="load", **present(warnings=target.warnings))
+        await model.load()
+        return line(Delta(), done=True, done_reason="load", **present(warnings=model.warnings))
     request = replace(
         request,
         schema=read_format(body.format),
@@ -123,35 +126,35 @@ async def _respond(
         shift=body.shift,
     )
     if body.render_only:
-        return line(Delta(), done=True, **debug_info(await target.render(request)))
-    reply = await target.generate(request)
+        return line(Delta(), done=True, **debug_info(await model.render(request)))
+    reply = await model.generate(request)
     if not body.stream:
-        return line(await reply.whole(), **_summary(target, reply))
+        return line(await reply.whole(), **_summary(model, reply))
 
     async def lines() -> AsyncIterator[Json]:
         async for delta in reply:
             # Here a call is sent whole, so its pieces show nothing.
             if delta.tool_calls or delta.logprobs or not delta.call_pieces:
                 yield line(delta, done=False)
-        yield line(Delta(), **_summary(target, reply))
+        yield line(Delta(), **_summary(model, reply))
 
     # Benchmarks take each line of /api/generate for a token, so there a space leads the next one.
     return Stream(lines(), lambda: line(Delta(), done=False) if isinstance(body, _Chat) else b" ")
 
 
-def _summary(target: Target, reply: Reply) -> Json:
+def _summary(model: ModelHandle, reply: Reply) -> Json:
     finished = reply.finished
     return {
         "done": True,
         "done_reason": finished.reason,
         **present(context=finished.context),
-        "total_duration": target.total_ns,
-        "load_duration": target.load_ns,
+        "total_duration": model.total_ns,
+        "load_duration": model.load_ns,
         "prompt_eval_count": finished.prompt_tokens,
         "prompt_eval_cached_count": finished.cached_tokens,
         "prompt_eval_duration": finished.prompt_ns,
         "eval_count": finished.output_tokens,
         "eval_duration": finished.output_ns,
-        **present(draft_count=finished.guesses, draft_accepted_count=finished.accepted_guesses),
+        **present(draft_count=finished.draft_tokens, draft_accepted_count=finished.accepted_tokens),
         **present(prompt_truncated_count=finished.truncated_tokens, warnings=reply.warnings),
     }

@@ -4,8 +4,8 @@ from datetime import datetime
 
 import msgspec
 
-from wherry.api.exchange import Dialect
-from wherry.messages import Json
+from wherry.api.context import Dialect
+from wherry.protocol.messages import Json
 
 DIALECT = Dialect(
     "application/x-ndjson",

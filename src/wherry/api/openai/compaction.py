@@ -7,12 +7,12 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from wherry.api.asking import Reply, Target
-from wherry.api.foreign import json_text, make_request, new_id
+from wherry.api.compat import json_text, make_request, new_id
 from wherry.api.ollama.wire import present
-from wherry.conversation import read_messages, within_depth
 from wherry.errors import TOO_LONG, BadOutputError, RequestError
-from wherry.messages import Delta, Finished, Json, Message, ToolCall
+from wherry.protocol.conversation import read_messages, within_depth
+from wherry.protocol.messages import Delta, Finished, Json, Message, ToolCall
+from wherry.service.handle import ModelHandle, Reply
 
 MAX_SUMMARY_TOKENS = 4096
 _TASK = (
@@ -68,14 +68,14 @@ def _payload(item: Json) -> _Payload | None:
 class Compaction:
     """`finished` and `warnings` tell of all the replies that it took."""
 
-    def __init__(self, target: Target, messages: list[Message]) -> None:
+    def __init__(self, model: ModelHandle, messages: list[Message]) -> None:
         if not messages:
             raise RequestError("there is nothing to compact; give the conversation as input")
-        self._target, self._messages = target, messages
+        self._model, self._messages = model, messages
         self.finished: list[Finished] = []
         self.warnings: list[str] = []
-        if not 0 <= target.options.num_predict < MAX_SUMMARY_TOKENS:
-            target.options = replace(target.options, num_predict=MAX_SUMMARY_TOKENS)
+        if not 0 <= model.options.num_predict < MAX_SUMMARY_TOKENS:
+            model.options = replace(model.options, num_predict=MAX_SUMMARY_TOKENS)
 
     async def item(self) -> Json:
         retained = _in_progress(self._messages)
@@ -94,7 +94,7 @@ class Compaction:
 
     async def _written(self, messages: list[Message], may_cut: bool) -> str | None:
         """None if the context is too small."""
-        capabilities, asked = self._target.profile.capabilities, [*messages, Message("user", _TASK)]
+        capabilities, asked = self._model.spec.capabilities, [*messages, Message("user", _TASK)]
         requests = [make_request(asked, [])]
         if "tools" in capabilities:
             choices: list[str | Json] = [{"name": "create_summary"}, "auto"]
@@ -102,7 +102,7 @@ class Compaction:
         for request in requests:
             think = False if "thinking" in capabilities else None
             try:
-                reply = await self._target.generate(replace(request, think=think, truncate=may_cut))
+                reply = await self._model.generate(replace(request, think=think, truncate=may_cut))
             except RequestError as error:
                 if TOO_LONG in str(error) and not may_cut:
                     return None

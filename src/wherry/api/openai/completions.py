@@ -9,9 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from wherry.api.asking import Reply, Target
-from wherry.api.exchange import Exchange, Result, Stream
-from wherry.api.foreign import (
+from wherry.api.compat import (
     Format,
     make_request,
     new_id,
@@ -19,11 +17,13 @@ from wherry.api.foreign import (
     tool_result,
     warnings_field,
 )
+from wherry.api.context import RequestContext, Result, Stream
 from wherry.api.ollama.text import debug_info
 from wherry.api.openai.shapes import ChatShape, Shape, TextShape
 from wherry.api.openai.toolbox import Toolbox
 from wherry.api.openai.wire import SamplingBody, StructuredOutputs, only_format
-from wherry.conversation import (
+from wherry.errors import RequestError
+from wherry.protocol.conversation import (
     WireCall,
     WireFunction,
     not_supported,
@@ -31,8 +31,8 @@ from wherry.conversation import (
     read_logprobs,
     role_named,
 )
-from wherry.errors import RequestError
-from wherry.messages import Delta, Json, Message, Request, ToolCall
+from wherry.protocol.messages import Delta, Json, Message, Request, ToolCall
+from wherry.service.handle import ModelHandle, Reply
 
 MAX_CHOICES = 128
 _OPTIONS = ("seed", "stop", "presence_penalty", "frequency_penalty")
@@ -146,8 +146,8 @@ class _Completion(_Body, kw_only=True):
     echo: bool = False
 
 
-async def chat(exchange: Exchange) -> Result:
-    body = await exchange.body(_Chat)
+async def chat(context: RequestContext) -> Result:
+    body = await context.body(_Chat)
     if "audio" in body.modalities:
         raise not_supported("audio outputs")
     request = replace(
@@ -156,18 +156,18 @@ async def chat(exchange: Exchange) -> Result:
         top_logprobs=read_logprobs(body.logprobs, body.top_logprobs),
         logit_bias=body.bias(),
     )
-    target = await body.target(exchange, **body.own_options())
-    request = body.with_reasoning(request, target, body.reasoning_effort)
+    model = await body.open_model(context, **body.own_options())
+    request = body.with_reasoning(request, model, body.reasoning_effort)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     is_older = bool(body.functions) and not body.tools
     choices = [(request, ChatShape(toolbox, is_older)) for _ in range(body.n)]
     return await _respond(
-        exchange, body, target, list(choices), {"id": new_id("chatcmpl-"), "object": kind}
+        context, body, model, list(choices), {"id": new_id("chatcmpl-"), "object": kind}
     )
 
 
-async def complete(exchange: Exchange) -> Result:
-    body = await exchange.body(_Completion)
+async def complete(context: RequestContext) -> Result:
+    body = await context.body(_Completion)
     prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if not 0 < len(prompts) * body.n <= MAX_CHOICES:
         raise RequestError(f"the number of prompts times n must be from 1 to {MAX_CHOICES}")
@@ -185,31 +185,31 @@ async def complete(exchange: Exchange) -> Result:
         )
         choices += [(request, TextShape(prompt if body.echo else "")) for _ in range(body.n)]
     head = {"id": new_id("cmpl-"), "object": "text_completion"}
-    target = await body.target(exchange, **body.own_options())
-    thinking = body.with_reasoning(choices[0][0], target).think
+    model = await body.open_model(context, **body.own_options())
+    thinking = body.with_reasoning(choices[0][0], model).think
     choices = [(replace(request, think=thinking), shape) for request, shape in choices]
-    return await _respond(exchange, body, target, choices, head)
+    return await _respond(context, body, model, choices, head)
 
 
 async def _respond(
-    exchange: Exchange,
+    context: RequestContext,
     body: _Body,
-    target: Target,
+    model: ModelHandle,
     choices: list[tuple[Request, Shape]],
     head: Json,
 ) -> Result:
     head |= {"created": int(time.time()), "model": body.model}
     requests, shapes = zip(*choices, strict=True)
     if body.render_only:
-        return head | debug_info(await target.render(requests[0]))
-    replies = [await target.generate(request, n % body.n) for n, request in enumerate(requests)]
+        return head | debug_info(await model.render(requests[0]))
+    replies = [await model.generate(request, n % body.n) for n, request in enumerate(requests)]
 
     def choice(index: int, delta: Delta, is_last: bool) -> Json:
         reason = _finish_reason(replies[index], shapes[index]) if is_last else None
         return {"index": index, **shapes[index](delta, not body.stream), "finish_reason": reason}
 
     async def chunks() -> AsyncIterator[Json]:
-        async for index, delta in _interleaved(exchange, replies):
+        async for index, delta in _interleaved(context, replies):
             warnings = {} if delta else warnings_field(replies[index])
             yield head | {"choices": [choice(index, delta or Delta(), not delta)], **warnings}
         if body.stream_options and body.stream_options.include_usage:
@@ -222,7 +222,7 @@ async def _respond(
 
 
 async def _interleaved(
-    exchange: Exchange, replies: list[Reply]
+    context: RequestContext, replies: list[Reply]
 ) -> AsyncIterator[tuple[int, Delta | None]]:
     """Each reply's deltas as they come, and then None."""
     arrivals: asyncio.Queue[tuple[int, Delta | None] | Exception] = asyncio.Queue()
@@ -236,7 +236,7 @@ async def _interleaved(
             arrivals.put_nowait(error)
 
     for index, reply in enumerate(replies):
-        exchange.resources.callback(asyncio.create_task(forward(index, reply)).cancel)
+        context.resources.callback(asyncio.create_task(forward(index, reply)).cancel)
     for _ in replies:
         while True:
             if isinstance(arrival := await arrivals.get(), Exception):

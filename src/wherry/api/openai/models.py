@@ -7,14 +7,14 @@ from typing import Literal
 
 import msgspec
 
-from wherry.api.asking import Target
-from wherry.api.exchange import Exchange
-from wherry.conversation import not_supported
+from wherry.api.context import RequestContext
 from wherry.errors import RequestError
-from wherry.messages import Json
+from wherry.protocol.conversation import not_supported
+from wherry.protocol.messages import Json
+from wherry.service.handle import ModelHandle
+from wherry.service.vectors import unit_vectors
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
-from wherry.vectors import unit_vectors
 
 
 class _Embeddings(msgspec.Struct):
@@ -26,16 +26,16 @@ class _Embeddings(msgspec.Struct):
     truncate: bool | None = None
 
 
-async def listing(exchange: Exchange) -> Json:
+async def listing(context: RequestContext) -> Json:
     """Anthropic's client asks at the same path, so the reply has its fields too."""
-    data = list(map(_entry, await asyncio.to_thread(exchange.store.all)))
+    data = list(map(_entry, await asyncio.to_thread(context.store.all)))
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     return {"object": "list", "data": data, "has_more": False, "first_id": first, "last_id": last}
 
 
-async def one(exchange: Exchange) -> Json:
-    name = ModelName.parse(exchange.request.path_params["name"])
-    return _entry(await asyncio.to_thread(exchange.store.get, name))
+async def one(context: RequestContext) -> Json:
+    name = ModelName.parse(context.request.path_params["name"])
+    return _entry(await asyncio.to_thread(context.store.get, name))
 
 
 def _entry(model: StoredModel) -> Json:
@@ -52,8 +52,8 @@ def _entry(model: StoredModel) -> Json:
     }
 
 
-async def embeddings(exchange: Exchange) -> Json:
-    body = await exchange.body(_Embeddings)
+async def embeddings(context: RequestContext) -> Json:
+    body = await context.body(_Embeddings)
     inputs = [body.input] if isinstance(body.input, str) else body.input
     texts = [text for text in inputs if isinstance(text, str)]
     if len(texts) < len(inputs):
@@ -63,7 +63,7 @@ async def embeddings(exchange: Exchange) -> Json:
         )
     if not body.input:
         raise RequestError("input is empty; give a text or a list of texts")
-    result = await (await Target.named(exchange, body.model)).embed(texts, body.truncate)
+    result = await (await ModelHandle.named(context, body.model)).embed(texts, body.truncate)
     data = [
         {
             "object": "embedding",
@@ -81,5 +81,5 @@ def _packed(vector: list[float]) -> str:
     return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
 
 
-async def media(_: Exchange) -> Json:
+async def media(_: RequestContext) -> Json:
     raise not_supported("images and audio")

@@ -6,13 +6,13 @@ from itertools import count
 
 import msgspec
 
-from wherry.api.asking import Reply
-from wherry.api.foreign import new_id, pieces
+from wherry.api.compat import new_id, pieces
 from wherry.api.ollama.wire import present
 from wherry.api.openai.compaction import Compaction
 from wherry.api.openai.toolbox import Toolbox
 from wherry.api.openai.wire import error_document
-from wherry.messages import CallPiece, Failed, Finished, Json
+from wherry.protocol.messages import CallPiece, Failed, Finished, Json
+from wherry.service.handle import Reply
 
 _THINKING = {"prefix": "rs_", "part": "reasoning_summary_part", "text": "reasoning_summary_text"}
 _ANSWER = {"prefix": "msg_", "part": "content_part", "text": "output_text"}

@@ -2,13 +2,13 @@
 
 from msgspec import Struct
 
-from wherry.api.foreign import Format, json_text, text_of, tool_result
+from wherry.api.compat import Format, json_text, text_of, tool_result
 from wherry.api.openai.compaction import expanded, is_ours
 from wherry.api.openai.toolbox import Toolbox, function_name
 from wherry.api.openai.wire import Reasoning
-from wherry.conversation import past_call, read, role_named
 from wherry.errors import RequestError
-from wherry.messages import Json, Message, join_messages
+from wherry.protocol.conversation import past_call, read, role_named
+from wherry.protocol.messages import Json, Message, join_messages
 
 # An item's bookkeeping, and what only OpenAI's servers could read.
 _NOT_SHOWN = ("type", "id", "call_id", "status", "caller", "encrypted_content", "result")

@@ -6,9 +6,8 @@ from collections.abc import AsyncIterator
 import msgspec
 from msgspec.structs import replace
 
-from wherry.api.asking import Target
-from wherry.api.exchange import Dialect, Exchange, Result, Stream
-from wherry.api.foreign import Format, make_request, named_event, new_id
+from wherry.api.compat import Format, make_request, named_event, new_id
+from wherry.api.context import Dialect, RequestContext, Result, Stream
 from wherry.api.ollama.wire import present
 from wherry.api.openai.compaction import Compaction
 from wherry.api.openai.response_events import ResponseWriter, error_event, usage
@@ -16,7 +15,8 @@ from wherry.api.openai.response_input import History, Text
 from wherry.api.openai.toolbox import Toolbox
 from wherry.api.openai.wire import SamplingBody
 from wherry.errors import RequestError
-from wherry.messages import Json, Message
+from wherry.protocol.messages import Json, Message
+from wherry.service.handle import ModelHandle
 
 DIALECT = Dialect("text/event-stream", named_event, error_event)
 _ECHOED = (
@@ -47,28 +47,28 @@ class _Body(SamplingBody, kw_only=True):
         )
 
 
-async def respond(exchange: Exchange) -> Result:
-    body, toolbox = await exchange.body(_Body), Toolbox()
+async def respond(context: RequestContext) -> Result:
+    body, toolbox = await context.body(_Body), Toolbox()
     toolbox.add(body.tools)
     is_trigger = bool(body.items) and body.items[-1].get("type") == "compaction_trigger"
     history = History(body.items[:-1] if is_trigger else body.items, toolbox)
     writer = ResponseWriter({name: getattr(body, name) for name in _ECHOED}, toolbox)
     if is_trigger:
         events = writer.of_compaction(
-            Compaction(await _target(exchange, body, history), history.messages)
+            Compaction(await _model(context, body, history), history.messages)
         )
     else:
-        events = await _reply_events(exchange, body, history, toolbox, writer)
+        events = await _reply_events(context, body, history, toolbox, writer)
     if body.stream:
         return Stream(events, writer.heartbeat, writer.error)
     response: Json = [event async for event in events][-1]["response"]
     return response
 
 
-async def compact(exchange: Exchange) -> Json:
-    body = await exchange.body(_Body)
+async def compact(context: RequestContext) -> Json:
+    body = await context.body(_Body)
     history = History(body.items, Toolbox())
-    compaction = Compaction(await _target(exchange, body, history), history.messages)
+    compaction = Compaction(await _model(context, body, history), history.messages)
     item = await compaction.item()
     return {
         "id": new_id("resp_"),
@@ -80,14 +80,14 @@ async def compact(exchange: Exchange) -> Json:
     }
 
 
-async def _target(exchange: Exchange, body: _Body, history: History) -> Target:
-    target = await body.target(exchange, num_predict=body.max_output_tokens)
-    target.warnings += history.warnings
-    return target
+async def _model(context: RequestContext, body: _Body, history: History) -> ModelHandle:
+    model = await body.open_model(context, num_predict=body.max_output_tokens)
+    model.warnings += history.warnings
+    return model
 
 
 async def _reply_events(
-    exchange: Exchange, body: _Body, history: History, toolbox: Toolbox, writer: ResponseWriter
+    context: RequestContext, body: _Body, history: History, toolbox: Toolbox, writer: ResponseWriter
 ) -> AsyncIterator[Json]:
     system = [Message("system", body.instructions)] if body.instructions else []
     choice, format = toolbox.choice(body.tool_choice), (history.text or body.text).format
@@ -95,7 +95,7 @@ async def _reply_events(
         system + history.messages, toolbox.offered, choice, body.parallel_tool_calls
     )
     request = replace(request, schema=(format or Format()).read())
-    target = await _target(exchange, body, history)
-    target.warnings += toolbox.warnings
-    reply = await target.generate(body.with_reasoning(request, target, history.effort))
+    model = await _model(context, body, history)
+    model.warnings += toolbox.warnings
+    reply = await model.generate(body.with_reasoning(request, model, history.effort))
     return writer.of_reply(reply, body.stream)

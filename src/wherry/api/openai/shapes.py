@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from wherry.api.foreign import streamed_calls, whole_calls
+from wherry.api.compat import streamed_calls, whole_calls
 from wherry.api.logprobs import logprob_entries
 from wherry.api.openai.toolbox import Toolbox
-from wherry.messages import CallPiece, Delta, Json, ToolCall
+from wherry.protocol.messages import CallPiece, Delta, Json, ToolCall
 
 
 class Shape(Protocol):

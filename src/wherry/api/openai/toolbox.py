@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from wherry.api.foreign import json_text
-from wherry.conversation import read
+from wherry.api.compat import json_text
 from wherry.errors import RequestError
-from wherry.messages import Json
+from wherry.protocol.conversation import read
+from wherry.protocol.messages import Json
 
 
 class _LocalShell(Struct, omit_defaults=True):

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import msgspec
 
-from wherry.api.asking import Target
-from wherry.api.exchange import Dialect, Exchange
-from wherry.api.foreign import with_effort, with_thinking
-from wherry.conversation import grammar_format, read, read_format, within_depth
+from wherry.api.compat import with_effort, with_thinking
+from wherry.api.context import Dialect, RequestContext
 from wherry.errors import TOO_LONG, RequestError
-from wherry.messages import Failed, Json, Request
+from wherry.protocol.conversation import grammar_format, read, read_format, within_depth
+from wherry.protocol.messages import Failed, Json, Request
+from wherry.service.handle import ModelHandle
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
@@ -60,30 +60,28 @@ class SamplingBody(msgspec.Struct, kw_only=True):
     options: Json = {}
     keep_alive: float | str | None = None
 
-    async def target(self, exchange: Exchange, **others: object) -> Target:
+    async def open_model(self, context: RequestContext, **others: object) -> ModelHandle:
         """`others` are options that the route has fields of its own for."""
         given = others | {name: getattr(self, name) for name in _SAMPLING}
         budget = self.thinking_token_budget
         given["thinking_budget"] = self.reasoning.max_tokens if budget is None else budget
         given["repeat_penalty"] = self.repetition_penalty
         options = self.options | {name: value for name, value in given.items() if value is not None}
-        return await Target.named(exchange, self.model, options, self.keep_alive)
+        return await ModelHandle.named(context, self.model, options, self.keep_alive)
 
     def with_reasoning(
-        self, request: Request, target: Target, effort: str | None = None
+        self, request: Request, model: ModelHandle, effort: str | None = None
     ) -> Request:
         variables = read(self.chat_template_kwargs, _Variables, "chat_template_kwargs")
         unknown = self.chat_template_kwargs.keys() - set(_Variables.__struct_fields__)
-        target.warnings += [
-            f"{key} in chat_template_kwargs was not used" for key in sorted(unknown)
-        ]
+        model.warnings += [f"{key} in chat_template_kwargs was not used" for key in sorted(unknown)]
         effort = effort or self.reasoning.effort or variables.reasoning_effort
         is_on = (
             variables.thinking if variables.enable_thinking is None else variables.enable_thinking
         )
         if is_on is False or not effort:
-            return with_thinking(request, target, is_on)
-        return with_effort(request, target, effort)
+            return with_thinking(request, model, is_on)
+        return with_effort(request, model, effort)
 
 
 class _Variables(msgspec.Struct):

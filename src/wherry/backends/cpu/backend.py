@@ -9,48 +9,48 @@ from wherry.backends.cpu.inputs import float_rows
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.processor import chosen_isa, thread_count
-from wherry.backends.cpu.team import Team
+from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.weights import load_matrices
-from wherry.backends.metering import Meter
+from wherry.backends.profiler import KernelProfiler
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Tensor
 from wherry.graph.stages import Stage
-from wherry.step import CopyPage, Floats, Limits, PageEdit, Step
+from wherry.protocol.step import Capacity, CopyPage, Floats, PageEdit, Step
 
 
 class CpuBackend:
     def __init__(
         self,
         graph: Graph,
-        limits: Limits,
+        capacity: Capacity,
         threads: int | None = None,
         isa: Isa | None = None,
         stages: Sequence[Stage] = (),
-        team: Team | None = None,
+        pool: ThreadPool | None = None,
     ) -> None:
         isa, threads = isa or chosen_isa(), thread_count(threads)
-        self._graph, self._limits = graph, limits
+        self._graph, self._capacity = graph, capacity
         self._stages = stages or [Stage(0, graph.ops)]
-        self._meters: dict[Stage, Meter] = {}
-        self._team = team or Team(isa, threads)
+        self._meters: dict[Stage, KernelProfiler] = {}
+        self._pool = pool or ThreadPool(isa, threads)
         try:
             weights = (op.weight for s in self._stages for op in s.ops if isinstance(op, Linear))
-            matrices = load_matrices(weights, isa, self._team)
-            self._lowered = Lowering(graph, self._stages, limits, isa, matrices, threads)
+            matrices = load_matrices(weights, isa, self._pool)
+            self._lowered = Lowering(graph, self._stages, capacity, isa, matrices, threads)
         except BaseException:
-            self._team.close()
+            self._pool.close()
             raise
         self._output = float_rows(self._lowered.buffers[graph.output], graph.output.width)
 
     def submit(self, step: Step) -> None:
-        self.begin(Batch(step, self._graph, self._limits))
+        self.begin(Batch(step, self._graph, self._capacity))
         self.run(self._stages[0])
 
     def collect(self) -> Floats:
         return self._output[: self._batch.count(self._graph.output.rows)]
 
     def close(self) -> None:
-        self._team.close()
+        self._pool.close()
 
     def edit(self, edits: Sequence[PageEdit]) -> None:
         inputs = self._lowered.inputs
@@ -75,15 +75,15 @@ class CpuBackend:
         self._batch = batch
 
     def run(self, stage: Stage) -> None:
-        tape, step = self._lowered.tapes[stage], self._batch.step
+        commands, step = self._lowered.commands[stage], self._batch.step
         if step.kernels is None:
-            self._team.play(tape)
+            self._pool.run(commands)
             return
         if stage not in self._meters:
             ops = self._lowered.main_ops[stage]
-            calls = ((call.code.name, ops.get(n, [])) for n, call in enumerate(tape.calls))
-            self._meters[stage] = Meter(calls)
-        self._meters[stage].record(step, self._team.time(tape))
+            calls = ((call.code.name, ops.get(n, [])) for n, call in enumerate(commands.calls))
+            self._meters[stage] = KernelProfiler(calls)
+        self._meters[stage].record(step, self._pool.time(commands))
 
     def read(self, tensor: Tensor) -> Floats:
         return self._rows(tensor).copy()

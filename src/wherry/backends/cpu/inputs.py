@@ -5,14 +5,14 @@ from collections import defaultdict
 import numpy as np
 
 from wherry.backends.batch import RUN_FIELDS, Batch
+from wherry.backends.cpu.commands import Count
 from wherry.backends.cpu.kernels.pages import SEGMENT, SPAN_FIELDS
 from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.system import Memory
-from wherry.backends.cpu.tape import Count
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows
 from wherry.graph.stages import PageLayout
-from wherry.step import PAGE_TOKENS, Floats, Limits, RecurrentState
+from wherry.protocol.step import PAGE_TOKENS, Capacity, Floats, RecurrentState
+from wherry.system.native import Memory
 from wherry.units import ceil_div
 
 # Attention is split by segments only in steps of up to this many tokens.
@@ -35,14 +35,14 @@ class Integers(Memory):
 class GroupPages:
     """One cache group's pages, and the step's page tables laid end to end."""
 
-    def __init__(self, capacity: int, page_bytes: int, limits: Limits) -> None:
+    def __init__(self, pages: int, page_bytes: int, capacity: Capacity) -> None:
         # With an even number of system pages, one head's part of every page would compete for
         # the same cache sets.
         self.stride = (ceil_div(page_bytes, 4096) | 1) * 4096
-        self.memory = Memory(capacity * self.stride)
-        self.pages = self.memory.bytes.reshape(capacity, self.stride)[:, :page_bytes]
-        self.tables = Integers(limits.sequences * ceil_div(limits.context, PAGE_TOKENS))
-        self.runs = Integers(limits.sequences * RUN_FIELDS)
+        self.memory = Memory(pages * self.stride)
+        self.pages = self.memory.bytes.reshape(pages, self.stride)[:, :page_bytes]
+        self.tables = Integers(capacity.sequences * ceil_div(capacity.context, PAGE_TOKENS))
+        self.runs = Integers(capacity.sequences * RUN_FIELDS)
 
     def copy(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]
@@ -65,7 +65,9 @@ class Queries:
     def write(self, batch: Batch, rows: Rows) -> None:
         self.positions.fill(batch.of_rows(batch.positions, rows))
         self.segments.fill(batch.of_rows(batch.segments, rows))
-        spans = [span for whole in batch.stretches(rows) for span in whole.cut(self._span_tokens)]
+        spans = [
+            span for whole in batch.query_ranges(rows) for span in whole.cut(self._span_tokens)
+        ]
         self.spans.fill([field for span in spans for field in span[:SPAN_FIELDS]])
         for own, (_, starts) in zip(self.table_starts, batch.tables, strict=True):
             own.fill([starts[span.chunk] for span in spans])
@@ -80,25 +82,34 @@ class Queries:
 
 class StepInputs:
     def __init__(
-        self, graph: Graph, layout: PageLayout, limits: Limits, span_tokens: int, ample_spans: int
+        self,
+        graph: Graph,
+        layout: PageLayout,
+        capacity: Capacity,
+        span_tokens: int,
+        ample_spans: int,
     ) -> None:
         self._width = graph.ops[0].out.width
-        self._retentions = [group.retention for group in graph.cache_groups]
+        self._kinds = [group.kind for group in graph.cache_groups]
         self.counts = {rows: Count() for rows in Rows}
         # 1 if there are any such rows: work that does not grow with them is skipped without any.
         self.any = {rows: Count() for rows in Rows}
         self.chunk_count = Count()
         # At most this many experts are in use, by how many there are.
         self.experts_in_use: dict[int, Count] = defaultdict(Count)
-        self.ids, self.is_given, self.zeros = (Integers(limits.step_tokens) for _ in range(3))
-        self.given = Memory(limits.step_tokens * row_stride(self._width))
-        self.output_rows = Integers(limits.step_outputs)
+        self.ids, self.has_embedding, self.zeros = (
+            Integers(capacity.step_tokens) for _ in range(3)
+        )
+        self.given = Memory(capacity.step_tokens * row_stride(self._width))
+        self.output_rows = Integers(capacity.step_outputs)
         self.groups = [
-            GroupPages(group.pages_within(limits), size, limits)
+            GroupPages(group.pages_within(capacity), size, capacity)
             for group, size in zip(graph.cache_groups, layout.sizes, strict=True)
         ]
         self.queries = {
-            rows: Queries(graph.capacity(rows, limits), len(self.groups), span_tokens, ample_spans)
+            rows: Queries(
+                graph.max_rows(rows, capacity), len(self.groups), span_tokens, ample_spans
+            )
             for rows in graph.attending_rows
         }
 
@@ -109,7 +120,7 @@ class StepInputs:
                     chunk.embeddings
                 )
         self.ids.fill(batch.ids)
-        self.is_given.fill(batch.is_given)
+        self.has_embedding.fill(batch.has_embedding)
         self.output_rows.fill(batch.outputs)
         for rows, queries in self.queries.items():
             queries.write(batch, rows)
@@ -118,11 +129,9 @@ class StepInputs:
             self.any[rows].set(batch.count(rows) > 0)
         self.chunk_count.set(len(batch.step.chunks))
         for experts, in_use in self.experts_in_use.items():
-            in_use.set(min(experts, batch.count(Rows.PICKS)))
-        for group, retention, table in zip(
-            self.groups, self._retentions, batch.tables, strict=True
-        ):
-            if isinstance(retention, RecurrentState):
+            in_use.set(min(experts, batch.count(Rows.EXPERT_TOKENS)))
+        for group, kind, table in zip(self.groups, self._kinds, batch.tables, strict=True):
+            if isinstance(kind, RecurrentState):
                 group.runs.fill(batch.runs(*table))
             else:
                 group.tables.fill(table[0])

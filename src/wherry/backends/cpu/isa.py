@@ -39,7 +39,7 @@ class Codes(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """How a product gets the most from memory. It changes no result."""
+    """How a matmul gets the most from memory. It changes no result."""
 
     # Whether a lone token is multiplied with two panels at a time, which doubles the streams.
     pairs_panels: bool = False
@@ -56,7 +56,7 @@ class Isa:
     # 32-bit lanes in a vector.
     lanes: int = 4
     registers: int = 16
-    # How many tokens a product works on at once, with two vectors of rows each.
+    # How many tokens a matmul works on at once, with two vectors of rows each.
     tile: int = 2
     has_fma: bool = False
     has_half: bool = False
@@ -72,7 +72,7 @@ class Isa:
             return bits.view(F16).to(F32)
         wide = bits.to(U32)
         magnitude = ((wide & 0x7FFF) << 13).view(F32) * 2.0**112
-        special = ((wide & 0x7C00).equals(0x7C00)).pick(wide.like(0x7F800000), 0)
+        special = ((wide & 0x7C00).equals(0x7C00)).select(wide.like(0x7F800000), 0)
         return (magnitude.view(U32) | special | (wide & 0x8000) << 16).view(F32)
 
     def to_half(self, x: Value) -> Value:
@@ -85,14 +85,14 @@ class Isa:
         normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
         # Adding a half leaves a subnormal's digits, rounded, at the bottom of the float.
         subnormal = (magnitude.view(F32) + 0.5).view(U32) - 0x3F000000
-        half = (magnitude < 113 << 23).pick(subnormal, normal.min(0x7E00))
+        half = (magnitude < 113 << 23).select(subnormal, normal.min(0x7E00))
         return (half | bits >> 16 & 0x8000).to(U16)
 
     def look_up(self, levels: Sequence[int], indexes: Value) -> Value:
         """Each byte of `indexes`, which is below 16, replaced by its level."""
         found = indexes.like(levels[0])
         for index, level in enumerate(levels[1:], 1):
-            found = indexes.equals(index).pick(indexes.like(level), found)
+            found = indexes.equals(index).select(indexes.like(level), found)
         return found
 
     def spread(self, activations: Pointer, step: int) -> Value:

@@ -12,15 +12,16 @@ import llvmlite.binding as llvm
 
 from wherry.backends.cpu.isa import Isa, Target
 from wherry.backends.cpu.lang import Function, Kernel
-from wherry.disk_cache import cached, source_digest
-from wherry.phases import timed
+from wherry.protocol.phases import timed
+from wherry.system.disk_cache import cached, source_digest
 
 _KERNEL_SOURCES = (
     "backends/cpu/**/*.py",
     "backends/batch.py",
     "graph/ops.py",
     "weights/formats.py",
-    "step.py",
+    "protocol/step.py",
+    "system/native.py",
     "units.py",
 )
 _lock = threading.Lock()

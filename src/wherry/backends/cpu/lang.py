@@ -78,7 +78,7 @@ class Value:
         return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
-        raise TypeError("a staged value is not known yet; use Function.when or Value.pick")
+        raise TypeError("a staged value is not known yet; use Function.when or Value.select")
 
     __add__ = __radd__ = _arithmetic("add", "add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "mul", "fmul")
@@ -130,16 +130,16 @@ class Value:
         target = element[lanes if self.type.lanes or lanes > 1 else 0]
         return self.function.emit(target, f"bitcast {self} to {target}")
 
-    def pick(self, if_true: Value, if_false: Operand) -> Value:
+    def select(self, if_true: Value, if_false: Operand) -> Value:
         text = f"select {self}, {if_true}, {if_true.like(if_false)}"
         return self.function.emit(if_true.type, text)
 
     def min(self, other: Operand) -> Value:
         """A NaN in this value is kept, here and in `max`."""
-        return (self > other).pick(self.like(other), self)
+        return (self > other).select(self.like(other), self)
 
     def max(self, other: Operand) -> Value:
-        return (self < other).pick(self.like(other), self)
+        return (self < other).select(self.like(other), self)
 
     def __getitem__(self, lane: int) -> Value:
         return self.function.emit(self.type[0], f"extractelement {self}, i32 {lane}")

@@ -4,26 +4,26 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from wherry.backends.cpu.commands import Argument, Call, CommandList, Count, Work
 from wherry.backends.cpu.inputs import SPLIT_TOKENS, Integers, StepInputs
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import Code, compiled
 from wherry.backends.cpu.kernels import attention, experts, recurrence, rows
 from wherry.backends.cpu.kernels.embed import embed
-from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, remember
-from wherry.backends.cpu.kernels.product import experts_product, product
+from wherry.backends.cpu.kernels.matmul import experts_matmul, matmul
+from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, store_kv
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.lang import Kernel
 from wherry.backends.cpu.panels import Activations, FloatPanel, IntegerPanel
-from wherry.backends.cpu.system import Memory
-from wherry.backends.cpu.tape import Argument, Call, Count, Tape, Work
 from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
 from wherry.graph.graph import Graph
 from wherry.graph.memory import share_buffers
-from wherry.graph.ops import Op, Rotation, Routing, Rows, State, Tensor
+from wherry.graph.ops import Op, RopeConfig, Routing, Rows, State, Tensor
 from wherry.graph.stages import Stage, page_layout
-from wherry.step import Limits
+from wherry.protocol.step import Capacity
+from wherry.system.native import Memory
 from wherry.units import ceil_div
 from wherry.weights.tensor import Bytes, Weight
 
@@ -32,11 +32,11 @@ from wherry.weights.tensor import Bytes, Weight
 _SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 4 << 20}
 
 
-class _Picks:
+class _Assignments:
     """What `experts.py` works out for a layer."""
 
     def __init__(self, routing: Routing, capacity: int) -> None:
-        self.records = Memory(capacity * experts.PICK_BYTES)
+        self.records = Memory(capacity * experts.ASSIGNMENT_BYTES)
         self.tokens, self.tile_rows = Integers(capacity), Integers(capacity)
         self.groups = Memory(8 + routing.experts * experts.GROUP_BYTES)
 
@@ -46,50 +46,50 @@ class Lowering:
         self,
         graph: Graph,
         stages: Sequence[Stage],
-        limits: Limits,
+        capacity: Capacity,
         isa: Isa,
         matrices: dict[Weight, Matrix],
         threads: int,
     ) -> None:
-        self._graph, self._limits, self._isa, self._matrices = graph, limits, isa, matrices
+        self._graph, self._capacity, self._isa, self._matrices = graph, capacity, isa, matrices
         own = [op for stage in stages for op in stage.ops]
         self._layout = page_layout(graph, own)
         shapes = {_heads(op) for op in own if isinstance(op, ops.Attention)}
         span_tokens = min((heads.span_tokens for heads in shapes), default=1)
         fewest_heads = min((heads.count for heads in shapes), default=1)
         self.inputs = StepInputs(
-            graph, self._layout, limits, span_tokens, ceil_div(2 * threads - 1, fewest_heads)
+            graph, self._layout, capacity, span_tokens, ceil_div(2 * threads - 1, fewest_heads)
         )
-        partials = SPLIT_TOKENS * ceil_div(limits.context, SEGMENT)
+        partials = SPLIT_TOKENS * ceil_div(capacity.context, SEGMENT)
         self._partials = {
-            h: Memory(partials * h.count * h.sharing * attention.partial_bytes(h)) for h in shapes
+            h: Memory(partials * h.count * h.gqa_ratio * attention.partial_bytes(h)) for h in shapes
         }
         owners = share_buffers(graph)
         memory = {owner: self._rows(owner.width, owner.rows) for owner in set(owners.values())}
         self.buffers = {tensor: memory[owner] for tensor, owner in owners.items()}
         self._calls: list[Call] = []
-        # The tape holds only their addresses.
+        # The command list holds only their addresses.
         self._tables: list[Bytes] = []
-        self._angles: dict[tuple[Rotation, Rows], Memory] = {}
+        self._angles: dict[tuple[RopeConfig, Rows], Memory] = {}
         # For each shape of tiles, their buffer and the tensor that it holds at present.
         self._tiles: dict[tuple[Activations, int, Routing | None], Memory] = {}
         self._tiled: dict[Memory, Tensor] = {}
-        self._picks = {
-            routing: _Picks(routing, graph.capacity(Rows.PICKS, limits))
-            for routing in {op.routing for op in own if isinstance(op, ops.Spread)}
+        self._assignments = {
+            routing: _Assignments(routing, graph.max_rows(Rows.EXPERT_TOKENS, capacity))
+            for routing in {op.routing for op in own if isinstance(op, ops.MoeDispatch)}
         }
-        # By its place on the tape, the op whose main work a call does.
+        # By its place on the command list, the op whose main work a call does.
         self.main_ops: dict[Stage, dict[int, list[Op]]] = {}
-        self.tapes = {stage: self._tape(stage) for stage in stages}
+        self.commands = {stage: self._commands(stage) for stage in stages}
 
-    def _tape(self, stage: Stage) -> Tape:
+    def _commands(self, stage: Stage) -> CommandList:
         self._calls = []
         self.main_ops[stage] = {}
         for op in stage.ops:
             self._lower(op)
             # Attention ends with merging, and any other op with its main work.
             self.main_ops[stage][len(self._calls) - 1 - isinstance(op, ops.Attention)] = [op]
-        return Tape(self._calls)
+        return CommandList(self._calls)
 
     def _lower(self, op: Op) -> None:
         inputs, width = self.inputs, op.out.width
@@ -102,29 +102,33 @@ class Lowering:
                     self._code(embed, op.table.format, width),
                     table=self._tables[-1].ctypes.data,
                     ids={"token": inputs.ids, "position": own.positions}.get(op.by, own.segments),
-                    is_given=inputs.is_given if op is self._graph.ops[0] else inputs.zeros,
+                    has_embedding=inputs.has_embedding
+                    if op is self._graph.ops[0]
+                    else inputs.zeros,
                     given=inputs.given,
                 )
             case ops.Norm():
-                code = self._code(rows.norm, width, op.gain.columns, op.bias is not None)
-                gain, bias = _vector(op.gain), _vector(op.bias) if op.bias else None
-                self._each_row(op, code, x=op.x, gain=gain, bias=bias, epsilon=op.epsilon)
+                code = self._code(rows.norm, width, op.weight.columns, op.bias is not None)
+                weight, bias = _vector(op.weight), _vector(op.bias) if op.bias else None
+                self._each_row(op, code, x=op.x, weight=weight, bias=bias, epsilon=op.epsilon)
             case ops.Linear():
                 self._linear(op)
             case ops.Rope():
-                pairs = len(op.rotation.frequencies)
-                code = self._code(rows.rope, width, op.head_size, pairs, op.rotation.neighbours)
-                self._each_row(op, code, x=op.x, angles=self._angles_of(op.rotation, op.out.rows))
+                pairs = len(op.rope_config.frequencies)
+                code = self._code(rows.rope, width, op.head_size, pairs, op.rope_config.interleaved)
+                self._each_row(
+                    op, code, x=op.x, angles=self._angles_of(op.rope_config, op.out.rows)
+                )
             case ops.Attention():
                 self._attention(op)
-            case ops.Convolve():
-                code = self._code(recurrence.convolve, width, op.taps.columns)
+            case ops.CausalConv1d():
+                code = self._code(recurrence.causal_conv1d, width, op.taps.columns)
                 taps = padded_vector(op.taps.floats().T.ravel())
                 self._recur(
                     op, op.state, code, ceil_div(width, recurrence.CHANNELS), x=op.x, taps=taps
                 )
-            case ops.DeltaRule():
-                code = self._code(recurrence.delta_rule, op.alpha.width, op.key_heads, op.size)
+            case ops.GatedDeltaNet():
+                code = self._code(recurrence.gated_delta_net, op.alpha.width, op.key_heads, op.size)
                 vectors = {"rates": _vector(op.rates), "biases": _vector(op.biases)}
                 self._recur(
                     op,
@@ -136,23 +140,25 @@ class Lowering:
                     beta=op.beta,
                     **vectors,
                 )
-            case ops.Spread():
-                self._spread(op)
-            case ops.Gather():
-                code = self._code(experts.gather, width, op.routing.used)
-                self._each_row(op, code, x=op.x, picks=self._picks[op.routing].records)
+            case ops.MoeDispatch():
+                self._moe_dispatch(op)
+            case ops.MoeCombine():
+                code = self._code(experts.moe_combine, width, op.routing.used)
+                self._each_row(op, code, x=op.x, assignments=self._assignments[op.routing].records)
             case ops.Activation():
                 shape = op.times is not None, op.x.width < width
                 code = self._code(rows.activation, width, op.kind, *shape)
                 factors = {"before": float(op.before), "after": float(op.after)}
                 self._each_row(op, code, x=op.x, times=op.times, **factors)
-            case ops.Columns():
-                code = self._code(rows.columns, width, op.x.width)
+            case ops.Slice():
+                code = self._code(rows.slice_columns, width, op.x.width)
                 self._each_row(op, code, x=op.x, start=op.start)
             case ops.Add():
                 self._each_row(op, self._code(rows.add, width), left=op.left, right=op.right)
-            case ops.PickOutputs():
-                self._each_row(op, self._code(rows.pick, width), x=op.x, rows=inputs.output_rows)
+            case ops.SelectRows():
+                self._each_row(
+                    op, self._code(rows.select_rows, width), x=op.x, rows=inputs.output_rows
+                )
 
     def _linear(self, op: ops.Linear) -> None:
         matrix = self._matrices[op.weight]
@@ -167,21 +173,30 @@ class Lowering:
             "stride": row_stride(op.out.width),
         }
         if routing := op.routing:
-            each, kernel = matrix.panels // routing.experts, experts_product
+            each, kernel = matrix.panels // routing.experts, experts_matmul
             work = Work(self.inputs.experts_in_use[routing.experts], each, share)
-            gains = op.gains.floats() if op.gains else np.ones(routing.experts, np.float32)
-            arguments |= {"groups": self._picks[routing].groups, "gains": padded_vector(gains)}
+            scales = (
+                op.expert_scales.floats()
+                if op.expert_scales
+                else np.ones(routing.experts, np.float32)
+            )
+            arguments |= {
+                "groups": self._assignments[routing].groups,
+                "expert_scales": padded_vector(scales),
+            }
             arguments["expert_panels"] = each
         else:
-            work, kernel = Work(self.inputs.any[op.out.rows], matrix.panels, share), product
-            arguments |= {"count": self.inputs.counts[op.out.rows].memory, "gain": float(op.gain)}
+            work, kernel = Work(self.inputs.any[op.out.rows], matrix.panels, share), matmul
+            arguments |= {"count": self.inputs.counts[op.out.rows].memory, "scale": float(op.scale)}
         self._call(self._code(kernel, matrix.layout), work, self.buffers[op.out], **arguments)
 
     def _tiles_of(self, op: ops.Linear, matrix: Matrix) -> Memory:
-        """Products that read one tensor in one layout share its tiles."""
+        """Matmuls that read one tensor in one layout share its tiles."""
         layout, strips, routing = shape = matrix.layout.activations, matrix.strips, op.routing
         if shape not in self._tiles:
-            count = self._graph.capacity(Rows.PICKS if routing else Rows.TOKENS, self._limits)
+            count = self._graph.max_rows(
+                Rows.EXPERT_TOKENS if routing else Rows.TOKENS, self._capacity
+            )
             count += self._isa.tile * (routing.experts if routing else 1)
             self._tiles[shape] = Memory(count * strips * layout.size)
         tiles, x = self._tiles[shape], op.x
@@ -192,27 +207,29 @@ class Lowering:
                 Work(self.inputs.counts[x.rows]),
                 tiles,
                 x=x,
-                places=self._picks[routing].tile_rows if routing else None,
+                places=self._assignments[routing].tile_rows if routing else None,
                 strips=strips,
                 stride=row_stride(x.width),
             )
         return tiles
 
-    def _spread(self, op: ops.Spread) -> None:
-        routing, picks, counts = op.routing, self._picks[op.routing], self.inputs.counts
+    def _moe_dispatch(self, op: ops.MoeDispatch) -> None:
+        routing, assignments, counts = op.routing, self._assignments[op.routing], self.inputs.counts
         code = self._code(experts.route, routing.experts, routing.used, routing.normalizes)
-        self._call(code, Work(counts[Rows.TOKENS]), picks.records, scores=op.scores)
+        self._call(code, Work(counts[Rows.TOKENS]), assignments.records, scores=op.scores)
         self._call(
-            self._code(experts.sort_picks, routing.experts, routing.used),
+            self._code(experts.sort_by_expert, routing.experts, routing.used),
             Work(Count(1)),
-            picks.tokens,
-            picks=picks.records,
-            count=counts[Rows.PICKS].memory,
-            groups=picks.groups,
-            tile_rows=picks.tile_rows,
+            assignments.tokens,
+            assignments=assignments.records,
+            count=counts[Rows.EXPERT_TOKENS].memory,
+            groups=assignments.groups,
+            tile_rows=assignments.tile_rows,
         )
         # It waits for the sorting, and whatever reads the other results waits for it.
-        self._each_row(op, self._code(rows.pick, op.out.width), x=op.x, rows=picks.tokens)
+        self._each_row(
+            op, self._code(rows.select_rows, op.out.width), x=op.x, rows=assignments.tokens
+        )
 
     def _recur(
         self, op: Op, state: State, code: Code, each: int, /, **arguments: Argument | Tensor
@@ -222,21 +239,21 @@ class Lowering:
         work, offset = Work(self.inputs.chunk_count, each), self._layout.offsets[state]
         self._call(code, work, self.buffers[op.out], cache_offset=offset, **arguments)
 
-    def _angles_of(self, rotation: Rotation, kind: Rows) -> Memory:
-        if (rotation, kind) not in self._angles:
-            pairs = len(rotation.frequencies)
-            self._angles[rotation, kind] = self._rows(2 * pairs, kind)
+    def _angles_of(self, rope_config: RopeConfig, kind: Rows) -> Memory:
+        if (rope_config, kind) not in self._angles:
+            pairs = len(rope_config.frequencies)
+            self._angles[rope_config, kind] = self._rows(2 * pairs, kind)
             self._call(
-                self._code(rows.angles, pairs),
+                self._code(rows.rope_table, pairs),
                 Work(self.inputs.counts[kind]),
-                self._angles[rotation, kind],
+                self._angles[rope_config, kind],
                 positions=self.inputs.queries[kind].positions,
                 segments=self.inputs.queries[kind].segments,
-                frequencies=padded_vector(np.array(rotation.by_segment, np.float32).ravel()),
-                gains=padded_vector(np.array(rotation.gains, np.float32)),
-                gain_span=rotation.gain_span,
+                frequencies=padded_vector(np.array(rope_config.by_segment, np.float32).ravel()),
+                scales=padded_vector(np.array(rope_config.scales, np.float32)),
+                scale_span=rope_config.scale_span,
             )
-        return self._angles[rotation, kind]
+        return self._angles[rope_config, kind]
 
     def _attention(self, op: ops.Attention) -> None:
         heads, number = _heads(op), self._graph.group_of(op.cache)
@@ -250,7 +267,7 @@ class Lowering:
             "page_stride": group.stride,
         }
         if op.keys:
-            work, code = Work(queries.span_count, heads.count), self._code(remember, heads)
+            work, code = Work(queries.span_count, heads.count), self._code(store_kv, heads)
             self._call(code, work, group.memory, keys=op.keys, values=op.values, **paging)
         out = self.buffers[op.out]
         splitting = {
@@ -259,7 +276,7 @@ class Lowering:
             "sinks": _vector(op.sinks) if op.sinks else None,
         }
         self._call(
-            self._code(attention.attend, heads),
+            self._code(attention.paged_attention, heads),
             Work(queries.attended_spans, heads.count),
             out,
             queries=op.queries,
@@ -270,8 +287,8 @@ class Lowering:
             **paging,
             **splitting,
         )
-        work = Work(queries.merged_tokens, heads.count * heads.sharing)
-        self._call(self._code(attention.merge, heads), work, out, **splitting)
+        work = Work(queries.merged_tokens, heads.count * heads.gqa_ratio)
+        self._call(self._code(attention.merge_splits, heads), work, out, **splitting)
 
     def _each_row(self, op: Op, code: Code, /, **arguments: Argument | Tensor) -> None:
         self._call(code, Work(self.inputs.counts[op.out.rows]), self.buffers[op.out], **arguments)
@@ -284,12 +301,12 @@ class Lowering:
         return compiled(kernel, self._isa, *details)
 
     def _rows(self, width: int, kind: Rows) -> Memory:
-        return Memory(self._graph.capacity(kind, self._limits) * row_stride(width))
+        return Memory(self._graph.max_rows(kind, self._capacity) * row_stride(width))
 
 
 def _heads(op: ops.Attention) -> Heads:
     cache = op.cache
-    return Heads(cache.heads, cache.head_size, op.sharing, cache.format)
+    return Heads(cache.heads, cache.head_size, op.gqa_ratio, cache.format)
 
 
 def _vector(weight: Weight) -> Memory:

@@ -1,4 +1,4 @@
-"""How matrices and activations lie in memory for the product kernels.
+"""How matrices and activations lie in memory for the matmul kernels.
 
 A panel is a few rows of a matrix, interleaved so that each row has one lane of a vector. A *quad*
 is a vector with four small integers of each row, one to a byte of the row's 32-bit lane.
@@ -12,7 +12,7 @@ from wherry.backends.cpu.lang import Index, Pointer, Value
 from wherry.units import ceil_div
 from wherry.weights.formats import BlockFormat, Field, FloatFormat, Format, Real
 
-# Columns that one round of a product's inner loop covers.
+# Columns that one round of a matmul's inner loop covers.
 STRIP = 32
 STRIP_QUADS = STRIP // 4
 # Where a record has its scale.

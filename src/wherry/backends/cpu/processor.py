@@ -5,10 +5,11 @@ from functools import cache, partial
 
 import llvmlite.binding as llvm
 
-from wherry import machine, settings
+from wherry import settings
 from wherry.backends.cpu.isa import Isa, Neon, PairedX86, Reading, Target, Vnni
-from wherry.backends.cpu.system import has_arm_dot_product
 from wherry.errors import WherryError
+from wherry.system import machine
+from wherry.system.native import has_arm_dot_product
 
 _ARM = ("aarch64", "arm64")
 _AVX2 = ("avx2", "fma", "f16c")

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from wherry.backends.cpu.commands import Call, CommandList, Count, Work
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import compiled
 from wherry.backends.cpu.kernels.repack import repack
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.panels import STRIP, Panel, panel_for
-from wherry.backends.cpu.system import Memory
-from wherry.backends.cpu.tape import Call, Count, Tape, Work
-from wherry.backends.cpu.team import Team
-from wherry.phases import timed
-from wherry.step import Floats
+from wherry.backends.cpu.thread_pool import ThreadPool
+from wherry.protocol.phases import timed
+from wherry.protocol.step import Floats
+from wherry.system.native import Memory
 from wherry.units import ceil_div, round_up
 from wherry.weights.tensor import Weight
 
@@ -43,7 +43,7 @@ class Matrix(NamedTuple):
         return self.memory.address + self.offset
 
 
-def load_matrices(weights: Iterable[Weight], isa: Isa, team: Team) -> dict[Weight, Matrix]:
+def load_matrices(weights: Iterable[Weight], isa: Isa, pool: ThreadPool) -> dict[Weight, Matrix]:
     """They lie end to end in the order of their use, so that a step reads one long stream."""
     shapes: dict[Weight, tuple[Panel, int, int]] = {}
     offsets, size = [], 0
@@ -58,11 +58,11 @@ def load_matrices(weights: Iterable[Weight], isa: Isa, team: Team) -> dict[Weigh
     matrices = {w: Matrix(*shapes[w], memory, at) for w, at in zip(shapes, offsets, strict=True)}
     for weight, matrix in matrices.items():
         with timed("repack"):
-            _repack(weight, matrix, isa, team)
+            _repack(weight, matrix, isa, pool)
     return matrices
 
 
-def _repack(weight: Weight, matrix: Matrix, isa: Isa, team: Team) -> None:
+def _repack(weight: Weight, matrix: Matrix, isa: Isa, pool: ThreadPool) -> None:
     code, rows = compiled(repack, isa, matrix.layout), matrix.layout.rows
     with timed("read"):
         source = weight.raw()
@@ -80,7 +80,7 @@ def _repack(weight: Weight, matrix: Matrix, isa: Isa, team: Team) -> None:
             "columns": weight.columns,
             "panel_bytes": matrix.panel_bytes,
         }
-        team.play(Tape([Call(code, Work(Count(count)), matrix.memory, arguments)]))
+        pool.run(CommandList([Call(code, Work(Count(count)), matrix.memory, arguments)]))
         weight.release(range(start * rows, min((start + count) * rows, weight.rows)))
 
 

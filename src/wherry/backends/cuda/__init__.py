@@ -1,1 +1,1 @@
-"""Runs a graph on NVIDIA cards, with Triton kernels over PyTorch's memory and streams."""
+"""Runs a graph on NVIDIA GPUs, with Triton kernels over PyTorch's memory and streams."""

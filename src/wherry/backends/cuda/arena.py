@@ -1,6 +1,6 @@
-"""The cache's pages, in one block of a card's memory.
+"""The cache's pages, in one block of a GPU's memory.
 
-The groups share one budget, and a card cannot commit memory page by page. So the first group grows
+The groups share one budget, and a GPU cannot commit memory page by page. So the first group grows
 from the block's start and the second from its end, and each stays packed: when a page is
 discarded, the group's last one moves into the gap.
 """
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from wherry.backends.cuda.heads import PAGE_UNIT
-from wherry.step import CacheGroup, CopyPage, Limits, PageEdit
+from wherry.protocol.step import CacheGroup, Capacity, CopyPage, PageEdit
 from wherry.units import ceil_div
 
 _ABSENT = -1
@@ -23,17 +23,17 @@ class Arena:
         self,
         groups: Sequence[CacheGroup],
         sizes: Sequence[int],
-        limits: Limits,
+        capacity: Capacity,
         device: torch.device,
     ) -> None:
-        """`sizes` are the bytes that this card holds of each group's pages."""
+        """`sizes` are the bytes that this GPU holds of each group's pages."""
         assert len(groups) <= 2, "no family keeps its caches by more than two rules"
         self._units = [ceil_div(size, PAGE_UNIT) for size in sizes]
         pairs = list(zip(self._units, groups, strict=True))
-        self._end = max((limits.cache_bytes * n // g.page_bytes for n, g in pairs), default=0)
+        self._end = max((capacity.cache_bytes * n // g.page_bytes for n, g in pairs), default=0)
         self.memory = torch.empty(self._end * PAGE_UNIT, dtype=torch.int8, device=device)
         # For each group: every page's rank, and the page at every rank.
-        self._ranks = [np.full(group.pages_within(limits), _ABSENT, np.int32) for group in groups]
+        self._ranks = [np.full(group.pages_within(capacity), _ABSENT, np.int32) for group in groups]
         self._pages: list[list[int]] = [[] for _ in groups]
 
     def places(self, group: int, pages: Sequence[int]) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""Runs a graph, or some stages of one, on one card."""
+"""Runs a graph, or some stages of one, on one GPU."""
 
 import gc
 import threading
@@ -9,70 +9,70 @@ import numpy as np
 import torch
 
 from wherry.backends.batch import Batch, check_tokens
-from wherry.backends.cuda.cards import Card, CardFullError
 from wherry.backends.cuda.device import Launch, launch_all, open_device
-from wherry.backends.cuda.inputs import Shape
-from wherry.backends.cuda.lowering import Lowering
-from wherry.backends.cuda.shortlists import Shortlister
-from wherry.backends.metering import Meter
+from wherry.backends.cuda.driver import DeviceFullError, DeviceInfo
+from wherry.backends.cuda.inputs import BatchBucket
+from wherry.backends.cuda.lower.stage import Lowering
+from wherry.backends.cuda.top_logits import TopLogitsFetcher
+from wherry.backends.profiler import KernelProfiler
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Rows, Tensor
 from wherry.graph.stages import Stage
-from wherry.phases import timed
-from wherry.step import Floats, Limits, Outputs, PageEdit, Step
+from wherry.protocol.phases import timed
+from wherry.protocol.step import Capacity, Floats, Outputs, PageEdit, Step
 from wherry.units import power_of_two
 
-# A recording takes some of the card's memory.
-_MOST_RECORDED_SHAPES = 48
+# A capture takes some of the GPU's memory.
+_MAX_CAPTURED_BUCKETS = 48
 
 
 class CudaBackend:
     def __init__(
-        self, graph: Graph, limits: Limits, card: Card, stages: Sequence[Stage] = ()
+        self, graph: Graph, capacity: Capacity, gpu: DeviceInfo, stages: Sequence[Stage] = ()
     ) -> None:
-        self._graph, self._limits = graph, limits
+        self._graph, self._capacity = graph, capacity
         self._stages = stages or [Stage(0, graph.ops)]
-        self._shortlister: Shortlister | None = None
-        self._foreseen: tuple[Batch, Shape] | None = None
+        self._top_logits: TopLogitsFetcher | None = None
+        self._prepared: tuple[Batch, BatchBucket] | None = None
         # The arena gives out places one at a time.
         self._writing = threading.Lock()
         # The least recently used comes first.
-        self._recordings: OrderedDict[Shape, dict[Stage, Callable[[], None]]] = OrderedDict()
-        if not self._try_to_load(card):
+        self._captures: OrderedDict[BatchBucket, dict[Stage, Callable[[], None]]] = OrderedDict()
+        if not self._try_to_load(gpu):
             # Only now that the error is gone do its frames let go of their memory.
             vars(self).clear()
             gc.collect()
             torch.cuda.empty_cache()
-            raise CardFullError(card)
+            raise DeviceFullError(gpu)
 
     def submit(self, step: Step) -> None:
-        foreseen, self._foreseen = self._foreseen, None
+        prepared, self._prepared = self._prepared, None
         with self._device.in_use():
-            if foreseen and foreseen[0].step is step:
-                self._batch, self._shape = foreseen
+            if prepared and prepared[0].step is step:
+                self._batch, self._bucket = prepared
                 ids = [token for chunk in step.chunks for token in chunk.tokens]
                 check_tokens(ids, self._graph)
                 self._lowered.inputs.set_ids(ids)
                 self._send()
             else:
-                self.begin(Batch(step, self._graph, self._limits))
+                self.begin(Batch(step, self._graph, self._capacity))
             self.run(self._stages[0])
 
-    def foresee(self, step: Step) -> None:
-        batch = Batch(step, self._graph, self._limits)
-        self._foreseen = batch, self._lowered.inputs.fill(batch, self._lowered.arena)
+    def prepare_next(self, step: Step) -> None:
+        batch = Batch(step, self._graph, self._capacity)
+        self._prepared = batch, self._lowered.inputs.fill(batch, self._lowered.arena)
 
     def collect(self) -> Outputs:
         self._wait()
-        if self._shortlister:
-            return self._shortlister.lists(self._batch.count(Rows.OUTPUTS), self._whole_row)
+        if self._top_logits:
+            return self._top_logits.lists(self._batch.count(Rows.OUTPUTS), self._whole_row)
         return self.read(self._graph.output)
 
     def close(self) -> None:
         with self._device.in_use():
             self._device.mark()()
-            self._recordings.clear()
-            self._shortlister = None
+            self._captures.clear()
+            self._top_logits = None
             del self._lowered
             self._device.release_spare_memory()
 
@@ -80,7 +80,7 @@ class CudaBackend:
         with self._device.in_use():
             for edit in edits:
                 # It may move pages.
-                self._foreseen = None
+                self._prepared = None
                 self._lowered.arena.apply(edit)
 
     def page_size(self, group: int) -> int:
@@ -98,7 +98,7 @@ class CudaBackend:
         lowered = self._lowered
         self.edit(batch.step.edits)
         with self._device.in_use():
-            self._batch, self._shape = batch, lowered.inputs.fill(batch, lowered.arena)
+            self._batch, self._bucket = batch, lowered.inputs.fill(batch, lowered.arena)
             for row, chunk in batch.chunks():
                 if chunk.embeddings is not None:
                     lowered.given[row : row + len(chunk.tokens)] = torch.tensor(chunk.embeddings)
@@ -106,17 +106,17 @@ class CudaBackend:
 
     def run(self, stage: Stage) -> None:
         with self._device.in_use():
-            recordings = self._recordings[self._shape]
+            captures = self._captures[self._bucket]
             if self._batch.step.kernels is not None:
-                self._time(self.launches(stage, self._shape))
-            elif self._is_new_shape:
-                launch_all(self.launches(stage, self._shape))
+                self._time(self.launches(stage, self._bucket))
+            elif self._is_new_bucket:
+                launch_all(self.launches(stage, self._bucket))
             else:
-                if stage not in recordings:
-                    recordings[stage] = self._device.record(self.launches(stage, self._shape))
-                recordings[stage]()
-            if self._shortlister and stage is self._stages[-1]:
-                self._shortlister.fetch(self._batch.count(Rows.OUTPUTS))
+                if stage not in captures:
+                    captures[stage] = self._device.capture(self.launches(stage, self._bucket))
+                captures[stage]()
+            if self._top_logits and stage is self._stages[-1]:
+                self._top_logits.fetch(self._batch.count(Rows.OUTPUTS))
             self._wait = self._device.mark()
 
     def read(self, tensor: Tensor) -> Floats:
@@ -127,36 +127,36 @@ class CudaBackend:
         with self._device.in_use():
             self._rows(tensor).copy_(torch.from_numpy(rows))
 
-    def launches(self, stage: Stage, shape: Shape) -> list[Launch]:
-        launches = self._lowered.launches(stage, shape)
-        if self._shortlister and stage is self._stages[-1]:
-            launches += self._shortlister.launches(shape.outputs)
+    def launches(self, stage: Stage, bucket: BatchBucket) -> list[Launch]:
+        launches = self._lowered.launches(stage, bucket)
+        if self._top_logits and stage is self._stages[-1]:
+            launches += self._top_logits.launches(bucket.outputs)
         return launches
 
     def every_launch(self) -> Iterator[Launch]:
         """Enough of them to need every kernel that any step can."""
-        most = power_of_two(self._limits.step_tokens)
+        most = power_of_two(self._capacity.step_tokens)
         for tokens in (1 << n for n in range(3, max(4, most.bit_length()))):
-            shape = Shape(
+            bucket = BatchBucket(
                 tokens,
-                min(tokens, power_of_two(self._limits.step_outputs)),
+                min(tokens, power_of_two(self._capacity.step_outputs)),
                 tokens * self._graph.experts_used,
                 ((1, 1),) * len(self._graph.attending_rows),
             )
             for stage in self._stages:
-                yield from self.launches(stage, shape)
+                yield from self.launches(stage, bucket)
 
     def _time(self, launches: list[Launch]) -> None:
         def name(launch: Launch) -> str:
             formats = {op.weight.format.name for op in launch.ops if isinstance(op, Linear)}
             return "_".join(("cuda", launch.kernel.fn.__name__, *formats))
 
-        meter = Meter((name(launch), launch.ops) for launch in launches)
+        meter = KernelProfiler((name(launch), launch.ops) for launch in launches)
         meter.record(self._batch.step, self._device.time(launches))
 
-    def _try_to_load(self, card: Card) -> bool:
+    def _try_to_load(self, gpu: DeviceInfo) -> bool:
         try:
-            self._load(card)
+            self._load(gpu)
         except RuntimeError as error:
             # PyTorch's allocator, the driver and Triton each raise a kind of their own.
             if "out of memory" not in str(error).lower():
@@ -164,14 +164,14 @@ class CudaBackend:
             return False
         return True
 
-    def _load(self, card: Card) -> None:
+    def _load(self, gpu: DeviceInfo) -> None:
         graph = self._graph
-        self._device = device = open_device(card)
+        self._device = device = open_device(gpu)
         with device.in_use():
-            self._lowered = lowered = Lowering(graph, self._stages, self._limits, device)
+            self._lowered = lowered = Lowering(graph, self._stages, self._capacity, device)
             if self._stages[-1].ops[-1] is graph.ops[-1] and graph.gives_logits:
-                logits = lowered.buffers.wide(graph.output)
-                self._shortlister = Shortlister(logits, lowered.inputs[Rows.OUTPUTS], device)
+                logits = lowered.buffers.f32(graph.output)
+                self._top_logits = TopLogitsFetcher(logits, lowered.inputs[Rows.OUTPUTS], device)
             with timed("compile"):
                 device.compile(list(self.every_launch()))
             self._wait = device.mark()
@@ -181,14 +181,14 @@ class CudaBackend:
     def _send(self) -> None:
         """A shape is recorded when it comes again, since many that prompts have never do."""
         self._lowered.inputs.send()
-        self._is_new_shape = self._shape not in self._recordings
-        self._recordings[self._shape] = self._recordings.pop(self._shape, {})
-        if len(self._recordings) > _MOST_RECORDED_SHAPES:
-            self._recordings.popitem(last=False)
+        self._is_new_bucket = self._bucket not in self._captures
+        self._captures[self._bucket] = self._captures.pop(self._bucket, {})
+        if len(self._captures) > _MAX_CAPTURED_BUCKETS:
+            self._captures.popitem(last=False)
 
     def _whole_row(self, row: int) -> Floats:
         with self._device.in_use():
             return self._rows(self._graph.output)[row].to("cpu", copy=True).numpy()
 
     def _rows(self, tensor: Tensor) -> torch.Tensor:
-        return self._lowered.buffers.wide(tensor)[0][: self._batch.count(tensor.rows)]
+        return self._lowered.buffers.f32(tensor)[0][: self._batch.count(tensor.rows)]

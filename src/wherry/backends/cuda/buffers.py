@@ -1,7 +1,7 @@
-"""Gives each tensor its memory on a card.
+"""Gives each tensor its memory on a GPU.
 
 A wide buffer holds 32-bit floats, row by row. A narrow one holds 16-bit floats, strip by strip, as
-products read them. A tensor that is read in both ways has one of each.
+matmuls read them. A tensor that is read in both ways has one of each.
 """
 
 from collections import defaultdict
@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import torch
 
-from wherry.backends.cuda.fusion import Attending, Fused, Product
 from wherry.backends.cuda.packing import SLAB, STRIP
+from wherry.backends.gpu.fusion import Fused, FusedAttention, Matmul
 from wherry.graph.graph import Graph
 from wherry.graph.memory import first_users
-from wherry.graph.ops import PickOutputs, Tensor
+from wherry.graph.ops import SelectRows, Tensor
 from wherry.graph.stages import Stage
-from wherry.step import Limits
+from wherry.protocol.step import Capacity
 from wherry.units import round_up
 
 # Its start, and the distance between its rows or its strips.
@@ -25,7 +25,7 @@ Buffer = tuple[torch.Tensor, int]
 
 class Form(NamedTuple):
     tensor: Tensor
-    is_narrow: bool
+    is_f16: bool
 
 
 class Buffers:
@@ -33,7 +33,7 @@ class Buffers:
         self,
         graph: Graph,
         stages: Mapping[Stage, list[Fused]],
-        limits: Limits,
+        capacity: Capacity,
         device: torch.device,
     ) -> None:
         self._read: dict[Tensor, set[bool]] = defaultdict(set)
@@ -45,18 +45,18 @@ class Buffers:
                 self._choose(op)
             self._written |= {tensor: Form(tensor, False) for tensor in stage.imports}
         uses = [use for stage, fused in stages.items() for use in self._uses(stage, fused)]
-        owners = first_users(uses, lambda f: (f.tensor.width, f.tensor.rows, f.is_narrow))
+        owners = first_users(uses, lambda f: (f.tensor.width, f.tensor.rows, f.is_f16))
         memory = {
-            form: _allocate(form, graph.capacity(form.tensor.rows, limits), device)
+            form: _allocate(form, graph.max_rows(form.tensor.rows, capacity), device)
             for form in set(owners.values())
         }
         self._buffers = {form: memory[owner] for form, owner in owners.items()}
 
-    def wide(self, tensor: Tensor, column: int = 0) -> Buffer:
+    def f32(self, tensor: Tensor, column: int = 0) -> Buffer:
         start, stride = self._buffers[Form(tensor, False)]
         return start[:, column:], stride
 
-    def narrow(self, tensor: Tensor) -> Buffer:
+    def f16(self, tensor: Tensor) -> Buffer:
         return self._buffers[Form(tensor, True)]
 
     def written(self, tensor: Tensor) -> Buffer:
@@ -65,38 +65,38 @@ class Buffers:
 
     def copy(self, tensor: Tensor) -> Buffer | None:
         """The other one, if it has two."""
-        return self._buffers.get(Form(tensor, not self._written[tensor].is_narrow))
+        return self._buffers.get(Form(tensor, not self._written[tensor].is_f16))
 
     def _choose(self, op: Fused) -> None:
-        is_narrow = bool(op.gating) if isinstance(op, Product) else self._read[op.out] == {True}
-        self._written[op.out] = Form(op.out, is_narrow)
+        is_f16 = bool(op.gating) if isinstance(op, Matmul) else self._read[op.out] == {True}
+        self._written[op.out] = Form(op.out, is_f16)
         for form in self._reads(op):
-            self._read[form.tensor].add(form.is_narrow)
+            self._read[form.tensor].add(form.is_f16)
 
     def _reads(self, op: Fused) -> list[Form]:
-        if isinstance(op, Product):
+        if isinstance(op, Matmul):
             first = op.parts[0]
             return [Form(first.x, True), *([Form(first.residual, False)] if first.residual else [])]
-        if isinstance(op, Attending):
+        if isinstance(op, FusedAttention):
             return [Form(part.tensor, False) for part in (op.queries, op.keys, op.values) if part]
-        is_narrow = isinstance(op, PickOutputs) and self._written[op.out].is_narrow
-        return [Form(tensor, is_narrow) for tensor in op.parts(Tensor)]
+        is_f16 = isinstance(op, SelectRows) and self._written[op.out].is_f16
+        return [Form(tensor, is_f16) for tensor in op.parts(Tensor)]
 
     def _uses(self, stage: Stage, fused: list[Fused]) -> Iterator[tuple[Form, list[Form]]]:
         made: list[tuple[Tensor, list[Form]]] = [(tensor, []) for tensor in stage.imports]
         for tensor, read in made + [(op.out, self._reads(op)) for op in fused]:
             form = self._written[tensor]
-            # What leaves the card is read after the stage's last op.
+            # What leaves the GPU is read after the stage's last op.
             kept = [f for f in read if f.tensor not in stage.exports]
             yield form, kept
-            if (not form.is_narrow) in self._read[tensor]:
-                yield Form(tensor, not form.is_narrow), [] if tensor in stage.exports else [form]
+            if (not form.is_f16) in self._read[tensor]:
+                yield Form(tensor, not form.is_f16), [] if tensor in stage.exports else [form]
 
 
 def _allocate(form: Form, rows: int, device: torch.device) -> Buffer:
     width = form.tensor.width
-    if form.is_narrow:
-        # Products read whole slabs, so what lies beyond the width must stay zero.
+    if form.is_f16:
+        # Matmuls read whole slabs, so what lies beyond the width must stay zero.
         strips = round_up(width, SLAB) // STRIP
         return torch.zeros((strips, rows, STRIP), dtype=torch.float16, device=device), rows * STRIP
     stride = round_up(width, STRIP)

@@ -1,4 +1,4 @@
-"""All that differs between a real card and Triton's interpreter."""
+"""All that differs between a real GPU and Triton's interpreter."""
 
 import os
 import subprocess
@@ -15,12 +15,13 @@ import numpy as np
 import torch
 import triton
 
-from wherry import machine, settings
-from wherry.backends.cuda.cards import Card, CardError, is_interpreted
+from wherry import settings
+from wherry.backends.cuda.driver import DeviceError, DeviceInfo, is_interpreted
 from wherry.graph.ops import Op
+from wherry.system import machine
 
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65536
-# Of a card's clock: more than the host takes to launch a kernel.
+# Of a GPU's clock: more than the host takes to launch a kernel.
 _LAUNCH_CYCLES = 150_000
 
 
@@ -44,7 +45,7 @@ class Launch(NamedTuple):
 
 
 class Device(Protocol):
-    card: Card
+    gpu: DeviceInfo
     place: torch.device
 
     def in_use(self) -> AbstractContextManager[None]:
@@ -58,7 +59,7 @@ class Device(Protocol):
 
     def compile(self, launches: Sequence[Launch]) -> None: ...
 
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Gives a function that launches all of them."""
 
     def time(self, launches: Sequence[Launch]) -> list[int]:
@@ -67,8 +68,8 @@ class Device(Protocol):
     def release_spare_memory(self) -> None: ...
 
 
-def open_device(card: Card) -> Device:
-    return Interpreter(card) if is_interpreted() else Gpu(card)
+def open_device(gpu: DeviceInfo) -> Device:
+    return Interpreter(gpu) if is_interpreted() else CudaDevice(gpu)
 
 
 def launch_all(launches: Sequence[Launch]) -> None:
@@ -76,17 +77,17 @@ def launch_all(launches: Sequence[Launch]) -> None:
         launch()
 
 
-class Gpu:
+class CudaDevice:
     # PyTorch lets a process record one graph at a time.
-    _recording = threading.Lock()
+    _capturing = threading.Lock()
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, gpu: DeviceInfo) -> None:
         if not torch.cuda.is_available():
-            raise CardError(
+            raise DeviceError(
                 f"PyTorch {torch.__version__} cannot use it; install a build of PyTorch for the "
                 "version of CUDA that nvidia-smi shows"
             )
-        self.card, self.place = card, torch.device("cuda", card.index)
+        self.gpu, self.place = gpu, torch.device("cuda", gpu.index)
         self._stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
         if "TRITON_CACHE_DIR" not in os.environ:
             triton.knobs.cache.dir = str(settings.cache_folder() / "triton")
@@ -94,7 +95,7 @@ class Gpu:
             with self.in_use():
                 triton.runtime.driver.active.get_current_target()
         except Exception as error:
-            raise CardError(
+            raise DeviceError(
                 f"Triton cannot start ({error}); it needs a C compiler and Python's headers"
             ) from None
 
@@ -113,18 +114,18 @@ class Gpu:
     def compile(self, launches: Sequence[Launch]) -> None:
         try:
             compile_together(launches)
-            # Their counts are still zero. This loads them onto the card, which a recording may not.
+            # Their counts are still zero. This loads them onto the GPU, which a capture may not.
             launch_all(launches)
         except (triton.TritonError, subprocess.CalledProcessError) as error:
             cause = str(error).strip().rpartition("\n")[2]
-            raise CardError(
+            raise DeviceError(
                 f"Triton {triton.__version__} cannot build a kernel for it ({cause}); "
                 "install Triton 3.7, or report this"
             ) from error
 
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with self._recording:
+        with self._capturing:
             # Other threads may be loading another model meanwhile.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -134,7 +135,7 @@ class Gpu:
         return graph.replay
 
     def time(self, launches: Sequence[Launch]) -> list[int]:
-        # The card is held up while they are launched, so that the host's slowness does not count.
+        # The GPU is held up while they are launched, so that the host's slowness does not count.
         torch.cuda._sleep(_LAUNCH_CYCLES * len(launches))  # type: ignore[no-untyped-call]
         events = [torch.cuda.Event(enable_timing=True) for _ in range(len(launches) + 1)]  # type: ignore[no-untyped-call]
         events[0].record()
@@ -158,8 +159,8 @@ class Interpreter:
     # It patches Triton's language while a kernel runs, for every thread.
     _turn = threading.RLock()
 
-    def __init__(self, card: Card) -> None:
-        self.card, self.place = card, torch.device("cpu")
+    def __init__(self, gpu: DeviceInfo) -> None:
+        self.gpu, self.place = gpu, torch.device("cpu")
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -176,7 +177,7 @@ class Interpreter:
     def compile(self, launches: Sequence[Launch]) -> None:
         """It runs their source."""
 
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return partial(launch_all, launches)
 
     def time(self, launches: Sequence[Launch]) -> list[int]:

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 
 from wherry.graph.ops import Attention
-from wherry.step import CACHE_BLOCK, PAGE_TOKENS, head_bytes
+from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, head_bytes
 from wherry.units import ceil_div, power_of_two
 
-# Page tables count in these many bytes, so that 32 bits reach any card's end.
+# Page tables count in these many bytes, so that 32 bits reach any GPU's end.
 PAGE_UNIT = 256
 
 
 @dataclass(frozen=True)
 class Heads:
-    """`count` heads of keys and values, each shared by `sharing` query heads.
+    """`count` heads of keys and values, each shared by `gqa_ratio` query heads.
 
     For each head, a page holds its 16 keys and then its 16 values. In q8_0, each of those two
     halves ends with its scales.
@@ -20,13 +20,13 @@ class Heads:
 
     count: int
     size: int
-    sharing: int
+    gqa_ratio: int
     is_bytes: bool
 
     @classmethod
     def of(cls, op: Attention) -> "Heads":
         cache = op.cache
-        return cls(cache.heads, cache.head_size, op.sharing, cache.format == "q8_0")
+        return cls(cache.heads, cache.head_size, op.gqa_ratio, cache.format == "q8_0")
 
     @property
     def columns(self) -> int:

@@ -1,4 +1,4 @@
-"""How a matrix lies in a card's memory.
+"""How a matrix lies in a GPU's memory.
 
 A row is cut into slabs of eight strips, each of 16 columns. A plane has 16 bits for each of a
 strip's columns, and as many strips' codes share those bits as fit. So a shift and a mask of one
@@ -18,9 +18,9 @@ from wherry.weights.formats import E2M1, BlockFormat, FloatFormat, Format
 STRIP, SLAB_STRIPS = 16, 8
 SLAB = STRIP * SLAB_STRIPS
 STRIP_WORDS = STRIP // 2
-# What a product reads is kept in 16-bit floats, this many times smaller. Some models' activations
+# What a matmul reads is kept in 16-bit floats, this many times smaller. Some models' activations
 # pass 65504, and none needs the smallest steps.
-NARROWING = 64.0
+F16_DIVISOR = 64.0
 _MANTISSA_BITS = 10
 
 

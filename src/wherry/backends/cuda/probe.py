@@ -1,8 +1,8 @@
-"""Asks NVIDIA's driver for its cards, and prints them as JSON. It is run as a program of its own.
+"""Asks NVIDIA's driver for its GPUs, and prints them as JSON. It is run as a program of its own.
 
-Only a process with a context on a card can learn its free memory, and the server should hold none.
+Only a process with a context on a GPU can learn its free memory, and the server should hold none.
 That figure then allows for the context that a runner will have. The driver itself applies
-CUDA_VISIBLE_DEVICES, so its numbers for the cards are the runner's.
+CUDA_VISIBLE_DEVICES, so its numbers for the GPUs are the runner's.
 """
 
 import json
@@ -22,7 +22,7 @@ def _check(status: int) -> None:
         raise _DriverError(f"CUDA error {status}")
 
 
-def _card(driver: CDLL, index: int) -> dict[str, object]:
+def _gpu(driver: CDLL, index: int) -> dict[str, object]:
     device, value, context = c_int(), c_int(), c_void_p()
     name, free, total = create_string_buffer(256), c_size_t(), c_size_t()
     _check(driver.cuDeviceGet(byref(device), index))
@@ -32,7 +32,7 @@ def _card(driver: CDLL, index: int) -> dict[str, object]:
     for fact, number in _ATTRIBUTES.items():
         _check(driver.cuDeviceGetAttribute(byref(value), number, device))
         facts[fact] = value.value
-    # A card that is full, or another program's alone, gives no context, and has nothing free.
+    # A GPU that is full, or another program's alone, gives no context, and has nothing free.
     if not driver.cuDevicePrimaryCtxRetain(byref(context), device):
         _check(driver.cuCtxSetCurrent(context))
         _check(driver.cuMemGetInfo_v2(byref(free), byref(total)))
@@ -53,7 +53,7 @@ def main() -> None:
         if (status := driver.cuInit(0)) != _NO_DEVICE:
             _check(status)
             _check(driver.cuDeviceGetCount(byref(count)))
-        print(json.dumps([_card(driver, index) for index in range(count.value)]))
+        print(json.dumps([_gpu(driver, index) for index in range(count.value)]))
     except _DriverError as error:
         sys.exit(str(error))
 

@@ -1,4 +1,4 @@
-"""Turns rows as a file stores them into the packing of a card, on that card."""
+"""Turns rows as a file stores them into the packing of a GPU, on that GPU."""
 
 from functools import cache
 from typing import NamedTuple

@@ -1,20 +1,20 @@
-"""How each kernel's work is cut up for a card."""
+"""How each kernel's work is cut up for a GPU."""
 
 from typing import NamedTuple
 
-from wherry.backends.cuda.cards import Card
+from wherry.backends.cuda.driver import DeviceInfo
 from wherry.backends.cuda.heads import Heads
 from wherry.backends.cuda.packing import SLAB, Packing
 from wherry.units import ceil_div, power_of_two
 
 MOST_SPLITS = 32
-# Triton's interpreter spends its time on each operation, so it gets tiles that no card could hold.
+# Triton's interpreter spends its time on each operation, so it gets tiles that no GPU could hold.
 _INTERPRETED_VALUES = 1 << 18
 # What a program of four warps keeps in registers with ease.
 _VALUES = 2048
 
 
-class ProductTile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     tokens: int
     # How many slabs are worked on side by side.
@@ -35,85 +35,85 @@ class AttentionTile(NamedTuple):
 
 # By the most tokens that each is for. Up to 32, reading the weights is the limit, and small tiles
 # keep every processor reading. From 64 rows up, Hopper multiplies with whole groups of warps.
-_PRODUCTS = {
-    8: ProductTile(32, 8, 8, 8, 4, 128),
-    32: ProductTile(64, 16, 4, 8, 4),
-    256: ProductTile(64, 64, 1, 4, 4),
-    1 << 31: ProductTile(128, 128, 1, 8, 4),
+_MATMULS = {
+    8: MatmulTile(32, 8, 8, 8, 4, 128),
+    32: MatmulTile(64, 16, 4, 8, 4),
+    256: MatmulTile(64, 64, 1, 4, 4),
+    1 << 31: MatmulTile(128, 128, 1, 8, 4),
 }
 
 
-def product_tokens(card: Card, tokens: int) -> int:
+def matmul_tokens(gpu: DeviceInfo, tokens: int) -> int:
     """In a tile, whatever the matrix."""
-    return _usual_tile(tokens).tokens if card.capability else power_of_two(tokens, 8, 128)
+    return _usual_tile(tokens).tokens if gpu.capability else power_of_two(tokens, 8, 128)
 
 
-def _usual_tile(tokens: int) -> ProductTile:
-    return next(tile for most, tile in _PRODUCTS.items() if tokens <= most)
+def _usual_tile(tokens: int) -> MatmulTile:
+    return next(tile for most, tile in _MATMULS.items() if tokens <= most)
 
 
-def product_tile(card: Card, packing: Packing, rows: int, slabs: int, tokens: int) -> ProductTile:
-    if not card.capability:
-        rows, tokens = power_of_two(rows, 16, 2048), product_tokens(card, tokens)
+def matmul_tile(
+    gpu: DeviceInfo, packing: Packing, rows: int, slabs: int, tokens: int
+) -> MatmulTile:
+    if not gpu.capability:
+        rows, tokens = power_of_two(rows, 16, 2048), matmul_tokens(gpu, tokens)
         splits = power_of_two(slabs, 1, max(1, _INTERPRETED_VALUES // (rows * max(16, tokens))))
-        return ProductTile(rows, tokens, splits, 4, 1)
+        return MatmulTile(rows, tokens, splits, 4, 1)
     tile = _usual_tile(tokens)
-    while _stage_bytes(packing, tile) * 2 > card.shared_bytes and tile.splits > 1:
+    while _stage_bytes(packing, tile) * 2 > gpu.shared_bytes and tile.splits > 1:
         tile = tile._replace(splits=tile.splits // 2, warps=tile.warps // 2)
     # Groups of warps read their operands from shared memory while the next round arrives there.
-    in_use = int(tile.splits == 1 and _has_warp_groups(card))
-    room = card.shared_bytes // (1 + (tile.rows < 128 and card.shared_bytes > 128 << 10))
+    in_use = int(tile.splits == 1 and _has_warp_groups(gpu))
+    room = gpu.shared_bytes // (1 + (tile.rows < 128 and gpu.shared_bytes > 128 << 10))
     rounds = room // _stage_bytes(packing, tile) - in_use
     return tile._replace(stages=max(2, min(tile.stages, rounds + 1)))
 
 
-def _has_warp_groups(card: Card) -> bool:
-    return card.capability // 10 in (9, 10)
+def _has_warp_groups(gpu: DeviceInfo) -> bool:
+    return gpu.capability // 10 in (9, 10)
 
 
-def _stage_bytes(packing: Packing, tile: ProductTile) -> int:
+def _stage_bytes(packing: Packing, tile: MatmulTile) -> int:
     return tile.splits * (packing.size(tile.rows, SLAB) + 2 * SLAB * tile.tokens)
 
 
-def attention_tile(card: Card, heads: Heads, is_prompt: bool) -> AttentionTile:
-    sharing = power_of_two(heads.sharing)
-    if not card.capability:
-        return AttentionTile(max(sharing, 128 if is_prompt else 16), 256, 4, 1)
+def attention_tile(gpu: DeviceInfo, heads: Heads, is_prompt: bool) -> AttentionTile:
+    gqa_ratio = power_of_two(heads.gqa_ratio)
+    if not gpu.capability:
+        return AttentionTile(max(gqa_ratio, 128 if is_prompt else 16), 256, 4, 1)
     keys = min(64, (4096 if heads.is_bytes else 8192) // heads.columns)
     # Without groups of warps, both operands pass through registers, and 64 keys would spill.
-    keys = max(16, min(keys, 32) if is_prompt and not _has_warp_groups(card) else keys)
-    rows = max(16, sharing, min(64, 16384 // heads.columns) if is_prompt else 0)
+    keys = max(16, min(keys, 32) if is_prompt and not _has_warp_groups(gpu) else keys)
+    rows = max(16, gqa_ratio, min(64, 16384 // heads.columns) if is_prompt else 0)
     # The first stage fetches page numbers. Of keys and values, two rounds are under way, or one.
-    stages = 5 if card.shared_bytes > 128 << 10 else 3
+    stages = 5 if gpu.shared_bytes > 128 << 10 else 3
     return AttentionTile(rows, keys, 4 if heads.columns <= 128 else 8, stages)
 
 
-def attention_programs(card: Card) -> int:
-    """As many as keep the card busy."""
-    return 2 * card.processors if card.capability else 1
+def attention_programs(gpu: DeviceInfo) -> int:
+    """As many as keep the GPU busy."""
+    return 2 * gpu.processors if gpu.capability else 1
 
 
-def attention_splits(card: Card, programs: int) -> int:
-    return max(1, min(MOST_SPLITS, attention_programs(card) // programs))
+def attention_splits(gpu: DeviceInfo, programs: int) -> int:
+    return max(1, min(MOST_SPLITS, attention_programs(gpu) // programs))
 
 
-def rows_at_once(card: Card, columns: int, most: int) -> int:
+def rows_at_once(gpu: DeviceInfo, columns: int, most: int) -> int:
     """For kernels whose programs have a few rows of `columns` values."""
-    if card.capability:
+    if gpu.capability:
         # The same for every step, so that the kernel is compiled once.
         return power_of_two(_VALUES // columns, 1, 8)
     return power_of_two(_INTERPRETED_VALUES // columns, 1, power_of_two(most))
 
 
-def columns_at_once(card: Card, rows: int, most: int) -> int:
-    return (
-        rows_at_once(card, rows, most) if not card.capability else power_of_two(_VALUES // rows, 8)
-    )
+def columns_at_once(gpu: DeviceInfo, rows: int, most: int) -> int:
+    return rows_at_once(gpu, rows, most) if not gpu.capability else power_of_two(_VALUES // rows, 8)
 
 
-def piles_at_once(card: Card, depth: int, piles: int) -> int:
+def piles_at_once(gpu: DeviceInfo, depth: int, piles: int) -> int:
     """Eight neighbours make one read of memory."""
-    return power_of_two(_INTERPRETED_VALUES // depth, 1, piles) if not card.capability else 8
+    return power_of_two(_INTERPRETED_VALUES // depth, 1, piles) if not gpu.capability else 8
 
 
 def warps_for(values: int) -> int:

@@ -1,4 +1,4 @@
-"""Brings weights to a card, and into the packing that its kernels read."""
+"""Brings weights to a GPU, and into the packing that its kernels read."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from wherry.backends.cuda.device import Device
 from wherry.backends.cuda.packing import Packing, packing_for
 from wherry.backends.cuda.repack import repack
-from wherry.phases import timed
+from wherry.protocol.phases import timed
 from wherry.weights.tensor import Bytes, Weight
 
 # Weights that go up at once. Repacking takes about a dozen bytes for each.
@@ -34,7 +34,7 @@ def row_places(weights: Sequence[Weight], in_turns: bool) -> list[slice]:
 
 
 class Uploader:
-    """The file is read into one pinned buffer while the card copies and repacks the others."""
+    """The file is read into one pinned buffer while the GPU copies and repacks the others."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

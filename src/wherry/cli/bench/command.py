@@ -15,7 +15,7 @@ from wherry.cli.client import Json, any_server
 from wherry.cli.run import find_model
 from wherry.cli.terminal import note, say
 from wherry.errors import RequestError
-from wherry.files import check_writable, write_atomically
+from wherry.system.files import check_writable, write_atomically
 
 _MOST_PARALLEL = 1024
 # A server keeps only its latest.

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from wherry.cli.answer import warn_of
+from wherry.cli.chat_client import warn_of
 from wherry.cli.client import Client, Json, any_server, running_server
 from wherry.cli.run import find_model, read_prompt
 from wherry.cli.terminal import say
@@ -12,7 +12,7 @@ from wherry.cli.trace import report
 from wherry.cli.trace.perfetto import perfetto_events
 from wherry.cli.trace.verdicts import verdicts
 from wherry.errors import RequestError
-from wherry.files import check_writable, write_atomically
+from wherry.system.files import check_writable, write_atomically
 
 
 def trace(subject: str, words: list[str], tokens: int, out: Path | None) -> None:

@@ -53,8 +53,8 @@ def _facts(facts: Json) -> str:
         for name in ("cached_tokens", "preemptions")
         if facts.get(name)
     ]
-    if facts.get("guesses"):
-        parts.append(f"guesses {facts['accepted_guesses']} of {facts['guesses']}")
+    if facts.get("draft_tokens"):
+        parts.append(f"{facts['accepted_tokens']} of {facts['draft_tokens']} draft tokens accepted")
     return ", ".join(parts)
 
 

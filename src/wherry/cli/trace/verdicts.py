@@ -15,12 +15,12 @@ _CAUSES = {
     "spawn": "starting its process",
     "read": "reading the file; a faster disk, or a longer keep_alive, would help",
     "repack": "repacking the weights; a longer keep_alive would spare the load",
-    "upload": "sending the weights to the card; a longer keep_alive would spare the load",
+    "upload": "sending the weights to the GPU; a longer keep_alive would spare the load",
     "compile": "compiling kernels, which later loads find in the cache",
     "tokenizer": "building the tokenizer",
     "other requests": "other requests' work in the same steps",
     "sample": "sampling, with any grammar",
-    "plan": "planning steps, guessing, or reading the disk cache",
+    "plan": "planning steps, drafting, or reading the disk cache",
 }
 _ALONE = {
     "queue": "it waited for a step to end, a place in the batch, or cache; see wherry ps -v",

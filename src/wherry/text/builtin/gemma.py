@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from wherry.messages import Json, Message
+from wherry.protocol.messages import Json, Message
 from wherry.text.builtin.turns import runs, split_system, to_json
 from wherry.text.reply.values import GEMMA_QUOTE
 from wherry.text.schemas import properties, required

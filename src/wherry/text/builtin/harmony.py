@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import date
 
-from wherry.messages import Json, Message
+from wherry.protocol.messages import Json, Message
 from wherry.text.builtin.turns import split_system, to_json
 from wherry.text.history import one_call_a_turn, reasoning_effort
 from wherry.text.schemas import branches, choices, properties

@@ -1,6 +1,6 @@
 """The format of Mistral's models from Ministral 3 on."""
 
-from wherry.messages import Message
+from wherry.protocol.messages import Message
 from wherry.text.builtin.turns import split_system, to_json
 from wherry.text.template import Conversation
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from wherry.messages import Json, Message, ToolCall
+from wherry.protocol.messages import Json, Message, ToolCall
 from wherry.text.builtin.turns import runs, split_system, to_json
 from wherry.text.history import reasoning_effort
 from wherry.text.schemas import properties

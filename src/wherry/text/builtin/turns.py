@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from wherry.messages import Message
+from wherry.protocol.messages import Message
 from wherry.text.template import Conversation
 
 

@@ -7,7 +7,7 @@ keywords, and JSON for any value that uses others, which their readers take too.
 import json
 
 from wherry.errors import RequestError
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.text.builtin.gemma import to_gemma
 from wherry.text.constraints.lark import NOTHING, Rules, either, literal, without
 from wherry.text.reply import parameters

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from wherry.errors import RequestError
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.text.schemas import has_only, properties, required, resolved
 
 _COMBINING = ("allOf", "anyOf", "oneOf")

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import llguidance
 
-from wherry import abandonment
 from wherry.errors import RequestError
-from wherry.messages import Request
+from wherry.protocol.messages import Request
+from wherry.system import cancellation
 from wherry.text.constraints.closing import closed
 from wherry.text.constraints.masks import Grammar, Thought, token_index
 from wherry.text.constraints.replies import Demands, ReplyGrammars
 from wherry.text.constraints.validation import ReplyCheck, relaxed
-from wherry.text.reply.parser import Expected
+from wherry.text.reply.parser import ReplyFormat
 from wherry.text.reply.values import GEMMA_QUOTE
 from wherry.text.tokenizer import Tokenizer
 
@@ -41,19 +41,21 @@ class Grammars:
         self._lock = threading.Lock()
 
     def for_request(
-        self, request: Request, expected: Expected
+        self, request: Request, reply_format: ReplyFormat
     ) -> tuple[Grammar | None, ReplyCheck | None]:
         """Also returns a check of what the grammar could not enforce, if there is any."""
         is_strict = any(tool["function"].get("strict") for tool in request.tools)
         limits_calls = request.must_call or is_strict or request.callable_tools is not None
-        if request.schema is None and not (limits_calls and expected.calls):
+        if request.schema is None and not (limits_calls and reply_format.calls):
             return None, None
         format = request.schema and closed(request.schema)
-        strict = replace(expected, tools={n: closed(s, True) for n, s in expected.tools.items()})
+        strict = replace(
+            reply_format, tools={n: closed(s, True) for n, s in reply_format.tools.items()}
+        )
         with suppress(RequestError):
             return self._grammar(strict, Demands(format, request.must_call)), None
         is_grammar = request.schema and request.schema.get("type") == "grammar"
-        lenient = replace(expected, tools={n: relaxed(s) for n, s in strict.tools.items()})
+        lenient = replace(reply_format, tools={n: relaxed(s) for n, s in strict.tools.items()})
         try:
             demands = Demands(relaxed(format), request.must_call, is_lenient=True)
             grammar = self._grammar(lenient, demands)
@@ -61,26 +63,26 @@ class Grammars:
             self._blame_a_tool(lenient)
             thing = "grammar" if is_grammar else "JSON schema"
             raise RequestError(f"the {thing} is not one that can be enforced: {error}") from None
-        return grammar, ReplyCheck(expected.tools, None if is_grammar else request.schema)
+        return grammar, ReplyCheck(reply_format.tools, None if is_grammar else request.schema)
 
-    def _blame_a_tool(self, expected: Expected) -> None:
-        for name, schema in expected.tools.items():
+    def _blame_a_tool(self, reply_format: ReplyFormat) -> None:
+        for name, schema in reply_format.tools.items():
             try:
-                alone = replace(expected, tools={name: schema})
+                alone = replace(reply_format, tools={name: schema})
                 self._grammar(alone, Demands(must_call=True, is_lenient=True))
             except RequestError as error:
                 raise RequestError(
                     f"the schema of the tool {name} cannot be enforced ({error}); correct it"
                 ) from None
 
-    def _grammar(self, expected: Expected, demands: Demands) -> Grammar:
-        abandonment.check()
-        index, tags = self._index(expected), expected.thinking
+    def _grammar(self, reply_format: ReplyFormat, demands: Demands) -> Grammar:
+        cancellation.check()
+        index, tags = self._index(reply_format), reply_format.thinking
         try:
-            grammars = ReplyGrammars(expected, demands, self._tokenizer.vocabulary)
+            grammars = ReplyGrammars(reply_format, demands, self._tokenizer.vocabulary)
         except RecursionError:
             raise RequestError("its references run too deep") from None
-        at_once = [] if expected.is_thinking else grammars.at_once()
+        at_once = [] if reply_format.is_thinking else grammars.at_once()
         return Grammar(
             self._tokenizer.vocabulary,
             [_matcher(index, grammar) for grammar in at_once],
@@ -90,9 +92,9 @@ class Grammars:
             ends_early=demands.must_call,
         )
 
-    def _index(self, expected: Expected) -> llguidance.LLTokenizer:
+    def _index(self, reply_format: ReplyFormat) -> llguidance.LLTokenizer:
         """Indexing the vocabulary takes a moment, which most models' users never need spent."""
-        text, added = "\0".join(_markup(expected)), self._tokenizer.vocabulary.added
+        text, added = "\0".join(_markup(reply_format)), self._tokenizer.vocabulary.added
         is_control = self._tokenizer.vocabulary.is_control
         markup = frozenset(n for tag, n in added.items() if tag in text and is_control(n))
         with self._lock:
@@ -103,11 +105,11 @@ class Grammars:
             return self._indexes[markup]
 
 
-def _markup(expected: Expected) -> list[str]:
-    channels = expected.channels
-    tags = [expected.thinking or (), *channels.thoughts, *channels.answers]
+def _markup(reply_format: ReplyFormat) -> list[str]:
+    channels = reply_format.channels
+    tags = [reply_format.thinking or (), *channels.thoughts, *channels.answers]
     texts = [channels.gap, *(text for pair in tags for text in pair)]
-    if syntax := expected.calls:
+    if syntax := reply_format.calls:
         texts += [*syntax.leading_words, *syntax.trailing_words]
         texts += [GEMMA_QUOTE] if syntax.notation == "gemma" else []
     return texts

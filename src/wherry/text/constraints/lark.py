@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import llguidance
 
 from wherry.errors import RequestError
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.text.constraints.arguments import arguments_rule
 from wherry.text.constraints.lark import ANY_TEXT, Rules, either, literal, without
-from wherry.text.reply.parser import Expected
+from wherry.text.reply.parser import ReplyFormat
 from wherry.text.reply.syntax import CallSyntax, Head
 from wherry.text.tokenizer import any_of
 from wherry.text.vocabulary import Vocabulary
@@ -38,14 +38,14 @@ class ReplyGrammars:
     as a call does could not go on.
     """
 
-    def __init__(self, expected: Expected, demands: Demands, vocabulary: Vocabulary) -> None:
-        self._expected, self._added = expected, vocabulary.added
+    def __init__(self, reply_format: ReplyFormat, demands: Demands, vocabulary: Vocabulary) -> None:
+        self._reply_format, self._added = reply_format, vocabulary.added
         self._rules = Rules(demands.is_lenient)
         # A template may write a token that ends the reply after a call.
         self._ends = any_of(tag for tag, n in self._added.items() if n in vocabulary.end_tokens)
         self._nested: list[Json] = []
-        syntax = expected.calls
-        calls = self._calls(syntax, expected.tools) if syntax and expected.tools else ""
+        syntax = reply_format.calls
+        calls = self._calls(syntax, reply_format.tools) if syntax and reply_format.tools else ""
         heads = syntax.heads if syntax else ()
         if demands.must_call or demands.format is not None:
             self._bodies = [self._opened(heads[0], calls)] if calls else []
@@ -53,16 +53,16 @@ class ReplyGrammars:
             bare = [self._opened(head, calls) for head in heads if head.only_first and calls]
             self._bodies = [self._free(heads, calls), *(f"{_SPACE} {body}" for body in bare)]
         if demands.format is not None and not demands.must_call:
-            opening = literal(expected.channels.answer_opening)
+            opening = literal(reply_format.channels.answer_opening)
             self._bodies.append(f"{opening} {self._format(demands.format)}")
 
     def at_once(self) -> list[str]:
         return [self._grammar(body) for body in self._bodies]
 
     def after_thinking(self) -> list[str]:
-        tags, gap = self._expected.thinking, self._expected.channels.gap
+        tags, gap = self._reply_format.thinking, self._reply_format.channels.gap
         assert tags
-        opening = "" if self._expected.is_thinking else literal(tags.opening)
+        opening = "" if self._reply_format.is_thinking else literal(tags.opening)
         thought = self._rules.up_to(ANY_TEXT, tags.closing)
         between = literal(gap) or _SPACE
         return [self._grammar(f"{opening} {thought} {between} {body}") for body in self._bodies]
@@ -97,12 +97,12 @@ class ReplyGrammars:
         rules, text = self._rules, ANY_TEXT
         if bare := [literal(head.trigger) for head in heads if head.only_first]:
             # The start of the answer also lies after a thought, which is the other grammars' part.
-            bare += map(literal, (self._expected.thinking or ())[:1])
+            bare += map(literal, (self._reply_format.thinking or ())[:1])
             text = f"({ANY_TEXT} & ~(/\\s*/ {either(bare)} {ANY_TEXT}))"
         marked = [head for head in heads if not head.only_first]
         if not calls:
             text = without((head.trigger for head in marked), text) if marked else text
-            return f"{literal(self._expected.channels.answer_opening)} {rules.terminal(text)}"
+            return f"{literal(self._reply_format.channels.answer_opening)} {rules.terminal(text)}"
         text = rules.terminal(text)
         starts = (f"{rules.up_to(text, h.trigger)} {literal(h.before_name)}" for h in marked)
         return rules.rule(either([text, *(f"{start} {calls}" for start in starts)]))
@@ -121,7 +121,7 @@ class ReplyGrammars:
         if is_final:
             return rules.rule(call, literal(closing))
         ending = literal(self._ends.split(syntax.ending)[0])
-        if syntax.separator is None or self._expected.one_call:
+        if syntax.separator is None or self._reply_format.one_call:
             return rules.rule(call, literal(closing), ending)
         call, head = rules.rule(call, literal(closing)), syntax.heads[0]
         run = rules.rule(call, f"({literal(syntax.separator)} {call})*", ending)

@@ -4,9 +4,9 @@ import codecs
 
 import numpy as np
 
-from wherry.step import Floats
+from wherry.protocol.step import Floats
 from wherry.text.constraints.masks import Grammar
-from wherry.text.reply.parser import Expected
+from wherry.text.reply.parser import ReplyFormat
 from wherry.text.tokenizer import Tokenizer
 
 # The most tokens that may go to finishing a character.
@@ -17,17 +17,17 @@ class ThinkingBudget:
     """It applies the reply's grammar too, if there is one."""
 
     def __init__(
-        self, tokens: int, expected: Expected, tokenizer: Tokenizer, grammar: Grammar | None
+        self, tokens: int, reply_format: ReplyFormat, tokenizer: Tokenizer, grammar: Grammar | None
     ) -> None:
-        assert expected.thinking
-        self._tags, self._tokenizer, self._grammar = expected.thinking, tokenizer, grammar
-        channels, self._gap = expected.channels, expected.channels.gap
+        assert reply_format.thinking
+        self._tags, self._tokenizer, self._grammar = reply_format.thinking, tokenizer, grammar
+        channels, self._gap = reply_format.channels, reply_format.channels.gap
         # In Harmony a call, an answer or another thought may follow. The answer is forced if no
         # call is possible, or if the model has gone back to thinking.
         self._to_answer = self._tags.closing + channels.gap + channels.answer_opening
-        self._closing = self._tags.closing + channels.gap if expected.tools else self._to_answer
+        self._closing = self._tags.closing + channels.gap if reply_format.tools else self._to_answer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._left, self._is_thinking = tokens, expected.is_thinking
+        self._left, self._is_thinking = tokens, reply_format.is_thinking
         # What was written since the last tag. It is None once the answer has begun.
         self._tail: str | None = ""
         self._due: list[int] = []

@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from wherry.errors import BadOutputError
-from wherry.messages import Delta, Json
+from wherry.protocol.messages import Delta, Json
 
 # Without these, more of a schema has the plain form that each notation has its own rules for.
 _NEVER_ENFORCED = (

@@ -1,6 +1,6 @@
 """Messages and tools in the shapes that Ollama gives to templates."""
 
-from wherry.messages import Json, Message, ToolCall
+from wherry.protocol.messages import Json, Message, ToolCall
 from wherry.text.go.functions import typescript_type
 from wherry.text.go.values import JsonList, JsonMap, Record, TypeNames
 

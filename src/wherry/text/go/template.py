@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from wherry.messages import Message
+from wherry.protocol.messages import Message
 from wherry.text.budget import Budget, check_source
 from wherry.text.go.data import message_record, tool_records
 from wherry.text.go.features import fields_used, infer_features

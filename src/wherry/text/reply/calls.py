@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from wherry.messages import Delta, Json
+from wherry.protocol.messages import Delta, Json
 from wherry.text.reply.cursor import Cursor, MalformedError, Markers, Reading
 from wherry.text.reply.document import CallInProgress, Document, decoded
 from wherry.text.reply.parameters import read_parameters

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from wherry.conversation import is_deeper
-from wherry.messages import CallPiece, Delta, Json, ToolCall
+from wherry.protocol.conversation import is_deeper
+from wherry.protocol.messages import CallPiece, Delta, Json, ToolCall
 from wherry.text.reply.cursor import MalformedError
 from wherry.text.schemas import with_integers
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from wherry.messages import Json
+from wherry.protocol.messages import Json
 from wherry.text.reply.cursor import Cursor, MalformedError, Markers, Reading
 from wherry.text.reply.document import Document, decoded
 from wherry.text.reply.values import PYTHON_WORDS

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from wherry.messages import Delta, Json, join_deltas
+from wherry.protocol.messages import Delta, Json, join_deltas
 from wherry.text.reply.calls import CallReader
 from wherry.text.reply.cursor import Cursor, Markers, Reading
 from wherry.text.reply.known import PYTHON_TAG
@@ -15,7 +15,7 @@ from wherry.text.stops import StopScanner
 
 
 @dataclass(frozen=True)
-class Expected:
+class ReplyFormat:
     """What one request's reply may hold."""
 
     thinking: Tags | None = None
@@ -29,21 +29,21 @@ class Expected:
 
 
 class ReplyParser:
-    def __init__(self, expected: Expected, answer_stops: StopScanner | None = None) -> None:
+    def __init__(self, reply_format: ReplyFormat, answer_stops: StopScanner | None = None) -> None:
         """`answer_stops` are looked for once the thinking is over."""
-        self._expected, self._cursor, self._stops = expected, Cursor(), answer_stops
+        self._reply_format, self._cursor, self._stops = reply_format, Cursor(), answer_stops
         self._deltas: list[Delta] = []
         # White space that is dropped if markup follows it.
         self._space: list[str] = []
-        syntax = expected.calls if expected.tools else None
+        syntax = reply_format.calls if reply_format.tools else None
         self._heads = syntax.all_heads if syntax else ()
-        self._calls = syntax and CallReader(syntax, expected.tools, self._cursor, self._emit)
+        self._calls = syntax and CallReader(syntax, reply_format.tools, self._cursor, self._emit)
         self._reading = self._reply()
 
     @property
     def is_done(self) -> bool:
         """Whether the reply has made the only call that it may."""
-        return bool(self._expected.one_call and self._calls and self._calls.count)
+        return bool(self._reply_format.one_call and self._calls and self._calls.count)
 
     @property
     def has_own_stops(self) -> bool:
@@ -63,12 +63,12 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         """Parts in tags count only at the start, and after one another."""
-        expected, cursor = self._expected, self._cursor
-        thoughts = dict(filter(None, (expected.thinking, *expected.channels.thoughts)))
-        answers = dict(expected.channels.answers)
-        openings = Markers([*thoughts, *answers, expected.channels.gap])
-        if expected.thinking and expected.is_thinking:
-            yield from self._thought(expected.thinking.closing)
+        reply_format, cursor = self._reply_format, self._cursor
+        thoughts = dict(filter(None, (reply_format.thinking, *reply_format.channels.thoughts)))
+        answers = dict(reply_format.channels.answers)
+        openings = Markers([*thoughts, *answers, reply_format.channels.gap])
+        if reply_format.thinking and reply_format.is_thinking:
+            yield from self._thought(reply_format.thinking.closing)
         elif openings.texts:
             self._space.append((yield from cursor.space()))
         while opening := (yield from cursor.take(openings)):
@@ -104,10 +104,12 @@ class ReplyParser:
 
     def _ending_calls(self, text: str, triggers: Markers) -> tuple[str, list[Delta]]:
         """The text before the calls with which it ends, and those."""
-        assert self._expected.calls
+        assert self._reply_format.calls
         cursor, deltas = Cursor(), list[Delta]()
         cursor.feed(text, is_last=True)
-        reader = CallReader(self._expected.calls, self._expected.tools, cursor, deltas.append)
+        reader = CallReader(
+            self._reply_format.calls, self._reply_format.tools, cursor, deltas.append
+        )
 
         def last_run() -> Reading[int]:
             while (yield from cursor.until(triggers, lambda _: None)):
@@ -124,7 +126,7 @@ class ReplyParser:
             next(last_run())
         except StopIteration as end:
             calls = [delta for delta in _joined(deltas) if delta.tool_calls]
-            return text[: end.value], calls[:1] if self._expected.one_call else calls
+            return text[: end.value], calls[:1] if self._reply_format.one_call else calls
         raise AssertionError("a closed cursor never waits")
 
     def _answer(self, closing: str) -> Reading[None]:

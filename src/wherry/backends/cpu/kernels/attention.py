@@ -4,7 +4,7 @@ The past is cut into segments at absolute positions. Each segment gets a softmax
 segments are merged first to last, so a query's result does not depend on the queries beside it.
 
 When a step has too few heads and tokens for its threads, each segment is an item of its own. It
-then leaves a *partial* (its mix, peak and sum), and `merge` joins those by the same arithmetic.
+then leaves a *partial* (its mix, peak and sum), and `merge_splits` joins those by the same arithmetic.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from wherry.backends.cpu.kernels.elementary import exp
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, Span, Spans
 from wherry.backends.cpu.kernels.rows import copy_row, row_stride
 from wherry.backends.cpu.lang import F32, I32, I64, U16, Kernel, Pointer, Value, Variable
-from wherry.step import CACHE_BLOCK, PAGE_TOKENS
+from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS
 from wherry.units import round_up
 
 # Finite, so that the difference of two such scores is zero and not NaN.
@@ -22,17 +22,17 @@ _HIDDEN = -1e30
 _LINE = 64
 
 
-def attend(isa: Isa, heads: Heads) -> Kernel:
-    k = Kernel("attend")
+def paged_attention(isa: Isa, heads: Heads) -> Kernel:
+    k = Kernel("paged_attention")
     _Attention(isa, k, heads).write()
     return k
 
 
-def merge(isa: Isa, heads: Heads) -> Kernel:
+def merge_splits(isa: Isa, heads: Heads) -> Kernel:
     """An item is one query head of one token."""
-    k = Kernel("merge")
+    k = Kernel("merge_splits")
     out, partials, splits, sinks = k.pointers("out", "partials", "splits", "sinks")
-    query_heads, count, size = heads.count * heads.sharing, splits.load(I64), 4 * heads.size
+    query_heads, count, size = heads.count * heads.gqa_ratio, splits.load(I64), 4 * heads.size
     for item in k.items():
         row = out + item // query_heads * row_stride(query_heads * heads.size)
         for at, lanes in k.strips(heads.size, 4 * isa.lanes):
@@ -81,7 +81,7 @@ class _Attention:
         self._window, self._ahead = k.integers("window", "ahead")
         self._scale = k.real("scale")
         self._accumulators, self._tile = isa.registers * 3 // 4, 6
-        rows = heads.span_tokens * heads.sharing
+        rows = heads.span_tokens * heads.gqa_ratio
         self._row_bytes = 4 * heads.size
         # For each row: its scaled query, and over the segments so far its mix of values, its
         # largest score and its sum of weights.
@@ -92,19 +92,19 @@ class _Attention:
         self._old_shares, self._new_shares = k.stack(F32, self._tile), k.stack(F32, self._tile)
 
     def write(self) -> None:
-        k, sharing = self._k, self._heads.sharing
+        k, gqa_ratio = self._k, self._heads.gqa_ratio
         for item in k.items():
             is_split, ways = self._splits > 0, self._splits.max(1)
             span, own = self._spans[item // ways], item % ways
-            rows = span.length * sharing
+            rows = span.length * gqa_ratio
             self._begin(span, rows)
-            first = is_split.pick(own, self._earliest(span.start) // SEGMENT) * SEGMENT
+            first = is_split.select(own, self._earliest(span.start) // SEGMENT) * SEGMENT
             for segment in k.loop(
-                first, is_split.pick(first + 1, self._end_of_keys(span, rows - 1)), SEGMENT
+                first, is_split.select(first + 1, self._end_of_keys(span, rows - 1)), SEGMENT
             ):
                 for row in k.loop(0, rows, self._tile):
                     count = (rows - row).min(self._tile)
-                    start = self._earliest(span.start + row // sharing).max(segment)
+                    start = self._earliest(span.start + row // gqa_ratio).max(segment)
                     stop = self._end_of_keys(span, row + count - 1).min(segment + SEGMENT)
                     with k.when(start < stop):
                         self._tile_of_rows(span, row, count, _Keys(segment, start, stop))
@@ -117,14 +117,14 @@ class _Attention:
         return (index - self._window + 1).max(0)
 
     def _end_of_keys(self, span: Span, row: Value) -> Value:
-        return (span.start + row // self._heads.sharing + 1 + self._ahead).min(span.chunk_end)
+        return (span.start + row // self._heads.gqa_ratio + 1 + self._ahead).min(span.chunk_end)
 
     def _place(self, span: Span, row: Value) -> Value:
         """Of a row's query in the input, and of its result in the output."""
         heads = self._heads
-        stride = row_stride(heads.count * heads.sharing * heads.size)
-        head = span.head * heads.sharing + row % heads.sharing
-        return (span.first_row + row // heads.sharing) * stride + head * self._row_bytes
+        stride = row_stride(heads.count * heads.gqa_ratio * heads.size)
+        head = span.head * heads.gqa_ratio + row % heads.gqa_ratio
+        return (span.first_row + row // heads.gqa_ratio) * stride + head * self._row_bytes
 
     def _begin(self, span: Span, rows: Value) -> None:
         k = self._k
@@ -137,7 +137,7 @@ class _Attention:
             self._peaks.store(k.constant(F32, _HIDDEN), row * 4)
             self._sums.store(k.constant(F32, 0), row * 4)
             with k.when(self._sinks.is_set() & self._splits.equals(0)):
-                head = span.head * self._heads.sharing + row % self._heads.sharing
+                head = span.head * self._heads.gqa_ratio + row % self._heads.gqa_ratio
                 self._peaks.store(self._sinks.load(F32, head * 4), row * 4)
                 self._sums.store(k.constant(F32, 1), row * 4)
 
@@ -151,8 +151,8 @@ class _Attention:
     def _leave_partials(self, span: Span, rows: Value, segment: Value) -> None:
         heads = self._heads
         for row in self._k.loop(0, rows):
-            token = span.first_row + row // heads.sharing
-            head = (token * heads.count + span.head) * heads.sharing + row % heads.sharing
+            token = span.first_row + row // heads.gqa_ratio
+            head = (token * heads.count + span.head) * heads.gqa_ratio + row % heads.gqa_ratio
             partial = self._partials + (head * self._splits + segment) * partial_bytes(heads)
             copy_row(self._isa, self._k, partial, self._mixes + row * self._row_bytes, heads.size)
             partial.store(self._peaks.load(F32, row * 4), self._row_bytes)
@@ -219,7 +219,7 @@ class _Attention:
         scores = self._scores + (row * SEGMENT - keys.segment) * 4
         lanes = k.constant(I32, range(isa.lanes))
         first = keys.start // isa.lanes * isa.lanes
-        earliest = self._earliest(span.start + (first_row + row) // self._heads.sharing).to(I32)
+        earliest = self._earliest(span.start + (first_row + row) // self._heads.gqa_ratio).to(I32)
         end = self._end_of_keys(span, first_row + row).to(I32)
 
         def visible(start: Value) -> Value:
@@ -229,10 +229,10 @@ class _Attention:
         peaks = Variable(k.constant(F32[isa.lanes], _HIDDEN))
         for start in k.loop(first, keys.stop, isa.lanes):
             score = scores.load(F32[isa.lanes], start * 4)
-            peaks.value = peaks.value.max(visible(start).pick(score, _HIDDEN))
+            peaks.value = peaks.value.max(visible(start).select(score, _HIDDEN))
         peak, sums = peaks.value.fold(Value.max), k.zero(F32[isa.lanes])
         for start in k.loop(first, keys.stop, isa.lanes):
-            weights = visible(start).pick(
+            weights = visible(start).select(
                 exp(isa, scores.load(F32[isa.lanes], start * 4) - peak), 0
             )
             scores.store(weights, start * 4)

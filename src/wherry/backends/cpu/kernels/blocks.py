@@ -60,10 +60,10 @@ def load_floats(isa: Isa, format: FloatFormat, address: Pointer, lanes: int) -> 
 def real_value(isa: Isa, real: Real, bits: Value) -> Value:
     if real.kind == "e8m0":
         wide = bits.to(U32)
-        return (wide < 2).pick(wide.like(1 << 21) << (wide & 1), wide - 1 << 23).view(F32)
+        return (wide < 2).select(wide.like(1 << 21) << (wide & 1), wide - 1 << 23).view(F32)
     if real.kind == "e4m3":
         # The code for "not a number" counts as zero, as it does in llama.cpp.
-        usable = bits.equals(0x7F).pick(bits.like(0), bits & 0x7F)
+        usable = bits.equals(0x7F).select(bits.like(0), bits & 0x7F)
         return isa.from_half(usable.to(U16) << 7) * (E4M3_SHORTFALL / 2)
     return isa.from_half(bits) if real.kind == "float16" else bits.view(F32)
 

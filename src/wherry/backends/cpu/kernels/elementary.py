@@ -31,7 +31,7 @@ def to_bytes(values: Value, limits_pairs: bool = False) -> tuple[Value, Value]:
         pairs = values + values.shuffle([lane ^ 1 for lane in range(values.type.lanes)])
         magnitudes = magnitudes.max(pairs.view(I32) & 0x7FFFFFFF)
     largest = magnitudes.fold(Value.max).view(F32)
-    inverse = (largest > 1e-30).pick(largest.like(127) / largest, 0)
+    inverse = (largest > 1e-30).select(largest.like(127) / largest, 0)
     # The bounds let the compiler narrow them with one instruction.
     return _nearest_integer(values * inverse).max(-128).min(127), largest * (1 / 127)
 
@@ -44,7 +44,7 @@ def exp(isa: Isa, x: Value) -> Value:
     rest = isa.fma(twos, x.like(-_LN2_LOW), isa.fma(twos, x.like(-_LN2_HIGH), bounded))
     power = ((rounded.view(I32) << 23) + (127 << 23)).view(F32)
     result = _polynomial(isa, rest, [1 / math.factorial(n) for n in range(7)]) * power
-    return (x < _EXP_FLOOR).pick(x.like(0), result)
+    return (x < _EXP_FLOOR).select(x.like(0), result)
 
 
 def silu(isa: Isa, x: Value) -> Value:
@@ -77,7 +77,7 @@ def tanh(isa: Isa, x: Value) -> Value:
 def gelu(isa: Isa, x: Value) -> Value:
     t = x.like(1) / (x.max(-x) * (_ERFC_SLOPE / math.sqrt(2)) + 1)
     tail = _polynomial(isa, t, _ERFC_TERMS) * t * exp(isa, x * x * -0.5) * 0.5
-    return x * (x < 0).pick(tail, 1 - tail)
+    return x * (x < 0).select(tail, 1 - tail)
 
 
 def cos_and_sin(isa: Isa, angle: Value) -> tuple[Value, Value]:
@@ -85,7 +85,7 @@ def cos_and_sin(isa: Isa, angle: Value) -> tuple[Value, Value]:
     wide = angle.to(F64)
     rounded = wide * (1 / math.pi) + _ROUNDER_64
     rest = wide - (rounded - _ROUNDER_64) * math.pi
-    sign = (rounded.view(I64) & 1).equals(1).pick(wide.like(-1), 1)
+    sign = (rounded.view(I64) & 1).equals(1).select(wide.like(-1), 1)
     cos, sin = (
         _polynomial(isa, rest * rest, [(-1) ** n / math.factorial(2 * n + odd) for n in range(8)])
         for odd in (0, 1)

@@ -15,11 +15,13 @@ from wherry.weights.formats import BlockFormat, Field, FloatFormat, Real
 
 
 def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int) -> Kernel:
-    """An item is a token. Where its `is_given` flag is set, its row comes from `given`."""
+    """An item is a token. Where its `has_embedding` flag is set, its row comes from `given`."""
     k = Kernel(f"embed_{format.name}")
-    out, table, ids, is_given, given = k.pointers("out", "table", "ids", "is_given", "given")
+    out, table, ids, has_embedding, given = k.pointers(
+        "out", "table", "ids", "has_embedding", "given"
+    )
     for token in k.items():
-        row, flag = out + token * row_stride(width), is_given.load(I32, token * 4)
+        row, flag = out + token * row_stride(width), has_embedding.load(I32, token * 4)
         with k.when(flag.differs(0)):
             copy_row(isa, k, row, given + token * row_stride(width), width)
         with k.when(flag.equals(0)):

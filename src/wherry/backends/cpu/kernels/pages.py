@@ -11,7 +11,7 @@ from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.elementary import to_bytes
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.lang import F32, I8, I32, I64, U16, Index, Kernel, Pointer, Type, Value
-from wherry.step import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, head_bytes
+from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, head_bytes
 from wherry.units import ceil_div
 
 SEGMENT = 256
@@ -24,19 +24,19 @@ _SPAN_ROWS = 48
 
 @dataclass(frozen=True)
 class Heads:
-    """`count` heads of keys and values, each shared by `sharing` query heads.
+    """`count` heads of keys and values, each shared by `gqa_ratio` query heads.
 
     A method's `page` is the head's part of one, and `at` counts the numbers of a key or a value.
     """
 
     count: int
     size: int
-    sharing: int
+    gqa_ratio: int
     format: CacheFormat
 
     @property
     def span_tokens(self) -> int:
-        return max(1, _SPAN_ROWS // self.sharing)
+        return max(1, _SPAN_ROWS // self.gqa_ratio)
 
     @property
     def half_bytes(self) -> int:
@@ -102,9 +102,9 @@ class Spans:
         return Span(head, first_row, length, start, end, table, cache, self._page_stride)
 
 
-def remember(isa: Isa, heads: Heads) -> Kernel:
+def store_kv(isa: Isa, heads: Heads) -> Kernel:
     """Write the step's keys and values to their pages."""
-    k = Kernel("remember")
+    k = Kernel("store_kv")
     keys, values = k.pointers("keys", "values")
     spans = Spans(k, heads, "out")
 

@@ -1,4 +1,4 @@
-"""Lays rows of activations out in tiles for a product, as signed bytes where its weights are."""
+"""Lays rows of activations out in tiles for a matmul, as signed bytes where its weights are."""
 
 from wherry.backends.cpu.isa import Codes, Isa
 from wherry.backends.cpu.kernels.elementary import to_bytes

@@ -16,7 +16,7 @@ CHANNELS = 512
 
 
 class _Run(NamedTuple):
-    """A chunk. The state after its known tokens goes to `kept`, and after guesses to `tried`."""
+    """A chunk. The state after its known tokens goes to `kept`, and after draft tokens to `tried`."""
 
     first_row: Value
     length: Value
@@ -40,9 +40,9 @@ class _Runs:
         return _Run(row, length, known, start.equals(0), kept, tried)
 
 
-def convolve(isa: Isa, width: int, length: int) -> Kernel:
+def causal_conv1d(isa: Isa, width: int, length: int) -> Kernel:
     """An item is some channels of a chunk. The state is the last inputs. `taps` go by rows."""
-    k = Kernel("convolve")
+    k = Kernel("causal_conv1d")
     out, x, taps = k.pointers("out", "x", "taps")
     runs, parts, type = _Runs(k), ceil_div(width, CHANNELS), F32[gcd(width, isa.lanes)]
     for item in k.items():
@@ -51,7 +51,7 @@ def convolve(isa: Isa, width: int, length: int) -> Kernel:
             places = [(channel + n * width) * 4 for n in range(length)]
             zero = k.constant(type, 0)
             past = [
-                Variable(run.is_fresh.pick(zero, run.kept.load(type, at))) for at in places[:-1]
+                Variable(run.is_fresh.select(zero, run.kept.load(type, at))) for at in places[:-1]
             ]
             for token in k.loop(0, run.length):
                 place = (run.first_row + token) * row_stride(width) + channel * 4
@@ -68,13 +68,13 @@ def convolve(isa: Isa, width: int, length: int) -> Kernel:
     return k
 
 
-def delta_rule(isa: Isa, heads: int, key_heads: int, size: int) -> Kernel:
+def gated_delta_net(isa: Isa, heads: int, key_heads: int, size: int) -> Kernel:
     """An item is one head of a chunk.
 
     A state's columns do not touch each other. So it is stored in bands of a few, and each band
     goes through all of the tokens while it is in the nearest cache.
     """
-    k = Kernel("delta_rule")
+    k = Kernel("gated_delta_net")
     out, x, alpha, beta, rates, biases = k.pointers("out", "x", "alpha", "beta", "rates", "biases")
     runs, band = _Runs(k), F32[gcd(size, 4 * isa.lanes)]
     for item in k.items():
@@ -93,7 +93,7 @@ def delta_rule(isa: Isa, heads: int, key_heads: int, size: int) -> Kernel:
                 pace = softplus(isa, alpha.load(F32, own) + biases.load(F32, head * 4))
                 decay = exp(isa, pace * rates.load(F32, head * 4))
                 source, target = (
-                    Pointer(is_kept.pick(run.kept.address, run.tried.address)) + at
+                    Pointer(is_kept.select(run.kept.address, run.tried.address)) + at
                     for is_kept in (token <= run.known, token < run.known)
                 )
                 key_factor, recalled = _inverse_length(isa, k, key, size), k.zero(band)

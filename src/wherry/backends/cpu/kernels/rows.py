@@ -9,7 +9,7 @@ from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value
 from wherry.graph.ops import SILU_CAP
 from wherry.units import round_up
 
-# The widest panel. A product writes whole panels, so rows are padded to a multiple of it.
+# The widest panel. A matmul writes whole panels, so rows are padded to a multiple of it.
 PADDING = 32
 
 
@@ -23,8 +23,8 @@ def copy_row(isa: Isa, k: Kernel, target: Pointer, source: Pointer, width: int) 
         target.store(source.load(F32[lanes], at * 4), at * 4)
 
 
-def pick(isa: Isa, width: int) -> Kernel:
-    k = Kernel("pick")
+def select_rows(isa: Isa, width: int) -> Kernel:
+    k = Kernel("select_rows")
     out, x, rows = k.pointers("out", "x", "rows")
     for item in k.items():
         source = x + rows.load(I32, item * 4).to(I64) * row_stride(width)
@@ -42,8 +42,8 @@ def add(isa: Isa, width: int) -> Kernel:
     return k
 
 
-def columns(isa: Isa, width: int, whole_width: int) -> Kernel:
-    k = Kernel("columns")
+def slice_columns(isa: Isa, width: int, whole_width: int) -> Kernel:
+    k = Kernel("slice_columns")
     out, x = k.pointers("out", "x")
     (start,) = k.integers("start")
     for row in k.items():
@@ -74,7 +74,7 @@ def activation(isa: Isa, width: int, kind: str, is_gated: bool, is_one_column: b
 def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
     """Each `span` values of a row are normalized by themselves. Layer norm is the centred kind."""
     k = Kernel("norm")
-    out, x, gain, bias = k.pointers("out", "x", "gain", "bias")
+    out, x, weight, bias = k.pointers("out", "x", "weight", "bias")
     epsilon = k.real("epsilon")
     for row in k.items():
         for start in k.loop(0, width, span):
@@ -88,7 +88,7 @@ def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
             squares = _total(isa, k, source, span, lambda total, x: isa.fma(x, x, total))
             factor = epsilon.like(1) / sqrt(squares / span + epsilon)
             for at, lanes in k.strips(span, isa.lanes):
-                scaled = source.load(F32[lanes], at * 4) * factor * gain.load(F32[lanes], at * 4)
+                scaled = source.load(F32[lanes], at * 4) * factor * weight.load(F32[lanes], at * 4)
                 target.store(
                     scaled + bias.load(F32[lanes], at * 4) if is_centred else scaled, at * 4
                 )
@@ -106,24 +106,24 @@ def _total(
     return sum(rest, first)
 
 
-def angles(isa: Isa, pairs: int) -> Kernel:
+def rope_table(isa: Isa, pairs: int) -> Kernel:
     """For each token, a row with the cosines of its pairs and then their sines."""
-    k = Kernel("angles")
+    k = Kernel("rope_table")
     out, positions, segments = k.pointers("out", "positions", "segments")
-    frequencies, gains = k.pointers("frequencies", "gains")
-    (gain_span,) = k.integers("gain_span")
+    frequencies, scales = k.pointers("frequencies", "scales")
+    (scale_span,) = k.integers("scale_span")
     for token in k.items():
         position, row = positions.load(I32, token * 4), out + token * row_stride(2 * pairs)
         own = frequencies + segments.load(I32, token * 4).to(I64) * pairs * 4
-        gain = gains.load(F32, position.to(I64) // gain_span * 4)
+        scale = scales.load(F32, position.to(I64) // scale_span * 4)
         for at, lanes in k.strips(pairs, isa.lanes):
             cos, sin = cos_and_sin(isa, own.load(F32[lanes], at * 4) * position.to(F32))
-            row.store(cos * gain, at * 4)
-            row.store(sin * gain, (at + pairs) * 4)
+            row.store(cos * scale, at * 4)
+            row.store(sin * scale, (at + pairs) * 4)
     return k
 
 
-def rope(isa: Isa, width: int, head_size: int, pairs: int, neighbours: bool) -> Kernel:
+def rope(isa: Isa, width: int, head_size: int, pairs: int, interleaved: bool) -> Kernel:
     k = Kernel("rope")
     out, x, table = k.pointers("out", "x", "angles")
     for token in k.items():
@@ -133,13 +133,13 @@ def rope(isa: Isa, width: int, head_size: int, pairs: int, neighbours: bool) -> 
             source, target = x + place, out + place
             for at, lanes in k.strips(pairs, isa.lanes):
                 cos, sin = (turns.load(F32[lanes], (at + half) * 4) for half in (0, pairs))
-                if neighbours:
+                if interleaved:
                     both = source.load(F32[2 * lanes], at * 8)
                     a, b = (both.shuffle(range(odd, 2 * lanes, 2)) for odd in (0, 1))
                 else:
                     a, b = (source.load(F32[lanes], (at + half) * 4) for half in (0, pairs))
                 a, b = a * cos - b * sin, a * sin + b * cos
-                if neighbours:
+                if interleaved:
                     woven = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
                     target.store(a.shuffle(woven, b), at * 8)
                 else:

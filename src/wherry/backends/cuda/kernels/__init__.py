@@ -1,1 +1,1 @@
-"""The Triton kernels. Counts are read from memory, so that one recording serves many steps."""
+"""The Triton kernels. Counts are read from memory, so that one capture serves many steps."""

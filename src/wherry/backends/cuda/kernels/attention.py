@@ -2,7 +2,7 @@
 
 A program has one head of keys for a span, which is a few of one sequence's tokens. Its rows are
 those tokens' queries for all of the heads that share the keys. Where spans are too few to fill the
-card, as in decoding, each one's keys are split among programs, and `merge` joins their parts.
+GPU, as in decoding, each one's keys are split among programs, and `merge_splits` joins their parts.
 """
 
 import math
@@ -19,7 +19,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit(do_not_specialize=["window", "ahead"])
-def attend(
+def paged_attention(
     out: tl.tuple,
     partials: tl.tuple,
     queries: tl.tensor,
@@ -43,10 +43,12 @@ def attend(
     chunk_end, table = tl.load(span + 3), tables + tl.load(span + 4)
     if length > 0:
         row, at = tl.arange(0, ROWS)[:, None], tl.arange(0, H.columns)
-        token, index = first_token + row // H.sharing, start + row // H.sharing
-        column = (head * H.sharing + row % H.sharing) * H.size + at
-        mask = (row < length * H.sharing) & (at < H.size)
-        query = tl.load(queries + token * (H.count * H.sharing * H.size) + column, mask, other=0.0)
+        token, index = first_token + row // H.gqa_ratio, start + row // H.gqa_ratio
+        column = (head * H.gqa_ratio + row % H.gqa_ratio) * H.size + at
+        mask = (row < length * H.gqa_ratio) & (at < H.size)
+        query = tl.load(
+            queries + token * (H.count * H.gqa_ratio * H.size) + column, mask, other=0.0
+        )
 
         earliest = tl.maximum(start - window + 1, 0)
         end = tl.minimum(start + length + ahead, chunk_end)
@@ -54,7 +56,7 @@ def attend(
         begin = earliest + tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
         # A head without a sink has one that is hidden.
-        peak = tl.load(sinks + head * H.sharing + row % H.sharing) * _LOG2_E
+        peak = tl.load(sinks + head * H.gqa_ratio + row % H.gqa_ratio) * _LOG2_E
         total = tl.where(tl.program_id(2) == 0, tl.full((ROWS, 1), 1.0, tl.float32), 0.0)
         mix = tl.full((ROWS, H.columns), 0.0, tl.float32)
         for first in range(begin, end, KEYS):
@@ -81,7 +83,7 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["splits", "rows"])
-def merge(
+def merge_splits(
     out: tl.tuple,
     partials: tl.tuple,
     spans: tl.tensor,
@@ -92,7 +94,7 @@ def merge(
 ) -> None:
     """A program has one of a span's rows."""
     span, head, row = spans + tl.program_id(0) * _SPAN_FIELDS, tl.program_id(1), tl.program_id(2)
-    if row < tl.load(span + 1) * H.sharing:
+    if row < tl.load(span + 1) * H.gqa_ratio:
         mixes, peaks, totals = partials
         split, at = tl.arange(0, SPLITS)[:, None], tl.arange(0, H.columns)
         part = ((tl.program_id(0) * H.count + head) * splits + split) * rows + row
@@ -100,6 +102,6 @@ def merge(
         share = tl.exp2(peak - tl.max(peak))
         total = tl.sum(share * tl.load(totals + part, split < splits, other=0.0))
         mix = tl.load(mixes + part * H.columns + at, (split < splits) & (at < H.size), other=0.0)
-        column = (head * H.sharing + row % H.sharing) * H.size + at
-        token = tl.load(span) + row // H.sharing
+        column = (head * H.gqa_ratio + row % H.gqa_ratio) * H.size + at
+        token = tl.load(span) + row // H.gqa_ratio
         put(out, token, column, tl.sum(mix * share, 0) / total, at < H.size)

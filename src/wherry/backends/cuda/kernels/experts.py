@@ -1,6 +1,6 @@
 """Sends tokens to their experts, and brings the results back.
 
-A *pick* is one expert for one token. Picks are sorted by expert, and a product's tile of rows never
+A *pick* is one expert for one token. Picks are sorted by expert, and a matmul's tile of rows never
 spans two experts.
 """
 
@@ -48,7 +48,7 @@ def route(
 
 
 @triton.jit(do_not_specialize=["used", "tile"])
-def sort_picks(
+def sort_by_expert(
     tokens: tl.tensor,
     rows: tl.tensor,
     tiles: tl.tensor,
@@ -57,15 +57,17 @@ def sort_picks(
     used: tl.tensor,
     tile: tl.tensor,
     BINS: tl.constexpr,
-    PICKS: tl.constexpr,
+    ASSIGNMENTS: tl.constexpr,
 ) -> None:
     """A program has one expert. It gives each of its picks a row, and each of its rows a token."""
-    own, picks, every = tl.program_id(0), tl.load(count), tl.arange(0, BINS)
+    own, assignments, every = tl.program_id(0), tl.load(count), tl.arange(0, BINS)
     sizes = tl.full((BINS,), 0, tl.int32)
-    for first in range(0, picks, PICKS):
-        pick = first + tl.arange(0, PICKS)
+    for first in range(0, assignments, ASSIGNMENTS):
+        assignment = first + tl.arange(0, ASSIGNMENTS)
         # The last bin is no expert's.
-        sizes += tl.histogram(tl.load(chosen + pick, pick < picks, other=BINS - 1), BINS)
+        sizes += tl.histogram(
+            tl.load(chosen + assignment, assignment < assignments, other=BINS - 1), BINS
+        )
     counts = tl.where(every < BINS - 1, (sizes + tile - 1) // tile, 0)
     start, size = tl.sum(tl.where(every < own, sizes, 0)), tl.sum(tl.where(every == own, sizes, 0))
     if own == 0:
@@ -75,17 +77,17 @@ def sort_picks(
         tl.store(records + n * TILE_FIELDS, own)
         tl.store(records + n * TILE_FIELDS + 1, start + n * tile)
         tl.store(records + n * TILE_FIELDS + 2, start + size)
-    for first in range(0, picks, PICKS):
-        pick = first + tl.arange(0, PICKS)
-        is_own = tl.load(chosen + pick, pick < picks, other=BINS - 1) == own
+    for first in range(0, assignments, ASSIGNMENTS):
+        assignment = first + tl.arange(0, ASSIGNMENTS)
+        is_own = tl.load(chosen + assignment, assignment < assignments, other=BINS - 1) == own
         row = start + tl.cumsum(is_own.to(tl.int32), 0) - 1
-        tl.store(rows + pick, row, is_own)
-        tl.store(tokens + row, pick // used, is_own)
+        tl.store(rows + assignment, row, is_own)
+        tl.store(tokens + row, assignment // used, is_own)
         start += tl.sum(is_own.to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["width", "used"])
-def gather(
+def moe_combine(
     out: tl.tuple,
     x: tl.tuple,
     rows: tl.tensor,

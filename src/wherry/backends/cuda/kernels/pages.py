@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from wherry import step
 from wherry.backends.cuda import heads
 from wherry.backends.cuda.kernels.values import get, inverse_rms, own_tokens, to_half
+from wherry.protocol import step
 
 PAGE_TOKENS = tl.constexpr(step.PAGE_TOKENS)
 _BLOCK = tl.constexpr(step.CACHE_BLOCK)
@@ -15,13 +15,13 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)
 
 
 @triton.jit
-def remember(
+def store_kv(
     queries_out: tl.tensor,
     cache: tl.tuple,
     queries: tl.tuple,
     keys: tl.tuple,
     values: tl.tuple,
-    gains: tl.tuple,
+    weights: tl.tuple,
     epsilons: tl.tuple,
     angles: tl.tuple,
     pages: tl.tensor,
@@ -30,7 +30,7 @@ def remember(
     H: tl.constexpr,
     NORMS: tl.constexpr,
     PAIRS: tl.constexpr,
-    NEIGHBOURS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     """Normalize and turn the queries and the keys, and write the keys and values to the cache.
@@ -40,15 +40,15 @@ def remember(
     token, is_token = own_tokens(count, TOKENS)
     at, head = tl.arange(0, H.columns), tl.program_id(1)
     mask = is_token & (at < H.size)
-    if head < H.count * H.sharing:
-        shaping = gains[0], epsilons[0], angles[0]
-        query = _shaped(queries, token, head, mask, shaping, H, NORMS[0], PAIRS, NEIGHBOURS)
-        places = queries_out + (token * H.count * H.sharing + head) * H.size + at
+    if head < H.count * H.gqa_ratio:
+        shaping = weights[0], epsilons[0], angles[0]
+        query = _shaped(queries, token, head, mask, shaping, H, NORMS[0], PAIRS, INTERLEAVED)
+        places = queries_out + (token * H.count * H.gqa_ratio + head) * H.size + at
         tl.store(places, to_half(query), mask)
     else:
-        own = head - H.count * H.sharing
-        shaping = gains[1], epsilons[1], angles[1]
-        key = _shaped(keys, token, own, mask, shaping, H, NORMS[1], PAIRS, NEIGHBOURS)
+        own = head - H.count * H.gqa_ratio
+        shaping = weights[1], epsilons[1], angles[1]
+        key = _shaped(keys, token, own, mask, shaping, H, NORMS[1], PAIRS, INTERLEAVED)
         page = tl.load(pages + token, is_token, other=0)
         slot = tl.load(slots + token, is_token, other=0)
         _write(cache, page, 2 * own, slot, key, is_token, H)
@@ -66,11 +66,11 @@ def _shaped(
     H: tl.constexpr,
     HAS_NORM: tl.constexpr,
     PAIRS: tl.constexpr,
-    NEIGHBOURS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    gain, epsilon, angles = shaping
+    weight, epsilon, angles = shaping
     at = tl.arange(0, H.columns)
-    if NEIGHBOURS:
+    if INTERLEAVED:
         pair, partner, is_first = at // 2, at ^ 1, at % 2 == 0
     else:
         is_first = at < PAIRS
@@ -81,8 +81,8 @@ def _shaped(
     other = get(source, token, head * H.size + partner, turns)
     if HAS_NORM:
         factor = inverse_rms(x, H.size, epsilon)
-        x *= factor * tl.load(gain + at, at < H.size, other=0.0)
-        other *= factor * tl.load(gain + partner, at < 2 * PAIRS, other=0.0)
+        x *= factor * tl.load(weight + at, at < H.size, other=0.0)
+        other *= factor * tl.load(weight + partner, at < 2 * PAIRS, other=0.0)
     cos, sin = get(angles, token, pair, turns), get(angles, token, PAIRS + pair, turns)
     return tl.where(turns, x * cos + other * tl.where(is_first, -sin, sin), x)
 

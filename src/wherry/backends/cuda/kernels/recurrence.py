@@ -23,7 +23,7 @@ def _run(runs: tl.tensor, states: tl.tensor) -> tl.tuple:
 
 
 @triton.jit(do_not_specialize=["width"])
-def convolve(
+def causal_conv1d(
     out: tl.tuple,
     x: tl.tuple,
     taps: tl.tensor,
@@ -67,7 +67,7 @@ def _input(past: tl.tuple, token: tl.tensor, column: tl.tensor, mask: tl.tensor)
 
 
 @triton.jit(do_not_specialize=["key_heads"])
-def delta_rule(
+def gated_delta_net(
     out: tl.tuple,
     x: tl.tuple,
     alpha: tl.tuple,

@@ -14,7 +14,7 @@ _TURN = tl.constexpr(math.tau)
 def norm(
     out: tl.tuple,
     x: tl.tuple,
-    gain: tl.tensor,
+    weight: tl.tensor,
     bias: tl.tensor,
     count: tl.tensor,
     size: tl.tensor,
@@ -30,14 +30,14 @@ def norm(
     values = get(x, token, column, mask)
     if IS_CENTRED:
         values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / size, 0.0)
-    values *= inverse_rms(values, size, epsilon) * tl.load(gain + at, at < size, other=0.0)
+    values *= inverse_rms(values, size, epsilon) * tl.load(weight + at, at < size, other=0.0)
     if IS_CENTRED:
         values += tl.load(bias + at, at < size, other=0.0)
     put(out, token, column, values, mask)
 
 
 @triton.jit(do_not_specialize=["width", "activation"])
-def combine(
+def elementwise(
     out: tl.tuple,
     x: tl.tuple,
     other: tl.tuple,
@@ -48,7 +48,7 @@ def combine(
     before: tl.tensor,
     after: tl.tensor,
     HOW: tl.constexpr,
-    SPREADS: tl.constexpr,
+    BROADCASTS: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -57,7 +57,7 @@ def combine(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = is_token & (column < width)
     source = tl.load(sources + token, is_token, other=0)
-    values = get(x, source, column * 0 if SPREADS else column, mask)
+    values = get(x, source, column * 0 if BROADCASTS else column, mask)
     values = activated(values * before, activation) * after
     if HOW == "plus":
         values += get(other, token, column, mask)
@@ -66,16 +66,16 @@ def combine(
     put(out, token, column, values, mask)
 
 
-@triton.jit(do_not_specialize=["pairs", "gain_span"])
-def angles(
+@triton.jit(do_not_specialize=["pairs", "scale_span"])
+def rope_table(
     out: tl.tuple,
     positions: tl.tensor,
     segments: tl.tensor,
     frequencies: tl.tensor,
-    gains: tl.tensor,
+    scales: tl.tensor,
     count: tl.tensor,
     pairs: tl.tensor,
-    gain_span: tl.tensor,
+    scale_span: tl.tensor,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -83,7 +83,7 @@ def angles(
     token, is_token = own_tokens(count, TOKENS)
     pair = tl.arange(0, COLUMNS)
     position = tl.load(positions + token, is_token, other=0)
-    gain = tl.load(gains + position // gain_span)
+    scale = tl.load(scales + position // scale_span)
     own = frequencies + tl.load(segments + token, is_token, other=0) * pairs + pair
     angle = (position.to(tl.float32) * tl.load(own, pair < pairs, other=0.0)).to(tl.float64)
     turn = tl.full((), _TURN, tl.float64)
@@ -93,5 +93,5 @@ def angles(
     for n in tl.static_range(18, 0, -2):
         cos = 1 - cos * x * x * (1 / (n * (n - 1)))
         sin = 1 - sin * x * x * (1 / (n * (n + 1)))
-    put(out, token, pair, cos * gain, is_token & (pair < pairs))
-    put(out, token, pairs + pair, sin * x * gain, is_token & (pair < pairs))
+    put(out, token, pair, cos * scale, is_token & (pair < pairs))
+    put(out, token, pairs + pair, sin * x * scale, is_token & (pair < pairs))

@@ -9,7 +9,7 @@ from wherry.backends.cuda import packing
 from wherry.graph import ops
 
 STRIP = tl.constexpr(packing.STRIP)
-NARROWING = tl.constexpr(packing.NARROWING)
+F16_DIVISOR = tl.constexpr(packing.F16_DIVISOR)
 # Lower than any score. Infinity would give NaN where two of them are subtracted.
 HIDDEN = tl.constexpr(-1e30)
 ACTIVATIONS = get_args(ops.ActivationKind)
@@ -30,7 +30,7 @@ def put(
     buffer: tl.tuple, token: tl.tensor, column: tl.tensor, values: tl.tensor, mask: tl.tensor
 ) -> None:
     if buffer[0].dtype.element_ty == tl.float16:
-        values = to_half(values * (1 / NARROWING))
+        values = to_half(values * (1 / F16_DIVISOR))
     tl.store(_places(buffer, token, column), values, mask)
 
 
@@ -38,13 +38,13 @@ def put(
 def get(buffer: tl.tuple, token: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     values = tl.load(_places(buffer, token, column), mask, other=0.0).to(tl.float32)
     if buffer[0].dtype.element_ty == tl.float16:
-        values *= NARROWING
+        values *= F16_DIVISOR
     return values
 
 
 @triton.jit
 def _places(buffer: tl.tuple, token: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """A wide buffer goes row by row. A narrow one goes strip by strip, as a product reads it."""
+    """A wide buffer goes row by row. A narrow one goes strip by strip, as a matmul reads it."""
     start, stride = buffer
     if start.dtype.element_ty == tl.float16:
         places = start + column // STRIP * stride + token * STRIP + column % STRIP

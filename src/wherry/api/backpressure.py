@@ -1,0 +1,47 @@
+"""Keeps a client that stops reading its stream from costing anyone else."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+
+from wherry.errors import UnreadError
+from wherry.hosting.host import Lease
+
+# Counted from when the connection's buffers are full. Until then its model cannot be unloaded.
+UNREAD_SECONDS = 30.0
+
+
+class Backpressure:
+    def __init__(self, leases: list[Lease], timeout: asyncio.Timeout) -> None:
+        self._leases, self._timeout = leases, timeout
+        self._loop = asyncio.get_running_loop()
+
+    async def give(self, writing: Awaitable[None]) -> None:
+        # The loop gets a turn during a write only if the buffers are full.
+        blocked = self._loop.call_soon(self._set_paused, True)
+        try:
+            await writing
+        finally:
+            blocked.cancel()
+        if self._timeout.when():
+            self._set_paused(False)
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self._timeout.reschedule(self._loop.time() + UNREAD_SECONDS if is_paused else None)
+        for lease in self._leases:
+            lease.pause(is_paused)
+
+
+@asynccontextmanager
+async def backpressure(leases: list[Lease]) -> AsyncIterator[Backpressure]:
+    try:
+        async with asyncio.timeout(None) as timeout:
+            yield Backpressure(leases, timeout)
+    except TimeoutError:
+        # The model is let go now, and the error waits for as long as the client stays.
+        for lease in leases:
+            lease.release()
+        raise UnreadError(
+            f"the reply was ended, since none of it was read for {UNREAD_SECONDS:g} s; "
+            "read a stream as it comes, or turn streaming off"
+        ) from None

@@ -1,0 +1,1 @@
+"""Lowering: turns fused ops into kernel launches on fixed buffers."""

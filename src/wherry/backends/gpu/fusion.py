@@ -1,0 +1,129 @@
+"""Joins ops into the larger ones that the kernels do in one launch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from wherry.graph import ops
+from wherry.graph.ops import ActivationKind, Op, Tensor
+from wherry.graph.stages import Stage
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """Linear ops that read one tensor. Their rows lie end to end, or with `gating` in turns."""
+
+    out: Tensor
+    parts: tuple[ops.Linear, ...]
+    gating: ActivationKind | None = None
+
+
+class Projection(NamedTuple):
+    """Queries, keys or values as a matmul left them, and what is still to be done to them."""
+
+    tensor: Tensor
+    column: int = 0
+    norm: ops.Norm | None = None
+    rope: ops.Rope | None = None
+
+
+@dataclass(frozen=True)
+class FusedAttention:
+    out: Tensor
+    op: ops.Attention
+    queries: Projection
+    keys: Projection | None = None
+    values: Projection | None = None
+
+
+Fused = (
+    Matmul
+    | FusedAttention
+    | ops.RowOp
+    | ops.CausalConv1d
+    | ops.GatedDeltaNet
+    | ops.MoeDispatch
+    | ops.MoeCombine
+)
+
+
+def fuse(stage: Stage) -> list[Fused]:
+    return list(_Fusion(stage).result())
+
+
+class _Fusion:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._makers = {op.out: op for op in stage.ops}
+        self._readers: dict[Tensor, list[Op]] = defaultdict(list)
+        for op in stage.ops:
+            for tensor in op.parts(Tensor):
+                self._readers[tensor].append(op)
+        # By the tensor that an op makes: what is done in its place.
+        self._replacements: dict[Tensor, list[Fused]] = {}
+
+    def result(self) -> Iterator[Fused]:
+        for op in self._stage.ops:
+            if isinstance(op, ops.Attention):
+                self._fuse_attention(op)
+            elif isinstance(op, ops.Activation):
+                self._fuse_gate(op)
+        for op in self._stage.ops:
+            if op.out in self._replacements:
+                yield from self._replacements[op.out]
+            elif isinstance(op, ops.Linear):
+                yield Matmul(op.out, (op,))
+            else:
+                assert not isinstance(op, ops.Rope | ops.Attention), "rope serves attention alone"
+                yield op
+
+    def _fuse_attention(self, op: ops.Attention) -> None:
+        projections = [self._projection(tensor, op) for tensor in (op.queries, op.keys) if tensor]
+        projections += [Projection(op.values)] if op.values else []
+        stacks: dict[object, list[ops.Linear]] = defaultdict(list)
+        for projection in projections:
+            if linear := self._sole_linear(projection.tensor):
+                stacks[linear.x, linear.weight.format].append(linear)
+        places: dict[Tensor, tuple[Tensor, int]] = {}
+        for parts in stacks.values():
+            columns = list(accumulate((part.out.width for part in parts), initial=0))
+            matmul = Matmul(Tensor(columns.pop(), op.out.rows), tuple(parts))
+            self._replacements |= {part.out: [] for part in parts} | {parts[0].out: [matmul]}
+            places |= {part.out: (matmul.out, at) for part, at in zip(parts, columns, strict=True)}
+        placed = (Projection(*places.get(p.tensor, p[:2]), p.norm, p.rope) for p in projections)
+        self._replacements[op.out] = [FusedAttention(op.out, op, *placed)]
+
+    def _projection(self, tensor: Tensor, attention: ops.Attention) -> Projection:
+        found = Projection(tensor)
+        if isinstance(rope := self._sole_maker(tensor), ops.Rope):
+            found, self._replacements[tensor] = Projection(rope.x, rope=rope), []
+        norm = self._sole_maker(found.tensor)
+        if (
+            isinstance(norm, ops.Norm)
+            and not norm.bias
+            and norm.weight.columns == attention.cache.head_size
+        ):
+            found, self._replacements[norm.out] = found._replace(tensor=norm.x, norm=norm), []
+        return found
+
+    def _fuse_gate(self, op: ops.Activation) -> None:
+        gate, up = self._sole_linear(op.x), op.times and self._sole_linear(op.times)
+        is_plain = op.kind != "identity" and op.before == op.after == 1
+        if is_plain and gate and up and _are_alike(gate, up):
+            self._replacements |= {gate.out: [], up.out: []}
+            self._replacements[op.out] = [Matmul(op.out, (gate, up), op.kind)]
+
+    def _sole_linear(self, tensor: Tensor) -> ops.Linear | None:
+        maker = self._sole_maker(tensor)
+        return maker if isinstance(maker, ops.Linear) and not maker.residual else None
+
+    def _sole_maker(self, tensor: Tensor) -> Op | None:
+        """The op that makes it, if only one op reads it."""
+        is_private = len(self._readers[tensor]) == 1 and tensor not in self._stage.exports
+        return self._makers.get(tensor) if is_private else None
+
+
+def _are_alike(gate: ops.Linear, up: ops.Linear) -> bool:
+    return (gate.x, gate.out.width, gate.weight.format) == (up.x, up.out.width, up.weight.format)

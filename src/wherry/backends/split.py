@@ -1,0 +1,72 @@
+"""Runs a graph on several devices in turn. What one needs of another goes through the host."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from wherry.backends.batch import Batch
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Tensor
+from wherry.graph.stages import Stage
+from wherry.protocol.step import Backend, Capacity, Floats, Outputs, PageEdit, Step
+
+
+class StageBackend(Backend, Protocol):
+    """A back end that can run some stages of a graph."""
+
+    def page_size(self, group: int) -> int: ...
+
+    def begin(self, batch: Batch) -> None: ...
+
+    def run(self, stage: Stage) -> None: ...
+
+    def read(self, tensor: Tensor) -> Floats: ...
+
+    def write(self, tensor: Tensor, rows: Floats) -> None: ...
+
+
+class SplitBackend:
+    def __init__(
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        stages: Sequence[Stage],
+        backends: Mapping[int, StageBackend],
+    ) -> None:
+        self._graph, self._capacity, self._stages, self._backends = (
+            graph,
+            capacity,
+            stages,
+            backends,
+        )
+
+    def submit(self, step: Step) -> None:
+        batch = Batch(step, self._graph, self._capacity)
+        carried: dict[Tensor, Floats] = {}
+        for backend in self._backends.values():
+            backend.begin(batch)
+        for stage in self._stages:
+            backend = self._backends[stage.device]
+            for tensor in stage.imports:
+                backend.write(tensor, carried[tensor])
+            backend.run(stage)
+            for tensor in stage.exports:
+                carried[tensor] = backend.read(tensor)
+
+    def collect(self) -> Outputs:
+        return self._backends[self._stages[-1].device].collect()
+
+    def edit(self, edits: Sequence[PageEdit]) -> None:
+        for backend in self._backends.values():
+            backend.edit(edits)
+
+    def read_page(self, group: int, page: int) -> bytes:
+        return b"".join(backend.read_page(group, page) for backend in self._backends.values())
+
+    def write_page(self, group: int, page: int, data: memoryview) -> None:
+        for backend in self._backends.values():
+            backend.write_page(group, page, data[: backend.page_size(group)])
+            data = data[backend.page_size(group) :]
+
+    def close(self) -> None:
+        for backend in self._backends.values():
+            backend.close()

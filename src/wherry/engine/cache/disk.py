@@ -1,0 +1,157 @@
+"""Copies the prefix cache's pages to a disk as they are made, and brings them back for a prompt.
+
+A page's name is a hash of the model, its numerics, the namespace, and all tokens up to its end.
+"""
+
+import hashlib
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
+
+from wherry.engine.cache.manager import KVCacheManager
+from wherry.engine.cache.pool import Page
+from wherry.engine.cache.prefix import PrefixNode, first_page
+from wherry.engine.sequence import CachedSequence
+from wherry.engine.shelf import PageFileStore
+from wherry.protocol.step import PAGE_TOKENS, Backend
+
+# Copies that wait in memory for the disk. Beyond this, pages wait in the cache instead.
+_WAITING_BYTES = 128 << 20
+_READERS = 4
+
+
+class DiskPrefixCache:
+    """Its methods are called on the engine's thread, between steps."""
+
+    def __init__(
+        self, shelf: PageFileStore, identity: str, backend: Backend, cache: KVCacheManager
+    ) -> None:
+        self._shelf, self._backend, self._cache = shelf, backend, cache
+        cache.identity = identity
+        cache.on_published, cache.on_released = self._note, self._keep
+        self._unsaved: deque[PrefixNode] = deque()
+        self._writes: deque[tuple[Future[None], int]] = deque()
+        self._writer = ThreadPoolExecutor(1, "wherry-archive")
+        page_bytes = sum(group.page_bytes for group in cache.groups)
+        # A longer prefix would push its own start off the disk.
+        self._most_depth = int(0.9 * shelf.budget) // page_bytes
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unsaved)
+
+    def save(self, may_wait: bool) -> None:
+        """As many pages as the disk can take now, or with `may_wait` at least one."""
+        if may_wait:
+            self._backend.edit(self._cache.pool.take_edits())
+            if self._writes:
+                self._writes[0][0].result()
+        while self._writes and self._writes[0][0].done():
+            self._writes.popleft()
+        waiting = sum(size for _, size in self._writes)
+        # Until the edits are made, a page may not hold what it should.
+        while self._unsaved and waiting < _WAITING_BYTES and not self._cache.pool.edits:
+            node = self._unsaved.popleft()
+            for group, page in node.pages.items():
+                if (name := _name(node.digest, group)) not in self._shelf:
+                    data = self._backend.read_page(group, page.number)
+                    self._writes.append(
+                        (self._writer.submit(self._shelf.put, name, data), len(data))
+                    )
+                    waiting += len(data)
+
+    def close(self) -> None:
+        while self.is_behind:
+            self.save(may_wait=True)
+        self._writer.shutdown()
+
+    def restore(self, sequence: CachedSequence, room: int) -> None:
+        """Cache the longest prefix that the disk has, using no more than `room` bytes."""
+        cache, tokens = self._cache, sequence.tokens[:-1]
+        runs = [
+            tokens[at - PAGE_TOKENS : at] for at in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS)
+        ]
+        digests = list(accumulate(runs, _chained, initial=cache.root_of(sequence).digest))[1:]
+        known = cache.find(sequence).tokens // PAGE_TOKENS
+        if not (depth := self._deepest(digests, known, room)):
+            return
+        nodes = list(accumulate(runs[:depth], PrefixNode.child, initial=cache.root_of(sequence)))[
+            1:
+        ]
+        for node, digest, level in zip(nodes, digests, range(1, depth + 1), strict=False):
+            node.digest, node.depth = digest, level
+        # Making room must not take this path apart.
+        nodes[-1].open_sequences += 1
+        needed = [(nodes[index], group) for index, group in self._needed(depth)]
+        held = [cache.pool.hold(node.pages[n]) for node, n in needed if n in node.pages]
+        held += self._read([(node, n) for node, n in needed if n not in node.pages])
+        for page in reversed(held):
+            cache.pool.release(page)
+        nodes[-1].open_sequences -= 1
+        nodes[-1].prune()
+
+    def _deepest(self, digests: list[bytes], known: int, room: int) -> int:
+        groups = self._cache.groups
+        # For each group and depth: how many pages in a row, up to there, can be had.
+        streaks = [
+            list(
+                accumulate(
+                    (_name(digest, n) in self._shelf for digest in digests),
+                    lambda streak, is_there: streak + 1 if is_there else 0,
+                    initial=0,
+                )
+            )
+            for n in range(len(groups))
+        ]
+        for depth in range(len(digests), known, -1):
+            counts = [depth - first_page(g.kind, depth * PAGE_TOKENS) for g in groups]
+            size = sum(count * g.page_bytes for count, g in zip(counts, groups, strict=True))
+            if size <= room and all(s[depth] >= n for s, n in zip(streaks, counts, strict=True)):
+                return depth
+        return 0
+
+    def _needed(self, depth: int) -> Iterator[tuple[int, int]]:
+        firsts = [first_page(g.kind, depth * PAGE_TOKENS) for g in self._cache.groups]
+        return ((at, n) for at in range(depth) for n, first in enumerate(firsts) if at >= first)
+
+    def _read(self, wanted: list[tuple[PrefixNode, int]]) -> Iterator[Page]:
+        pool = self._cache.pool
+        nodes, pages = [node for node, _ in wanted], [pool.take(group) for _, group in wanted]
+        self._backend.edit(pool.take_edits())
+        with ThreadPoolExecutor(_READERS) as readers:
+            filled = list(readers.map(self._fill, nodes, pages))
+        for node, page, is_filled in zip(nodes, pages, filled, strict=True):
+            if is_filled:
+                yield node.offer(page)
+            else:
+                pool.release(page)
+
+    def _fill(self, node: PrefixNode, page: Page) -> bool:
+        """On a reader's thread, since the first touch of a page can cost more than reading it."""
+        if (data := self._shelf.get(_name(node.digest, page.group))) is not None:
+            self._backend.write_page(page.group, page.number, data)
+        return data is not None
+
+    def _note(self, node: PrefixNode) -> None:
+        assert node.parent
+        node.digest, node.depth = _chained(node.parent.digest, node.tokens), node.parent.depth + 1
+        if node.depth <= self._most_depth:
+            self._unsaved.append(node)
+
+    def _keep(self, last_node: PrefixNode) -> None:
+        """A prefix must outlast what follows it."""
+        names, node = [], last_node
+        while node.parent:
+            names += [_name(node.digest, group) for group in range(len(self._cache.groups))]
+            node = node.parent
+        self._writer.submit(self._shelf.touch, names)
+
+
+def _chained(before: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(before + array("I", tokens).tobytes()).digest()
+
+
+def _name(digest: bytes, group: int) -> str:
+    return f"{digest.hex()}-{group}"

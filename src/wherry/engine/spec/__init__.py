@@ -1,0 +1,1 @@
+"""Speculative decoding: the proposers of draft tokens, and how many a step verifies."""

@@ -1,0 +1,92 @@
+"""What the API asks of whoever holds the models: this machine, or a cluster's replicas."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from wherry.engine.status import Status
+from wherry.protocol.messages import Event, Job, Json
+from wherry.protocol.options import Options
+from wherry.protocol.phases import Phase
+from wherry.runner.model_spec import ModelSpec
+from wherry.store.names import ModelName
+from wherry.store.stored import StoredModel
+
+# Is told of each load: the model's name, and its seconds.
+OnLoaded = Callable[[str, float], None]
+
+
+class LeaseRequest(NamedTuple):
+    model: StoredModel
+    spec: ModelSpec
+    options: Options
+    # With none, a loaded model keeps the one that it has.
+    keep_alive: float | None
+
+
+class LeaseInfo(Struct, tag=True):
+    """The model is ready for a job."""
+
+    devices: list[str]
+    warnings: list[str]
+    # If it had to wait for a load.
+    load_phases: list[Phase] | None
+    replica: int | None = None
+
+
+class ModelStatus(Struct):
+    """A loaded model."""
+
+    name: str
+    digest: str
+    config: Json
+    size: int
+    size_vram: int
+    expires: float
+    context_length: int
+    pid: int
+    threads: int
+    # Both are missing if its process does not answer soon.
+    status: Status | None
+    memory: dict[str, dict[str, int]] | None
+    replica: int | None = None
+    node: str | None = None
+
+
+class Lease(Protocol):
+    """Keeps a model loaded, for at most one job."""
+
+    async def granted(self) -> LeaseInfo: ...
+
+    def submit(
+        self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
+    ) -> None: ...
+
+    def pause(self, is_paused: bool) -> None:
+        """The job gives up its pages and its place in the batch, or goes on."""
+
+    def release(self) -> None:
+        """Cancels the job, if that is still under way. It may be called again."""
+
+
+class ModelHost(Protocol):
+    """All of its methods are called on the server's event loop."""
+
+    async def open(self, on_loaded: OnLoaded) -> None: ...
+
+    def lease(self, request: LeaseRequest, job: Job | None) -> Lease:
+        """With no job, the model is only loaded."""
+
+    def unload(self, name: ModelName) -> None:
+        """Once the model's running requests are answered."""
+
+    def require_place(self) -> None:
+        """Raises if a request would now be turned away."""
+
+    def loading(self) -> dict[str, int]:
+        """How many requests wait for each model that is not loaded yet."""
+
+    async def statuses(self) -> list[ModelStatus]: ...
+
+    async def close(self) -> None: ...

@@ -1,0 +1,187 @@
+"""The server's end of a runner process."""
+
+import asyncio
+import itertools
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+import psutil
+
+from wherry import settings
+from wherry.engine.status import Status
+from wherry.errors import WherryError
+from wherry.protocol.messages import Event, Failed, Job, is_last
+from wherry.runner.protocol import (
+    HEADER_BYTES,
+    LOAD_ID,
+    SECONDS_TO_FINISH,
+    Cancel,
+    Command,
+    Load,
+    Loaded,
+    Pause,
+    Report,
+    Submit,
+    decode_responses,
+    frame,
+)
+
+# NumPy's own threads would only compete with ours, and take time to start.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_REPORT_SECONDS = 2
+# Checks are counted, not timed, so that a machine that was asleep does not look stalled.
+_CHECKS_TO_STALL = 4
+_log = logging.getLogger(__name__)
+
+
+class RunnerClient:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+        self._ids = itertools.count(1)
+        self._sinks: dict[int, Callable[[Event], None]] = {}
+        self._paused: set[int] = set()
+        self.pid = process.pid
+        self._reports: dict[int, asyncio.Future[Status]] = {}
+        self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
+        self._events = 0
+        self._stall: str | None = None
+        self._watching = asyncio.create_task(self._watch(settings.stall_timeout()))
+        # Done once the process has ended.
+        self.ended = asyncio.create_task(self._read())
+
+    @classmethod
+    async def start(cls) -> "RunnerClient":
+        """The process does its imports, and then waits to be told which model to load."""
+        process = await asyncio.create_subprocess_exec(
+            # -P keeps the files of the current folder from standing in for modules.
+            *(sys.executable, "-P", "-m", "wherry.runner.process"),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=_ONE_THREAD | dict(os.environ),
+            # Ctrl+C at a terminal is the server's to act on.
+            start_new_session=True,
+        )
+        return cls(process)
+
+    @property
+    def held_bytes(self) -> int:
+        with suppress(psutil.Error):
+            return int(psutil.Process(self._process.pid).memory_info().rss)
+        return 0
+
+    async def load(self, command: Load) -> Loaded:
+        self._send(command)
+        response = await self._loaded.get()
+        if isinstance(response, Failed):
+            raise response.error()
+        return response
+
+    def submit(
+        self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
+    ) -> int:
+        id = next(self._ids)
+        if self.ended.done():
+            sink(self._death())
+        else:
+            self._send(Submit(id, job, request_id, times_kernels))
+            self._sinks[id] = sink
+        return id
+
+    async def status(self) -> Status | None:
+        """None if it does not answer soon."""
+        id = next(self._ids)
+        response = self._reports[id] = asyncio.get_running_loop().create_future()
+        self._send(Report(id))
+        try:
+            await asyncio.wait(
+                (response, self.ended), timeout=_REPORT_SECONDS, return_when="FIRST_COMPLETED"
+            )
+        finally:
+            del self._reports[id]
+        return response.result() if response.done() else None
+
+    def pause(self, id: int, is_paused: bool) -> None:
+        (self._paused.add if is_paused else self._paused.discard)(id)
+        self._send(Pause(id, is_paused))
+
+    def cancel(self, id: int) -> None:
+        self._paused.discard(id)
+        if self._sinks.pop(id, None):
+            self._send(Cancel(id))
+
+    def stop(self) -> None:
+        if settings.disk_cache_bytes() and self._process.stdin:
+            self._process.stdin.close()
+            asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._kill)
+        else:
+            self._kill()
+
+    def _kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+
+    def _send(self, command: Command) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.is_closing():
+            self._process.stdin.write(frame(command))
+
+    async def _watch(self, timeout: float) -> None:
+        """Ends a process that has work and does none of it, so that the next request loads anew."""
+        if timeout == math.inf:
+            return
+        last: tuple[int, ...] = ()
+        idle_checks = 0
+        while idle_checks < _CHECKS_TO_STALL:
+            await asyncio.sleep(timeout / _CHECKS_TO_STALL)
+            # A long prompt sends no events, so the engine's own counts are asked for.
+            status = await self.status() if self._sinks else None
+            counts = (status.prompt_tokens, status.output_tokens) if status else last[1:]
+            progress = (self._events, *counts)
+            has_work = self._sinks.keys() - self._paused
+            idle_checks = idle_checks + 1 if has_work and progress == last else 0
+            last = progress
+        self._stall = (
+            f"the model's process made no progress for {timeout:g} s and was ended; try again, "
+            "or raise WHERRY_STALL_TIMEOUT if the model is just that slow"
+        )
+        _log.error("%s", self._stall)
+        self._kill()
+
+    async def _read(self) -> None:
+        source = self._process.stdout
+        assert source
+        try:
+            while True:
+                size = int.from_bytes(await source.readexactly(HEADER_BYTES))
+                for id, response in decode_responses(await source.readexactly(size)):
+                    self._deliver(id, response)
+        except asyncio.IncompleteReadError:
+            await self._process.wait()
+        finally:
+            self._watching.cancel()
+            self._kill()
+            self._loaded.put_nowait(self._death())
+            for id in list(self._sinks):
+                self._deliver(id, self._death())
+
+    def _deliver(self, id: int, response: Event | Loaded | Status) -> None:
+        if isinstance(response, Status):
+            if id in self._reports:
+                self._reports[id].set_result(response)
+        elif isinstance(response, Loaded) or (isinstance(response, Failed) and id == LOAD_ID):
+            self._loaded.put_nowait(response)
+        elif sink := self._sinks.pop(id, None) if is_last(response) else self._sinks.get(id):
+            self._events += 1
+            sink(response)
+
+    def _death(self) -> Failed:
+        unexpected = (
+            f"the model's process ended unexpectedly (exit status {self._process.returncode}), "
+            "perhaps for lack of memory; see the server's log, and try again"
+        )
+        return Failed.of(WherryError(self._stall or unexpected))

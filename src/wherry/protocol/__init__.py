@@ -1,0 +1,1 @@
+"""The types that pass between the layers: requests, events, options and steps."""

@@ -1,0 +1,185 @@
+"""What the engine asks of a back end: one step over a flat batch of tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from wherry.protocol.phases import KernelUse
+from wherry.units import ceil_div
+
+Floats = NDArray[np.float32]
+
+PAGE_TOKENS = 16
+# That a step checks for one sequence. There are always rows of output for this many.
+MAX_DRAFT_TOKENS = 32
+CacheFormat = Literal["f16", "q8_0"]
+# In q8_0, this many of a head's numbers share a 16-bit scale.
+CACHE_BLOCK = 32
+
+
+def head_bytes(size: int, format: CacheFormat) -> int:
+    """One token's key for one head, or its value."""
+    return 2 * size if format == "f16" else size + 2 * ceil_div(size, CACHE_BLOCK)
+
+
+@dataclass(frozen=True)
+class FullHistory:
+    """Keys and values of every token are kept."""
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """A token sees the last `tokens` tokens, itself included. Older pages are let go."""
+
+    tokens: int
+
+    def first_page(self, index: int) -> int:
+        """The earliest page that the token at `index` reads."""
+        return max(0, index - self.tokens + 1) // PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class RecurrentState:
+    """One page sums up the whole past. It is changed in place, and counts as zero at token 0."""
+
+
+CacheKind = FullHistory | SlidingWindow | RecurrentState
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Caches that are kept by the same rule. One page holds a slice of each of them."""
+
+    kind: CacheKind
+    page_bytes: int
+
+    def pages_within(self, capacity: "Capacity") -> int:
+        """Its pages have numbers below this."""
+        return capacity.cache_bytes // self.page_bytes
+
+    def most_pages(self, tokens: int, step_tokens: int) -> int:
+        """The most that one sequence holds on its way to `tokens`, with one to spare for a copy."""
+        if isinstance(self.kind, RecurrentState):
+            return 2
+        if isinstance(self.kind, SlidingWindow):
+            tokens = min(tokens, self.kind.tokens + step_tokens + PAGE_TOKENS)
+        return ceil_div(tokens, PAGE_TOKENS) + 1
+
+
+class PageTable(NamedTuple):
+    """A sequence's pages in one group. `first` counts the pages that have left the window."""
+
+    first: int
+    pages: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A run of one sequence's tokens, which go into its cache from index `start` on."""
+
+    tokens: Sequence[int]
+    start: int
+    tables: Sequence[PageTable]
+    # How many of the last tokens need a row of output.
+    outputs: int = 0
+    # Rotary positions, where they differ from the cache indexes.
+    positions: Sequence[int] | None = None
+    # Rows to use in place of the tokens' own embeddings.
+    embeddings: Floats | None = None
+    # The index at which the second segment begins, such as the second text of a pair.
+    second_segment: int | None = None
+    # How many of the last tokens may be wrong. Recurrent state after them goes to a second page.
+    drafts: int = 0
+
+    @property
+    def segments(self) -> list[int]:
+        count = len(self.tokens)
+        first = count if self.second_segment is None else self.second_segment - self.start
+        return [int(n >= first) for n in range(count)]
+
+
+class CopyPage(NamedTuple):
+    group: int
+    source: int
+    target: int
+
+
+class DiscardPage(NamedTuple):
+    """The page's memory can go back to the system."""
+
+    group: int
+    page: int
+
+
+PageEdit = CopyPage | DiscardPage
+
+
+@dataclass(frozen=True)
+class Step:
+    chunks: Sequence[Chunk]
+    # Applied in order, before any token is computed.
+    edits: Sequence[PageEdit] = ()
+    # If there is one, the back end times its kernels into it.
+    kernels: dict[str, KernelUse] | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes that a back end's buffers are made for."""
+
+    step_tokens: int
+    step_outputs: int
+    sequences: int
+    context: int
+    cache_bytes: int
+
+
+class TopLogits(NamedTuple):
+    """The best of a row of logits that lies on a device."""
+
+    # In rising order.
+    ids: NDArray[np.intp]
+    scores: Floats
+    # No other token's score is higher.
+    floor: float
+    whole: Callable[[], Floats]
+
+
+Logits = Floats | TopLogits
+Outputs = Floats | list[TopLogits]
+
+
+def whole_row(logits: Logits) -> Floats:
+    return logits.whole() if isinstance(logits, TopLogits) else logits
+
+
+class Backend(Protocol):
+    def submit(self, step: Step) -> None:
+        """Start a step."""
+
+    def collect(self) -> Outputs:
+        """Its output rows, in the order of the chunks. They are valid until the next step."""
+
+    def edit(self, edits: Sequence[PageEdit]) -> None:
+        """Make them now, between steps."""
+
+    def read_page(self, group: int, page: int) -> bytes: ...
+
+    def write_page(self, group: int, page: int, data: memoryview) -> None:
+        """Between steps, several threads may each write a page at once."""
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class AsynchronousBackend(Backend, Protocol):
+    """Its `submit` returns at once, so the host can work while the step runs."""
+
+    def prepare_next(self, step: Step) -> None:
+        """Get ready for a step that has no edits. Its tokens may be changed before it is submitted.
+
+        Another step may be submitted instead.
+        """

@@ -1,0 +1,143 @@
+"""Turns each kind of job into sequences for the engine."""
+
+from collections.abc import Set
+from dataclasses import replace
+
+from wherry.engine.generation import Constraint, Generation, StopCriteria
+from wherry.engine.sampler import Sampler
+from wherry.engine.sequence import Sequence
+from wherry.graph.graph import Graph
+from wherry.protocol.messages import (
+    Detokenize,
+    EmbedRequest,
+    Job,
+    Request,
+    Started,
+    Tokenize,
+    Tokenized,
+)
+from wherry.protocol.options import Options
+from wherry.protocol.step import MAX_DRAFT_TOKENS, PAGE_TOKENS
+from wherry.runner.encoding import encodings
+from wherry.runner.output_processor import OutputProcessor, Sink
+from wherry.text.constraints.grammars import Grammars
+from wherry.text.constraints.thinking_budget import ThinkingBudget
+from wherry.text.context import Context
+from wherry.text.formats import template_for
+from wherry.text.jinja_template import JinjaSource
+from wherry.text.output import OutputStream
+from wherry.text.prompt import Prompt, PromptMaker, tokens_to_keep
+from wherry.text.reply.parser import ReplyFormat
+from wherry.text.template import Features
+from wherry.text.tokenizer import Tokenizer
+from wherry.weights.metadata import Metadata
+
+# With no num_predict, a model that never ends its reply is stopped after this many contexts.
+_MOST_CONTEXTS = 10
+
+
+class InputProcessor:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, metadata: Metadata, graph: Graph, most_context: int) -> None:
+        self._tokenizer = Tokenizer(metadata, graph.vocabulary_size)
+        self._jinja = JinjaSource.of(metadata)
+        self._prompts = PromptMaker(self._tokenizer)
+        self._graph = graph
+        self._most_context = most_context
+        self._grammars = Grammars(self._tokenizer)
+
+    def sequences(self, job: Job, sink: Sink) -> list[Sequence]:
+        """A job that needs none is answered at once."""
+        tokenizer = self._tokenizer
+        match job:
+            case Request():
+                return self._generate(job, sink)
+            case EmbedRequest():
+                assert self._graph.pooling, "the model's profile admits only jobs that it can do"
+                return encodings(job, tokenizer, self._graph, self._context(job.options), sink)
+            case Tokenize():
+                tokens = tokenizer.encode(job.text)
+                if job.add_special:
+                    tokens = tokenizer.with_start(tokens) + tokenizer.closing
+                sink(Tokenized(job.text, tokens))
+            case Detokenize():
+                sink(Tokenized(tokenizer.decode(job.tokens), job.tokens))
+        return []
+
+    def _generate(self, request: Request, sink: Sink) -> list[Sequence]:
+        options, tokenizer = request.options, self._tokenizer
+        context = self._context(options)
+        tokenizer.check(request.logit_bias)
+        template = None
+        if request.raw is None or request.think:
+            template = template_for(request, self._jinja)
+        prompt = self._prompts.make(request, template if request.raw is None else None, context)
+        if request.render_only:
+            sink(Tokenized(prompt.text, prompt.tokens))
+            return []
+        reply_format = _reply_format(request, prompt, template.features if template else Features())
+        grammar, check = self._grammars.for_request(request, reply_format)
+        constraint: Constraint | None = grammar
+        if reply_format.thinking and options.thinking_budget >= 0:
+            constraint = ThinkingBudget(options.thinking_budget, reply_format, tokenizer, grammar)
+        prompt = replace(prompt, warnings=context.warnings(options) + prompt.warnings)
+        answer_stops = () if options.stop == request.own_stops else options.stop
+        output = OutputStream(request.own_stops, reply_format, answer_stops)
+        bounds = StopCriteria(
+            tokenizer.vocabulary.end_tokens,
+            options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context.tokens,
+            context.tokens,
+            tokens_to_keep(request, prompt, context.tokens) if request.shift else None,
+            options.draft_num_predict if options.draft_num_predict >= 0 else MAX_DRAFT_TOKENS,
+        )
+        generation = Generation(
+            prompt.tokens,
+            bounds,
+            Sampler(options, request.logit_bias, tokenizer.vocabulary.suppressed),
+            OutputProcessor(
+                tokenizer, prompt, context, output, check, sink, request.context is not None
+            ),
+            constraint,
+            request.top_logprobs,
+        )
+        generation.scope = request.cache_scope
+        generation.checkpoints = _checkpoints(prompt.tokens, bounds.end_tokens)
+        started = Started(len(prompt.tokens))
+        if request.shows_prompt:
+            pieces = (tokenizer.vocabulary.piece(n).decode(errors="replace") for n in prompt.tokens)
+            started = Started(
+                len(prompt.tokens), prompt.text, tuple(zip(prompt.tokens, pieces, strict=True))
+            )
+        sink(started)
+        return [generation]
+
+    def _context(self, options: Options) -> Context:
+        return Context.of(options, self._graph.context_length, self._most_context)
+
+
+def _checkpoints(prompt: list[int], end_tokens: Set[int]) -> set[int]:
+    """Where other prompts are likely to part from this one: after its first message and its last.
+
+    Templates rewrite the start of a reply once it is history, so the prompt's own end would not do.
+    """
+    ends = [at + 1 for at, token in enumerate(prompt[:-1]) if token in end_tokens]
+    last = ends[-1] if ends and len(prompt) - ends[-1] < 2 * PAGE_TOKENS else len(prompt) - 1
+    return {*ends[:1], last}
+
+
+def _reply_format(request: Request, prompt: Prompt, features: Features) -> ReplyFormat:
+    thinking, allowed = features.thinking if request.think else None, request.callable_tools
+    functions = (tool["function"] for tool in request.tools)
+    return ReplyFormat(
+        thinking,
+        bool(thinking and thinking.opened_by(prompt.text)),
+        features.channels,
+        features.calls if request.tools else None,
+        {
+            function["name"]: function.get("parameters") or {}
+            for function in functions
+            if allowed is None or function["name"] in allowed
+        },
+        request.one_call,
+    )

@@ -1,0 +1,1 @@
+"""The one way to ask a model for something, which HTTP and the library share."""
