@@ -7,13 +7,13 @@ run: .venv/plain
 	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not ray" --ignore tests/cuda
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not ray and not cuda" --ignore tests/cuda
 
-# Needs no card: the kernels run in Triton's interpreter, and are compiled for three cards.
+# Needs no GPU: the kernels run in Triton's interpreter, and are compiled for three GPUs.
 cuda: cuda-interpreted cuda-compiled
 
 cuda-interpreted: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not compiles" tests/cuda
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not compiles and not cpu" tests/cuda tests/backends/test_ops.py
 
 cuda-compiled: .venv/dev
 	$(BIN)/pytest -q tests/cuda/test_compiling.py

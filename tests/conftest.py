@@ -40,7 +40,10 @@ def own_home(tmp_path_factory, common_folder):
             patch.delenv(name)
         patch.setenv("WHERRY_BACKEND", "cuda" if "ON_A_GPU" in os.environ else "cpu")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
-        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        home = str(tmp_path_factory.mktemp("home"))
+        # Windows reads the second.
+        patch.setenv("HOME", home)
+        patch.setenv("USERPROFILE", home)
         patch.setenv("WHERRY_CACHE", str(common_folder / "cache"))
         # Tests start hundreds of processes, each of which would compile the package again.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)

@@ -1,3 +1,8 @@
+import asyncio
+import gc
+import math
+import threading
+
 import pytest
 
 import wherry
@@ -5,6 +10,7 @@ import wherry
 from support.checkpoints import random_checkpoint
 from support.ggufs import scripted_llama
 from support.requests import ENDLESS
+from support.server import wait_until
 
 GREEDY = {"temperature": 0, "num_predict": 10}
 
@@ -42,9 +48,8 @@ def test_a_bad_request_raises_where_it_is_made(model):
         model.embed(["x"])
 
 
-def test_cancel_and_close(tmp_path, monkeypatch):
-    monkeypatch.setenv("WHERRY_NUM_PARALLEL", "1")
-    model = wherry.load(str(scripted_llama(tmp_path / "m.gguf", ["a"], loops=True)))
+def test_cancel_and_close(one_at_a_time):
+    model = wherry.load(str(one_at_a_time))
     model.generate("x", **ENDLESS).cancel()
     model.generate("dropped", **ENDLESS)
     assert model.generate("x", options=GREEDY).result().text == "a" * 10
@@ -71,3 +76,76 @@ def test_a_folder_is_converted_once(tmp_path, monkeypatch):
 def test_callers_with_different_salts_share_no_cache(model):
     streams = (model.generate("Hi", options=GREEDY, cache_salt=salt) for salt in "aba")
     assert [bool(stream.result().cached_tokens) for stream in streams] == [False, False, True]
+
+
+@pytest.fixture
+def one_at_a_time(tmp_path, monkeypatch):
+    """A model that never ends a reply, so that one which is not cancelled blocks the next."""
+    monkeypatch.setenv("WHERRY_NUM_PARALLEL", "1")
+    return scripted_llama(tmp_path / "m.gguf", ["a"], loops=True)
+
+
+def test_asynchronous_replies_end_with_their_tasks(one_at_a_time):
+    async def cancel_waiter(model):
+        stream = await model.generate("x", **ENDLESS)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(stream.result(), 0.05)
+        return stream
+
+    async def cancel_start(model):
+        starting = asyncio.create_task(model.generate("x", **ENDLESS))
+        await asyncio.sleep(0)
+        starting.cancel()
+
+    async def cancel_stream(model):
+        running, waiting = [await model.generate("x", **ENDLESS) for _ in range(2)]
+        waiter = asyncio.create_task(waiting.result())
+        assert await anext(running) == "a"
+        waiting.cancel(), running.cancel()
+        with pytest.raises(wherry.WherryError, match="cancelled"):
+            await waiter
+        return [text async for text in running]
+
+    async def drop(model):
+        await model.generate("x", **ENDLESS)
+
+    async def run():
+        async with await wherry.load_async(one_at_a_time) as model:
+            for end in (cancel_waiter, cancel_start, cancel_stream, drop):
+                _kept = await end(model)
+                assert (await (await model.generate("x", options=GREEDY)).result()).text == "a" * 10
+        with pytest.raises(wherry.WherryError, match="closed"):
+            await model.generate("x")
+
+    asyncio.run(run())
+
+
+def test_a_cancelled_load_leaves_no_model_behind(one_at_a_time):
+    async def run():
+        loading = asyncio.create_task(wherry.load_async(one_at_a_time))
+        await asyncio.sleep(0.01)
+        assert loading.cancel()
+
+    before = set(threading.enumerate())
+    asyncio.run(run())
+    wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_the_blocking_form_works_inside_a_running_loop_and_leaves_no_thread(one_at_a_time):
+    async def as_in_a_notebook():
+        with wherry.load(one_at_a_time) as model:
+            assert "".join(stream := model.generate("x", options=GREEDY)) == "a" * 10
+        assert stream.result().output_tokens == 10
+
+    before = set(threading.enumerate())
+    asyncio.run(as_in_a_notebook())
+    wait_until(lambda: gc.collect() is None or set(threading.enumerate()) <= before)
+
+
+def test_arguments_that_json_cannot_hold_are_refused(model):
+    endless = []
+    endless += [endless, endless]
+    for options in ({"temperature": math.nan}, {"stop": endless}, {"seed": object()}):
+        with pytest.raises(wherry.WherryError, match="cannot be JSON"):
+            model.generate("x", options=options)
+    assert model.generate("cut \ud83e", options=GREEDY).result().text

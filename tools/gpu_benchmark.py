@@ -16,12 +16,13 @@ from random_model import SHAPES, write_model
 from torch.nn import functional
 
 import wherry
-from wherry.backends.cuda.driver import is_interpreted
+from wherry.config import EngineConfig
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.recipes import RECIPES
 
 _DENSE = ("llama3.1-8b", "qwen3-8b", "smollm2-1.7b", "tiny")
 _PARALLEL = (1, 4, 64)
+_IS_INTERPRETED = EngineConfig.from_env().triton_interprets
 # Random weights repeat themselves, and draft tokens would then count as speed.
 _OPTIONS = {"draft_num_predict": 0, "temperature": 1}
 
@@ -29,7 +30,7 @@ _OPTIONS = {"draft_num_predict": 0, "temperature": 1}
 def seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
-    if not is_interpreted():
+    if not _IS_INTERPRETED:
         torch.cuda.synchronize()
     return time.perf_counter() - start
 
@@ -89,7 +90,7 @@ def plain_pass(shape: dict[str, Any], tokens: int, device: str) -> Callable[[], 
 
 
 def measure(shape: dict[str, Any], path: Path, given: argparse.Namespace) -> dict[str, float]:
-    device = "cpu" if is_interpreted() else "cuda"
+    device = "cpu" if _IS_INTERPRETED else "cuda"
     block = torch.ones(path.stat().st_size // 4, device=device)
     plain, prompt = plain_pass(shape, given.prompt_tokens, device), given.prompt_tokens
     rounds = []
@@ -110,7 +111,7 @@ def measure(shape: dict[str, Any], path: Path, given: argparse.Namespace) -> dic
 def report(found: dict[str, float], path: Path) -> None:
     weights = open_gguf(path).weights
     read = found["N=1"] * sum(w.size for name, w in weights.items() if name != "token_embd.weight")
-    print("Triton's interpreter" if is_interpreted() else torch.cuda.get_device_name())
+    print("Triton's interpreter" if _IS_INTERPRETED else torch.cuda.get_device_name())
     print(
         f"one reply: {found['N=1']:.1f} tokens/s, which reads {read / 1e9:.0f} of "
         f"{found['bytes'] / 1e9:.0f} GB/s, or {read / found['bytes']:.0%}"

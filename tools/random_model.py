@@ -107,7 +107,7 @@ def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
         del tensors["lm_head.weight"]
     settings = Metadata(json.loads(config.to_json_string(use_diff=False)), "the shape")
     family = checkpoint_family(settings)
-    conversion = family.translate(settings.with_defaults(family.defaults))
+    conversion = family.convert(settings.with_defaults(family.defaults))
     weights = imported(tensors, family, conversion, "the shape")
     for name, weight in weights.items():
         if len(weight.shape) > 1:
@@ -116,7 +116,7 @@ def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
     values = {
         "general.architecture": family.architecture,
         "general.file_type": recipe.file_type,
-        **{f"{family.architecture}.{key}": value for key, value in conversion.settings.items()},
+        **{f"{family.architecture}.{key}": value for key, value in conversion.hparams.items()},
     }
     return GgufFile(Metadata(values, "the shape"), {}, weights)
 

@@ -5,9 +5,18 @@ from typing import TYPE_CHECKING
 from wherry.errors import WherryError
 
 if TYPE_CHECKING:
-    from wherry.library import Model, Reply, Stream, load
+    from wherry.library import AsyncModel, AsyncStream, Model, Reply, Stream, load, load_async
 
-__all__ = ["Model", "Reply", "Stream", "WherryError", "load"]
+__all__ = [
+    "AsyncModel",
+    "AsyncStream",
+    "Model",
+    "Reply",
+    "Stream",
+    "WherryError",
+    "load",
+    "load_async",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -12,55 +12,55 @@ MAX_CHARACTERS = 10_000_000
 class WherryError(Exception):
     """Something that wherry could not do, explained in the message."""
 
-    status = 500
+    code = "internal"
 
 
 class RequestError(WherryError):
     """The request itself is wrong."""
 
-    status = 400
+    code = "invalid_request"
 
 
 class ModelFileError(WherryError):
     """A model's file is damaged, or of a kind that wherry does not run."""
 
-    status = 400
+    code = "invalid_model"
 
 
 class NotFoundError(WherryError):
-    status = 404
+    code = "not_found"
 
 
 class UnreadError(WherryError):
     """The client has stopped reading its reply."""
 
-    status = 408
+    code = "unread"
 
 
 class TooLargeError(WherryError):
-    status = 413
+    code = "too_large"
 
 
 class BadOutputError(WherryError):
     """The model wrote something that must not be taken for a result."""
 
-    status = 422
+    code = "bad_output"
 
 
 class RegistryError(WherryError):
     """A registry refused, or sent something wrong."""
 
-    status = 502
+    code = "registry"
 
 
 class BusyError(WherryError):
-    status = 503
+    code = "busy"
 
 
 class NoRoomError(WherryError):
     """Memory or disk is too small for the job."""
 
-    status = 507
+    code = "no_room"
 
 
 def check_length(characters: int) -> None:
@@ -80,7 +80,7 @@ def out_of_files(error: BaseException | None) -> BusyError | None:
     )
 
 
-def error_with_status(status: int, message: str) -> WherryError:
-    """An error that has crossed from another process."""
-    kinds = (RequestError, NotFoundError, TooLargeError, BadOutputError, BusyError, NoRoomError)
-    return next((kind for kind in kinds if kind.status == status), WherryError)(message)
+def error_with_code(code: str, message: str) -> WherryError:
+    """Makes again an error that has crossed from another process."""
+    kinds = {kind.code: kind for kind in WherryError.__subclasses__() if "code" in vars(kind)}
+    return kinds.get(code, WherryError)(message)

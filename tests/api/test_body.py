@@ -24,8 +24,8 @@ def inner_values(document):
     return max(1, len(items)) + sum(map(inner_values, items))
 
 
-@given(documents, st.integers(1, 9), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32-be"]))
-def test_values_are_counted_wherever_the_slices_end(document, slice_bytes, encoding):
-    data = bytearray(json.dumps([document], ensure_ascii=False), encoding)
+@given(documents, st.integers(1, 9))
+def test_values_are_counted_wherever_the_slices_end(document, slice_bytes):
+    data = bytearray(json.dumps([document], ensure_ascii=False), "utf-8")
     with patch.object(body, "_SLICE_BYTES", slice_bytes):
-        assert asyncio.run(body._most_values(body._as_utf8(data))) == inner_values([document])
+        assert asyncio.run(body._most_values(data)) == inner_values([document])

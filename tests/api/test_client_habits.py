@@ -98,7 +98,7 @@ def test_the_sdks_do_not_try_again_what_cannot_fit(tmp_path):
 
 
 def test_every_stream_has_heartbeats_while_its_prompt_is_read(tmp_path, smol_gguf):
-    quick = "import wherry.api.context as e, runpy; e.HEARTBEAT_SECONDS = 0.01; "
+    quick = "import wherry.api.endpoint as e, runpy; e.HEARTBEAT_SECONDS = 0.01; "
     quick += "runpy.run_module('wherry', run_name='__main__')"
     with Server(tmp_path, [sys.executable, "-c", quick]) as server:
         model = server.create(smol_gguf, parameters={"num_predict": 1, "temperature": 0})

@@ -7,12 +7,15 @@ import anthropic
 import openai
 import pytest
 
-from wherry.api import context
+from wherry.api import endpoint
 from wherry.api.anthropic.messages import DIALECT
-from wherry.api.shutdown import Shutdown
+from wherry.api.context import ServerState
+from wherry.api.observability.tracer import Tracer
+from wherry.service.service import Service
 
 from support.clients import anthropic_client, openai_client
 from support.server import AGENT_TEMPLATE, events, user
+from support.stores import store_at
 
 PLACE = {
     "type": "object",
@@ -208,8 +211,8 @@ def test_a_billing_nonce_does_not_defeat_the_cache(claude, caller):
     assert usage.input_tokens < 16 <= usage.cache_read_input_tokens
 
 
-def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
-    monkeypatch.setattr(context, "HEARTBEAT_SECONDS", 0.001)
+def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch, tmp_path):
+    monkeypatch.setattr(endpoint, "HEARTBEAT_SECONDS", 0.001)
     sent = []
 
     async def handler(_):
@@ -219,11 +222,12 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch):
                 await asyncio.sleep(0.001)
             yield {"type": "message_stop"}
 
-        return context.Stream(lines(), lambda: {"type": "ping"})
+        return endpoint.Stream(lines(), lambda: {"type": "ping"})
 
     async def send(message):
         sent.append(message.get("body", b""))
 
-    endpoint = context.Endpoint(handler, DIALECT, None, None, None, None, Shutdown())
-    asyncio.run(asyncio.wait_for(endpoint({"type": "http"}, None, send), 60))
+    server = ServerState(Service(store_at(tmp_path), None, None), None, Tracer(False))
+    app = endpoint.Endpoint(handler, DIALECT, server)
+    asyncio.run(asyncio.wait_for(app({"type": "http", "trace": None}, None, send), 60))
     assert b"message_stop" in b"".join(sent)

@@ -8,15 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from wherry.backends.placement import FreeMemory, LoadOptions
+from wherry.backends.devices import FreeMemory
+from wherry.backends.placement import LoadOptions
 from wherry.protocol.messages import Message, Request
 from wherry.runner.model_runner import ModelRunner
 from wherry.runner.model_spec import ModelSpec
+from wherry.runner.protocol import Load
 from wherry.text.budget import Budget
 
 from support.ggufs import scripted_llama
 from support.requests import ENDLESS, abandoned, pids
 from support.server import Server, is_gone, wait_until
+from support.stepping import engine_config
 
 
 def running(server):
@@ -123,11 +126,11 @@ def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
     path = scripted_llama(tmp_path / "m.gguf", ["a"], **{"tokenizer.chat_template": loop})
     steps, step = itertools.count(), Budget.step
     monkeypatch.setattr(Budget, "step", lambda budget: (next(steps), step(budget)))
-    pipeline = ModelRunner(
-        ModelSpec("m", (path,)).order_to_load(FreeMemory(10**9, ()), LoadOptions(), 1)
-    )
-    events, request = [], Request(messages=(Message("user", "x"),))
-    for handle in [pipeline.submit(request, events.append) for _ in range(16)]:
+    spec = ModelSpec.of_file(path, "m", engine_config(threads=1))
+    runner = ModelRunner(Load(spec.files, spec.config, FreeMemory(10**9), LoadOptions()))
+    events, request = [], spec.apply_defaults(Request(messages=(Message("user", "x"),)))
+    steps = itertools.count()
+    for handle in [runner.submit(request, events.append) for _ in range(16)]:
         handle.cancel()
-    pipeline.close()
+    runner.close()
     assert next(steps) < 1_500_000 and not events

@@ -91,7 +91,7 @@ def test_each_client_sends_the_key_its_own_way_and_understands_a_refusal(locked)
 
 def test_a_preflight_needs_no_key(locked):
     reply = httpx.options(f"{locked.url}/api/chat", headers={"origin": "app://x"}, trust_env=False)
-    assert reply.status_code == 204
+    assert reply.status_code == 200
 
 
 def test_commands_send_wherrys_key_and_never_ollamas(locked):

@@ -179,9 +179,10 @@ def test_bodies_as_clients_really_send_them(server):
     model = server.scripted("a")
     fields = {"Model": model, "prompt": "cut \ud83e", "raw": True, "images": []}
     text = json.dumps(fields | {"_debug_render_only": True})
-    for body in (text.encode(), text.encode("utf-8-sig"), text.encode("utf-16")):
+    for body in (text.encode(), text.encode("utf-8-sig")):
         reply = server.http.post("/api/generate", content=body).json()
         assert reply["_debug_info"]["rendered_template"] == "cut \ufffd"
+    assert "send it as UTF-8" in server.http.post("/api/chat", content=text.encode("utf-16")).text
     assert server.http.post("/api/chat", content=b"[" * 10**6).status_code == 400
     shown = server.ok("/api/show", name=model)
     assert (

@@ -10,6 +10,7 @@ import pytest
 
 from wherry.api.server import private_server
 from wherry.cli.client import Client
+from wherry.config import ClientConfig, Config
 
 from support.ggufs import random_llama
 from support.server import Server, free_port, run_cli, user
@@ -109,8 +110,9 @@ def test_a_saved_conversation_is_its_owners_alone(server, model):
 
 def test_a_commands_own_server_takes_only_that_command(tmp_path, monkeypatch):
     monkeypatch.setenv("WHERRY_MODELS", str(tmp_path))
-    with private_server() as (address, key):
-        assert Client(address, key).call("GET", "/api/tags") == {"models": []}
+    with private_server(Config.from_env()) as (address, key):
+        client = Client(ClientConfig.from_env({"WHERRY_HOST": address.url, "WHERRY_API_KEY": key}))
+        assert client.call("GET", "/api/tags") == {"models": []}
         assert httpx.get(f"{address.url}/api/tags", trust_env=False).status_code == 401
         assert key not in str(os.environ) + str(sys.argv)
 

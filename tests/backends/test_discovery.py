@@ -6,7 +6,11 @@ import subprocess
 import pytest
 
 from wherry.backends.cuda import driver
+from wherry.backends.devices import DeviceInfo
+from wherry.backends.drivers import discover
 from wherry.errors import WherryError
+
+from support.stepping import engine_config
 
 DRIVER = r"""
 #include <stdlib.h>
@@ -23,6 +27,7 @@ int cuDeviceGetName(char *name, int size, int d) {
 int cuDeviceTotalMem_v2(size_t *total, int d) { *total = 12000000000; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int d) {
   *value = which == 75 ? (d ? 6 : 8) : which == 76 ? (d ? 1 : 6) : which == 16 ? 28 : 101376;
+  if (which == 18) *value = !!getenv("INTEGRATED");
   return 0;
 }
 int cuDevicePrimaryCtxRetain(void **context, int d) { return 0; }
@@ -30,6 +35,11 @@ int cuDevicePrimaryCtxRelease_v2(int d) { return 0; }
 int cuCtxSetCurrent(void *context) { return 0; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = 11000000000; return 0; }
 """
+
+
+def usable_gpus():
+    memory, notes = discover(engine_config())
+    return list(memory.gpus), notes
 
 
 @pytest.fixture(autouse=True)
@@ -47,34 +57,38 @@ def stand_in(tmp_path, monkeypatch):
 
 
 def test_a_gpu_is_used_with_no_settings_and_an_old_one_is_named(monkeypatch):
-    found, notes = driver.usable_gpus()
-    assert found == [driver.DeviceInfo(0, "RTX 3060", 86, 28, 101376, 12 * 10**9, 11 * 10**9)]
+    found, notes = usable_gpus()
+    assert found == [
+        DeviceInfo("cuda", 0, "RTX 3060", 12 * 10**9, 11 * 10**9, False, 86, 28, 101376)
+    ]
     assert len(notes) == 1 and "GTX 1080 is too old" in notes[0]
     monkeypatch.setenv("OLLAMA_GPU_OVERHEAD", "1500000000")
-    assert driver.usable_gpus()[0][0].free_bytes == 9_500_000_000
+    assert usable_gpus()[0][0].free_bytes == 9_500_000_000
+    monkeypatch.setenv("INTEGRATED", "1")
+    assert usable_gpus()[0][0].is_unified
     monkeypatch.setenv("WHERRY_BACKEND", "cpu")
-    assert driver.usable_gpus() == ([], [])
+    assert usable_gpus() == ([], [])
 
 
 def test_only_visible_gpus_count(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
-    assert [(gpu.index, gpu.name) for gpu in driver.usable_gpus()[0]] == [(1, "RTX 3060")]
+    assert [(gpu.index, gpu.name) for gpu in usable_gpus()[0]] == [(1, "RTX 3060")]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert driver.usable_gpus() == ([], [])
+    assert usable_gpus() == ([], [])
     monkeypatch.setenv("WHERRY_BACKEND", "cuda")
     with pytest.raises(WherryError, match="no NVIDIA GPU is visible"):
-        driver.usable_gpus()
+        usable_gpus()
 
 
 def test_a_gpu_without_the_extra_gets_a_hint(monkeypatch):
     monkeypatch.setattr(driver, "find_spec", lambda name: None)
-    found, (hint,) = driver.usable_gpus()
+    found, (hint,) = usable_gpus()
     assert not found and "RTX 3060 is not used" in hint and 'pip install ".[cuda]"' in hint
 
 
 def test_a_broken_driver_is_named(monkeypatch):
     monkeypatch.setenv("BROKEN", "1")
-    assert driver.usable_gpus() == (
+    assert usable_gpus() == (
         [],
         ["NVIDIA's driver failed (CUDA error 803); check nvidia-smi"],
     )

@@ -20,7 +20,7 @@ from wherry.weights.formats import F16, IQ4_NL, Q5_K, Q8_0
 
 from support.ggufs import random_llama
 from support.matmuls import MatmulCase
-from support.stepping import all_outputs, cpu_outputs, graph_of, relative_error
+from support.stepping import all_outputs, cpu_outputs, engine_config, graph_of, relative_error
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
@@ -124,7 +124,6 @@ def test_a_whole_model_is_right_at_their_width(stand_in, tmp_path):
 
 def test_one_can_be_forced(monkeypatch):
     monkeypatch.setenv("WHERRY_CPU_ISA", "Portable")
-    assert chosen_isa().name == "portable"
-    monkeypatch.setenv("WHERRY_CPU_ISA", "mmx")
+    assert chosen_isa(engine_config().cpu_isa).name == "portable"
     with pytest.raises(WherryError, match=r"runs only .*portable"):
-        chosen_isa()
+        chosen_isa("mmx")

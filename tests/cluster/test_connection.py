@@ -9,6 +9,7 @@ from wherry.cluster import host, replica_client
 from wherry.cluster.blob_cache import BlobCache
 from wherry.cluster.protocol import BATCHES_PER_RECEIPT
 from wherry.cluster.replica import Replica
+from wherry.config import Config, StoreConfig
 from wherry.store.store import Store
 
 
@@ -41,17 +42,17 @@ class Wire:
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("WHERRY_MODELS", str(tmp_path / "models"))
-    return Store.from_settings()
+    return Store(StoreConfig.from_env())
 
 
 @pytest.fixture
 def wire(tmp_path, store):
-    return Wire(Replica(BlobCache(tmp_path / "copies"), "here"))
+    return Wire(Replica(Config.from_env(), BlobCache(tmp_path / "copies", store.config), "here"))
 
 
 @asynccontextmanager
 async def connected(wire, store):
-    cluster = host.Cluster(wire, store)
+    cluster = host.ClusterHost(wire, Config.from_env())
     await cluster.open(print)
     try:
         yield cluster
@@ -83,7 +84,7 @@ def test_a_replica_waits_for_a_server_that_falls_behind(wire, store, caplog):
     asyncio.run(run())
 
 
-def test_a_new_line_ends_one_that_waits_for_a_lost_server(wire, store):
+def test_a_new_connection_ends_one_that_waits_for_a_lost_server(wire, store):
     async def run():
         async with connected(wire, store) as cluster:
             await fall_behind(cluster, wire)

@@ -27,7 +27,7 @@ KERNELS = {
 
 @pytest.mark.compiles
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("GPU", DESCRIBED, ids=lambda gpu: f"sm_{gpu.capability}")
+@pytest.mark.parametrize("gpu", DESCRIBED, ids=lambda gpu: f"sm_{gpu.capability}")
 @pytest.mark.parametrize(
     ("subject", "names"),
     [("every_format", {"embed", "matmul"}), ("every_kernel", KERNELS)],

@@ -1,7 +1,4 @@
-"""Every kernel beside the reference: on a GPU if there is one, and else in the interpreter."""
-
-from dataclasses import replace
-from typing import get_args
+"""What only CUDA has: a real GPU's tiles, and the top logits."""
 
 import numpy as np
 import pytest
@@ -9,18 +6,16 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
-from wherry.graph.graph import Graph
-from wherry.protocol.step import Chunk, PageTable, Step
+from wherry.protocol.step import Chunk, Step
 from wherry.weights.formats import Q4_K, Q6_K
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
 from support.ggufs import decoded, random_llama, random_rows
 from support.gpus import H100, INTERPRETER, RTX_3060, backend_on, cuda_outputs
-from support.matmuls import FORMATS, floats, lookup_graph
-from support.stepping import all_outputs, graph_of, relative_error
-
-each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+from support.graphs import experts_graph, three_group_graph
+from support.matmuls import floats, lookup_graph
+from support.stepping import agree, all_outputs, graph_of, graph_up_to, relative_error
 
 
 def random_matrix(format, rows, columns, seed=0):
@@ -43,104 +38,39 @@ def check_matmul(format, rows, columns, tokens, gpu):
         assert relative_error(row, wanted) < 2e-3
 
 
-@each_format
-def test_matmul(format):
-    check_matmul(
-        format, 45, 768 if format.block > 64 else max(70, 5 * format.block), 3, INTERPRETER
-    )
-
-
-@pytest.mark.parametrize("GPU", [RTX_3060, H100], ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize("gpu", [RTX_3060, H100], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("tokens", [1, 19, 70])
 def test_matmul_in_a_gpus_own_tiles(gpu, tokens):
     check_matmul(Q4_K if gpu is H100 else Q6_K, 70, 1280 if tokens == 1 else 256, tokens, gpu)
 
 
-@each_format
-def test_lookup_gives_what_the_gguf_package_decodes(format):
-    table, wanted = random_matrix(format, 9, 256)
-    assert relative_error(cuda_outputs(lookup_graph(table), [8, 0, 3]), wanted[[8, 0, 3]]) < 1e-3
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_experts_in_a_gpus_own_tiles(tokens):
+    graph, ids = experts_graph(tokens, 3, Q4_K), list(range(tokens))
+    wanted = all_outputs(ReferenceBackend(graph), graph, ids)
+    assert max(map(relative_error, cuda_outputs(graph, ids, gpu=RTX_3060), wanted)) < 3e-3
 
 
-@pytest.mark.parametrize("kind", get_args(ops.ActivationKind))
-def test_activations_over_their_whole_range(kind):
-    x = np.concatenate([np.linspace(-20, 20, 1095), [-200, -88, 0, 88, 200]]).astype(np.float16)
-    graph = lookup_graph(floats(x[None]), lambda x: ops.Activation(ops.Tensor(1100), x, kind, x))
-    wanted = all_outputs(ReferenceBackend(graph), graph, [0])
-    np.testing.assert_allclose(cuda_outputs(graph, [0]), wanted, rtol=1e-5, atol=3e-5)
-
-
-@pytest.mark.parametrize(("GPU", "tokens"), [(RTX_3060, 1), (RTX_3060, 21), (INTERPRETER, 128)])
-def test_experts(gpu, tokens):
-    random, routing = np.random.default_rng(tokens), ops.Routing(12, 9 if tokens > 99 else 3, False)
-    matrix = replace(random_matrix(Q4_K, 12 * 32, 256)[0], shape=(12, 32, 256))
-    x, scores = random.normal(size=(tokens, 256)), random.normal(size=(tokens, 12))
-    # One that no token wants, and one that all do.
-    scores[:, 4], scores[:, 7] = -9, 9
-    bias, gains = floats(random.normal(size=(12, 32))), floats(random.normal(size=12))
-    given = [
-        ops.Embed(ops.Tensor(len(part.T)), floats(part.astype(np.float16))) for part in (x, scores)
-    ]
-    spread = ops.MoeDispatch(
-        ops.Tensor(256, ops.Rows.EXPERT_TOKENS), given[0].out, given[1].out, routing
-    )
-    picks = ops.Tensor(32, ops.Rows.EXPERT_TOKENS)
-    product = ops.Linear(picks, spread.out, matrix, bias, routing=routing, expert_scales=gains)
-    graph = Graph(
-        (*given, spread, product, ops.MoeCombine(ops.Tensor(32), picks, routing)), 1024, ()
-    )
-    wanted = all_outputs(ReferenceBackend(graph), graph, list(range(tokens)))
-    assert (
-        max(map(relative_error, cuda_outputs(graph, list(range(tokens)), gpu=gpu), wanted)) < 3e-3
-    )
-
-
-def attention_graph(tmp_path, width, heads, window):
-    keys = {"attention.sliding_window": window}
-    whole = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, width, heads, **keys))
-    end = next(n for n, op in enumerate(whole.ops) if isinstance(op, ops.Attention))
-    return Graph(whole.ops[: end + 1], whole.context_length, whole.cache_groups)
+def test_a_recurrence_in_a_gpus_own_tiles():
+    graph, ids = graph_up_to(three_group_graph(), ops.GatedDeltaNet), [1, 2, 3, 4]
+    wanted = all_outputs(ReferenceBackend(graph), graph, ids)
+    assert max(map(relative_error, cuda_outputs(graph, ids, 3, gpu=RTX_3060), wanted)) < 3e-3
 
 
 @pytest.mark.parametrize(("cache", "tolerance"), [("f16", 2e-3), ("q8_0", 6e-3)])
-@pytest.mark.parametrize(
-    ("GPU", "width", "heads", "window", "chunk"),
-    [
-        (INTERPRETER, 96, (3, 3), None, 128),
-        (INTERPRETER, 168, (28, 4), 70, 77),
-        (RTX_3060, 80, (2, 1), None, 98),
-        (RTX_3060, 256, (2, 1), 90, 99),
-    ],
-)
-def test_attention(gpu, width, heads, window, chunk, cache, tolerance, tmp_path, monkeypatch):
-    """The last chunks are short. On the GPU, their keys are split among programs."""
-    monkeypatch.setenv("WHERRY_KV_CACHE_TYPE", cache)
-    graph = attention_graph(tmp_path, width, heads, window)
-    tokens = (
-        np.random.default_rng(2).integers(0, 260, chunk + 1 if gpu.capability else 300).tolist()
-    )
+@pytest.mark.parametrize(("width", "window", "chunk"), [(80, None, 98), (256, 90, 99)])
+def test_attention_in_a_gpus_own_tiles(width, window, chunk, cache, tolerance, tmp_path):
+    """The last chunk is one token, whose keys are split among programs."""
+    keys = {"attention.sliding_window": window}
+    path = random_llama(tmp_path / "m.gguf", Kind.F16, width, (2, 1), **keys)
+    graph = graph_up_to(graph_of(path, cache), ops.Attention)
+    tokens = np.random.default_rng(2).integers(0, 260, chunk + 1).tolist()
     wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
-    found = cuda_outputs(graph, tokens, chunk, gpu=gpu)
-    assert max(map(relative_error, found, wanted)) < 3 * tolerance
-    assert relative_error(found, wanted) < tolerance
+    assert agree(cuda_outputs(graph, tokens, chunk, gpu=RTX_3060), wanted, tolerance)
 
 
-def test_given_positions_and_embeddings_replace_the_usual_ones(tmp_path):
-    graph = attention_graph(tmp_path, 64, (2, 1), None)
-    rows = np.random.default_rng(3).normal(size=(3, 64)).astype(np.float32)
-    step = Step([Chunk([0, 0, 0], 0, [PageTable(0, [0])], 3, [1000, 7, 7], rows)])
-    results = []
-    for backend in (ReferenceBackend(graph), backend_on(graph)):
-        backend.submit(step)
-        results.append(backend.collect().copy())
-        backend.close()
-    assert (
-        relative_error(*results) < 2e-3 < relative_error(results[0], cuda_outputs(graph, [0] * 3))
-    )
-
-
-@pytest.mark.parametrize(("GPU", "width"), [(INTERPRETER, 9000), (INTERPRETER, 50), (H100, 2100)])
-def test_a_shortlist_holds_all_that_is_above_its_floor(gpu, width):
+@pytest.mark.parametrize(("gpu", "width"), [(INTERPRETER, 9000), (INTERPRETER, 50), (H100, 2100)])
+def test_the_top_logits_hold_all_that_is_above_their_floor(gpu, width):
     rows = np.random.default_rng(width).integers(-900, 900, (3 - bool(gpu.capability) * 2, width))
     rows = rows.astype(np.float32)
     # Too many of the best for one pile to give.

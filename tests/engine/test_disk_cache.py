@@ -3,27 +3,26 @@ import stat
 
 import pytest
 
-from wherry.engine.cache.disk import DiskPrefixCache
+from wherry.engine.cache.disk import PageFileStore
 from wherry.engine.cache.manager import KVCacheManager
-from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.engine.shelf import PageFileStore
 from wherry.protocol.step import Capacity
+from wherry.system.disk_cache import DiskCache
 
 from support.ggufs import random_llama
 from support.server import Server
 from support.toys import FULL, RECURRENT, SLIDING, AsynchronousToy, summary
-from support.traffic import related_scripts, traffic
+from support.traffic import engine_on, related_scripts, traffic
 
 
 def session(folder, groups, scripts, seed, identity="model", budget=10**8, longest_reply=20):
     least = sum(group.most_pages(200, 40) * group.page_bytes for group in groups)
     capacity, backend = Capacity(40, 3, 3, 200, int(1.5 * least)), AsynchronousToy(groups)
     cache = KVCacheManager(groups, capacity)
-    disk_cache = DiskPrefixCache(PageFileStore(folder, budget), identity, backend, cache)
-    engine = Engine(backend, Scheduler(cache, capacity, 0.01), disk_cache=disk_cache)
+    files = PageFileStore(DiskCache(folder, budget), identity)
+    engine = engine_on(backend, Scheduler(cache, capacity, 0.01), page_files=files)
     done = traffic(engine, random.Random(seed), scripts, longest_reply=longest_reply)
-    disk_cache.close()
+    engine.disk_cache.close()
     for sequence in done:
         for length, row in sequence.outputs.items():
             assert list(row) == [summary(g.kind, sequence.script[:length]) for g in groups]

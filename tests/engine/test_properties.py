@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
-from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
@@ -15,9 +14,9 @@ from wherry.protocol.messages import CacheScope
 from wherry.protocol.step import Capacity
 
 from support.ggufs import random_llama
-from support.stepping import cpu_outputs, graph_of
+from support.stepping import cpu_backend, cpu_outputs, graph_of
 from support.toys import FULL, RECURRENT, SLIDING, AsynchronousToy, ToyBackend, summary, toy_engine
-from support.traffic import Follower, related_scripts, traffic
+from support.traffic import Follower, engine_on, related_scripts, traffic
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,11 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
         capacity = Capacity(
             step_tokens, sequences + 9, sequences, 120, int(least * chance.choice([1, 1.4, 5]))
         )
-        engine = Engine(toy(groups), Scheduler(KVCacheManager(groups, capacity), capacity, 0.01))
+        engine = engine_on(
+            toy(groups),
+            Scheduler(KVCacheManager(groups, capacity), capacity, 0.01),
+            chance.choice([2, 4, 12, 100]),
+        )
         scripts, pauses = related_scripts(chance, 14, 120), 0.05 * (seed >= 25)
         scopes = [CacheScope("ann"), CacheScope("all", is_shared=True)] * (seed % 3 == 2)
         for sequence in traffic(
@@ -69,9 +72,11 @@ def test_logits_are_bit_identical_however_they_are_reached(kind, window, tmp_pat
     for threads, step_tokens, room in ((1, 128, 9), (2, 19, 1.2), (5, 64, 1)):
         least = sum(g.most_pages(330, step_tokens) * g.page_bytes for g in graph.cache_groups)
         capacity = Capacity(step_tokens, 16, 8, 330, int(least * room))
-        backend = CpuBackend(graph, capacity, threads)
+        backend = cpu_backend(graph, capacity, threads)
         for sequence in traffic(
-            Engine.for_graph(backend, graph, capacity), random.Random(threads), scripts
+            engine_on(backend, Scheduler.for_graph(graph, capacity)),
+            random.Random(threads),
+            scripts,
         ):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
@@ -133,9 +138,8 @@ def test_callers_neither_wait_for_each_other_nor_leave_anything_behind():
     engine = Engine(
         ToyBackend([FULL]), Scheduler(cache := KVCacheManager([FULL], capacity), capacity, 0.01)
     )
-    sequences = [Follower([7] * 40, 40) for _ in range(300)]
-    for n, sequence in enumerate(sequences):
-        sequence.scope = CacheScope(str(n))
+    sequences = [Follower([7] * 40, 40, scope=CacheScope(str(n))) for n in range(300)]
+    for sequence in sequences:
         engine.scheduler.add(sequence)
     engine.scheduler.admit()
     assert len(engine.scheduler.running) == 4

@@ -4,31 +4,27 @@ from pathlib import Path
 
 import pytest
 
-from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
 from wherry.engine.spec.draft_model import DraftModelProposer
 from wherry.engine.spec.ngram import NgramIndex
 from wherry.engine.spec.speculator import StepTime
 
 from support.ggufs import random_llama
-from support.stepping import graph_of, roomy_capacity
-from support.toys import toy_engine
-from support.traffic import Follower, fixed_pace
+from support.stepping import cpu_backend, graph_of, roomy_capacity
+from support.toys import FULL, ToyBackend, toy_scheduler
+from support.traffic import Follower, StepClock
 
 
-def run(scripts, start, balance=4, engine=None):
+def run(scripts, start, balance=4, backend=None, scheduler=None, proposers=()):
     """Gives the steps and the tokens that it took. `balance` tokens cost as much as a step."""
-    engine, sizes = engine or toy_engine(), []
-    fixed_pace(engine, 10, balance)
-    submit = engine._backend.submit
-    engine._backend.submit = lambda step: (
-        sizes.append(sum(len(chunk.tokens) for chunk in step.chunks)) or submit(step)
-    )
+    clock = StepClock(backend := backend or ToyBackend([FULL]), balance)
+    engine = Engine(backend, scheduler or toy_scheduler(), proposers=proposers, clock=clock)
     for script in scripts:
         engine.scheduler.add(Follower(script, start, drafts=32))
     while engine.has_work:
         engine.step()
-    return len(sizes), sum(sizes) - start * len(scripts)
+    return len(clock.steps), sum(clock.steps) - start * len(scripts)
 
 
 def test_a_copy_is_made_in_few_steps_and_picks_up_again_after_a_change():
@@ -73,7 +69,7 @@ def test_the_time_of_a_step_is_learned(reading, per_token):
 def test_a_draft_model_is_used_as_far_as_it_is_right(is_right, tmp_path):
     graph = graph_of(random_llama(tmp_path / "m.gguf", width=64))
     capacity = roomy_capacity(graph)
-    small, script = CpuBackend(graph, capacity, 1), random.Random(2).sample(range(260), 260)
+    small, script = cpu_backend(graph, capacity, 1), random.Random(2).sample(range(260), 260)
     order = dict(pairwise(script))
     submit, collect, steps = small.submit, small.collect, []
 
@@ -84,10 +80,10 @@ def test_a_draft_model_is_used_as_far_as_it_is_right(is_right, tmp_path):
         return rows
 
     small.submit, small.collect = lambda step: steps.append(step) or submit(step), knowing
-    drafter = DraftModelProposer(small, graph, capacity, 260)
-    drafter._time_step = lambda _: None
-    large = CpuBackend(graph, capacity, 1)
-    taken, tokens = run([script], 20, engine=Engine.for_graph(large, graph, capacity, drafter))
+    # Its own steps take no time.
+    drafter = DraftModelProposer(small, graph, capacity, 260, clock=lambda: 0)
+    large = cpu_backend(graph, capacity, 1)
+    taken, tokens = run([script], 20, 4, large, Scheduler.for_graph(graph, capacity), [drafter])
     large.close(), small.close()
     assert taken < 60 if is_right else (len(steps) < 60 and tokens < 260)
 

@@ -6,9 +6,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
 import wherry
-from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.reference import ReferenceBackend
-from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
 from wherry.graph.ops import Attention, Rows
 from wherry.text import tokenizer as our
 from wherry.weights.gguf_file import open_gguf
@@ -18,6 +17,7 @@ from support.families import EMBEDDERS, FAMILIES
 from support.stepping import (
     agree,
     all_outputs,
+    cpu_backend,
     cpu_outputs,
     graph_of,
     last_outputs,
@@ -25,7 +25,7 @@ from support.stepping import (
     roomy_capacity,
     router_margins,
 )
-from support.traffic import Follower
+from support.traffic import Follower, engine_on
 
 PROSE = (
     "The ferryman kept two boats at the foot of the stairs, and in 1851 he charged 3½ pence. "
@@ -52,7 +52,7 @@ def test_layers_that_share_keys_run_only_for_the_outputs(tmp_path):
     model, tokens = random_checkpoint(tmp_path, model_type, **settings), list(range(70))
     graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
     assert [op.out.rows for op in graph.ops if isinstance(op, Attention)][2:] == [Rows.OUTPUTS] * 2
-    for backend in (ReferenceBackend(graph), CpuBackend(graph, roomy_capacity(graph))):
+    for backend in (ReferenceBackend(graph), cpu_backend(graph, roomy_capacity(graph))):
         assert agree(
             last_outputs(backend, graph, tokens, 2), transformers_logits(model, tokens)[-2:], 3e-3
         )
@@ -88,8 +88,8 @@ def test_phi3_changes_its_rotation_as_a_reply_passes_the_original_context(tmp_pa
         tmp_path, model_type, **settings | {"original_max_position_embeddings": 40}
     )
     graph, script = graph_of(converted(tmp_path, tmp_path / "model.gguf")), [7, 8, 9, 10] * 12
-    backend, capacity = CpuBackend(graph, roomy_capacity(graph)), roomy_capacity(graph)
-    engine = Engine.for_graph(backend, graph, capacity)
+    backend, capacity = cpu_backend(graph, roomy_capacity(graph)), roomy_capacity(graph)
+    engine = engine_on(backend, Scheduler.for_graph(graph, capacity))
     for start in (34, 44, 36):
         engine.scheduler.add(sequence := Follower(script, start, drafts=9))
         while engine.has_work:

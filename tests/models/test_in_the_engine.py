@@ -7,10 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
-from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
 from wherry.engine.spec.draft_model import DraftModelProposer
 from wherry.models import build_graph
 from wherry.protocol.step import Capacity
@@ -23,8 +22,8 @@ from support.checkpoints import converted, random_checkpoint
 from support.families import FAMILIES
 from support.ggufs import decoded, random_rows
 from support.server import user
-from support.stepping import agree, all_outputs, cpu_outputs, graph_of, roomy_capacity
-from support.traffic import Follower, fixed_pace, related_scripts, traffic
+from support.stepping import agree, all_outputs, cpu_backend, cpu_outputs, graph_of, roomy_capacity
+from support.traffic import Follower, engine_on, related_scripts, traffic
 
 
 def file_of(family, folder, recipe="Q8_0"):
@@ -41,8 +40,8 @@ def test_logits_are_bit_identical_however_they_are_reached(family, tmp_path):
     for threads, step_tokens, room in ((1, 128, 9), (2, 23, 1.6), (9, 64, 1.3)):
         least = sum(g.most_pages(300, step_tokens) * g.page_bytes for g in graph.cache_groups)
         capacity = Capacity(step_tokens, 16, 8, 300, int(least * room))
-        backend = CpuBackend(graph, capacity, threads)
-        engine = Engine.for_graph(backend, graph, capacity)
+        backend = cpu_backend(graph, capacity, threads)
+        engine = engine_on(backend, Scheduler.for_graph(graph, capacity))
         for sequence in traffic(engine, random.Random(threads), scripts):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
@@ -64,11 +63,9 @@ def test_a_recurrent_draft_forgets_its_wrong_drafts(tmp_path):
     while len(script) < 90:
         own = int(cpu_outputs(graph, script)[-1].argmax())
         script.append(own if len(script) % 9 else (own + 1) % 260)
-    large, small = CpuBackend(graph, capacity, 1), CpuBackend(graph, capacity, 1)
-    drafter = DraftModelProposer(small, graph, capacity, 260)
-    drafter._time_step = lambda _: None
-    engine = Engine.for_graph(large, graph, capacity, drafter)
-    fixed_pace(engine, 10, balance=100)
+    large, small = cpu_backend(graph, capacity, 1), cpu_backend(graph, capacity, 1)
+    drafter = DraftModelProposer(small, graph, capacity, 260, clock=lambda: 0)
+    engine = engine_on(large, Scheduler.for_graph(graph, capacity), 100, proposers=[drafter])
     engine.scheduler.add(sequence := Follower(script, 20, drafts=4))
     while engine.has_work:
         engine.step()

@@ -6,7 +6,6 @@ from gguf import GGMLQuantizationType as Kind
 from wherry.store.hub import pull_from_hub
 from wherry.store.local import local_name
 from wherry.store.names import ModelName
-from wherry.store.store import Store
 from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import random_checkpoint
@@ -14,6 +13,7 @@ from support.ggufs import random_llama, scripted_llama, split
 from support.quantized import modelopt_nvfp4, quantized_checkpoint
 from support.registry import TOKEN, FileHost, Hub
 from support.server import Server, digest
+from support.stores import store_at
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,11 @@ def test_what_cannot_run_is_refused_before_its_weights(hub, server, tmp_path):
 
 def test_a_new_converter_converts_again(hub, tmp_path, monkeypatch):
     random_checkpoint(tmp_path, "llama")
-    hub.repositories["crew/again"], store, statuses = contents(tmp_path), Store(tmp_path / "s"), []
+    hub.repositories["crew/again"], store, statuses = (
+        contents(tmp_path),
+        store_at(tmp_path / "s"),
+        [],
+    )
     monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://{hub.host}")
     template = f"http://{hub.host}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
     monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)

@@ -7,12 +7,12 @@ import pytest
 from wherry.errors import NotFoundError
 from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
-from wherry.store.store import Store
 
 from support.clients import anthropic_client, openai_client
 from support.ggufs import random_llama, scripted_llama, split
 from support.ollama_store import LIST_TYPE, OllamaStore, listing, reference
 from support.server import Server, digest, user
+from support.stores import store_at
 
 name = ModelName.parse
 
@@ -38,7 +38,7 @@ def test_every_form_of_name_is_read_and_the_new_tree_wins(theirs):
     theirs.path(gone).unlink()
     theirs.name("alias", listing(reference(gone, "ggml")))
     store, names = (
-        Store(theirs.root),
+        store_at(theirs.root),
         ["alias", "copy", "example.test:5000/library/port", "link", "pruned"],
     )
     assert sorted((str(m.name), m.digest) for m in store.all()) == [
@@ -58,7 +58,7 @@ def test_a_lists_child_is_chosen_by_its_runner_among_those_that_are_here(theirs)
     )
     theirs.name("m", listing(*children))
     for chosen, runner in ((llamacpp, "llamacpp"), (ggml, "ggml")):
-        (model,) = Store(theirs.root).all()
+        (model,) = store_at(theirs.root).all()
         assert (model.digest, model.runner) == (digest(chosen)[7:], runner)
         theirs.path(llamacpp).unlink(missing_ok=True)
 
@@ -67,7 +67,7 @@ def test_removing_or_replacing_a_name_takes_both_entries_and_only_its_own_blobs(
     shared = random_llama(tmp_path / "m.gguf", width=64).read_bytes()
     gguf, mlx = (theirs.blob(theirs.manifest(x)) for x in (("model", shared), ("tensor", b"mlx")))
     theirs.name("kept", listing(reference(gguf, "ggml"), reference(mlx, "mlx", "safetensors")))
-    store, before = Store(theirs.root), set((theirs.root / "blobs").iterdir())
+    store, before = store_at(theirs.root), set((theirs.root / "blobs").iterdir())
     for text in ("gone", "replaced"):
         own = theirs.manifest(("model", shared), ("system", text.encode()), ("tensor", b"mlx"))
         new, _ = theirs.name(text, own), theirs.name(text, own, "ollama.com", "manifests")
@@ -90,7 +90,7 @@ def test_a_model_made_from_a_pulled_one_holds_no_copy_of_its_manifests(theirs):
     document = json.loads(theirs.manifest(("model", b"a")))
     document["layers"].append(theirs.layer(LIST_TYPE, listing()))
     theirs.name("m", json.dumps(document).encode(), "registry.ollama.ai", "manifests")
-    create(store := Store(theirs.root), name("new"), CreateRequest(parent="m"), lambda _: None)
+    create(store := store_at(theirs.root), name("new"), CreateRequest(parent="m"), lambda _: None)
     assert [layer.kind for layer in store.get(name("new")).manifest.layers] == ["model"]
 
 

@@ -9,12 +9,12 @@ import pytest
 
 from wherry.store.names import ModelName
 from wherry.store.pull import pull
-from wherry.store.store import Store
 
 from support.ggufs import random_llama
 from support.registry import FileHost, Registry
 from support.server import digest
 from support.store_worker import work
+from support.stores import store_at
 
 # Other tests have left threads in this process, which a plain fork would cut in two.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -48,7 +48,7 @@ def test_every_listed_model_stays_whole(tmp_path, seed):
             for _ in range(8):
                 for _ in range(chance.randint(10, 25)):
                     assert reports.poll(60) and reports.recv_bytes()
-                with Store(root).blobs.workspace.lock:
+                with store_at(root).blobs.workspace.lock:
                     checked += assert_whole(root)
                 time.sleep(chance.random() / 20)
                 assert all(worker.exitcode is None for worker in workers)
@@ -58,7 +58,7 @@ def test_every_listed_model_stays_whole(tmp_path, seed):
             for worker in workers:
                 worker.kill()
                 worker.join()
-        store = Store(root)
+        store = store_at(root)
         assert checked and assert_whole(root) == len(store.all())
         for name in published:
             pull(store, ModelName.parse(name), lambda _: None, insecure=True)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from wherry.config import StoreConfig
 from wherry.errors import NotFoundError, RequestError, WherryError
 from wherry.store import names
 from wherry.store.create import CreateRequest, create
@@ -14,6 +15,7 @@ from wherry.store.names import ModelName
 from wherry.store.store import Store
 
 from support.ggufs import random_llama
+from support.stores import store_at
 
 name = ModelName.parse
 
@@ -36,9 +38,9 @@ def weights(tmp_path):
 
 def test_ollamas_models_are_used_in_place_and_never_changed(weights, tmp_path, monkeypatch):
     monkeypatch.setattr(Path, "home", lambda: tmp_path)
-    theirs = Store(tmp_path / ".ollama/models")
+    theirs = store_at(tmp_path / ".ollama/models")
     original = make(theirs, "Theirs", weights)
-    before, store = snapshot(theirs.root), Store.from_settings()
+    before, store = snapshot(theirs.root), Store(StoreConfig.from_env())
     store.tidy()
     assert store.get(name("theirs")).weights_path == original.weights_path
     assert "Theirs:latest" in [str(model.name) for model in store.all()] and not store.root.exists()
@@ -54,7 +56,7 @@ def test_ollamas_models_are_used_in_place_and_never_changed(weights, tmp_path, m
 
 
 def test_only_what_we_wrote_and_left_behind_is_pruned(weights, tmp_path):
-    store = Store(tmp_path / "store")
+    store = store_at(tmp_path / "store")
     model = make(store, "m", weights)
     foreign = [store.root / "blobs" / f"sha256-{'0' * 64}{ending}" for ending in ("", "-partial")]
     for path in foreign:
@@ -69,7 +71,7 @@ def test_only_what_we_wrote_and_left_behind_is_pruned(weights, tmp_path):
 
 
 def test_a_blob_goes_with_the_last_model_that_uses_it(weights, tmp_path):
-    store = Store(tmp_path / "store")
+    store = store_at(tmp_path / "store")
     blob = make(store, "a", weights).weights_path
     make(store, "b", parent="a", system="one")
     make(store, "b", parent="a", system="two")
@@ -80,7 +82,7 @@ def test_a_blob_goes_with_the_last_model_that_uses_it(weights, tmp_path):
 
 
 def test_a_failed_write_leaves_the_old_model_whole(weights, tmp_path, monkeypatch):
-    store = Store(tmp_path / "store")
+    store = store_at(tmp_path / "store")
     make(store, "m", weights, system="old")
     replace = Path.replace
 
@@ -96,7 +98,7 @@ def test_a_failed_write_leaves_the_old_model_whole(weights, tmp_path, monkeypatc
 
 
 def test_a_model_that_is_deleted_during_a_listing_is_left_out(weights, tmp_path, monkeypatch):
-    store, scandir = Store(tmp_path / "store"), os.scandir
+    store, scandir = store_at(tmp_path / "store"), os.scandir
     make(store, "kept", weights)
     make(store, "crew/gone", parent="kept")
 
@@ -111,7 +113,7 @@ def test_a_model_that_is_deleted_during_a_listing_is_left_out(weights, tmp_path,
 
 
 def test_a_damaged_manifest_hides_no_other_model_and_can_be_removed(weights, tmp_path):
-    store = Store(tmp_path / "store")
+    store = store_at(tmp_path / "store")
     make(store, "good", weights)
     make(store, "bad", parent="good")
     (store.root / "manifests/registry.ollama.ai/library/bad/latest").write_text("{")
@@ -155,7 +157,7 @@ def test_on_windows_a_name_cannot_be_a_device(monkeypatch):
 
 @pytest.mark.parametrize("part", ["crew", "b", "latest"])
 def test_what_cannot_be_read_counts_as_in_use(weights, tmp_path, monkeypatch, part):
-    store = Store(tmp_path / "store")
+    store = store_at(tmp_path / "store")
     blob = make(store, "a:1", weights).weights_path
     make(store, "crew/b", parent="a:1")
 
@@ -183,7 +185,7 @@ def test_what_cannot_be_read_counts_as_in_use(weights, tmp_path, monkeypatch, pa
 
 
 def test_blobs_that_a_link_to_an_absent_disk_kept_go_once_it_is_removed(weights, tmp_path):
-    store = Store(tmp_path / "store")
+    store = store_at(tmp_path / "store")
     blob = make(store, "a", weights).weights_path
     (link := store.root / "manifests/elsewhere").symlink_to(tmp_path / "unmounted")
     store.delete(name("a"))
@@ -196,17 +198,17 @@ def test_blobs_that_a_link_to_an_absent_disk_kept_go_once_it_is_removed(weights,
 
 
 def test_a_job_keeps_its_blobs_while_another_removes_their_model(weights, tmp_path):
-    make(store := Store(tmp_path / "store"), "a", weights, system="Ahoy.")
+    make(store := store_at(tmp_path / "store"), "a", weights, system="Ahoy.")
     with store.transaction() as copying:
         manifest = copying.hold(name("a")).manifest_bytes
-        (other := Store(store.root)).delete(name("a"))
+        (other := store_at(store.root)).delete(name("a"))
         other.tidy()
         copying.save(name("b"), manifest)
     assert store.get(name("b")).weights_path.read_bytes() == weights.read_bytes()
 
 
 def test_a_conversation_that_version_1_saved_becomes_private(weights, tmp_path):
-    make(store := Store(tmp_path / "store"), "a", weights, system="Public.")
+    make(store := store_at(tmp_path / "store"), "a", weights, system="Public.")
     make(store, "diary", parent="a", messages=[{"role": "user", "content": "Secret."}])
     for path in store.root.glob("blobs/*"):
         path.chmod(0o644)
@@ -218,6 +220,8 @@ def test_a_conversation_that_version_1_saved_becomes_private(weights, tmp_path):
 def test_in_a_store_that_a_group_shares_that_group_can_run_a_conversation(weights, tmp_path):
     (root := tmp_path / "store").mkdir()
     root.chmod(0o2775)
-    model = make(Store(root), "diary", weights, messages=[{"role": "user", "content": "Secret."}])
+    model = make(
+        store_at(root), "diary", weights, messages=[{"role": "user", "content": "Secret."}]
+    )
     (layer,) = model.manifest.of_kind("messages")
     assert model.blobs.path(layer.digest).stat().st_mode & 0o777 == 0o640

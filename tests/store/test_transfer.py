@@ -9,11 +9,11 @@ from wherry.errors import WherryError
 from wherry.store import download, push, retries
 from wherry.store.names import ModelName
 from wherry.store.pull import pull
-from wherry.store.store import Store
 
 from support.ollama_store import LIST_TYPE, OllamaStore, listing, reference
 from support.registry import FileHost, Registry
 from support.server import digest
+from support.stores import store_at
 
 WEIGHTS = random.Random(0).randbytes(100_000)
 
@@ -28,7 +28,7 @@ def registry(monkeypatch):
 
 
 def pulled(root, name):
-    store, name = Store(root), ModelName.parse(name)
+    store, name = store_at(root), ModelName.parse(name)
     pull(store, name, lambda _: None, insecure=True)
     return store.get(name)
 
@@ -56,9 +56,9 @@ def test_a_failed_pull_resumes_after_a_restart(registry, tmp_path):
     files.drop_after, files.allowance = 2000, 60_000
     with pytest.raises(WherryError, match="pull again to resume"):
         pulled(tmp_path, name)
-    Store(tmp_path).tidy()
+    store_at(tmp_path).tidy()
     assert (
-        not Store(tmp_path).all()
+        not store_at(tmp_path).all()
         and not (tmp_path / "blobs" / f"sha256-{digest(WEIGHTS)[7:]}").exists()
     )
     files.drop_after, files.allowance, files.sent = None, float("inf"), 0
@@ -101,7 +101,7 @@ def test_what_is_pushed_in_parts_pulls_back(registry, tmp_path):
     model = pulled(tmp_path / "a", registry.publish("m", {"model": WEIGHTS, "system": b"Ahoy."}))
     registry.files.blobs.clear()
     registry.manifests.clear()
-    push.push(Store(tmp_path / "a"), model.name, lambda _: None, insecure=True)
+    push.push(store_at(tmp_path / "a"), model.name, lambda _: None, insecure=True)
     uploads = [headers for method, _, headers in registry.files.requests if method == "PUT"]
     assert len(uploads) == 6 and not any("Authorization" in headers for headers in uploads)
     again = pulled(tmp_path / "b", str(model.name))

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from wherry.backends.cuda import backend
 from wherry.backends.cuda.device import Interpreter, compile_together
 from wherry.graph import ops
-from wherry.graph.graph import Graph
+from wherry.graph.stages import Stage
 from wherry.protocol.step import CacheGroup, Capacity, FullHistory, RecurrentState
 from wherry.weights.formats import F32, Q4_K, Q6_K
 from wherry.weights.tensor import Weight
@@ -26,6 +26,7 @@ from wherry.weights.widen import WIDER
 
 from support.gpus import DESCRIBED
 from support.matmuls import FORMATS
+from support.stepping import graph_from
 
 
 def zeros(format, *shape):
@@ -115,13 +116,14 @@ def main(capability, subject):
         get_current_stream=lambda _: 0,
     )
     triton.runtime.driver.set_active(driver)
-    backend.open_device = Compiler
-    graph = Graph(
-        tuple(globals()[subject]()),
-        1024,
+    backend.open_device = lambda gpu, _: Compiler(gpu)
+    graph = graph_from(
+        globals()[subject](),
         tuple(CacheGroup(kind(), 1 << 20) for kind in (FullHistory, RecurrentState)),
     )
-    backend.CudaBackend(graph, Capacity(1024, 8, 8, 1024, 1 << 22), gpu)
+    backend.CudaBackend(
+        graph, Capacity(1024, 8, 8, 1024, 1 << 22), gpu, [Stage(gpu.id, graph.ops)], None
+    )
 
 
 if __name__ == "__main__":

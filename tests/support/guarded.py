@@ -5,7 +5,6 @@ A fault kills the process, so this is a program of its own.
 
 import ctypes
 import mmap
-import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
-from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.processor import host_isas
 from wherry.models import build_graph
 from wherry.protocol.step import Capacity
@@ -22,7 +20,7 @@ from wherry.units import round_up
 from wherry.weights.gguf_file import open_gguf
 
 from support.ggufs import random_llama
-from support.stepping import all_outputs
+from support.stepping import all_outputs, cpu_backend
 
 PAGE = mmap.PAGESIZE
 
@@ -36,7 +34,7 @@ def guarded(size, at_end):
     return whole[start : start + size]
 
 
-def run(path, at_end, shortfall):
+def run(path, at_end, shortfall, cache="f16"):
     def allocate(memory, size):
         memory.bytes = guarded(size, at_end)
         memory.address = memory.bytes.ctypes.data + shortfall
@@ -48,11 +46,13 @@ def run(path, at_end, shortfall):
 
     Memory.__init__ = allocate
     file = open_gguf(path)
-    graph = build_graph(replace(file, weights={n: moved(w) for n, w in file.weights.items()}))
+    graph = build_graph(
+        replace(file, weights={n: moved(w) for n, w in file.weights.items()}), cache
+    )
     for isa in host_isas().values():
         # Exactly enough of everything, so that the last row and the last page are used.
         stride = max(group.page_bytes for group in graph.cache_groups)
-        backend = CpuBackend(graph, Capacity(41, 41, 1, 287, 18 * stride), 3, isa)
+        backend = cpu_backend(graph, Capacity(41, 41, 1, 287, 18 * stride), 3, isa)
         for chunk_size in (41, 16):
             assert np.isfinite(all_outputs(backend, graph, [259] * 287, chunk_size)).all()
         backend.close()
@@ -62,8 +62,7 @@ if __name__ == "__main__":
     for kind, width in ((Kind.F16, 72), (Kind.Q8_0, 96), (Kind.Q4_K, 256), (Kind.NVFP4, 192)):
         model = random_llama(Path(sys.argv[1]) / f"{kind.name}.gguf", kind, width)
         for at_end, cache in ((True, "f16"), (True, "q8_0"), (False, "f16")):
-            os.environ["WHERRY_KV_CACHE_TYPE"] = cache
-            run(model, at_end, 64 * ("overrun" in sys.argv))
+            run(model, at_end, 64 * ("overrun" in sys.argv), cache)
     # Those that need transformers to be made.
     for model in Path(sys.argv[1]).glob("*/model.gguf"):
         for at_end in (True, False):

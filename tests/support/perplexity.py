@@ -13,13 +13,12 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from wherry.backends.cpu.backend import CpuBackend
 from wherry.engine.sampler import log_softmax
 from wherry.text.tokenizer import Tokenizer
 from wherry.weights.gguf_file import open_gguf
 
 from support.shared import PEERS
-from support.stepping import graph_of, last_outputs, roomy_capacity
+from support.stepping import cpu_backend, graph_of, last_outputs, roomy_capacity
 
 CONTEXT = 256
 TEXT = " ".join(" ".join(topics[name] for name in sorted(topics)).split())[:100_000]
@@ -29,7 +28,7 @@ def our_losses(path, chunks):
     """Each chunk's mean loss. It starts afresh, and its second half is scored."""
     tokenizer, graph, losses = Tokenizer(open_gguf(path).metadata), graph_of(path), []
     tokens = tokenizer.with_start(tokenizer.encode(TEXT))
-    with closing(CpuBackend(graph, roomy_capacity(graph))) as backend:
+    with closing(cpu_backend(graph, roomy_capacity(graph))) as backend:
         for start in range(0, chunks * CONTEXT, CONTEXT):
             chunk = tokenizer.opening + tokens[start + len(tokenizer.opening) : start + CONTEXT]
             logits = last_outputs(backend, graph, chunk, CONTEXT // 2)

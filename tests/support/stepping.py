@@ -1,16 +1,47 @@
 """Drives a back end directly."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from wherry.backends.cpu.backend import CpuBackend
+from wherry.backends.cpu.jit import Compiler
+from wherry.backends.cpu.processor import chosen_isa, thread_count
+from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.reference import ReferenceBackend
+from wherry.config import EngineConfig
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Rows
+from wherry.graph.stages import Stage
 from wherry.models import build_graph
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, PageTable, Step, whole_row
 from wherry.weights.gguf_file import open_gguf
 
 
-def graph_of(path):
-    return build_graph(open_gguf(path))
+def engine_config(**changes):
+    return replace(EngineConfig.from_env(), **changes)
+
+
+def graph_of(path, kv_format="f16"):
+    return build_graph(open_gguf(path), kv_format)
+
+
+def graph_from(made, groups=()):
+    """One layer of ops. The first one's rows can be given, and the last one's are returned."""
+    name = "logits" if made[-1].out.rows is Rows.OUTPUTS else "embeddings"
+    return Graph((tuple(made),), {"embeddings": made[0].out}, {name: made[-1].out}, 1024, groups)
+
+
+def graph_up_to(graph, kind):
+    """The start of a graph, as far as its first op of that kind."""
+    end = next(n for n, op in enumerate(graph.ops) if isinstance(op, kind))
+    return graph_from(graph.ops[: end + 1], graph.cache_groups[:1])
+
+
+def cpu_backend(graph, capacity, threads=None, isa=None):
+    compiler = Compiler(isa or chosen_isa(), engine_config().cache_folder)
+    pool = ThreadPool(compiler, thread_count(threads))
+    return CpuBackend(graph, capacity, pool, [Stage("cpu", graph.ops)])
 
 
 def roomy_capacity(graph, context=1024, step_tokens=128):
@@ -23,10 +54,10 @@ def all_outputs(backend, graph, tokens, chunk_size=128):
     """A row for each token. The pages are used in reverse, so that their order must be read."""
     pages = list(reversed(range(len(tokens) // PAGE_TOKENS + 1)))
     tables, rows = [PageTable(0, pages) for _ in graph.cache_groups], []
-    second = 0 if len(tokens) > (graph.long_after or len(tokens)) else None
+    is_long = len(tokens) > (graph.long_after or len(tokens))
     for start in range(0, len(tokens), chunk_size):
         part = tokens[start : start + chunk_size]
-        backend.submit(Step([Chunk(part, start, tables, len(part), second_segment=second)]))
+        backend.submit(Step([Chunk(part, start, tables, len(part), long_rope=is_long)]))
         rows.append(np.array([whole_row(row) for row in backend.collect()]))
     return np.concatenate(rows)
 
@@ -42,7 +73,7 @@ def last_outputs(backend, graph, tokens, count):
 
 
 def cpu_outputs(graph, tokens, chunk_size=128, **settings):
-    backend = CpuBackend(graph, roomy_capacity(graph, max(1024, len(tokens))), **settings)
+    backend = cpu_backend(graph, roomy_capacity(graph, max(1024, len(tokens))), **settings)
     try:
         return all_outputs(backend, graph, tokens, chunk_size)
     finally:

@@ -7,13 +7,14 @@ from wherry.store import download
 from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
 from wherry.store.pull import pull
-from wherry.store.store import Store
+
+from support.stores import store_at
 
 
 def work(root, published, seed, done):
     """Any error but a source that another process has removed ends it with a status of 1."""
     download.LEAST_PART_BYTES = 30_000
-    chance, store = random.Random(seed), Store(root)
+    chance, store = random.Random(seed), store_at(root)
     local = [ModelName.parse(name) for name in ("a", "b", "crew/c")]
     pulled = list(map(ModelName.parse, published))
     while True:

@@ -5,7 +5,6 @@ import json
 import numpy as np
 
 from wherry.engine.cache.manager import KVCacheManager
-from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
 from wherry.protocol.step import (
     PAGE_TOKENS,
@@ -16,6 +15,8 @@ from wherry.protocol.step import (
     RecurrentState,
     SlidingWindow,
 )
+
+from support.traffic import engine_on
 
 WINDOW = 21
 FULL, SLIDING, RECURRENT = (
@@ -91,6 +92,10 @@ class AsynchronousToy(ToyBackend):
         assert not step.edits
 
 
-def toy_engine(step_tokens=64):
-    capacity = Capacity(step_tokens, 40, 8, 4000, 10**6)
-    return Engine(ToyBackend([FULL]), Scheduler(KVCacheManager([FULL], capacity), capacity, 0.0))
+def toy_scheduler():
+    capacity = Capacity(64, 40, 8, 4000, 10**6)
+    return Scheduler(KVCacheManager([FULL], capacity), capacity, 0.0)
+
+
+def toy_engine():
+    return engine_on(ToyBackend([FULL]), toy_scheduler())

@@ -1,17 +1,20 @@
 """Random traffic for an engine, whose books are audited after every step."""
 
+import math
 from collections import Counter
-from types import SimpleNamespace
 
+from wherry.engine.engine import Engine
 from wherry.engine.sequence import Sequence
+from wherry.protocol.messages import CacheScope
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import whole_row
 
 
 class Follower(Sequence):
     """Goes on with tokens that were chosen beforehand, and keeps each output."""
 
-    def __init__(self, script, start, drafts=0):
-        super().__init__(script[:start])
+    def __init__(self, script, start, drafts=0, scope=None):
+        super().__init__(SequenceInput(script[:start], scope or CacheScope()))
         self.script, self.outputs, self.checkpoints = script, {}, {start - 1}
         self._drafts, self._events = drafts, Counter()
 
@@ -24,12 +27,12 @@ class Follower(Sequence):
             self.outputs[len(self.tokens)] = whole_row(row).copy()
             if len(self.tokens) == len(self.script):
                 return None
-            self.tokens.append(self.script[len(self.tokens)])
+            self.input.append(self.script[len(self.tokens)])
             self._events["accepted"] += self.tokens[-1] == draft
             if self.tokens[-1] != draft:
                 self._events["rejected"] += draft is not None
                 break
-        return self.tokens
+        return self.input
 
     def events(self):
         return self._events + Counter(hits=self.cached_tokens, preemptions=self.preemptions)
@@ -57,23 +60,42 @@ def audit(scheduler):
     assert listed == set(pool.cached) | {page for page in holders if page.unlist}
 
 
-def fixed_pace(engine, prefill_budget, balance):
-    """The engine's own pace follows a clock, which would make each run a different one."""
-    engine._prefill_budget = SimpleNamespace(prefill_budget=prefill_budget, record=lambda *_: None)
-    times = engine._speculator._step_time
-    times._reading, times.record = balance, lambda *_: None
+class StepClock:
+    """Time passes only in a back end's steps, so that every run is the same.
+
+    `balance` tokens take as long to compute as the weights take to read.
+    """
+
+    def __init__(self, backend, balance):
+        self.now, self.steps, submit = 1, [], backend.submit
+
+        def timed_submit(step):
+            self.steps.append(sum(len(chunk.tokens) for chunk in step.chunks))
+            self.now += round(1e6 * math.cbrt(balance**3 + self.steps[-1] ** 3))
+            submit(step)
+
+        backend.submit = timed_submit
+
+    def __call__(self):
+        return self.now
+
+
+def engine_on(backend, scheduler, balance=12, **parts):
+    return Engine(backend, scheduler, clock=StepClock(backend, balance), **parts)
 
 
 def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**6, scopes=()):
     """Runs each script from a random point on. Returns the sequences that were not cancelled."""
     coming = [
-        Follower(script, chance.randint(max(1, len(script) - longest_reply), len(script)), 9)
+        Follower(
+            script,
+            chance.randint(max(1, len(script) - longest_reply), len(script)),
+            9,
+            chance.choice(scopes or [None]),
+        )
         for script in scripts
     ]
-    for sequence in coming if scopes else ():
-        sequence.scope = chance.choice(scopes)
     kept, scheduler = list(coming), engine.scheduler
-    fixed_pace(engine, chance.choice([4, 9, 30]), balance=100)
     for _ in range(20_000):
         while coming and (chance.random() < 0.3 or not engine.has_work):
             scheduler.add(coming.pop())

@@ -8,7 +8,7 @@ import pytest
 from wherry.errors import RequestError
 from wherry.protocol.conversation import read_messages
 from wherry.text.builtin.names import PARSERS
-from wherry.text.formats import choose_template
+from wherry.text.formats import build_template, choose_template
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.omissions import with_all_shown
 from wherry.text.reply import known
@@ -34,6 +34,10 @@ TOOLS = [
 ]
 ARGUMENTS = {"city": 'Tromsø "N"\n', "days": 2, "tags": ["a", "b"], "wet": True}
 SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def template_of(*given):
+    return build_template(choose_template(*given))
 
 
 def answer(content="", thinking="", *calls):
@@ -156,7 +160,7 @@ def test_the_format_is_chosen_from_the_template():
     ],
 )
 def test_our_own_template_writes_what_the_vendors_does(renderer, parser, name, thinks, opening):
-    ours = choose_template(None, None, renderer, parser)
+    ours = template_of(None, None, renderer, parser)
     for label, (messages, tools) in CHATS.items():
         for think in thinks:
             given = conversation(messages, tools, think)
@@ -175,7 +179,7 @@ def test_our_own_template_writes_what_the_vendors_does(renderer, parser, name, t
 )
 def test_our_instructions_hold_the_vendors_markup(renderer, name):
     given = conversation(*CHATS["tools"], think=True)
-    ours, theirs = choose_template(None, None, renderer).render(given), vendor(name).render(given)
+    ours, theirs = template_of(None, None, renderer).render(given), vendor(name).render(given)
     assert re.findall("<[^<>]+>", ours) == re.findall("<[^<>]+>", theirs)
 
 
@@ -191,7 +195,7 @@ def test_gemma_4_is_shown_just_the_keywords_that_its_vendor_shows():
     schema = {"type": "object", "properties": fields, "$schema": "s", "additionalProperties": False}
     given = conversation([user("?")], [tool("f", schema)], True)
     wanted = vendor(replies.GEMMA4, "<bos>").render(given)
-    assert choose_template(None, None, "gemma4-large").render(given) == wanted
+    assert template_of(None, None, "gemma4-large").render(given) == wanted
 
 
 @needs_shared
@@ -206,7 +210,7 @@ def test_gemma_4_is_shown_just_the_keywords_that_its_vendor_shows():
 def test_a_vendors_template_that_was_fetched_replaces_ours(parser, path):
     text, given = replies.source(path), conversation(*CHATS["result"], think=True)
     source = JinjaSource(text, *PARSERS[parser].vendor[1:])
-    assert choose_template(None, None, "", parser, text).render(given) == choose_template(
+    assert template_of(None, None, "", parser, text).render(given) == template_of(
         None, source
     ).render(given)
 
@@ -216,7 +220,7 @@ def test_mistral_small_3_2_gets_ids_of_its_own_length():
     text = (
         SHARED / "data/more-chat-templates/Mistral-Small-3.2-24B-Instruct-2506.jinja"
     ).read_text()
-    template = choose_template(None, JinjaSource(text))
+    template = template_of(None, JinjaSource(text))
     loop = [user("?"), answer("", "", call("now", {}, "call_1")), result("noon", "now", "call_1")]
     assert template.features.calls == known.MISTRAL_WITH_IDS
     assert re.search(r"now\[CALL_ID]\w{9}\[ARGS]", template.render(conversation(loop, TOOLS)))
@@ -226,7 +230,7 @@ def test_mistral_small_3_2_gets_ids_of_its_own_length():
 def test_the_qwen_that_does_not_think_writes_what_qwen_2_5_does():
     for messages, tools in CHATS.values():
         given = conversation(messages if messages[0] is SYSTEM else [SYSTEM, *messages], tools)
-        ours = choose_template(None, None, "qwen3-vl-instruct")
+        ours = template_of(None, None, "qwen3-vl-instruct")
         assert less_instructions(ours.render(given)) == less_instructions(
             vendor(replies.QWEN25).render(given)
         )
@@ -236,27 +240,27 @@ def test_the_qwen_that_does_not_think_writes_what_qwen_2_5_does():
 def test_beside_a_renderer_a_template_of_the_same_format_in_the_file_is_used():
     given = conversation([user("Rain?")], TOOLS)
     for name, is_used in ((replies.CODER, True), (replies.QWEN35, False), (replies.QWEN3, False)):
-        template = choose_template(None, JinjaSource(replies.source(name)), *["qwen3-coder"] * 2)
+        template = template_of(None, JinjaSource(replies.source(name)), *["qwen3-coder"] * 2)
         assert (template.render(given) == vendor(name).render(given)) == is_used
 
 
 def test_qwen_3_8_is_told_how_hard_to_think_and_keeps_its_thinking():
-    ours = choose_template(None, None, "qwen3.8")
+    ours = template_of(None, None, "qwen3.8")
     theirs = JinjaSource("{{ {'low': 'low', 'xhigh': 'xhigh'}[reasoning_effort] }}")
     for think, word in (("low", "low"), ("high", "xhigh"), ("max", "xhigh")):
         given = conversation(CHATS["talk"][0], think=think)
         assert f"effort: {word}" in ours.render(given) and "A greeting." in ours.render(given)
-        assert choose_template(None, theirs).render(given) == word
+        assert template_of(None, theirs).render(given) == word
     assert "effort" not in ours.render(conversation([user("Hi")], think=False))
 
 
 def test_a_parser_brings_its_prompt_only_where_the_model_has_none_that_fits():
     given, chatml = conversation([user("q"), answer("Well,")]), JinjaSource(CHATML)
     for go, jinja in (("{{ .Prompt }}", None), (None, None), (None, chatml)):
-        assert choose_template(go, jinja, "", "ministral").render(given) == "<s>[INST]q[/INST]Well,"
-    own = choose_template("Q: {{ .Prompt }} A: ", None, "", "ministral")
+        assert template_of(go, jinja, "", "ministral").render(given) == "<s>[INST]q[/INST]Well,"
+    own = template_of("Q: {{ .Prompt }} A: ", None, "", "ministral")
     assert (own.render(given), own.features.calls) == ("Q: q A: Well,", known.MISTRAL)
-    placeholder = choose_template("{{ .Prompt }}", chatml, "", "deepseek3")
+    placeholder = template_of("{{ .Prompt }}", chatml, "", "deepseek3")
     assert placeholder.render(given).startswith("<|im_start|>user")
     with pytest.raises(RequestError, match="no template"):
-        choose_template("{{ .Prompt }}", None, "", "deepseek3")
+        template_of("{{ .Prompt }}", None, "", "deepseek3")

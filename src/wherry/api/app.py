@@ -13,19 +13,15 @@ from starlette.routing import Route
 
 from wherry.api import rerank
 from wherry.api.anthropic import messages as anthropic
-from wherry.api.body import Bodies
-from wherry.api.context import Dialect, Endpoint, Handler, json_response
-from wherry.api.observability import routes as watching
-from wherry.api.observability.tracer import Tracer
+from wherry.api.context import ServerState
+from wherry.api.endpoint import Dialect, Endpoint, Handler, json_response
+from wherry.api.observability import routes as observability
 from wherry.api.ollama import catalog, encoding, loaded, manage, text
 from wherry.api.ollama.wire import DIALECT as OLLAMA
 from wherry.api.openai import completions, models, responses
 from wherry.api.openai.wire import DIALECT as OPENAI
-from wherry.api.shutdown import Shutdown
+from wherry.api.statuses import Failure
 from wherry.errors import WherryError
-from wherry.hosting.host import ModelHost
-from wherry.protocol.messages import Failed
-from wherry.store.store import Store
 
 _log = logging.getLogger(__name__)
 
@@ -49,15 +45,15 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
     ("DELETE", "/api/delete", manage.delete, OLLAMA),
     ("POST", "/api/pull", manage.pull, OLLAMA),
     ("POST", "/api/push", manage.push, OLLAMA),
-    ("GET", "/api/traces", watching.traces, OLLAMA),
-    ("GET", "/api/traces/{id}", watching.trace, OLLAMA),
-    ("POST", "/api/plan", watching.plan, OLLAMA),
-    ("GET", "/api/limits", watching.limits, OLLAMA),
-    ("GET", "/metrics", watching.metrics, OLLAMA),
-    ("GET", "/healthz", watching.health, OLLAMA),
-    ("GET", "/readyz", watching.readiness, OLLAMA),
-    ("GET", "/ui", watching.page, OLLAMA),
-    ("GET", "/ui/{name}", watching.page, OLLAMA),
+    ("GET", "/api/traces", observability.traces, OLLAMA),
+    ("GET", "/api/traces/{id}", observability.trace, OLLAMA),
+    ("POST", "/api/plan", observability.plan, OLLAMA),
+    ("GET", "/api/limits", observability.limits, OLLAMA),
+    ("GET", "/metrics", observability.metrics, OLLAMA),
+    ("GET", "/healthz", observability.health, OLLAMA),
+    ("GET", "/readyz", observability.readiness, OLLAMA),
+    ("GET", "/ui", observability.page, OLLAMA),
+    ("GET", "/ui/{name}", observability.page, OLLAMA),
     ("POST", "/v1/chat/completions", completions.chat, OPENAI),
     ("POST", "/v1/completions", completions.complete, OPENAI),
     ("POST", "/v1/embeddings", models.embeddings, OPENAI),
@@ -73,25 +69,20 @@ _ROUTES: list[tuple[str, str, Handler, Dialect]] = [
 ]
 
 
-def make_app(store: Store, host: ModelHost, tracer: Tracer, shutdown: Shutdown) -> Starlette:
+def make_app(server: ServerState) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        await host.open(tracer.metrics.count_load)
+        await server.host.open(server.tracer.metrics.count_load)
         try:
-            await asyncio.to_thread(store.tidy)
+            await asyncio.to_thread(server.service.store.tidy)
         except WherryError as error:
             _log.warning("%s", error)
         yield
-        await host.close()
-        await asyncio.to_thread(tracer.close)
+        await server.host.close()
+        await asyncio.to_thread(server.tracer.close)
 
-    bodies = Bodies()
     routes = [
-        Route(
-            path,
-            Endpoint(handler, dialect, store, host, tracer, bodies, shutdown),
-            methods=methods.split(),
-        )
+        Route(path, Endpoint(handler, dialect, server), methods=methods.split())
         for methods, path, handler, dialect in _ROUTES
     ]
     return Starlette(
@@ -105,12 +96,12 @@ async def _no_route(request: Request, error: Exception) -> Response:
     message = (
         f"{path} takes {allowed}, not {request.method}" if allowed else f"route {path} not found"
     )
-    response = refusal(path, Failed(message, error.status_code))
+    response = refusal(path, Failure(message, error.status_code))
     response.headers.update(error.headers or {})
     return response
 
 
-def refusal(path: str, failure: Failed) -> Response:
+def refusal(path: str, failure: Failure) -> Response:
     """For a request that reaches no handler, in the dialect that its path suggests."""
     dialect = OPENAI if path.startswith("/v1/") else OLLAMA
     if path.startswith("/v1/messages"):

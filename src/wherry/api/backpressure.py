@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
 from wherry.errors import UnreadError
-from wherry.hosting.host import Lease
+from wherry.service.state import RequestState
 
 # Counted from when the connection's buffers are full. Until then its model cannot be unloaded.
 UNREAD_SECONDS = 30.0
 
 
 class Backpressure:
-    def __init__(self, leases: list[Lease], timeout: asyncio.Timeout) -> None:
-        self._leases, self._timeout = leases, timeout
+    def __init__(self, state: RequestState, timeout: asyncio.Timeout) -> None:
+        self._state, self._timeout = state, timeout
         self._loop = asyncio.get_running_loop()
 
     async def give(self, writing: Awaitable[None]) -> None:
@@ -28,19 +28,17 @@ class Backpressure:
 
     def _set_paused(self, is_paused: bool) -> None:
         self._timeout.reschedule(self._loop.time() + UNREAD_SECONDS if is_paused else None)
-        for lease in self._leases:
-            lease.pause(is_paused)
+        self._state.pause(is_paused)
 
 
 @asynccontextmanager
-async def backpressure(leases: list[Lease]) -> AsyncIterator[Backpressure]:
+async def backpressure(state: RequestState) -> AsyncIterator[Backpressure]:
     try:
         async with asyncio.timeout(None) as timeout:
-            yield Backpressure(leases, timeout)
+            yield Backpressure(state, timeout)
     except TimeoutError:
         # The model is let go now, and the error waits for as long as the client stays.
-        for lease in leases:
-            lease.release()
+        state.release()
         raise UnreadError(
             f"the reply was ended, since none of it was read for {UNREAD_SECONDS:g} s; "
             "read a stream as it comes, or turn streaming off"

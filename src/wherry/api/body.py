@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 
 from wherry.errors import BusyError, RequestError, TooLargeError
-from wherry.protocol.conversation import within_depth
+from wherry.protocol.conversation import as_json, within_depth
 from wherry.units import format_size
 
 MAX_BYTES = 128_000_000
@@ -48,25 +48,19 @@ class Bodies:
             data += piece
             _check_size(len(data))
             hold(len(data))
-        data = _as_utf8(data)
+        # A body may be a file that an editor has saved.
+        if data.startswith(codecs.BOM_UTF8):
+            del data[: len(codecs.BOM_UTF8)]
         hold(len(data) + _VALUE_BYTES * await _most_values(data))
         return _decoded(data)
 
 
-def _as_utf8(data: bytearray) -> bytearray:
-    if (encoding := json.detect_encoding(data)) == "utf-8-sig":
-        del data[: len(codecs.BOM_UTF8)]
-    elif encoding != "utf-8":
-        return bytearray(_text(data, encoding), "utf-8")
-    return data
-
-
-def _text(data: bytearray, encoding: str = "utf-8") -> str:
+def _text(data: bytearray) -> str:
     try:
-        return data.decode(encoding)
+        return data.decode()
     except UnicodeDecodeError as error:
         raise RequestError(
-            f"byte {error.start} of the request's body is not {encoding.upper()}; send it as UTF-8"
+            f"byte {error.start} of the request's body is not UTF-8; send it as UTF-8"
         ) from None
 
 
@@ -75,11 +69,7 @@ def _decoded(data: bytearray) -> object:
         try:
             document = msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError):
-            # Clients send strings that were cut in the middle of an emoji's escapes.
-            text = json.dumps(json.loads(_text(data)), ensure_ascii=False, allow_nan=False)
-            document = json.loads(
-                text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            )
+            document = as_json(json.loads(_text(data)))
     except (ValueError, RecursionError) as error:
         raise RequestError(
             f"the request's body is not JSON ({error}){_sample(data, error)}"

@@ -20,7 +20,8 @@ from wherry.protocol.conversation import (
     with_tool_names,
 )
 from wherry.protocol.messages import CallPiece, Delta, Json, Message, Request, Think
-from wherry.service.handle import ModelHandle, Reply
+from wherry.service.handle import ModelHandle
+from wherry.service.reply import AsyncReply
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 # By a word of a part's type.
@@ -155,7 +156,7 @@ def with_effort(request: Request, model: ModelHandle, effort: str | None) -> Req
         return request
 
 
-def warnings_field(reply: Reply) -> Json:
+def warnings_field(reply: AsyncReply) -> Json:
     return {"warnings": reply.warnings} if reply.warnings else {}
 
 
@@ -174,7 +175,7 @@ def streamed_calls(delta: Delta) -> list[CallPiece]:
     return list(delta.call_pieces)
 
 
-async def pieces(reply: Reply, is_streamed: bool = True) -> AsyncIterator[Piece]:
+async def pieces(reply: AsyncReply, is_streamed: bool = True) -> AsyncIterator[Piece]:
     """Unless it is streamed, a call comes in one piece, and a broken one only as text."""
     async for delta in reply:
         if delta.thinking:

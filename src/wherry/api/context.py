@@ -1,35 +1,28 @@
-"""One HTTP request from start to end: its body, its reply, its errors, and a client that leaves."""
+"""What a route's handler works with: the request, its body, and the server's parts."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
 
 from wherry.api import callers
-from wherry.api.backpressure import backpressure
 from wherry.api.body import Bodies
-from wherry.api.observability.trace import EXTRAS, Trace
+from wherry.api.observability.trace import HttpTrace
 from wherry.api.observability.tracer import Tracer
 from wherry.api.shutdown import Shutdown
-from wherry.errors import BusyError, NoRoomError, WherryError, out_of_files
-from wherry.hosting.host import Lease, ModelHost
+from wherry.hosting.host import ServerHost
 from wherry.protocol.conversation import read
-from wherry.protocol.messages import CacheScope, Failed, Json
-from wherry.store.store import Store
+from wherry.protocol.messages import Json
+from wherry.service.handle import ModelHandle
+from wherry.service.service import Service
+from wherry.service.state import RequestState
+from wherry.service.trace import EXTRAS
 
 T = TypeVar("T", bound=msgspec.Struct)
 
-_log = logging.getLogger(__name__)
-HEARTBEAT_SECONDS = 5.0
-# The SDKs would otherwise try any status from 500 on again.
-_HEADERS = {BusyError.status: {"Retry-After": "1"}, NoRoomError.status: {"x-should-retry": "false"}}
 # Agents send these in every turn, and they change no result.
 _WITHOUT_EFFECT = (
     *("include", "client_metadata", "store", "service_tier", "stream_options", "cache_control"),
@@ -38,49 +31,38 @@ _WITHOUT_EFFECT = (
 
 
 @dataclass(frozen=True)
-class Dialect:
-    """How one family of routes writes streams and errors."""
+class ServerState:
+    """What all of a server's requests share."""
 
-    media_type: str
-    line: Callable[[Json], bytes]
-    error: Callable[[Failed], Json]
-    ending: bytes = b""
-
-
-@dataclass(frozen=True)
-class Stream:
-    lines: AsyncIterator[Json]
-    # For a request that has been accepted: a line that says nothing, so that its client waits on.
-    heartbeat: Callable[[], Json | bytes] | None = None
-    # The last line after a failure, if it is not the dialect's usual error.
-    error: Callable[[Failed], Json] | None = None
-
-
-@dataclass
-class RequestContext:
-    request: Request
-    store: Store
-    host: ModelHost
+    service: Service
+    host: ServerHost
     tracer: Tracer
-    bodies: Bodies
-    # Closed when the reply has been sent, or the client has left.
-    resources: AsyncExitStack = field(default_factory=AsyncExitStack)
-    leases: list[Lease] = field(default_factory=list)
-    is_read: asyncio.Event = field(default_factory=asyncio.Event)
-    warnings: list[str] = field(default_factory=list)
-    # Known once the body has been read.
-    cache_scope: CacheScope = field(init=False)
+    shutdown: Shutdown = field(default_factory=Shutdown)
+    bodies: Bodies = field(default_factory=Bodies)
 
-    @property
-    def trace(self) -> Trace:
-        trace: Trace = self.request.scope["trace"]
-        return trace
+
+class RequestContext:
+    def __init__(self, request: Request, server: ServerState) -> None:
+        self.request, self._bodies = request, server.bodies
+        self.service, self.host, self.tracer = server.service, server.host, server.tracer
+        self.store = server.service.store
+        self.trace: HttpTrace = request.scope["trace"]
+        self.state = RequestState(self.trace, on_gap=server.tracer.metrics.count_gap)
+        # It is closed when the reply has been sent, or the client has left.
+        self.resources = AsyncExitStack()
+        self.resources.callback(self.state.release)
+        self.is_read = asyncio.Event()
+
+    async def model(
+        self, name: str, options: Json | None = None, keep_alive: float | str | None = None
+    ) -> ModelHandle:
+        return await self.service.model(name, self.state, options, keep_alive)
 
     async def body(self, type: type[T]) -> T:
         """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
-        parsed = await self.bodies.read(self.request, until=self.resources)
+        parsed = await self._bodies.read(self.request, until=self.resources)
         self.is_read.set()
-        self.warnings += [
+        self.state.warnings += [
             f"{extra[:40]!r} in X-Wherry-Trace was not used; it takes {' and '.join(EXTRAS)}"
             for extra in self.trace.extras.difference(EXTRAS)
         ]
@@ -92,121 +74,6 @@ class RequestContext:
             if value
             and key not in (*type.__struct_encode_fields__, *callers.FIELDS, *_WITHOUT_EFFECT)
         )
-        self.warnings += [f"field {key} was not used" for key in unknown]
-        self.cache_scope = callers.cache_scope(self.request.headers, given)
+        self.state.warnings += [f"field {key} was not used" for key in unknown]
+        self.state.cache_scope = callers.cache_scope(self.request.headers, given)
         return read(given, type)
-
-
-Result = Json | Response | Stream
-Handler = Callable[[RequestContext], Awaitable[Result]]
-
-
-def json_response(document: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(document), status, _HEADERS.get(status), "application/json")
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    handler: Handler
-    dialect: Dialect
-    store: Store
-    host: ModelHost
-    tracer: Tracer
-    bodies: Bodies
-    shutdown: Shutdown
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        context = RequestContext(request, self.store, self.host, self.tracer, self.bodies)
-        answering = asyncio.create_task(self._answer(context, send))
-        watching = asyncio.create_task(_until_gone(context))
-        try:
-            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answering.cancel()
-            watching.cancel()
-            await asyncio.wait((answering,))
-            await context.resources.aclose()
-
-    async def _answer(self, context: RequestContext, send: Send) -> None:
-        request = context.request
-        try:
-            async with self.shutdown.until_closed():
-                result = await self.handler(context)
-                if isinstance(result, Stream):
-                    result = await _once_begun(result, context)
-            if isinstance(result, Stream):
-                await self._stream(result, send, context)
-                return
-        except ClientDisconnect:
-            return
-        except Exception as error:
-            failure = _failure(error)
-            _log.info("%s failed: %s", context.trace.id, failure.message)
-            result = json_response(self.dialect.error(failure), failure.status)
-        response = result if isinstance(result, Response) else json_response(result)
-        await response(request.scope, request.receive, send)
-
-    async def _stream(self, stream: Stream, send: Send, context: RequestContext) -> None:
-        dialect, is_quiet = self.dialect, True
-
-        async def write(data: bytes, is_last: bool = False) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": not is_last})
-
-        async def keep_awake(heartbeat: Callable[[], Json | bytes]) -> None:
-            nonlocal is_quiet
-            while True:
-                await asyncio.sleep(HEARTBEAT_SECONDS)
-                if is_quiet:
-                    beat = heartbeat()
-                    await write(beat if isinstance(beat, bytes) else dialect.line(beat))
-                is_quiet = True
-
-        headers = [(b"content-type", dialect.media_type.encode()), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        beating = stream.heartbeat and asyncio.create_task(keep_awake(stream.heartbeat))
-        try:
-            async with self.shutdown.until_closed(), backpressure(context.leases) as pressure:
-                async for item in stream.lines:
-                    is_quiet = False
-                    await pressure.give(write(dialect.line(item)))
-            last = dialect.ending
-        except Exception as error:
-            failure = _failure(error)
-            last = dialect.line((stream.error or dialect.error)(failure))
-            context.trace.status = failure.status
-        finally:
-            if beating:
-                beating.cancel()
-        await write(last, is_last=True)
-
-
-async def _once_begun(stream: Stream, context: RequestContext) -> Stream:
-    """Until the first line is there, a failure can still have its own status.
-
-    A stream that has heartbeats waits only briefly for that.
-    """
-    first = asyncio.ensure_future(anext(stream.lines))
-    context.resources.callback(first.cancel)
-    await asyncio.wait((first,), timeout=HEARTBEAT_SECONDS / 5 if stream.heartbeat else None)
-    if first.done():
-        first.result()
-
-    async def lines() -> AsyncIterator[Json]:
-        yield await first
-        async for line in stream.lines:
-            yield line
-
-    return replace(stream, lines=lines())
-
-
-async def _until_gone(context: RequestContext) -> None:
-    await context.is_read.wait()
-    while (await context.request.receive())["type"] != "http.disconnect":
-        pass
-
-
-def _failure(error: Exception) -> Failed:
-    if not isinstance(error, WherryError) and not out_of_files(error):
-        _log.error("a request failed", exc_info=error)
-    return Failed.of(error)

@@ -7,10 +7,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from wherry.api.app import refusal
 from wherry.api.callers import offered_keys
-from wherry.protocol.messages import Failed
+from wherry.api.statuses import Failure
 
 _OPEN_PATHS = ("/healthz", "/readyz")
-_REFUSED = Failed(
+_REFUSED = Failure(
     "the API key is missing or wrong; send the server's WHERRY_API_KEY as a Bearer token or in "
     "x-api-key, or set it for the wherry command",
     401,

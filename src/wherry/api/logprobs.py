@@ -6,7 +6,7 @@ from wherry.protocol.messages import Json, Logprob
 
 
 def logprob_entries(logprobs: Iterable[Logprob]) -> list[Json]:
-    return [_entry(x) | {"top_logprobs": list(map(_entry, x.alternatives))} for x in logprobs]
+    return [_entry(x) | {"top_logprobs": list(map(_entry, x.top_logprobs))} for x in logprobs]
 
 
 def _entry(logprob: Logprob) -> Json:

@@ -2,14 +2,15 @@
 
 import ipaddress
 import socket
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers, MutableHeaders
-from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from wherry.api.context import json_response
+from wherry.api.endpoint import json_response
 
 _LOCAL_PAGES = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
 _APP_SCHEMES = ("app", "file", "tauri", "vscode-webview", "vscode-file")
@@ -19,31 +20,31 @@ _LOCAL_DOMAINS = (".localhost", ".local", ".internal")
 class OriginCheck:
     """On a loopback listener, a foreign Host means a page whose name was pointed here."""
 
-    def __init__(self, app: ASGIApp, origins: list[str], own_name: str, checks_host: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, origins: Sequence[str], own_name: str, checks_host: bool
+    ) -> None:
         """`own_name` is the host that the server was told to listen on."""
-        self._app, self._origins, self._checks_host = app, origins, checks_host
-        self._own_name = own_name
+        self._origins, self._own_name, self._checks_host = origins, own_name, checks_host
+        # Any origin that gets this far has been let in.
+        self._app = CORSMiddleware(
+            app,
+            allow_origin_regex=".*",
+            allow_methods=("GET", "POST", "DELETE", "HEAD", "OPTIONS"),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("X-Request-Id", "Request-Id"),
+            max_age=43200,
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        headers = Headers(scope=scope)
-        origin, app = headers.get("origin"), self._app
-        if problem := self._problem(scope["scheme"], headers.get("host", ""), origin):
-            app, origin = json_response({"error": problem}, 403), None
-        elif origin and scope["method"] == "OPTIONS":
-            app = _preflight(headers)
-
-        async def send_with_cors(message: Message) -> None:
-            if origin and message["type"] == "http.response.start":
-                added = MutableHeaders(scope=message)
-                added["Access-Control-Allow-Origin"] = origin
-                added["Access-Control-Expose-Headers"] = "X-Request-Id, Request-Id"
-                added.add_vary_header("Origin")
-            await send(message)
-
-        await app(scope, receive, send_with_cors if origin else send)
+        app: ASGIApp = self._app
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            if problem := self._problem(
+                scope["scheme"], headers.get("host", ""), headers.get("origin")
+            ):
+                app = json_response({"error": problem}, 403)
+        await app(scope, receive, send)
 
     def _problem(self, scheme: str, host: str, origin: str | None) -> str | None:
         name = _parts(f"//{host}")[1]
@@ -80,12 +81,3 @@ def _is_local_host(host: str) -> bool:
         return bool(ipaddress.ip_address(host))
     except ValueError:
         return host in ("localhost", socket.gethostname().lower()) or host.endswith(_LOCAL_DOMAINS)
-
-
-def _preflight(request: Headers) -> Response:
-    headers = {
-        "Access-Control-Allow-Methods": "GET, POST, DELETE, HEAD, OPTIONS",
-        "Access-Control-Allow-Headers": request.get("access-control-request-headers", ""),
-        "Access-Control-Max-Age": "43200",
-    }
-    return Response(status_code=204, headers=headers)

@@ -1,15 +1,15 @@
 """/api/rerank and /v1/rerank, in the shape that Cohere's and Jina's clients use."""
 
-import math
+from dataclasses import asdict
 from typing import Annotated
 
 import msgspec
 
 from wherry.api.context import RequestContext
-from wherry.api.ollama.wire import RunBody, present
-from wherry.errors import RequestError
+from wherry.api.ollama.wire import present
+from wherry.protocol.bodies import RunBody
 from wherry.protocol.messages import Json
-from wherry.service.handle import ModelHandle
+from wherry.service.vectors import ranked
 
 
 class _Document(msgspec.Struct):
@@ -26,24 +26,16 @@ class _Rerank(RunBody, kw_only=True):
 
 async def rerank(context: RequestContext) -> Json:
     body = await context.body(_Rerank)
-    if not body.query:
-        raise RequestError("query is empty; give the text to rank the documents by")
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
-    model = await ModelHandle.named(context, body.model, body.options, body.keep_alive)
+    model = await context.model(body.model, body.options, body.keep_alive)
     found = await model.embed(texts, body.truncate, body.query)
-    logits = [logit for (logit,) in found.vectors]
     results = [
-        {
-            "index": index,
-            "relevance_score": (1 + math.tanh(logits[index] / 2)) / 2,
-            "logit": logits[index],
-            **({"document": {"text": texts[index]}} if body.return_documents else {}),
-        }
-        for index in sorted(range(len(texts)), key=lambda index: -logits[index])
+        asdict(each) | ({"document": {"text": texts[each.index]}} if body.return_documents else {})
+        for each in ranked(found.vectors, body.top_n)
     ]
     return {
         "model": body.model,
-        "results": results[: body.top_n or None],
+        "results": results,
         "usage": {"prompt_tokens": found.prompt_tokens, "total_tokens": found.prompt_tokens},
         "total_duration": model.total_ns,
         "load_duration": model.load_ns,

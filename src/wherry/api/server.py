@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -19,17 +20,18 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from wherry import settings
 from wherry.api.app import make_app
+from wherry.api.context import ServerState
 from wherry.api.key import KeyCheck
 from wherry.api.observability.tracer import Tracer
 from wherry.api.origin import OriginCheck
 from wherry.api.shutdown import Shutdown
 from wherry.cluster import start_cluster
+from wherry.config import Address, Config
 from wherry.errors import WherryError, out_of_files
-from wherry.hosting.host import ModelHost
+from wherry.hosting.host import ServerHost
 from wherry.hosting.process_host import ProcessHost
-from wherry.settings import Address
+from wherry.service.service import Service
 from wherry.store.store import Store
 from wherry.system.logs import log_to_stderr
 from wherry.version import VERSION
@@ -71,40 +73,39 @@ class _Server(uvicorn.Server):
             _log.warning("new connections have to wait: %s", busy)
 
 
-def serve(ray_address: str | None = None, replicas: int | None = None) -> None:
-    log_to_stderr(logging.INFO)
-    settings.check()
-    address, store, key = settings.address(), Store.from_settings(), settings.api_key()
-    if settings.requires_key() and not key:
+def serve(config: Config, ray_address: str | None = None, replicas: int | None = None) -> None:
+    log_to_stderr(logging.INFO, config.engine.debug)
+    address, key, tls = config.server.address, config.server.api_key, config.server.tls
+    if config.server.requires_key and not key:
         raise WherryError(
             "this server needs a key; set WHERRY_API_KEY, or WHERRY_REQUIRE_KEY=0 to let all who "
             "can reach it run and delete models"
         )
-    if tls := settings.tls_files():
+    if tls:
         _check_tls(*tls)
         address = address._replace(scheme="https")
-    listener = _listen(address)
-    host = start_cluster(ray_address, replicas, store) if ray_address else ProcessHost()
-    server = _server(listener, store, host, key, tls)
-    _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, store.root)
+    listener, root = _listen(address), config.store.root
+    cluster = start_cluster(ray_address, replicas, config) if ray_address else None
+    server = _server(listener, config, cluster or ProcessHost(config.hosting))
+    _log.info("wherry %s is listening on %s, with models in %s", VERSION, address.url, root)
     if not _is_loopback(listener) and not key:
         _log.warning("other machines can reach this server and use it freely; set WHERRY_API_KEY")
     if address.scheme == "https" and not tls:
         _log.warning(
             "the server speaks plain HTTP; for TLS, set WHERRY_TLS_CERT and WHERRY_TLS_KEY"
         )
-    for warning in settings.warnings():
+    for warning in config.warnings:
         _log.warning("%s", warning)
     server.run([listener])
 
 
 @contextmanager
-def private_server() -> Iterator[tuple[Address, str]]:
+def private_server(config: Config) -> Iterator[tuple[Address, str]]:
     """A server on a free port, with a key that only this process knows."""
-    log_to_stderr(logging.WARNING)
-    settings.check()
+    log_to_stderr(logging.WARNING, config.engine.debug)
     listener, key = _listen(Address(port=0)), secrets.token_urlsafe()
-    server = _server(listener, Store.from_settings(), ProcessHost(), key)
+    config = replace(config, server=replace(config.server, api_key=key, tls=None))
+    server = _server(listener, config, ProcessHost(config.hosting))
     thread = threading.Thread(target=server.run, args=([listener],), name="wherry-server")
     thread.start()
     try:
@@ -145,22 +146,17 @@ def _check_tls(certificate: Path, key: Path) -> None:
         ) from None
 
 
-def _server(
-    listener: socket.socket,
-    store: Store,
-    host: ModelHost,
-    key: str | None,
-    tls: tuple[Path, Path] | None = None,
-) -> _Server:
-    tracer, shutdown = Tracer(), Shutdown()
-    app: ASGIApp = make_app(store, host, tracer, shutdown)
-    if key:
-        # Inside the guard, since a browser's preflight carries no key.
-        app = KeyCheck(app, key)
-    config = uvicorn.Config(
-        tracer.around(
-            OriginCheck(app, settings.origins(), settings.address().host, _is_loopback(listener))
-        ),
+def _server(listener: socket.socket, config: Config, host: ServerHost) -> _Server:
+    own, tls = config.server, config.server.tls
+    service = Service(Store(config.store), host, config.engine)
+    state = ServerState(service, host, Tracer(own.sends_spans))
+    app: ASGIApp = make_app(state)
+    if own.api_key:
+        # Inside the origin check, since a browser's preflight carries no key.
+        app = KeyCheck(app, own.api_key)
+    app = OriginCheck(app, own.origins, own.address.host, _is_loopback(listener))
+    served = uvicorn.Config(
+        state.tracer.around(app),
         ssl_certfile=tls[0] if tls else None,
         ssl_keyfile=tls[1] if tls else None,
         log_config=None,
@@ -176,4 +172,4 @@ def _server(
         # Only a client that has stopped reading is still there by then.
         timeout_graceful_shutdown=_GRACE_SECONDS + 2,
     )
-    return _Server(config, shutdown)
+    return _Server(served, state.shutdown)

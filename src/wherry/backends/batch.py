@@ -44,11 +44,11 @@ class QueryRange(NamedTuple):
 class Batch:
     def __init__(self, step: Step, graph: Graph, capacity: Capacity) -> None:
         self.step, self._experts_used = step, graph.experts_used
-        has_segments = graph.pooling == "rank" or graph.long_after
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.has_embedding: list[int] = []
-        self.segments: list[int] = []
+        self.token_types: list[int] = []
+        self.long_rope: list[int] = []
         # The tokens whose output is wanted.
         self.outputs: list[int] = []
         for chunk in step.chunks:
@@ -58,7 +58,8 @@ class Batch:
             self.ids += chunk.tokens
             self.positions += chunk.positions or range(chunk.start, chunk.start + count)
             self.has_embedding += [chunk.embeddings is not None] * count
-            self.segments += chunk.segments if has_segments else [0] * count
+            self.token_types += chunk.token_types if graph.pooling == "rank" else [0] * count
+            self.long_rope += [chunk.long_rope] * count
             self.outputs += range(len(self.ids) - chunk.outputs, len(self.ids))
         _require(
             0 < len(self.ids) == len(self.positions) <= capacity.step_tokens, "a bad token count"

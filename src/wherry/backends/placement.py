@@ -2,22 +2,20 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from itertools import count, takewhile
 from typing import NamedTuple
 
-from wherry import settings
-from wherry.backends.cuda.driver import DeviceInfo
-from wherry.backends.estimate import CUDA_RUNTIME_BYTES, MemoryEstimate, Stepping
+from wherry.backends.devices import CPU, DeviceInfo, FreeMemory
+from wherry.backends.estimate import Cost, MemoryEstimate, Stepping
+from wherry.config import EngineConfig
 from wherry.errors import NoRoomError, RequestError
 from wherry.graph.graph import Graph
-from wherry.graph.stages import is_experts, layers_of
+from wherry.graph.stages import is_experts, placed_layers
 from wherry.protocol.options import Options
 from wherry.protocol.step import Capacity
 from wherry.units import format_size
 
-# The processor's number, among those of the GPUs.
-HOST = -1
 # A model that cannot hold this much of its context is not worth loading.
 _LEAST_CONTEXT = 2048
 # A model runs whole on GPUs if this much of its context fits beside it.
@@ -28,12 +26,6 @@ _USUAL_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
-class FreeMemory:
-    host_bytes: int
-    gpus: tuple[DeviceInfo, ...] = ()
-
-
-@dataclass(frozen=True)
 class LoadOptions:
     # Each is None if the user has left it open.
     context: int | None = None
@@ -41,9 +33,9 @@ class LoadOptions:
     main_gpu: int | None = None
 
     @classmethod
-    def of(cls, options: Options) -> "LoadOptions":
+    def of(cls, options: Options, config: EngineConfig) -> "LoadOptions":
         layers, main = (None if n < 0 else n for n in (options.num_gpu, options.main_gpu))
-        return cls(options.num_ctx or settings.context_length(), layers, main)
+        return cls(options.num_ctx or config.context_length, layers, main)
 
 
 class Use(NamedTuple):
@@ -57,19 +49,25 @@ class Use(NamedTuple):
 @dataclass(frozen=True)
 class Placement:
     # For each layer.
-    devices: tuple[int, ...]
+    devices: tuple[str, ...]
     capacity: Capacity
-    uses: dict[int, Use]
+    uses: dict[str, Use]
     notes: tuple[str, ...] = ()
     # The experts of this many of the first layers run on the processor, wherever the rest does.
     experts_on_host: int = 0
     runtime_bytes: int = 0
     # The context that there would be if the cache took all that is spare on these devices.
     longest_possible: int = 0
+    # The devices whose grants come out of the host's memory.
+    unified: tuple[str, ...] = (CPU,)
 
     @property
-    def grants(self) -> dict[int, int]:
+    def grants(self) -> dict[str, int]:
         return {device: sum(use) for device, use in self.uses.items()}
+
+    @property
+    def devices_in_use(self) -> list[str]:
+        return [device for device, size in self.grants.items() if size]
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -78,15 +76,15 @@ class Placement:
 
     @property
     def gpu_layers(self) -> int:
-        return len(self.devices) - self.devices.count(HOST)
+        return len(self.devices) - self.devices.count(CPU)
 
     @property
     def gpu_bytes(self) -> int:
-        return sum(self.grants.values()) - self.grants[HOST]
+        return sum(self.grants.values()) - self.grants[CPU]
 
     @property
     def host_bytes(self) -> int:
-        return self.grants[HOST] + self.runtime_bytes
+        return sum(self.grants[device] for device in self.unified) + self.runtime_bytes
 
 
 def place(
@@ -97,25 +95,26 @@ def place(
     experts = [layer.part(of_experts=True) for layer in estimate.layers[:left]]
     estimate = estimate.without_experts(left) if left else estimate
     devices = _devices(estimate, gpus, load_options)
-    stepping = estimate.host_stepping if HOST in devices else estimate.gpu_stepping
-    free = {gpu.index: gpu.free_bytes for gpu in memory.gpus if gpu.index in devices}
-    runtime = estimate.runtime_bytes + CUDA_RUNTIME_BYTES * bool(free)
-    free[HOST] = memory.host_bytes - runtime
-    own = {
-        d: [layer for layer, at in zip(estimate.layers, devices, strict=True) if at == d]
-        for d in free
-    }
-    own[HOST] += experts
-    costs = {device: estimate.cost(own[device], stepping, is_gpu=device != HOST) for device in free}
-    least = estimate.cache_bytes(_LEAST_CONTEXT, stepping)
-    if costs[HOST].total(least) > free[HOST]:
+    stepping = estimate.host_stepping if CPU in devices else estimate.gpu_stepping
+    used = {id: device for id, device in memory.devices.items() if id in (*devices, CPU)}
+    own = {d: [x for x, at in zip(estimate.layers, devices, strict=True) if at == d] for d in used}
+    own[CPU] += experts
+    costs = {id: estimate.cost(own[id], stepping, device.driver) for id, device in used.items()}
+    runtime = estimate.runtime_bytes(device.driver for device in used.values())
+    unified = tuple(id for id, device in used.items() if device.is_unified)
+    on_host = reduce(Cost.plus, (costs[id] for id in unified))
+    least = on_host.total(estimate.cache_bytes(_LEAST_CONTEXT, stepping)) + runtime
+    if least > memory.host_bytes:
         raise NoRoomError(
-            f"{label} needs {format_size(costs[HOST].total(least) + runtime)} of "
-            f"memory and only {format_size(memory.host_bytes)} is available; use a smaller model or "
+            f"{label} needs {format_size(least)} of memory and only "
+            f"{format_size(memory.host_bytes)} is available; use a smaller model or "
             "quantization, or free some memory"
         )
-    spare = min(cost.cache_within(free[d]) for d, cost in costs.items() if d in devices)
-    context = max(load_options.context or 0, _USUAL_CONTEXT if len(free) > 1 else _LEAST_CONTEXT)
+    spare = min(
+        on_host.cache_within(memory.host_bytes - runtime),
+        *(costs[id].cache_within(device.free_bytes) for id, device in used.items()),
+    )
+    context = max(load_options.context or 0, _USUAL_CONTEXT if len(used) > 1 else _LEAST_CONTEXT)
     # Unless the context needs it, half of what is spare stays free for other models.
     wanted = max(
         min(estimate.ample_cache_bytes, spare / 2), estimate.cache_bytes(context, stepping)
@@ -135,19 +134,16 @@ def place(
         left,
         runtime,
         bisect_right(lengths, spare, key=size_of),
+        unified,
     )
 
 
-def devices_of_ops(graph: Graph, placement: Placement) -> list[int]:
+def devices_of_ops(graph: Graph, placement: Placement) -> list[str]:
     return [
-        HOST if n < placement.experts_on_host and is_experts(op) else device
-        for n, (ops, device) in enumerate(zip(layers_of(graph), placement.devices, strict=True))
+        CPU if n < placement.experts_on_host and is_experts(op) else device
+        for n, (ops, device) in enumerate(zip(placed_layers(graph), placement.devices, strict=True))
         for op in ops
     ]
-
-
-def device_name(device: int) -> str:
-    return "cpu" if device == HOST else f"cuda:{device}"
 
 
 def _in_order(gpus: tuple[DeviceInfo, ...], main: int | None) -> list[DeviceInfo]:
@@ -168,20 +164,20 @@ def _experts_left(
         or not any(x.experts for x in estimate.layers)
     ):
         return 0
-    if HOST not in _devices(estimate, gpus, load_options):
+    if CPU not in _devices(estimate, gpus, load_options):
         return 0
     roomy = replace(load_options, context=load_options.context or _USUAL_CONTEXT)
     return bisect_left(
         range(total),
         True,
         1,
-        key=lambda n: HOST not in _devices(estimate.without_experts(n), gpus, roomy),
+        key=lambda n: CPU not in _devices(estimate.without_experts(n), gpus, roomy),
     )
 
 
 def _devices(
     estimate: MemoryEstimate, gpus: list[DeviceInfo], load_options: LoadOptions
-) -> tuple[int, ...]:
+) -> tuple[str, ...]:
     total, asked = len(estimate.layers), load_options.gpu_layers
     wanted = total if asked is None else min(asked, total)
     stepping = estimate.gpu_stepping if wanted == total else estimate.host_stepping
@@ -195,30 +191,30 @@ def _devices(
         # The longest context that fits shares the layers out most evenly.
         for context in reversed(contexts):
             if len(found := _fill(estimate, gpus[:used], wanted, context, stepping)) == wanted:
-                return (HOST,) * (total - wanted) + found
+                return (CPU,) * (total - wanted) + found
     context = least if load_options.context or asked is not None else _USUAL_CONTEXT
     found = _fill(estimate, gpus, min(wanted, total - 1), context, estimate.host_stepping)
-    return (HOST,) * (total - len(found)) + found
+    return (CPU,) * (total - len(found)) + found
 
 
 def _fill(
     estimate: MemoryEstimate, gpus: list[DeviceInfo], most: int, context: int, stepping: Stepping
-) -> tuple[int, ...]:
+) -> tuple[str, ...]:
     """The GPUs of the last layers. From the end, each GPU takes as many as it can hold."""
-    found: tuple[int, ...] = ()
+    found: tuple[str, ...] = ()
     cache = estimate.cache_bytes(context, stepping)
     for gpu in gpus:
         left = estimate.layers[: len(estimate.layers) - len(found)]
         counts = range(1, most - len(found) + 1)
-        sizes = [estimate.cost(left[-n:], stepping, is_gpu=True).total(cache) for n in counts]
-        found = (gpu.index,) * bisect_right(sizes, gpu.free_bytes) + found
+        sizes = [estimate.cost(left[-n:], stepping, gpu.driver).total(cache) for n in counts]
+        found = (gpu.id,) * bisect_right(sizes, gpu.free_bytes) + found
     return found
 
 
 def _notes(
-    devices: tuple[int, ...], left: int, memory: FreeMemory, load_options: LoadOptions
+    devices: tuple[str, ...], left: int, memory: FreeMemory, load_options: LoadOptions
 ) -> tuple[str, ...]:
-    placed, asked, total = len(devices) - devices.count(HOST), load_options.gpu_layers, len(devices)
+    placed, asked, total = len(devices) - devices.count(CPU), load_options.gpu_layers, len(devices)
     if not memory.gpus or (placed == min(total, total if asked is None else asked) and not left):
         return ()
     free = format_size(max(0, sum(gpu.free_bytes for gpu in memory.gpus)))

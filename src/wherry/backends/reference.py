@@ -61,14 +61,14 @@ class ReferenceBackend:
     def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> object:
         match op:
             case ops.Embed():
-                if chunk.embeddings is not None and op is self._graph.ops[0]:
+                if chunk.embeddings is not None and op.out is self._graph.inputs["embeddings"]:
                     return chunk.embeddings
                 rows = {
                     "token": chunk.tokens,
                     "position": _positions(chunk),
-                    "segment": chunk.segments,
+                    "token_type": chunk.token_types,
                 }
-                return op.table.rows_at(list(rows[op.by]))
+                return op.table.rows_at(list(rows[op.by])) * np.float32(op.scale)
             case ops.Norm():
                 x = values[op.x].reshape(-1, op.weight.columns)
                 x = x - x.mean(-1, keepdims=True) if op.bias else x
@@ -100,9 +100,9 @@ class ReferenceBackend:
             case ops.Slice():
                 return values[op.x][:, op.start : op.start + op.out.width]
             case ops.Rope():
-                return _rotate(op, values[op.x], chunk)
+                return _rope(op, values[op.x], chunk)
             case ops.Attention():
-                return self._attend(op, values, chunk)
+                return self._attention(op, values, chunk)
             case ops.Activation():
                 times = values[op.times] if op.times else np.float32(1)
                 times = times.clip(-7, 7) + 1 if op.times and op.kind == "capped_silu" else times
@@ -111,6 +111,8 @@ class ReferenceBackend:
                 return values[op.left] + values[op.right]
             case ops.SelectRows():
                 return values[op.x][len(chunk.tokens) - chunk.outputs :]
+            case _:
+                raise ops.unknown_op(op, "reference")
 
     def _floats(self, weight: Weight) -> Floats:
         if weight not in self._weights:
@@ -170,7 +172,7 @@ class ReferenceBackend:
                 page[cache] = np.zeros((PAGE_TOKENS, 2, cache.heads, cache.head_size), np.float32)
             yield page[cache][slot]
 
-    def _attend(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
+    def _attention(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
         cache, count, end = op.cache, len(values[op.queries]), chunk.start + len(chunk.tokens)
         if not count:
             return values[op.queries]
@@ -210,11 +212,11 @@ def _positions(chunk: Chunk) -> Sequence[int]:
     return chunk.positions or range(chunk.start, chunk.start + len(chunk.tokens))
 
 
-def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
+def _rope(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     rope_config, pairs = op.rope_config, len(op.rope_config.frequencies)
     own = slice(len(chunk.tokens) - len(x), None)
     positions = np.array(_positions(chunk))[own]
-    frequencies = np.array(rope_config.by_segment, np.float32)[chunk.segments][own]
+    frequencies = np.array(rope_config.short_and_long, np.float32)[int(chunk.long_rope)]
     angles = positions.astype(np.float32)[:, None] * frequencies
     scales = np.array(rope_config.scales, np.float32)[positions // rope_config.scale_span, None]
     cos, sin = ((scales * turn(angles))[:, None] for turn in (np.cos, np.sin))
@@ -223,7 +225,7 @@ def _rotate(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     else:
         first, second = slice(0, pairs), slice(pairs, 2 * pairs)
     heads = x.reshape(len(x), op.out.width // op.head_size, op.head_size)
-    turned = heads.copy()
-    turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
-    turned[..., second] = heads[..., first] * sin + heads[..., second] * cos
-    return turned.reshape(x.shape)
+    rotated = heads.copy()
+    rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    rotated[..., second] = heads[..., first] * sin + heads[..., second] * cos
+    return rotated.reshape(x.shape)

@@ -2,22 +2,20 @@
 
 import json
 
-from wherry.backends.cpu.roofline import measure_roofline
-from wherry.backends.cuda.driver import usable_gpus
-from wherry.backends.placement import HOST, device_name
+from wherry.backends.devices import CPU
+from wherry.backends.drivers import discover, drivers_for
+from wherry.config import EngineConfig
 
 
 def main() -> None:
-    found = {HOST: measure_roofline()}
-    for gpu in usable_gpus()[0]:
-        if gpu.capability:
-            from wherry.backends.cuda.roofline import measure_gpu
-
-            found[gpu.index] = measure_gpu(gpu)
-    devices = {
-        device_name(device): {"bytes_per_s": read, "operations_per_s": 2 * multiplied}
-        for device, (read, multiplied) in found.items()
-    }
+    config = EngineConfig.from_env()
+    drivers, (memory, _) = drivers_for(config), discover(config)
+    devices = {}
+    for id, device in reversed(memory.devices.items()):
+        # An emulated GPU has no rates worth knowing.
+        if id == CPU or device.capability:
+            read, multiplied = drivers[device.driver].roofline(device)
+            devices[id] = {"bytes_per_s": read, "operations_per_s": 2 * multiplied}
     print(json.dumps({"devices": devices}))
 
 

@@ -30,7 +30,7 @@ class SplitBackend:
         graph: Graph,
         capacity: Capacity,
         stages: Sequence[Stage],
-        backends: Mapping[int, StageBackend],
+        backends: Mapping[str, StageBackend],
     ) -> None:
         self._graph, self._capacity, self._stages, self._backends = (
             graph,

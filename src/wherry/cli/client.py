@@ -5,12 +5,13 @@ import json
 import ssl
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
-from wherry import settings
+from wherry.api.statuses import Failure
 from wherry.cli.terminal import note
-from wherry.errors import RequestError, WherryError, error_with_status
-from wherry.settings import Address
+from wherry.config import ClientConfig, Config
+from wherry.errors import RequestError, WherryError
 
 Json = dict[str, Any]
 _LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
@@ -22,11 +23,11 @@ class NoServerError(WherryError):
 
 
 class Client:
-    def __init__(self, address: Address, key: str | None) -> None:
-        self.address, self.key = address, key
+    def __init__(self, config: ClientConfig) -> None:
+        self.config, self.address, self.key = config, config.address, config.api_key
         self.headers = {"Content-Type": "application/json"}
-        if key:
-            self.headers["Authorization"] = f"Bearer {key}"
+        if self.key:
+            self.headers["Authorization"] = f"Bearer {self.key}"
         self.last_request_id = ""
 
     def call(self, method: str, path: str, body: Json | None = None) -> Json:
@@ -76,7 +77,7 @@ class Client:
                 response = connection.getresponse()
                 self.last_request_id = response.getheader("X-Request-Id", "")
                 if response.status >= 400:
-                    raise error_with_status(response.status, _complaint(response))
+                    raise Failure(_complaint(response), response.status).error()
                 yield response
             except (OSError, http.client.HTTPException) as error:
                 raise WherryError(
@@ -112,24 +113,24 @@ def _complaint(response: http.client.HTTPResponse) -> str:
 
 
 def running_server() -> Client:
-    return Client(settings.address(), settings.api_key())
+    return Client(ClientConfig.from_env())
 
 
 @contextmanager
 def any_server() -> Iterator[Client]:
     """The server that is listening, or else one that lasts as long as this command."""
-    client, address = running_server(), settings.address()
+    address = (client := running_server()).address
     try:
         is_ours = "wherry" in client.call("GET", "/api/version")
     except NoServerError:
         if address.host not in _LOCAL_HOSTS:
             raise
     else:
-        if is_ours or settings.is_address_chosen():
+        if is_ours or client.config.is_address_chosen:
             yield client
             return
         note(f"Ollama is listening at {address.url}, so wherry uses a server of its own")
     from wherry.api.server import private_server
 
-    with private_server() as own:
-        yield Client(*own)
+    with private_server(Config.from_env()) as (address, key):
+        yield Client(replace(client.config, address=address, api_key=key))

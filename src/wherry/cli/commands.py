@@ -9,7 +9,9 @@ from click import argument, option
 
 from wherry.cli import describe
 from wherry.cli.client import Json, any_server, running_server
+from wherry.cli.finding import find_model
 from wherry.cli.terminal import note, say
+from wherry.config import Config
 from wherry.errors import RequestError, WherryError
 from wherry.version import OLLAMA_API_VERSION, VERSION
 
@@ -62,7 +64,7 @@ def serve(ray: str | None, replicas: int | None) -> None:
         raise RequestError(
             "--replicas needs --ray; one server already answers many requests at once"
         )
-    server.serve(ray, replicas)
+    server.serve(Config.from_env(), ray, replicas)
 
 
 @app.command(short_help="Run a model.")
@@ -103,7 +105,7 @@ def run(
     fields = _given(format=_format(format), keep_alive=keepalive, think=level)
     fields |= _given(truncate=truncate, shift=shift)
     with any_server() as client:
-        name, shown = running.find_model(client, model, insecure)
+        name, shown = find_model(client, model, insecure)
         chat_client = ChatClient(client, name, fields, {}, verbose, hidethinking, not nowordwrap)
         running.run(chat_client, shown, text, dimensions)
 

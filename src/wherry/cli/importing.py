@@ -5,11 +5,12 @@ from pathlib import Path
 
 from wherry.cli.client import Client, Json
 from wherry.cli.progress import Show, progress
+from wherry.config import expand_home
 from wherry.errors import NotFoundError, RequestError
 from wherry.store.local import check_runnable, known_digest, local_name, model_files
 from wherry.store.modelfile import Modelfile, parse_modelfile
 from wherry.store.names import ModelName
-from wherry.system.files import as_path, expand_home, read_at_most
+from wherry.system.files import as_path, read_at_most
 
 _PIECE_BYTES = 4 << 20
 
@@ -24,7 +25,8 @@ def create(client: Client, name: str, file: Path | None, quantize: str | None) -
             source = path.parent / expand_home(given)
             if given and (as_path(given) or source.exists()):
                 files = model_files(source)
-                body[as_files] = _digests(files, show)
+                show({"status": "gathering model components"})
+                body[as_files] = _digests(client, files)
                 _upload(client, files, body[as_files], show)
             elif given:
                 body[as_name] = given
@@ -36,7 +38,7 @@ def imported(client: Client, path: Path) -> str:
     """The name of the model that these files make. They are imported only the first time."""
     files = model_files(path)
     check_runnable(files)
-    digests = {name: known_digest(file) for name, file in files.items()}
+    digests = _digests(client, files)
     name = local_name(path, digests)
     if all(entry["name"] != name for entry in client.call("GET", "/api/tags")["models"]):
         with progress() as show:
@@ -63,9 +65,8 @@ def _read_modelfile(given: Path | None) -> tuple[Path, Modelfile]:
         ) from None
 
 
-def _digests(files: dict[str, Path], show: Show) -> dict[str, str]:
-    show({"status": "gathering model components"})
-    return {name: known_digest(path) for name, path in files.items()}
+def _digests(client: Client, files: dict[str, Path]) -> dict[str, str]:
+    return {name: known_digest(path, client.config.cache_folder) for name, path in files.items()}
 
 
 def _upload(client: Client, files: dict[str, Path], digests: Json, show: Show) -> None:

@@ -6,6 +6,7 @@ from wherry.cli.chat_client import warn_of
 from wherry.cli.client import Json, any_server
 from wherry.cli.describe import MEMORY_KINDS
 from wherry.cli.terminal import say, table
+from wherry.config import EngineConfig
 from wherry.errors import RequestError
 from wherry.system.files import as_path
 from wherry.units import format_size, parse_size
@@ -41,7 +42,8 @@ def _of_file(model: str, request: Json) -> Json | None:
 
     if len(files := model_files(path)) > 1:
         raise RequestError(f"{path} is not one GGUF file; import it with wherry create first")
-    return make_plan(ModelSpec(str(path), tuple(files.values())), PlanRequest(**request))
+    spec = ModelSpec.of_file(next(iter(files.values())), str(path), EngineConfig.from_env())
+    return make_plan(spec, PlanRequest(**request))
 
 
 def _memory(found: Json) -> str:

@@ -1,6 +1,7 @@
 """The chat prompt: reads messages and slash commands from a terminal."""
 
 from contextlib import suppress
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import DummyCompleter, NestedCompleter
@@ -8,7 +9,6 @@ from prompt_toolkit.formatted_text import FormattedText
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
-from wherry import settings
 from wherry.cli.chat_client import ChatClient
 from wherry.cli.client import Json
 from wherry.cli.slash import COMMANDS, Chat
@@ -19,8 +19,8 @@ _QUOTES = '"""'
 
 
 class _History(FileHistory):
-    def __init__(self, chat: Chat) -> None:
-        self._chat, self._path = chat, settings.home_folder() / "history"
+    def __init__(self, chat: Chat, path: Path) -> None:
+        self._chat, self._path = chat, path
         super().__init__(self._path)
 
     def store_string(self, string: str) -> None:
@@ -37,7 +37,8 @@ class _History(FileHistory):
 def converse(chat_client: ChatClient, shown: Json) -> None:
     chat_client.load()
     chat = Chat(chat_client, shown)
-    session: PromptSession[str] = PromptSession(history=_History(chat), key_bindings=_keys())
+    history = _History(chat, chat_client.client.config.history)
+    session: PromptSession[str] = PromptSession(history=history, key_bindings=_keys())
     while not chat.is_over:
         try:
             text, is_quoted = _read(session)

@@ -1,40 +1,19 @@
-"""`wherry run`: finds the model, then answers one prompt or opens the chat prompt."""
+"""`wherry run`: answers one prompt, or opens the chat prompt."""
 
 import json
 import sys
 
 from wherry.cli.chat_client import ChatClient, offering_a_cut, warn_of
-from wherry.cli.client import Client, Json
+from wherry.cli.client import Json
 from wherry.cli.terminal import say
-from wherry.errors import NotFoundError, RequestError, check_length
-from wherry.system.files import as_path, read_at_most
-
-
-def find_model(client: Client, model: str, insecure: bool = False) -> tuple[str, Json]:
-    """Its name and description. A path is imported, and an absent name is pulled."""
-    if path := as_path(model):
-        from wherry.cli.importing import imported
-
-        model = imported(client, path)
-    try:
-        return model, client.call("POST", "/api/show", {"model": model})
-    except NotFoundError:
-        from wherry.cli.progress import follow
-
-        follow(client.stream("/api/pull", {"model": model, "insecure": insecure}))
-        return model, client.call("POST", "/api/show", {"model": model})
+from wherry.errors import RequestError, check_length
+from wherry.system.files import decode_text, read_at_most
 
 
 def read_prompt(words: list[str]) -> str:
     """What is piped in comes first."""
     data = b"" if sys.stdin is None or sys.stdin.isatty() else read_at_most(sys.stdin.buffer)
-    try:
-        piped = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise RequestError(
-            f"byte {error.start} of the input is not UTF-8; convert it to UTF-8"
-        ) from None
-    prompt = " ".join(filter(None, (piped, *words)))
+    prompt = " ".join(filter(None, (decode_text(data, "the input"), *words)))
     check_length(len(prompt))
     return prompt
 

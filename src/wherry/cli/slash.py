@@ -3,11 +3,10 @@
 import re
 import shlex
 
-from wherry import settings
 from wherry.cli import describe
 from wherry.cli.chat_client import ChatClient, offering_a_cut
 from wherry.cli.client import Json
-from wherry.cli.run import find_model
+from wherry.cli.finding import find_model
 from wherry.cli.terminal import say, table
 from wherry.errors import RequestError
 from wherry.protocol.conversation import read_think
@@ -68,7 +67,7 @@ _HELP = {
 class Chat:
     def __init__(self, chat_client: ChatClient, shown: Json) -> None:
         self.is_over = False
-        self.keeps_history = settings.keeps_history()
+        self.keeps_history = chat_client.client.config.keeps_history
         self._chat_client, self._shown = chat_client, shown
         self._system = ""
         self._messages: list[Json] = []

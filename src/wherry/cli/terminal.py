@@ -3,7 +3,6 @@
 import re
 import shutil
 import sys
-import unicodedata
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -83,6 +82,6 @@ class Wrapper:
 def _width(character: str, column: int) -> int:
     if character == "\t":
         return 8 - column % 8
-    if character == "\n" or unicodedata.combining(character):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+    from wcwidth import wcwidth  # Its tables are slow to import, and only a terminal needs them.
+
+    return max(0, wcwidth(character))

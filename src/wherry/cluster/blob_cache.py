@@ -4,18 +4,18 @@ import hashlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from wherry.config import StoreConfig
 from wherry.errors import WherryError
 from wherry.store.blobs import Blobs
-from wherry.store.store import Store
 
 
 class BlobCache:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, store: StoreConfig) -> None:
         # A model may be a saved conversation.
         with suppress(OSError):  # The first copy reports it.
             folder.mkdir(parents=True, exist_ok=True)
             folder.chmod(0o700)
-        self.blobs = Blobs(folder, Store.from_settings().roots, setting="WHERRY_CACHE")
+        self.blobs = Blobs(folder, [store.root, *store.borrowed], setting="WHERRY_CACHE")
         self._arriving: dict[str, _Arrival] = {}
 
     def receive(self, digest: str, offset: int, piece: bytes) -> None:

@@ -6,22 +6,23 @@ cache, and Ray Serve's stable interface chooses among a deployment's replicas by
 
 import asyncio
 import logging
-import os
 import re
 import socket
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import ray
 from ray import serve
 
-from wherry import settings
+from wherry.backends.devices import CPU
 from wherry.cluster.blob_cache import BlobCache
 from wherry.cluster.protocol import BEAT_SECONDS, SILENCE_SECONDS
 from wherry.cluster.replica import Replica
 from wherry.cluster.shares import Resources, most_on, share_out
+from wherry.config import Config, EngineConfig, node_env
 from wherry.errors import WherryError
 from wherry.runner.protocol import SECONDS_TO_FINISH
 from wherry.system import machine
@@ -37,28 +38,29 @@ class _Setup(msgspec.Struct):
     server: str
     replicas: int
     share: Resources
-    environment: dict[str, str]
+    # The server's settings, which go before the node's own.
+    env: dict[str, str]
 
 
 class _Served:
     """What Ray runs on a node."""
 
-    def __init__(self, setup_json: bytes) -> None:
+    def __init__(self, setup_json: bytes, config: Config | None) -> None:
+        """`config` is given on the server's own Ray, whose processes have another home."""
         setup = msgspec.json.decode(setup_json, type=_Setup)
         if setup.version != VERSION:
             raise WherryError(f"this node has wherry {VERSION}, and the server {setup.version}")
-        os.environ.update(setup.environment)
+        config = config or Config.from_env(node_env(setup.env))
         here = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == here)
-        _keep_to_share(_resources(node), setup)
-        settings.check()
-        log_to_stderr(logging.INFO)
-        blob_cache = BlobCache(settings.cache_folder() / "replicas" / setup.server)
-        self._replica = Replica(blob_cache, node["NodeManagerHostname"])
+        config = replace(config, engine=_within_share(config.engine, node, setup))
+        log_to_stderr(logging.INFO, config.engine.debug)
+        blob_cache = BlobCache(config.engine.cache_folder / "replicas" / setup.server, config.store)
+        self._replica = Replica(config, blob_cache, node["NodeManagerHostname"])
         self._name = serve.get_replica_context().app_name
         self._watching: asyncio.Task[None] | None = None
         # The server first waits for the other replicas.
-        self._seconds_left = settings.load_timeout() + SILENCE_SECONDS
+        self._seconds_left = config.hosting.load_timeout + SILENCE_SECONDS
 
     async def responses(self, token: str) -> AsyncIterator[bytes]:
         async for batch in self._replica.responses(token):
@@ -87,22 +89,23 @@ class _Served:
         await asyncio.to_thread(serve.delete, self._name, _blocking=False)
 
 
-def _keep_to_share(node: Resources, setup: _Setup) -> None:
-    if not settings.threads():
-        cores = machine.usable_cores() * setup.share.cpus / node.cpus
-        os.environ["WHERRY_THREADS"] = str(max(1, int(cores)))
-    if (count := most_on(node, setup.share, setup.replicas)) > 1 and not settings.memory_limit():
-        os.environ["WHERRY_MEMORY"] = str(machine.available_memory() // count)
+def _within_share(config: EngineConfig, node: dict[str, Any], setup: _Setup) -> EngineConfig:
+    """Replicas on one node divide its cores and its memory, unless the settings say otherwise."""
+    whole = _resources(node, config)
+    threads = max(1, int(machine.usable_cores() * setup.share.cpus / whole.cpus))
+    count = most_on(whole, setup.share, setup.replicas)
+    memory = machine.available_memory() // count if count > 1 else None
+    return replace(config, threads=config.threads or threads, memory=config.memory or memory)
 
 
-def _resources(node: dict[str, Any]) -> Resources:
-    gpus = 0 if settings.backend() == "cpu" else node["Resources"].get("GPU", 0)
+def _resources(node: dict[str, Any], config: EngineConfig) -> Resources:
+    gpus = 0 if config.backend == CPU else node["Resources"].get("GPU", 0)
     return Resources(node["Resources"].get("CPU", 0), gpus)
 
 
 class _Application:
-    def __init__(self, name: str, setup: _Setup) -> None:
-        self.name, self._setup = name, setup
+    def __init__(self, name: str, setup: _Setup, config: Config | None) -> None:
+        self.name, self._setup, self._config = name, setup, config
 
     def deploy(self) -> None:
         share = self._setup.share
@@ -115,7 +118,8 @@ class _Application:
             graceful_shutdown_timeout_s=1,
             logging_config=_QUIET,
         )(_Served)
-        target = serve.RunTarget(deployment.bind(msgspec.json.encode(self._setup)), self.name, None)
+        bound = deployment.bind(msgspec.json.encode(self._setup), self._config)
+        target = serve.RunTarget(bound, self.name, None)
         (self._handle,) = serve.run_many([target], wait_for_applications_running=False)
 
     async def responses(self, token: str) -> AsyncGenerator[bytes, None]:
@@ -140,19 +144,21 @@ class _Application:
 
 
 class Deployments:
-    def __init__(self, replicas: int | None, environment: dict[str, str]) -> None:
-        count, share = share_out([_resources(n) for n in ray.nodes() if n["Alive"]], replicas)
+    def __init__(self, replicas: int | None, config: Config, is_own_ray: bool) -> None:
+        nodes = [_resources(node, config.engine) for node in ray.nodes() if node["Alive"]]
+        (count, share), port = share_out(nodes, replicas), config.server.address.port
         # A server that starts again takes over what it left.
-        server = re.sub(r"[^\w-]", "-", f"wherry-{socket.gethostname()}-{settings.address().port}")
-        setup = _Setup(VERSION, server, count, share, settings.for_replicas() | environment)
-        self.remotes = [_Application(f"{server}-{number}", setup) for number in range(count)]
+        server = re.sub(r"[^\w-]", "-", f"wherry-{socket.gethostname()}-{port}")
+        setup = _Setup(VERSION, server, count, share, config.replica_env)
+        whole = config if is_own_ray else None
+        self.remotes = [_Application(f"{server}-{n}", setup, whole) for n in range(count)]
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         _log.info("starting %d replicas, each with %g CPUs and %g GPUs", count, *share)
         try:
             for application in self.remotes:
                 application.deploy()
-            self._wait_until_running()
+            self._wait_until_running(config.hosting.load_timeout)
         except BaseException:
             self._delete()
             raise
@@ -163,8 +169,8 @@ class Deployments:
             await asyncio.wait(closing, timeout=SECONDS_TO_FINISH)
         await asyncio.to_thread(self._delete)
 
-    def _wait_until_running(self) -> None:
-        deadline = time.monotonic() + settings.load_timeout()
+    def _wait_until_running(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
         while True:
             found = serve.status().applications
             late = [found[a.name] for a in self.remotes if found[a.name].status != "RUNNING"]

@@ -1,4 +1,4 @@
-"""The hosting that passes each job to one of several replicas."""
+"""The host that passes each job to one of several replicas."""
 
 import asyncio
 import logging
@@ -10,11 +10,11 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from wherry import settings
 from wherry.cluster.lease import ReplicaLease
 from wherry.cluster.protocol import Response, Statuses, Unload
 from wherry.cluster.replica_client import LostError, Remote, ReplicaClient
 from wherry.cluster.routing import Router, blocks_of
+from wherry.config import Config
 from wherry.errors import BusyError
 from wherry.hosting.host import Lease, LeaseInfo, LeaseRequest, ModelStatus, OnLoaded
 from wherry.protocol.messages import Event, Finished, Job, Request
@@ -34,9 +34,10 @@ class Replicas(Protocol):
     async def close(self, reachable: list[int]) -> None: ...
 
 
-class Cluster:
-    def __init__(self, replicas: Replicas, store: Store) -> None:
-        self._replicas = replicas
+class ClusterHost:
+    def __init__(self, replicas: Replicas, config: Config) -> None:
+        self._replicas, self._load_timeout = replicas, config.hosting.load_timeout
+        store = Store(config.store)
         self._clients = [
             ReplicaClient(n, remote, store) for n, remote in enumerate(replicas.remotes)
         ]
@@ -91,7 +92,7 @@ class Cluster:
         # On a quiet one, the job might wait until that is given up.
         clients = [client for client in clients if not client.is_quiet] or clients
         loads = {client.number: len(self._leases[client]) for client in clients}
-        return [self.router.choose(blocks_of(request.spec.files, job), loads)]
+        return [self.router.choose(blocks_of(request.spec.files.identity, job), loads)]
 
     def lease_on(self, replica: int, request: LeaseRequest) -> ReplicaLease:
         client = self._clients[replica]
@@ -110,7 +111,7 @@ class Cluster:
 
     async def _until(self, is_met: Callable[[], bool]) -> None:
         """Or until a load would have timed out."""
-        timeout = settings.load_timeout()
+        timeout = self._load_timeout
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout if timeout < math.inf else None):
                 while not is_met():
@@ -125,7 +126,7 @@ class Cluster:
 class _RoutedLease:
     """A job goes to one replica. With no job, all of them load the model."""
 
-    def __init__(self, cluster: Cluster, request: LeaseRequest, job: Job | None) -> None:
+    def __init__(self, cluster: ClusterHost, request: LeaseRequest, job: Job | None) -> None:
         self._cluster, self._request, self._job = cluster, request, job
         self._leases: list[ReplicaLease] = []
 
@@ -147,7 +148,7 @@ class _RoutedLease:
             # The next request of such a conversation holds these tokens, and none of the text.
             if isinstance(event, Finished) and isinstance(job, Request) and event.context:
                 following = Request(context=event.context, cache_scope=job.cache_scope)
-                blocks = blocks_of(self._request.spec.files, following)
+                blocks = blocks_of(self._request.spec.files.identity, following)
                 self._cluster.router.remember(lease.replica, blocks)
             sink(event)
 

@@ -55,7 +55,7 @@ class ReplicaLease:
         self._let_go(self)
 
     async def _ask(self) -> Response:
-        model, _, options, keep_alive = self._request
+        model, (_, options, keep_alive) = self._request.model, self._request
         seconds = -1 if keep_alive == math.inf else keep_alive
         self._client.send(Ask(self._id, model.name, model.manifest_bytes, options, seconds))
         if isinstance(response := await self._early.get(), LostError):

@@ -8,20 +8,20 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from wherry import settings
 from wherry.errors import WherryError
 from wherry.system.files import write_atomically
 
-_OWN = "local"
+OWN = "local"
 # Only pieces of weights are large enough to pass through it.
 _OBJECT_STORE_BYTES = 200_000_000
 _REMEDY = "give the HOST:PORT that `ray start --head` printed, or auto on one of its nodes"
 
 
-def connect(address: str) -> dict[str, str]:
-    """Gives the environment that replicas need put right. Ray reads its own as it is imported."""
-    if address == _OWN:
-        return _start_own()
+def connect(address: str, cache_folder: Path) -> None:
+    """Ray reads its environment as it is imported, so nothing may import it before this."""
+    if address == OWN:
+        _start_own(cache_folder / "ray")
+        return
     if address != "auto":
         _require_listener(address)
     import ray
@@ -30,7 +30,6 @@ def connect(address: str) -> dict[str, str]:
         ray.init(address, logging_level=logging.WARNING)
     except Exception as error:
         raise WherryError(f"cannot join Ray at {address} ({error}); {_REMEDY}") from None
-    return {}
 
 
 def _require_listener(address: str) -> None:
@@ -45,8 +44,8 @@ def _require_listener(address: str) -> None:
         raise WherryError(f"cannot join Ray at {address} ({cause}); {_REMEDY}") from None
 
 
-def _start_own() -> dict[str, str]:
-    folder, home = settings.cache_folder() / "ray", str(Path.home())
+def _start_own(folder: Path) -> None:
+    home = str(Path.home())
     # Without this file in its home, Ray asks three clouds' metadata services where it is.
     write_atomically(folder / "ray_bootstrap_config.yaml", b"{}")
     os.environ.update(
@@ -64,7 +63,7 @@ def _start_own() -> dict[str, str]:
 
     try:
         ray.init(
-            _OWN,
+            OWN,
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.WARNING,
@@ -75,4 +74,3 @@ def _start_own() -> dict[str, str]:
         ) from None
     finally:
         os.environ["HOME"] = home
-    return {"HOME": home}

@@ -23,6 +23,7 @@ from wherry.cluster.protocol import (
     Unload,
     decode_commands,
 )
+from wherry.config import Config, EngineConfig
 from wherry.errors import WherryError
 from wherry.hosting.host import Lease, LeaseRequest
 from wherry.hosting.process_host import ProcessHost
@@ -38,17 +39,20 @@ _LEAST_GAP_SECONDS = 0.005
 
 
 class Replica:
-    """The server reaches it through one line at a time. Its models outlast a line."""
+    """The server reaches it through one connection at a time. Its models outlast a connection."""
 
-    def __init__(self, blob_cache: BlobCache, node: str) -> None:
+    def __init__(self, config: Config, blob_cache: BlobCache, node: str) -> None:
         self._blob_cache, self._node = blob_cache, node
-        self._host = ProcessHost()
+        self._host = ProcessHost(config.hosting)
+        self._config = config.engine
         self._connection: _Connection | None = None
 
     async def responses(self, token: str) -> AsyncIterator[bytes]:
         if self._connection:
             self._connection.close()
-        connection = self._connection = _Connection(token, self._host, self._blob_cache)
+        connection = self._connection = _Connection(
+            token, self._host, self._blob_cache, self._config
+        )
         try:
             await self._host.open(lambda *load: connection.response(UNASKED, LoadTimed(*load)))
             connection.response(UNASKED, Greeting(self._node))
@@ -60,7 +64,7 @@ class Replica:
 
     def handle(self, token: str, commands: bytes) -> None:
         if not self._connection or self._connection.token != token:
-            raise WherryError("these orders are for a line that has ended")
+            raise WherryError("these orders are for a connection that has ended")
         for command in decode_commands(commands):
             self._connection.handle(command)
 
@@ -79,7 +83,10 @@ class Replica:
 
 
 class _Connection:
-    def __init__(self, token: str, host: ProcessHost, blob_cache: BlobCache) -> None:
+    def __init__(
+        self, token: str, host: ProcessHost, blob_cache: BlobCache, config: EngineConfig
+    ) -> None:
+        self._config = config
         self.token, self.outbox = token, Outbox[tuple[int, Response]]()
         self._host, self._blobs = host, blob_cache.blobs
         self._leases: dict[int, Lease] = {}
@@ -87,7 +94,7 @@ class _Connection:
         self._allowance = asyncio.Semaphore(2 * BATCHES_PER_RECEIPT)
 
     async def may_send(self) -> bool:
-        """Waits until the server is ready for another batch, or the line is closed."""
+        """Waits until the server is ready for another batch, or the connection is closed."""
         await self._allowance.acquire()
         return bool(self.token)
 
@@ -161,7 +168,7 @@ class _Connection:
         digests = {layer.digest for layer in model.manifest.blobs}
         if missing := [digest for digest in digests if not self._blobs.find(digest)]:
             return MissingBlobs(missing)
-        spec = ModelSpec.of(model)
+        spec = ModelSpec.of(model, self._config)
         spec.require_runnable()
         keep_alive = None if ask.keep_alive is None else parse_keep_alive(ask.keep_alive)
-        return LeaseRequest(model, spec, ask.options, keep_alive)
+        return LeaseRequest(spec, ask.options, keep_alive)

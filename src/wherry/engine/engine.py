@@ -2,24 +2,23 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 from typing import TypeVar
 
-from wherry.engine.cache.disk import DiskPrefixCache
-from wherry.engine.cache.manager import KVCacheManager
+from wherry.engine.cache.disk import DiskPrefixCache, PageFileStore
 from wherry.engine.prefill_budget import PrefillBudget
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
-from wherry.engine.shelf import PageFileStore
-from wherry.engine.spec.draft_model import DraftModelProposer
+from wherry.engine.spec.ngram import NgramProposer
+from wherry.engine.spec.proposer import Proposer
 from wherry.engine.spec.speculator import Speculator
 from wherry.errors import WherryError
 from wherry.graph.cost import CostModel
-from wherry.graph.graph import Graph
-from wherry.protocol.step import AsynchronousBackend, Backend, Capacity, Outputs
+from wherry.protocol.phases import Clock
+from wherry.protocol.step import AsynchronousBackend, Backend, Outputs
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -32,40 +31,30 @@ class Engine:
         self,
         backend: Backend,
         scheduler: Scheduler,
-        drafter: DraftModelProposer | None = None,
-        disk_cache: DiskPrefixCache | None = None,
+        *,
+        proposers: Iterable[Proposer] = (),
+        page_files: PageFileStore | None = None,
         cost_model: CostModel | None = None,
+        clock: Clock = time.monotonic_ns,
     ) -> None:
-        self.scheduler, self.disk_cache = scheduler, disk_cache
+        """`proposers` are asked after the n-gram lookup, which every engine has."""
+        self.scheduler = scheduler
+        self.disk_cache = page_files and DiskPrefixCache(page_files, backend, scheduler.cache)
         self.prompt_tokens = self.output_tokens = 0
-        self._backend, self._cost_model = backend, cost_model or CostModel(())
-        self._prefill_budget, self._speculator = PrefillBudget(), Speculator(scheduler, drafter)
+        self._backend, self._cost_model, self._clock = backend, cost_model or CostModel(()), clock
+        self._prefill_budget = PrefillBudget()
+        self._speculator = Speculator(scheduler, [NgramProposer(), *proposers])
         self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
         self._prepared: Plan | None = None
-
-    @classmethod
-    def for_graph(
-        cls,
-        backend: Backend,
-        graph: Graph,
-        capacity: Capacity,
-        drafter: DraftModelProposer | None = None,
-        shelving: tuple[PageFileStore, str] | None = None,
-    ) -> "Engine":
-        """`shelving` is where to keep pages on disk, and what tells this model's from others'."""
-        cache = KVCacheManager(graph.cache_groups, capacity)
-        disk_cache = DiskPrefixCache(*shelving, backend, cache) if shelving else None
-        scheduler = Scheduler(cache, capacity, graph.attention_cost, graph.long_after)
-        return cls(backend, scheduler, drafter, disk_cache, CostModel(graph.ops))
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> None:
-        scheduler, admitted = self.scheduler, time.monotonic_ns()
+        scheduler, admitted = self.scheduler, self._clock()
         plan = self._plan()
-        started = time.monotonic_ns()
+        started = self._clock()
         for sequence in plan.sequences:
             sequence.started_ns = sequence.started_ns or admitted
         if any(sequence.times_kernels for sequence in plan.sequences):
@@ -83,11 +72,11 @@ class Engine:
             if self._prepared:
                 self._asynchronous.prepare_next(self._prepared.step)
         rows = self._backend.collect()
-        self._account(plan, costs, started - admitted, time.monotonic_ns() - started)
+        self._account(plan, costs, started - admitted, self._clock() - started)
         self._deliver(plan, rows)
         if not self._asynchronous:
             self._emit()
-        seconds = (time.monotonic_ns() - started) / 1e9
+        seconds = (self._clock() - started) / 1e9
         self._prefill_budget.record(plan, seconds)
         self._speculator.record(plan, seconds)
         if self.disk_cache:
@@ -98,14 +87,14 @@ class Engine:
         # Before any admission, since a sequence that has been restarted has other pages.
         is_undisturbed = prepared and prepared.sequences == scheduler.running
         scheduler.admit(self.disk_cache.restore if self.disk_cache else None)
-        drafts = self._speculator.draft()
+        drafts = self._speculator.drafts()
         if prepared and is_undisturbed and not drafts and scheduler.confirm(prepared):
             return prepared
-        return scheduler.plan(self._prefill_budget.prefill_budget, drafts)
+        return scheduler.plan(self._prefill_budget.tokens, drafts)
 
     def _account(self, plan: Plan, costs: list[float], planning: int, duration: int) -> None:
         scheduler, step = self.scheduler, plan.step
-        cost_model = self._cost_model.of(step.chunks)
+        step_cost = self._cost_model.of(step.chunks)
         preempted = takewhile(lambda sequence: sequence.started_ns, scheduler.waiting)
         for sequence in (*scheduler.running, *preempted):
             if sequence.started_ns:
@@ -119,8 +108,8 @@ class Engine:
             spent.model += own
             spent.others -= own
             spent.step_time += duration
-            spent.step_bytes += cost_model.bytes
-            spent.step_operations += cost_model.operations
+            spent.step_bytes += step_cost.bytes
+            spent.step_operations += step_cost.operations
             spent.batch_sizes[len(costs)] += 1
             if not sequence.first_output_ns:
                 spent.tokens += len(chunk.tokens)
@@ -136,18 +125,18 @@ class Engine:
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
             if chunk.outputs and sequence.is_running:
                 accept = partial(sequence.accept, own, plan.drafts.get(sequence, []))
-                started, length = time.monotonic_ns(), len(sequence.tokens)
+                started, length = self._clock(), len(sequence.tokens)
                 sequence.first_output_ns = sequence.first_output_ns or started
                 changes[sequence] = _guarded(sequence, accept)
-                sequence.current_stats.sampling += time.monotonic_ns() - started
+                sequence.current_stats.sampling += self._clock() - started
                 self.output_tokens += len(sequence.tokens) - length
         if plan.drafts:
             self.scheduler.commit(plan)
-        for sequence, tokens in changes.items():
-            if tokens is None:
+        for sequence, input in changes.items():
+            if input is None:
                 self.scheduler.remove(sequence)
-            elif tokens is not sequence.tokens:
-                self.scheduler.restart(sequence, tokens)
+            elif input is not sequence.input:
+                self.scheduler.restart(sequence, input)
 
     def _emit(self) -> None:
         for sequence in list(self.scheduler.running):

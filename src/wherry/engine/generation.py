@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from wherry.engine.sampler import Sampler, best, log_softmax
 from wherry.engine.sequence import Sequence
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import Floats, Logits, Outputs, whole_row
 
 Reason = Literal["stop", "length"]
@@ -48,20 +49,20 @@ class StopCriteria:
     # When the context is full, keep this many tokens and the newer half of the rest. None ends.
     keep_on_shift: int | None = None
     # The most that one step may check.
-    drafts: int = 0
+    max_draft_tokens: int = 0
 
 
 class Generation(Sequence):
     def __init__(
         self,
-        prompt: list[int],
+        prompt: SequenceInput,
         stop: StopCriteria,
         sampler: Sampler,
         listener: Listener,
         constraint: Constraint | None = None,
         top_logprobs: int | None = None,
     ) -> None:
-        super().__init__(list(prompt))
+        super().__init__(prompt.copy())
         self.generated = 0
         self._sampled = 0
         self._unemitted: list[tuple[int, Scores | None]] = []
@@ -74,9 +75,9 @@ class Generation(Sequence):
     def max_draft_tokens(self) -> int:
         stop = self._stop
         left = min(stop.max_tokens - self._sampled - 1, stop.context - len(self.tokens))
-        return max(0, min(stop.drafts, left))
+        return max(0, min(stop.max_draft_tokens, left))
 
-    def accept(self, rows: Outputs, drafts: list[int]) -> list[int] | None:
+    def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:
         """Each token is drawn as if nothing had been drafted, so a draft token changes no reply."""
         stop = self._stop
         if stop.max_tokens == 0:
@@ -85,7 +86,7 @@ class Generation(Sequence):
             token, scores = self._sample(row)
             self._sampled += 1
             self._unemitted.append((token, scores))
-            self.tokens.append(token)
+            self.input.append(token)
             if token != draft or token in stop.end_tokens:
                 break
             self.accepted_tokens += 1
@@ -96,7 +97,7 @@ class Generation(Sequence):
             return None
         if is_last or (is_full and stop.keep_on_shift is None):
             return self._finish("length")
-        return self._shifted() if is_full else self.tokens
+        return self._shifted() if is_full else self.input
 
     def emit(self) -> bool:
         accepted, self._unemitted = self._unemitted, []
@@ -125,12 +126,12 @@ class Generation(Sequence):
         top = best(logprobs, self._top_logprobs).tolist() if self._top_logprobs else []
         return token, Scores(float(logprobs[token]), [(n, float(logprobs[n])) for n in top])
 
-    def _shifted(self) -> list[int]:
+    def _shifted(self) -> SequenceInput:
         keep = self._stop.keep_on_shift or 0
         dropped = max(1, (self._stop.context - keep) // 2)
         self.shifted_out += dropped
-        return self.tokens[:keep] + self.tokens[keep + dropped :]
+        return self.input.cut(keep, keep + dropped)
 
-    def _finish(self, reason: Reason) -> list[int] | None:
+    def _finish(self, reason: Reason) -> SequenceInput | None:
         self._listener.on_finish(self, reason)
         return None

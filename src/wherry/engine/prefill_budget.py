@@ -19,7 +19,7 @@ class PrefillBudget:
         self._stream_cost = 0.0
 
     @property
-    def prefill_budget(self) -> float:
+    def tokens(self) -> float:
         if not self._gap or not self._seconds_per_cost:
             return _FIRST_BUDGET
         return max(_LEAST_BUDGET, _GAPS * self._gap / self._seconds_per_cost - self._stream_cost)

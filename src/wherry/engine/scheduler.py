@@ -8,6 +8,8 @@ from typing import NamedTuple
 from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.cache.prefix import common_length
 from wherry.engine.sequence import Sequence
+from wherry.graph.graph import Graph
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, Step
 
 
@@ -42,6 +44,11 @@ class Scheduler:
         self._capacity = capacity
         self._attention_cost = attention_cost
 
+    @classmethod
+    def for_graph(cls, graph: Graph, capacity: Capacity) -> "Scheduler":
+        cache = KVCacheManager(graph.cache_groups, capacity)
+        return cls(cache, capacity, graph.attention_cost, graph.long_after)
+
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
@@ -60,12 +67,12 @@ class Scheduler:
 
     def resume(self, sequence: Sequence) -> None:
         if sequence in self.paused:
-            self.restart(sequence, sequence.tokens)
+            self.restart(sequence, sequence.input)
 
-    def restart(self, sequence: Sequence, tokens: list[int]) -> None:
+    def restart(self, sequence: Sequence, input: SequenceInput) -> None:
         """Go on with other tokens, ahead of those that are waiting."""
         self.remove(sequence)
-        sequence.tokens, sequence.repeats = tokens, 0
+        sequence.input, sequence.repeats = input, 0
         self.waiting.appendleft(sequence)
 
     @property
@@ -98,17 +105,7 @@ class Scheduler:
             count, start, drafted = shares[sequence], sequence.computed, tried.get(sequence, [])
             tokens = sequence.tokens[start : start + count] + drafted
             outputs = count if sequence.needs_single_chunk else int(count == sequence.backlog)
-            tables, second = self.cache.tables(sequence), sequence.second_segment
-            chunks.append(
-                Chunk(
-                    tokens,
-                    start,
-                    tables,
-                    outputs + len(drafted),
-                    second_segment=second,
-                    drafts=len(drafted),
-                )
-            )
+            chunks.append(self._chunk(sequence, tokens, outputs, len(drafted)))
             cost += len(tokens) * self.token_cost(sequence)
         step = Step(chunks, self.cache.pool.take_edits())
         return Plan(step, sequences, cost, all(s.is_decoding for s in sequences), tried)
@@ -124,15 +121,7 @@ class Scheduler:
                 or not cache.reserve(sequence, 1)
             ):
                 return None
-            chunks.append(
-                Chunk(
-                    [0],
-                    sequence.computed,
-                    cache.tables(sequence),
-                    1,
-                    second_segment=sequence.second_segment,
-                )
-            )
+            chunks.append(self._chunk(sequence, [0], 1))
         cost = sum(map(self.token_cost, self.running))
         is_sound = chunks and not cache.pool.edits
         return Plan(Step(chunks), list(self.running), cost) if is_sound else None
@@ -166,13 +155,13 @@ class Scheduler:
         `restore` may add to the cache first, within the bytes that it is given.
         """
         cache = self.cache
-        for sequence in [s for s in self.running if self._is_long(s) and s.second_segment != 0]:
-            self.restart(sequence, sequence.tokens)
+        for sequence in [s for s in self.running if self._is_long(s) and not s.long_rope]:
+            self.restart(sequence, sequence.input)
         for sequence in list(self.waiting):
             if len(self.running) == self._capacity.sequences:
                 return
             if self._long_after:
-                sequence.second_segment = 0 if self._is_long(sequence) else None
+                sequence.long_rope = self._is_long(sequence)
             hit = cache.find(sequence)
             if any(self._will_compute(other, sequence, hit.tokens) for other in self.running):
                 continue
@@ -186,8 +175,19 @@ class Scheduler:
             self.running.append(sequence)
             cache.attach(sequence, hit)
             if sequence.cached_tokens is None:
-                unit = PAGE_TOKENS if sequence.scope.is_shared else 1
+                unit = PAGE_TOKENS if sequence.input.scope.is_shared else 1
                 sequence.cached_tokens = hit.tokens // unit * unit
+
+    def _chunk(self, sequence: Sequence, tokens: list[int], outputs: int, drafts: int = 0) -> Chunk:
+        return Chunk(
+            tokens,
+            sequence.computed,
+            self.cache.tables(sequence),
+            outputs + drafts,
+            token_type_split=sequence.input.token_type_split,
+            long_rope=sequence.long_rope,
+            drafts=drafts,
+        )
 
     def _share_out(self, prefill_budget: float) -> dict[Sequence, int]:
         """Streams get their token. The oldest prompt gets half the rest, then short ones."""
@@ -218,7 +218,7 @@ class Scheduler:
         while not self.cache.reserve(sequence, count):
             newest = self.running[-1]
             newest.preemptions += 1
-            self.restart(newest, newest.tokens)
+            self.restart(newest, newest.input)
             if newest is sequence:
                 return False
         return True
@@ -235,5 +235,5 @@ class Scheduler:
             return False
         end = self.cache.next_reusable(running, cached) or 0
         return running.computed < end < len(waiting.tokens) and (
-            running.tokens[:end] == waiting.tokens[:end]
+            running.input.keys[:end] == waiting.input.keys[:end]
         )

@@ -1,56 +1,16 @@
 """A run of tokens that the engine works through."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 
-from wherry.engine.cache.pool import Page
-from wherry.engine.cache.prefix import PrefixNode
+from wherry.engine.cache.sequence import CachedSequence
 from wherry.engine.stats import SequenceStats
-from wherry.protocol.messages import CacheScope
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import Outputs
 
 
-@dataclass
-class BlockTable:
-    """A sequence's pages in one group. `first` counts those that have left the window."""
-
-    first: int = 0
-    pages: list[Page] = field(default_factory=list)
-
-
-class CachedSequence:
-    """Tokens, and the pages that have been computed for them."""
-
-    # Its tokens all see each other. So it is computed in one chunk, has a row of output for every
-    # token, and shares no page with another.
-    needs_single_chunk = False
-
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
-        # How many of the tokens are in the cache. The rest are the backlog.
-        self.computed = 0
-        self.block_tables: list[BlockTable] = []
-        # The prefix cache's node for the last whole page computed.
-        self.last_node: PrefixNode | None = None
-        # Where recurrent state is worth saving, such as before the end of a message.
-        self.checkpoints: set[int] = set()
-        # The index at which its second segment begins. If 0, it shares pages only with its like.
-        self.second_segment: int | None = None
-        self.scope = CacheScope()
-
-    @property
-    def namespace(self) -> tuple[str, bool]:
-        """Sequences share pages only if this is equal."""
-        return self.scope.salt, self.second_segment == 0
-
-    @property
-    def backlog(self) -> int:
-        return len(self.tokens) - self.computed
-
-
 class Sequence(CachedSequence, ABC):
-    def __init__(self, tokens: list[int]) -> None:
-        super().__init__(tokens)
+    def __init__(self, input: SequenceInput) -> None:
+        super().__init__(input)
         # Both are set when the sequence first runs, and not again after a preemption.
         self.cached_tokens: int | None = None
         self.started_ns: int | None = None
@@ -62,11 +22,11 @@ class Sequence(CachedSequence, ABC):
         self.stats = SequenceStats(), SequenceStats()
         # Right draft tokens that a recurrent state has yet to take in, since a wrong one followed them.
         self.repeats = 0
-        self._first_length = len(tokens)
+        self._first_length = len(input.tokens)
 
     @property
     def max_draft_tokens(self) -> int:
-        """How many tokens beyond the known ones its next step may try."""
+        """The most draft tokens that the next step may verify for this sequence."""
         return 0
 
     @property
@@ -87,10 +47,10 @@ class Sequence(CachedSequence, ABC):
         return len(self.tokens) - self._first_length not in (0, 1)
 
     @abstractmethod
-    def accept(self, rows: Outputs, drafts: list[int]) -> list[int] | None:
-        """Take the output for the last token and for each draft token, as far as the draft tokens were right.
+    def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:
+        """Takes the output for the last token, and for each draft token that is accepted.
 
-        Returns None to end, or the tokens to go on with: `self.tokens` itself, grown, or a new list
+        Returns None to end, or what to go on with: `self.input` itself, grown, or a new input
         that must be computed afresh.
         """
 

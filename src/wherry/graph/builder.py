@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from wherry.config import CacheFormat
 from wherry.graph import ops
 from wherry.graph.graph import Graph, Pooling
 from wherry.graph.ops import (
@@ -17,9 +18,9 @@ from wherry.graph.ops import (
     State,
     Tensor,
 )
-from wherry.graph.passes import fuse_residuals
+from wherry.graph.passes import fuse_residuals, select_rows
 from wherry.graph.tensors import FileTensors
-from wherry.protocol.step import CacheFormat, CacheGroup, CacheKind
+from wherry.protocol.step import CacheGroup, CacheKind
 from wherry.weights.derived import constant
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
@@ -38,11 +39,26 @@ class GraphBuilder(FileTensors):
         super().__init__(file)
         self.cache_format = cache_format
         self.pooling: Pooling | None = None
-        self._ops: list[Op] = []
+        self._layers: list[list[Op]] = [[]]
+        self._inputs: dict[str, Tensor] = {}
+        self._outputs: dict[str, Tensor] = {}
+
+    def begin_layer(self, layer: int) -> None:
+        """The ops that come before layer 0 belong to it."""
+        if layer:
+            self._layers.append([])
+
+    def output(self, name: str, x: Tensor) -> None:
+        self._outputs[name] = x
+
+    def token_embeddings(self, width: int, scale: float = 1.0) -> Tensor:
+        """The input port "embeddings"."""
+        self._inputs["embeddings"] = self.embed("token_embd", width, scale)
+        return self._inputs["embeddings"]
 
     def embed(self, name: str, width: int, scale: float = 1.0) -> Tensor:
-        rows = self._add(ops.Embed(Tensor(width), self.weight(f"{name}.weight", None, width)))
-        return self.scale(rows, scale * self._own_scale(name))
+        table = self.weight(f"{name}.weight", None, width)
+        return self._add(ops.Embed(Tensor(width), table, scale=scale * self._own_scale(name)))
 
     def embed_position(self, name: str, width: int) -> Tensor:
         table = self.weight(f"{name}.weight", None, width)
@@ -50,9 +66,9 @@ class GraphBuilder(FileTensors):
             raise self.metadata.damaged(f"{name} is shorter than its context")
         return self._add(ops.Embed(Tensor(width), table, "position"))
 
-    def embed_segment(self, name: str, width: int) -> Tensor:
+    def embed_token_type(self, name: str, width: int) -> Tensor:
         table = self.weight(f"{name}.weight", None, width)
-        return self._add(ops.Embed(Tensor(width), table, "segment"))
+        return self._add(ops.Embed(Tensor(width), table, "token_type"))
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
         weight, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
@@ -115,17 +131,16 @@ class GraphBuilder(FileTensors):
         )
         return self._add(op)
 
-    def spread(self, x: Tensor, scores: Tensor, used: int, normalizes: bool) -> Tensor:
-        """A row for each of the `used` experts that score best for each token."""
-        if used > min(scores.width, _MAX_EXPERTS_USED) or scores.width > _MAX_EXPERTS:
-            raise self.metadata.damaged(f"it uses {used} of {scores.width} experts")
-        self._routing = Routing(scores.width, used, normalizes)
-        return self._add(
-            ops.MoeDispatch(Tensor(x.width, Rows.EXPERT_TOKENS), x, scores, self._routing)
-        )
+    def moe_dispatch(self, x: Tensor, scores: Tensor, routing: Routing) -> Tensor:
+        """Gives a row for each of the experts that score best for each token."""
+        if routing.used > min(routing.experts, _MAX_EXPERTS_USED) or routing.experts > _MAX_EXPERTS:
+            raise self.metadata.damaged(f"it uses {routing.used} of {routing.experts} experts")
+        return self._add(ops.MoeDispatch(Tensor(x.width, Rows.EXPERT_TOKENS), x, scores, routing))
 
-    def expert_linear(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
-        experts = self._routing.experts
+    def expert_linear(
+        self, name: str, x: Tensor, routing: Routing, width: int | None = None
+    ) -> Tensor:
+        experts = routing.experts
         weight = self.weight(f"{name}.weight", experts, width, x.width)
         if (rows := weight.shape[1]) % _EXPERT_ROWS:
             raise self.metadata.damaged(f"{name} has {rows} rows, no multiple of {_EXPERT_ROWS}")
@@ -135,12 +150,10 @@ class GraphBuilder(FileTensors):
         )
         self.skip(f"{name}.input_scale")
         out = Tensor(rows, Rows.EXPERT_TOKENS)
-        return self._add(
-            ops.Linear(out, x, weight, bias, routing=self._routing, expert_scales=scales)
-        )
+        return self._add(ops.Linear(out, x, weight, bias, routing=routing, expert_scales=scales))
 
-    def gather(self, x: Tensor) -> Tensor:
-        return self._add(ops.MoeCombine(Tensor(x.width), x, self._routing))
+    def moe_combine(self, x: Tensor, routing: Routing) -> Tensor:
+        return self._add(ops.MoeCombine(Tensor(x.width), x, routing))
 
     def activation(self, kind: ActivationKind, x: Tensor, times: Tensor | None = None) -> Tensor:
         return self._add(ops.Activation(_like(times or x), x, kind, times))
@@ -152,30 +165,27 @@ class GraphBuilder(FileTensors):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._add(ops.Activation(_like(x), x, "tanh", None, 1 / cap, cap)) if cap else x
 
-    def columns(self, x: Tensor, start: int, width: int) -> Tensor:
+    def slice(self, x: Tensor, start: int, width: int) -> Tensor:
         assert start + width <= x.width
         return self._add(ops.Slice(Tensor(width, x.rows), x, start))
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         return self._add(ops.Add(_like(left), left, right))
 
-    def select_rows(self, x: Tensor) -> Tensor:
-        if x.rows is Rows.OUTPUTS:
-            return x
-        return self._add(ops.SelectRows(Tensor(x.width, Rows.OUTPUTS), x))
-
     def finish(self) -> Graph:
-        """The graph whose output is the last tensor made."""
         self.check_all_used()
+        made = [op for layer in self._layers for op in layer]
         sizes: Counter[CacheKind] = Counter()
-        for cache in dict.fromkeys(cache for op in self._ops for cache in op.parts(Cache)):
+        for cache in dict.fromkeys(cache for op in made for cache in op.parts(Cache)):
             sizes[cache.kind] += cache.page_bytes
         groups = tuple(CacheGroup(kind, size) for kind, size in sizes.items())
         context_length = self.metadata.size("context_length")
         # An embedder may have been trained on shorter texts than its positions allow.
         context_length = min(context_length, self.metadata.size("max_seq_length", context_length))
-        notes = widening_notes(weight for op in self._ops for weight in op.parts(Weight))
-        return Graph(tuple(fuse_residuals(self._ops)), context_length, groups, self.pooling, notes)
+        notes = widening_notes(weight for op in made for weight in op.parts(Weight))
+        layers, ports = tuple(map(tuple, self._layers)), (self._inputs, self._outputs)
+        graph = Graph(layers, *ports, context_length, groups, self.pooling, notes)
+        return select_rows(fuse_residuals(graph))
 
     def _own_scale(self, name: str) -> float:
         # It serves engines that round activations to four bits too.
@@ -183,7 +193,7 @@ class GraphBuilder(FileTensors):
         return own.floats().item() if (own := self.optional(f"{name}.scale", 1)) else 1.0
 
     def _add(self, op: Op) -> Tensor:
-        self._ops.append(op)
+        self._layers[-1].append(op)
         return op.out
 
 

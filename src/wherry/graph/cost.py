@@ -24,7 +24,7 @@ class CostModel:
 
     def __init__(self, listed: Iterable[Op]) -> None:
         self._weights: Counter[Rows] = Counter()
-        self._products: Counter[Rows] = Counter()
+        self._multiply_adds: Counter[Rows] = Counter()
         # By window: for each key that a chunk sees, and for each that a token does.
         self._keys: Counter[tuple[int, Rows]] = Counter()
         self._scores: Counter[tuple[int, Rows]] = Counter()
@@ -33,7 +33,7 @@ class CostModel:
             if isinstance(op, ops.Linear):
                 self._weights[op.out.rows] += op.weight.size
                 kind, each = (Rows.TOKENS, op.routing.used) if op.routing else (op.out.rows, 1)
-                self._products[kind] += op.x.width * op.out.width * each
+                self._multiply_adds[kind] += op.x.width * op.out.width * each
                 if op.routing:
                     self._share_used = op.routing.used / op.routing.experts
             elif isinstance(op, ops.Attention):
@@ -41,15 +41,15 @@ class CostModel:
                 self._scores[op.window, op.out.rows] += 2 * op.queries.width
             for state in op.parts(State):
                 self._state_bytes += 2 * state.page_bytes
-                self._products[Rows.TOKENS] += 3 * state.floats
+                self._multiply_adds[Rows.TOKENS] += 3 * state.floats
 
     def of(self, chunks: Sequence[Chunk]) -> OpCost:
         tokens, outputs = sum(len(c.tokens) for c in chunks), sum(c.outputs for c in chunks)
-        weights, products = self._weights, self._products
+        weights, multiply_adds = self._weights, self._multiply_adds
         size = weights[Rows.TOKENS] + weights[Rows.OUTPUTS] * (outputs > 0)
         size += round(weights[Rows.EXPERT_TOKENS] * (1 - (1 - self._share_used) ** tokens))
         size += self._state_bytes * len(chunks)
-        sums = products[Rows.TOKENS] * tokens + products[Rows.OUTPUTS] * outputs
+        sums = multiply_adds[Rows.TOKENS] * tokens + multiply_adds[Rows.OUTPUTS] * outputs
         for (window, rows), key_bytes in self._keys.items():
             for chunk in chunks:
                 if count := len(chunk.tokens) if rows is Rows.TOKENS else chunk.outputs:

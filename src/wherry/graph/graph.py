@@ -1,5 +1,6 @@
 """A whole model: its ops in order, and what follows from them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -10,15 +11,24 @@ from wherry.protocol.step import CacheGroup, Capacity
 Pooling = Literal["mean", "first", "last", "rank"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
-    ops: tuple[Op, ...]
+    # The embeddings go with the first layer, and the output head with the last.
+    layers: tuple[tuple[Op, ...], ...]
+    # Tensors whose rows a step may give: "embeddings".
+    inputs: Mapping[str, Tensor]
+    # Tensors that outlast a step: "logits", or a pooling model's "embeddings".
+    outputs: Mapping[str, Tensor]
     context_length: int
     cache_groups: tuple[CacheGroup, ...]
     # An embedding model's output has a row for every token, and this makes them one.
     pooling: Pooling | None = None
     # What whoever loads the model should know.
     notes: tuple[str, ...] = ()
+
+    @cached_property
+    def ops(self) -> tuple[Op, ...]:
+        return tuple(op for layer in self.layers for op in layer)
 
     def max_rows(self, rows: Rows, capacity: Capacity) -> int:
         if rows is Rows.OUTPUTS:
@@ -51,11 +61,12 @@ class Graph:
 
     @property
     def output(self) -> Tensor:
-        return self.ops[-1].out
+        """The port whose rows a step returns."""
+        return self.outputs["logits" if self.gives_logits else "embeddings"]
 
     @property
     def gives_logits(self) -> bool:
-        return self.pooling is None and self.output.rows is Rows.OUTPUTS
+        return "logits" in self.outputs
 
     @cached_property
     def vocabulary_size(self) -> int:
@@ -64,10 +75,10 @@ class Graph:
     @property
     def attention_cost(self) -> float:
         """Multiply-adds per token of context, as a share of those that a token costs anyway."""
-        attending = sum(2 * op.queries.width for op in self.ops if isinstance(op, Attention))
-        products = sum(
+        scores = sum(2 * op.queries.width for op in self.ops if isinstance(op, Attention))
+        multiply_adds = sum(
             op.out.width * op.x.width * (op.routing.used if op.routing else 1)
             for op in self.ops
             if isinstance(op, Linear) and op.out.rows is not Rows.OUTPUTS
         )
-        return attending / products
+        return scores / multiply_adds

@@ -13,7 +13,8 @@ T = TypeVar("T", bound=Hashable)
 
 def share_buffers(graph: Graph) -> dict[Tensor, Tensor]:
     """For each tensor, the first one to use its buffer."""
-    uses = [(op.out, list(op.parts(Tensor))) for op in graph.ops]
+    outputs = set(graph.outputs.values())
+    uses = [(op.out, [t for t in op.parts(Tensor) if t not in outputs]) for op in graph.ops]
     return first_users(uses, lambda tensor: (tensor.width, tensor.rows))
 
 

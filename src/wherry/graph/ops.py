@@ -3,16 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import Literal, TypeVar
+from typing import Literal, Never, TypeVar
 
-from wherry.protocol.step import (
-    PAGE_TOKENS,
-    CacheFormat,
-    CacheKind,
-    RecurrentState,
-    SlidingWindow,
-    head_bytes,
-)
+from wherry.config import CacheFormat
+from wherry.errors import WherryError
+from wherry.protocol.step import PAGE_TOKENS, CacheKind, RecurrentState, SlidingWindow, head_bytes
 from wherry.units import round_up
 from wherry.weights.tensor import Weight
 
@@ -27,7 +22,7 @@ DELTA_EPSILON = 1e-6
 class Rows(Enum):
     TOKENS = "every token of the step"
     OUTPUTS = "only the tokens whose output is wanted"
-    EXPERT_TOKENS = "each of every token's experts, sorted by expert"
+    EXPERT_TOKENS = "a row for each token and each of its experts, sorted by expert"
 
     # Every step looks these up many times, and Enum's own hash is written in Python.
     __hash__ = object.__hash__
@@ -95,13 +90,12 @@ class RopeConfig:
     # One for each `scale_span` positions.
     scales: tuple[float, ...] = (1.0,)
     scale_span: int = 1 << 30
-    # Once a sequence is longer than `long_after`, all of its tokens turn by these. They then count
-    # as a second segment.
+    # Once a sequence is longer than `long_after`, all of its tokens turn by these.
     long_frequencies: tuple[float, ...] = ()
     long_after: int | None = None
 
     @property
-    def by_segment(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    def short_and_long(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return self.frequencies, self.long_frequencies or self.frequencies
 
 
@@ -118,8 +112,10 @@ class BaseOp:
 @dataclass(frozen=True)
 class Embed(BaseOp):
     table: Weight
-    # What picks the row. A text that is not a pair is all segment 0.
-    by: Literal["token", "position", "segment"] = "token"
+    # What picks the row. A text that is not a pair is all of type 0.
+    by: Literal["token", "position", "token_type"] = "token"
+    # It does not apply to rows that a step gives in place of the table's.
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -226,7 +222,7 @@ class MoeDispatch(BaseOp):
 
 @dataclass(frozen=True)
 class MoeCombine(BaseOp):
-    """The weighted sum of each token's picks."""
+    """The weighted sum of what each token's experts gave."""
 
     x: Tensor
     routing: Routing
@@ -262,3 +258,11 @@ class SelectRows(BaseOp):
 
 RowOp = Embed | Norm | Activation | Slice | Add | SelectRows
 Op = RowOp | Linear | Rope | Attention | CausalConv1d | GatedDeltaNet | MoeDispatch | MoeCombine
+
+
+def unknown_op(op: Never, backend: str) -> WherryError:
+    """The error for a back end's last case. mypy refuses the call while any op can reach it."""
+    return WherryError(
+        f"the {backend} back end cannot run the op {type(op).__name__}; "
+        "choose another with WHERRY_BACKEND"
+    )

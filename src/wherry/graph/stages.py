@@ -1,6 +1,5 @@
-"""Cuts a graph into layers, and into the stages that devices run in turn."""
+"""Cuts a graph into the stages that devices run in turn."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -8,14 +7,13 @@ from typing import NamedTuple
 
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Cache, MoeCombine, Op, Rows, Tensor
-from wherry.weights.tensor import Weight
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     """Ops that one device runs without a break."""
 
-    device: int
+    device: str
     ops: tuple[Op, ...]
     # What must be brought from other devices first, and what they will need of it.
     imports: tuple[Tensor, ...] = ()
@@ -30,23 +28,17 @@ class PageLayout(NamedTuple):
     offsets: dict[Cache, int]
 
 
-def layers_of(graph: Graph) -> list[list[Op]]:
-    """The embeddings go with the first layer, and the output head with the last.
-
-    Layers that share a cache cannot be parted, so they and those between them count as one.
-    """
-    layers: list[list[Op]] = [[]]
-    blocks, owners = 1, dict[Cache, int]()
-    for op in graph.ops:
-        for weight in op.parts(Weight):
-            if (block := re.match(r"blk\.(\d+)\.", weight.name)) and int(block[1]) == blocks:
-                blocks += 1
-                layers.append([])
-        layers[-1].append(op)
-        for cache in op.parts(Cache):
-            if (first := owners.setdefault(cache, len(layers) - 1)) < len(layers) - 1:
-                layers[first:] = [[op for layer in layers[first:] for op in layer]]
-                owners = {other: min(layer, first) for other, layer in owners.items()}
+def placed_layers(graph: Graph) -> list[list[Op]]:
+    """The layers as placement counts them: those that share a cache, and all between, as one."""
+    layers: list[list[Op]] = []
+    owners: dict[Cache, int] = {}
+    for layer in graph.layers:
+        caches = [cache for op in layer for cache in op.parts(Cache)]
+        first = min((owners[cache] for cache in caches if cache in owners), default=len(layers))
+        layers[first:] = [[op for part in (*layers[first:], layer) for op in part]]
+        owners = {cache: min(n, first) for cache, n in owners.items()} | dict.fromkeys(
+            caches, first
+        )
     return layers
 
 
@@ -55,8 +47,8 @@ def is_experts(op: Op) -> bool:
     return op.out.rows is Rows.EXPERT_TOKENS or isinstance(op, MoeCombine)
 
 
-def stages_of(graph: Graph, devices: Sequence[int]) -> list[Stage]:
-    """`devices` has a number for each op."""
+def stages_of(graph: Graph, devices: Sequence[str]) -> list[Stage]:
+    """`devices` has a device's id for each op."""
     home = {op.out: device for op, device in zip(graph.ops, devices, strict=True)}
     abroad = [(t, home[op.out]) for op in graph.ops for t in op.parts(Tensor)]
     awaited = {(tensor, device) for tensor, device in abroad if home[tensor] != device}

@@ -1,4 +1,4 @@
-"""What the API asks of whoever holds the models: this machine, or a cluster's replicas."""
+"""What is asked of whoever holds the models: this process, runners, or a cluster's replicas."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -18,11 +18,15 @@ OnLoaded = Callable[[str, float], None]
 
 
 class LeaseRequest(NamedTuple):
-    model: StoredModel
     spec: ModelSpec
     options: Options
     # With none, a loaded model keeps the one that it has.
     keep_alive: float | None
+
+    @property
+    def model(self) -> StoredModel:
+        assert self.spec.stored, "only the library runs a file where it lies"
+        return self.spec.stored
 
 
 class LeaseInfo(Struct, tag=True):
@@ -71,12 +75,18 @@ class Lease(Protocol):
 
 
 class ModelHost(Protocol):
-    """All of its methods are called on the server's event loop."""
-
-    async def open(self, on_loaded: OnLoaded) -> None: ...
+    """All that the service needs. Its methods are called on an event loop."""
 
     def lease(self, request: LeaseRequest, job: Job | None) -> Lease:
         """With no job, the model is only loaded."""
+
+    async def close(self) -> None: ...
+
+
+class ServerHost(ModelHost, Protocol):
+    """A host that loads and unloads stored models as requests need them."""
+
+    async def open(self, on_loaded: OnLoaded) -> None: ...
 
     def unload(self, name: ModelName) -> None:
         """Once the model's running requests are answered."""
@@ -88,5 +98,3 @@ class ModelHost(Protocol):
         """How many requests wait for each model that is not loaded yet."""
 
     async def statuses(self) -> list[ModelStatus]: ...
-
-    async def close(self) -> None: ...

@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import msgspec
-
-from wherry import settings
-from wherry.backends.placement import HOST, Placement, device_name
+from wherry.backends.devices import CPU
+from wherry.backends.placement import Placement
 from wherry.engine.status import Status
 from wherry.hosting.host import LeaseInfo, ModelStatus
+from wherry.hosting.load_options import option_warnings
 from wherry.hosting.runner_client import RunnerClient
 from wherry.protocol.messages import Event, Job
 from wherry.protocol.options import Options
@@ -21,26 +20,24 @@ from wherry.runner.protocol import Loaded
 from wherry.store.stored import StoredModel
 from wherry.text.context import Context
 
-# With the least value of each that asks for something.
-_SET_AT_LOAD = {"num_thread": 1, "num_gpu": 0, "main_gpu": 0}
 # What Ollama's "forever" comes to: the longest duration that Go can hold.
 _FOREVER_SECONDS = 2**63 / 1e9
 
 
 @dataclass(eq=False)
 class KeepAlive:
-    """A model's claim on a loaded model. It lasts for `keep_alive` seconds after its last request."""
+    """A stored model's hold on loaded weights, until `seconds` after its last request."""
 
     model: StoredModel
     options: Options
-    keep_alive: float
+    seconds: float
     requests: int = 0
     idle_since: float = 0.0
     timer: asyncio.TimerHandle | None = None
 
     @property
     def expires(self) -> float:
-        return (time.time() if self.requests else self.idle_since) + self.keep_alive
+        return (time.time() if self.requests else self.idle_since) + self.seconds
 
     def stop_timer(self) -> None:
         if self.timer:
@@ -57,7 +54,6 @@ class LoadedModel:
         self.keep_alives: dict[str, KeepAlive] = {}
         # What it is granted, from the start of the load until the process has ended.
         self.placement: Placement | None = None
-        self.had_gpus = False
         self.load_phases: list[Phase] = []
         self.runner: RunnerClient | None = None
         self.loaded: Loaded | None = None
@@ -71,13 +67,13 @@ class LoadedModel:
     @property
     def waiting(self) -> int:
         """Requests beyond those that can be answered at once."""
-        return max(0, self.requests - (settings.max_parallel() if self.loaded else 0))
+        return max(0, self.requests - (self.spec.config.max_sequences if self.loaded else 0))
 
     @property
     def held_bytes(self) -> int:
         return self.runner.held_bytes if self.runner else 0
 
-    async def occupant(self, hold: KeepAlive) -> ModelStatus:
+    async def status(self, hold: KeepAlive) -> ModelStatus:
         assert self.loaded and self.runner
         model, placement, status = hold.model, self.loaded.placement, await self.runner.status()
         return ModelStatus(
@@ -89,7 +85,10 @@ class LoadedModel:
             placement.gpu_bytes,
             min(hold.expires, time.time() + _FOREVER_SECONDS),
             Context.of(
-                hold.options, self.estimate.trained_context, placement.capacity.context
+                hold.options,
+                self.estimate.trained_context,
+                placement.capacity.context,
+                self.spec.config.context_length,
             ).tokens,
             self.runner.pid,
             self.loaded.threads,
@@ -101,21 +100,10 @@ class LoadedModel:
         """By device and kind. On the host, the kinds add up to what the process holds."""
         assert self.loaded
         uses = {device: use._asdict() for device, use in self.loaded.placement.uses.items()}
-        host = uses[HOST]
+        host = uses[CPU]
         host["cache"] = host["cache"] * status.pages.committed // max(1, status.pages.total)
         host["runtime"] = max(0, self.held_bytes - sum(host.values()))
-        return {device_name(device): kinds for device, kinds in uses.items()}
-
-    def unmet(self, options: Options) -> list[str]:
-        """Those of the options that only another load could meet."""
-        assert self.loaded
-        own = msgspec.structs.replace(self.options, num_thread=self.loaded.threads)
-        return [
-            name
-            for name, least in _SET_AT_LOAD.items()
-            if least <= getattr(options, name) != getattr(own, name)
-            and (name == "num_thread" or self.had_gpus)
-        ]
+        return uses
 
     def eviction_order(self) -> tuple[bool, int, float]:
         expiries = (hold.expires for hold in self.keep_alives.values())
@@ -123,22 +111,25 @@ class LoadedModel:
 
 
 class LocalLease:
-    def __init__(self, model_: LoadedModel, options: Options, let_go: Callable[[], None]) -> None:
-        self._loaded_model, self._options = model_, options
+    """One request's hold on a loaded model."""
+
+    def __init__(self, entry: LoadedModel, options: Options, let_go: Callable[[], None]) -> None:
+        self._loaded_model, self._options = entry, options
         self._let_go: Callable[[], None] | None = let_go
         self._job_id: int | None = None
 
     async def granted(self) -> LeaseInfo:
-        model_ = self._loaded_model
-        was_loaded = model_.loaded is not None
+        entry = self._loaded_model
+        was_loaded = entry.loaded is not None
         # Other requests may be waiting for the same load.
-        await asyncio.shield(model_.loading)
-        assert model_.loaded
-        grants = model_.loaded.placement.grants
+        await asyncio.shield(entry.loading)
+        assert entry.loaded
+        remedy = "stop the models that share them first"
+        unused = option_warnings(self._options, entry.options, entry.loaded, remedy)
         return LeaseInfo(
-            [device_name(device) for device, size in grants.items() if size],
-            ([] if was_loaded else model_.loaded.notes) + self._unused_options(),
-            None if was_loaded else model_.load_phases,
+            entry.loaded.placement.devices_in_use,
+            ([] if was_loaded else entry.loaded.notes) + unused,
+            None if was_loaded else entry.load_phases,
         )
 
     def submit(
@@ -161,14 +152,3 @@ class LocalLease:
     def _runner(self) -> RunnerClient:
         assert self._loaded_model.runner
         return self._loaded_model.runner
-
-    def _unused_options(self) -> list[str]:
-        return [
-            f"option {name} was not used, since these weights are in use with another value; "
-            "stop the models that share them first"
-            for name in self._loaded_model.unmet(self._options)
-        ] + [
-            f"option {name} has no effect, since no GPU is in use"
-            for name in ("num_gpu", "main_gpu")
-            if getattr(self._options, name) > 0 and not self._loaded_model.had_gpus
-        ]

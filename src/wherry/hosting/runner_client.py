@@ -11,7 +11,6 @@ from contextlib import suppress
 
 import psutil
 
-from wherry import settings
 from wherry.engine.status import Status
 from wherry.errors import WherryError
 from wherry.protocol.messages import Event, Failed, Job, is_last
@@ -39,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 
 class RunnerClient:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, stall_timeout: float) -> None:
         self._process = process
         self._ids = itertools.count(1)
         self._sinks: dict[int, Callable[[Event], None]] = {}
@@ -48,13 +47,14 @@ class RunnerClient:
         self._reports: dict[int, asyncio.Future[Status]] = {}
         self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
         self._events = 0
+        self._has_disk_cache = False
         self._stall: str | None = None
-        self._watching = asyncio.create_task(self._watch(settings.stall_timeout()))
+        self._watching = asyncio.create_task(self._watch(stall_timeout))
         # Done once the process has ended.
         self.ended = asyncio.create_task(self._read())
 
     @classmethod
-    async def start(cls) -> "RunnerClient":
+    async def start(cls, stall_timeout: float) -> "RunnerClient":
         """The process does its imports, and then waits to be told which model to load."""
         process = await asyncio.create_subprocess_exec(
             # -P keeps the files of the current folder from standing in for modules.
@@ -65,7 +65,7 @@ class RunnerClient:
             # Ctrl+C at a terminal is the server's to act on.
             start_new_session=True,
         )
-        return cls(process)
+        return cls(process, stall_timeout)
 
     @property
     def held_bytes(self) -> int:
@@ -74,6 +74,7 @@ class RunnerClient:
         return 0
 
     async def load(self, command: Load) -> Loaded:
+        self._has_disk_cache = bool(command.config.disk_cache_bytes)
         self._send(command)
         response = await self._loaded.get()
         if isinstance(response, Failed):
@@ -114,7 +115,7 @@ class RunnerClient:
             self._send(Cancel(id))
 
     def stop(self) -> None:
-        if settings.disk_cache_bytes() and self._process.stdin:
+        if self._has_disk_cache and self._process.stdin:
             self._process.stdin.close()
             asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._kill)
         else:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from wherry import settings
+from wherry.config import CacheFormat
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.graph import Graph
@@ -35,10 +35,10 @@ _FAMILIES = (
 )
 
 
-def build_graph(file: GgufFile) -> Graph:
+def build_graph(file: GgufFile, kv_format: CacheFormat = "f16") -> Graph:
     family = family_named(file.architecture, file.metadata.source)
     weights = {family.usual_name(name): weight for name, weight in file.weights.items()}
-    builder = GraphBuilder(replace(file, weights=weights), settings.cache_format())
+    builder = GraphBuilder(replace(file, weights=weights), kv_format)
     family.build(builder)
     return builder.finish()
 

@@ -2,10 +2,9 @@
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import KeyValueCache
-from wherry.models.family import Conversion, Family, Setting, dropping
-from wherry.models.pooling import pooling_of, translate_pooling
-from wherry.protocol.step import FullHistory
+from wherry.models.blocks import Block, chain, encoder_attention, linear, post_norm_layer, stack
+from wherry.models.family import Conversion, Family, HparamValue, dropping
+from wherry.models.pooling import convert_pooling, pooling_of
 from wherry.weights.metadata import Metadata
 
 _MODULES = {
@@ -28,42 +27,39 @@ _MODULES = {
 
 
 def _build(g: GraphBuilder) -> None:
-    settings = g.metadata
-    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    epsilon = settings.number("attention.layer_norm_epsilon", 1e-12)
-    g.pooling = "rank" if g.has("cls.output") else pooling_of(settings) or "mean"
+    hparams = g.metadata
+    width, heads = hparams.size("embedding_length"), hparams.size("attention.head_count")
+    epsilon = hparams.number("attention.layer_norm_epsilon", 1e-12)
+    g.pooling = "rank" if g.has("cls.output") else pooling_of(hparams) or "mean"
     if width % heads:
-        raise ModelFileError(f"{settings.source} is not a sentence embedder; choose one that is")
+        raise ModelFileError(f"{hparams.source} is not a sentence embedder; choose one that is")
 
-    x = g.add(g.embed("token_embd", width), g.embed_segment("token_types", width))
+    x = g.add(g.token_embeddings(width), g.embed_token_type("token_types", width))
     x = g.add(x, g.embed_position("position_embd", width))
     x = g.layer_norm("token_embd_norm", x, epsilon)
-    for layer in range(settings.size("block_count")):
-        block = f"blk.{layer}"
-        q, k, v = (g.linear(f"{block}.attn_{part}", x, width) for part in "qkv")
-        cache = KeyValueCache(block, heads, width // heads, FullHistory())
-        x = g.add(
-            x, g.linear(f"{block}.attn_output", g.attention(q, k, v, cache, causal=False), width)
-        )
-        x = g.layer_norm(f"{block}.attn_output_norm", x, epsilon)
-        hidden = g.activation("gelu", g.linear(f"{block}.ffn_up", x))
-        x = g.add(x, g.linear(f"{block}.ffn_down", hidden, width))
-        x = g.layer_norm(f"{block}.layer_output_norm", x, epsilon)
-    x = g.select_rows(x)
+
+    def layer(n: int) -> Block:
+        up, down = linear(f"blk.{n}.ffn_up"), linear(f"blk.{n}.ffn_down", width)
+        feed_forward = chain(up, lambda g, h: g.activation("gelu", h), down)
+        return post_norm_layer(n, encoder_attention(n, heads), feed_forward, epsilon)
+
+    x = stack(g, x, map(layer, range(hparams.size("block_count"))))
     if g.pooling == "rank":
         g.weight("token_types.weight", 2, width)
-        if g.linear("cls.output", g.activation("tanh", g.linear("cls", x, width))).width > 2:
-            raise ModelFileError(f"{settings.source} is a classifier, not a reranker; choose one")
+        x = g.linear("cls.output", g.activation("tanh", g.linear("cls", x, width)))
+        if x.width > 2:
+            raise ModelFileError(f"{hparams.source} is a classifier, not a reranker; choose one")
+    g.output("embeddings", x)
 
 
-def _translate(config: Metadata) -> Conversion:
+def _convert(config: Metadata) -> Conversion:
     variant = config.text("hidden_act", "gelu"), config.text("position_embedding_type", "absolute")
     if variant != ("gelu", "absolute"):
         raise ModelFileError(
             f"{config.source} uses {' and '.join(variant)}, and wherry runs this family with gelu "
             "and absolute positions; choose another model"
         )
-    settings: dict[str, Setting] = {
+    hparams: dict[str, HparamValue] = {
         "block_count": config.size("num_hidden_layers"),
         "context_length": config.size("max_position_embeddings"),
         "embedding_length": config.size("hidden_size"),
@@ -74,9 +70,9 @@ def _translate(config: Metadata) -> Conversion:
         "pooling_type": 1,
     }
     if "BertForSequenceClassification" in config.items("architectures", str, []):
-        return Conversion(settings | {"pooling_type": 4})
-    return Conversion(settings | translate_pooling(config), (dropping(r"^cls\."),))
+        return Conversion(hparams | {"pooling_type": 4})
+    return Conversion(hparams | convert_pooling(config), (dropping(r"^cls\."),))
 
 
 _TENSOR_NAMES = {prefix + old: new for old, new in _MODULES.items() for prefix in ("", "bert.")}
-FAMILY = Family(("bert",), ("bert",), _build, _translate, _TENSOR_NAMES)
+FAMILY = Family(("bert",), ("bert",), _build, _convert, _TENSOR_NAMES)

@@ -6,8 +6,8 @@ import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.models import rope
-from wherry.models.family import Conversion, Settings, TensorTransform, Weights
-from wherry.models.pooling import translate_pooling
+from wherry.models.family import Conversion, HparamValues, TensorTransform, Weights
+from wherry.models.pooling import convert_pooling
 from wherry.weights.derived import Indexes, outputs_of
 from wherry.weights.metadata import Metadata
 
@@ -56,13 +56,13 @@ def require_activation(config: Metadata, key: str, wanted: str) -> None:
         )
 
 
-def translate(config: Metadata) -> Conversion:
+def convert(config: Metadata) -> Conversion:
     require_activation(config, "hidden_act", "silu")
-    rotary = rope.translate(config, rope.parameters(config), head_size(config))
-    return Conversion(sizes(config) | _windows(config)).plus(rotary.settings, *rotary.transforms)
+    rotary = rope.convert(config, rope.parameters(config), head_size(config))
+    return Conversion(sizes(config) | _windows(config)).plus(rotary.hparams, *rotary.transforms)
 
 
-def sizes(config: Metadata) -> Settings:
+def sizes(config: Metadata) -> HparamValues:
     heads = config.size("num_attention_heads")
     is_causal, kinds = config.flag("is_causal", True), set(config.items("layer_types", str, []))
     if not is_causal and (kinds - {"full_attention"} or _windows(config)):
@@ -70,7 +70,7 @@ def sizes(config: Metadata) -> Settings:
             f"{config.source} has is_causal false, which wherry runs only where all layers see the "
             "whole text; choose another model"
         )
-    return translate_pooling(config) | {
+    return convert_pooling(config) | {
         "attention.causal": is_causal,
         "block_count": config.size("num_hidden_layers"),
         "context_length": config.size("max_position_embeddings"),
@@ -85,7 +85,7 @@ def sizes(config: Metadata) -> Settings:
     }
 
 
-def experts(config: Metadata, used: str, width: str) -> Settings:
+def experts(config: Metadata, used: str, width: str) -> HparamValues:
     return {
         "expert_count": config.size("num_experts", config.integer("num_local_experts", 0)),
         "expert_used_count": config.size(used),
@@ -122,11 +122,11 @@ def layer_kinds(config: Metadata, kind: str, period: int) -> list[bool]:
     return listed or [(layer + 1) % period > 0 for layer in range(layers)]
 
 
-def _windows(config: Metadata) -> Settings:
+def _windows(config: Metadata) -> HparamValues:
     if "sliding_window" not in config or not config.flag("use_sliding_window", True):
         return {}
     slides = layer_kinds(config, "sliding_attention", 1)
     if "layer_types" not in config:
         slides = [layer >= config.integer("max_window_layers", 0) for layer in range(len(slides))]
-    window: Settings = {"attention.sliding_window": config.size("sliding_window")}
+    window: HparamValues = {"attention.sliding_window": config.size("sliding_window")}
     return window if all(slides) else window | {"attention.sliding_window_pattern": slides}

@@ -11,8 +11,8 @@ from wherry.weights.derived import Indexes, constant, outputs_of
 from wherry.weights.metadata import Metadata
 from wherry.weights.tensor import Weight
 
-Setting = int | float | str | bool | list[bool] | list[int]
-Settings = dict[str, Setting]
+HparamValue = int | float | str | bool | list[bool] | list[int]
+HparamValues = dict[str, HparamValue]
 Weights = dict[str, Weight]
 # Changes a checkpoint's tensors, which already have their GGUF names, into what GGUF holds.
 TensorTransform = Callable[[Weights], None]
@@ -23,11 +23,11 @@ class Conversion:
     """What a checkpoint's config.json means in GGUF's terms."""
 
     # Keys under the architecture's name.
-    settings: Settings
+    hparams: HparamValues
     transforms: tuple[TensorTransform, ...] = ()
 
-    def plus(self, settings: Settings, *transforms: TensorTransform) -> "Conversion":
-        return Conversion(self.settings | settings, self.transforms + transforms)
+    def plus(self, hparams: HparamValues, *transforms: TensorTransform) -> "Conversion":
+        return Conversion(self.hparams | hparams, self.transforms + transforms)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Family:
     # The values of `model_type` in config.json.
     model_types: tuple[str, ...]
     build: Callable[[GraphBuilder], None]
-    translate: Callable[[Metadata], Conversion]
+    convert: Callable[[Metadata], Conversion]
     # A checkpoint's module or tensor -> its GGUF name, with # for a layer's number. None if it is
     # not needed.
     tensor_names: Mapping[str, str | None]

@@ -4,9 +4,20 @@ from dataclasses import replace
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import KeyValueCache, Tensor
-from wherry.models import decoder_config, gemma3
-from wherry.models.family import Conversion, Family, Settings, Weights, dropping
+from wherry.graph.ops import KeyValueCache, RopeConfig, Tensor
+from wherry.models import decoder_config, gemma3, rope
+from wherry.models.blocks import (
+    Block,
+    chain,
+    decoder,
+    linear,
+    moe,
+    qk_norm_rope,
+    residual,
+    rms_norm,
+)
+from wherry.models.family import Conversion, Family, HparamValues, Weights, dropping
+from wherry.models.hparams import Hparams
 from wherry.weights.derived import constant
 from wherry.weights.metadata import Metadata
 
@@ -50,85 +61,95 @@ _ALIASES = {
 }
 
 
-class _Gemma4(gemma3.Gemma):
-    scale = 1.0
+def _build(g: GraphBuilder) -> None:
+    hparams, metadata = gemma3.read_hparams(g), g.metadata
+    full_rope = rope.read(g, metadata.under("rope"), metadata.size("attention.key_length"))
+    x = g.token_embeddings(hparams.width, hparams.width**0.5)
+    inputs = _per_layer_inputs(g, hparams, x)
+    # The latest cache of the sliding layers, and that of the others.
+    caches: dict[bool, KeyValueCache] = {}
 
-    def __init__(self, g: GraphBuilder) -> None:
-        super().__init__(g)
-        self._input_width = self.settings.integer("embedding_length_per_layer_input", 0)
-        self.last_caching_layer -= max(0, self.settings.integer("attention.shared_kv_layers", 0))
-        self._inputs: Tensor
-        # The latest of the sliding layers, and of the others.
-        self._caches: dict[bool, KeyValueCache] = {}
+    def layer(n: int) -> Block:
+        mixer = _attention(hparams, n, full_rope, caches)
+        blocks = [gemma3.sandwich_layer(hparams, n, mixer, _feed_forward(hparams, n))]
+        if inputs:
+            blocks.append(_own_input(hparams, n, inputs))
+        if factor := g.optional(f"blk.{n}.layer_output_scale.weight", 1):
+            blocks.append(lambda g, x: g.scale(x, factor.floats().item()))
+        return chain(*blocks)
 
-    def embed(self) -> Tensor:
-        g, x, size = self.g, super().embed(), self._input_width
-        if size > 0:
-            own = g.embed("per_layer_token_embd", self.layers * size, size**0.5)
-            projected = g.linear("per_layer_model_proj", x, own.width, self.width**-0.5)
-            self._inputs = g.scale(
-                g.add(own, self.norm("per_layer_proj_norm", projected, size)), 0.5**0.5
-            )
-        return x
+    decoder(g, hparams, x, layer, logit_cap=metadata.number("final_logit_softcapping", 0))
 
-    def head(self, x: Tensor) -> Tensor:
-        return self.g.soft_cap(super().head(x), self.settings.number("final_logit_softcapping", 0))
 
-    def layer(self, layer: int, block: str, x: Tensor) -> Tensor:
-        g, x, size = self.g, super().layer(layer, block, x), self._input_width
-        if size > 0:
-            if self._inputs.rows is not x.rows:
-                self._inputs = g.select_rows(self._inputs)
-            own = g.columns(self._inputs, layer * size, size)
-            gated = g.activation(self.activation, g.linear(f"{block}.inp_gate", x, size), own)
-            x = g.add(
-                x, self.norm(f"{block}.post_norm", g.linear(f"{block}.proj", gated, self.width))
-            )
-        factor = g.optional(f"{block}.layer_output_scale.weight", 1)
-        return g.scale(x, factor.floats().item()) if factor else x
+def _per_layer_inputs(g: GraphBuilder, hparams: Hparams, x: Tensor) -> Tensor | None:
+    """The inputs of all layers, side by side."""
+    if (size := hparams.metadata.integer("embedding_length_per_layer_input", 0)) <= 0:
+        return None
+    own = g.embed("per_layer_token_embd", hparams.layers * size, size**0.5)
+    projected = g.linear("per_layer_model_proj", x, own.width, hparams.width**-0.5)
+    normed = g.rms_norm("per_layer_proj_norm", projected, hparams.epsilon, size)
+    return g.scale(g.add(own, normed), 0.5**0.5)
 
-    def head_size(self, layer: int) -> int:
-        is_sliding = layer >= 0 and self.slides(layer)
-        return self.settings.size(
-            "attention.key_length_swa" if is_sliding else "attention.key_length"
-        )
 
-    def key_heads(self, layer: int) -> int:
-        usual = super().key_heads(layer)
-        return (
-            usual
-            if self.slides(layer)
-            else self.settings.size("attention.global_head_count_kv", usual)
-        )
+def _own_input(hparams: Hparams, layer: int, inputs: Tensor) -> Block:
+    block, size = f"blk.{layer}", inputs.width // hparams.layers
 
-    def mix(self, layer: int, block: str, h: Tensor) -> Tensor:
-        g, size, kind = self.g, self.head_size(layer), self.slides(layer)
-        q = self.turned(layer, f"{block}.attn_q", g.linear(f"{block}.attn_q", h, self.heads * size))
-        if layer > self.last_caching_layer:
-            if kind not in self._caches:
-                raise self.settings.damaged(f"no layer has keys for layer {layer} to share")
+    def gated(g: GraphBuilder, x: Tensor) -> Tensor:
+        own = g.slice(inputs, layer * size, size)
+        return g.activation(gemma3.ACTIVATION, g.linear(f"{block}.inp_gate", x, size), own)
+
+    projection = linear(f"{block}.proj", hparams.width)
+    return residual(gated, projection, rms_norm(f"{block}.post_norm", hparams))
+
+
+def _attention(
+    hparams: Hparams, layer: int, full_rope: RopeConfig, caches: dict[bool, KeyValueCache]
+) -> Block:
+    """The last layers have no keys of their own, and read the latest cache of their kind."""
+    block, metadata, is_sliding = f"blk.{layer}", hparams.metadata, hparams.is_sliding(layer)
+    size = metadata.size("attention.key_length_swa" if is_sliding else "attention.key_length")
+    rotary = gemma3.sliding_rope(hparams, size) if is_sliding else full_rope
+
+    def run(g: GraphBuilder, x: Tensor) -> Tensor:
+        q = g.linear(f"{block}.attn_q", x, hparams.heads * size)
+        q = qk_norm_rope(g, f"{block}.attn_q", q, size, hparams, rotary)
+        if layer >= hparams.layers - metadata.integer("attention.shared_kv_layers", 0):
+            if is_sliding not in caches:
+                raise metadata.damaged(f"no layer has keys for layer {layer} to share")
             g.skip(f"{block}.attn_k", f"{block}.attn_v")
-            return g.attention(q, None, None, self._caches[kind], scale=self.scale)
-        k = g.linear(f"{block}.attn_k", h, self.key_heads(layer) * size)
-        v = g.linear(f"{block}.attn_v", h, k.width) if g.has(f"{block}.attn_v") else k
-        k, v = self.turned(layer, f"{block}.attn_k", k), g.norm_by(size, v, self.epsilon)
-        self._caches[kind] = self.cache(layer, block)
-        return g.attention(q, k, v, self._caches[kind], scale=self.scale)
+            return g.attention(q, None, None, caches[is_sliding], scale=1.0)
+        heads = hparams.kv_heads(layer)
+        heads = heads if is_sliding else metadata.size("attention.global_head_count_kv", heads)
+        k = g.linear(f"{block}.attn_k", x, heads * size)
+        v = g.linear(f"{block}.attn_v", x, k.width) if g.has(f"{block}.attn_v") else k
+        k = qk_norm_rope(g, f"{block}.attn_k", k, size, hparams, rotary)
+        v = g.norm_by(size, v, hparams.epsilon)
+        caches[is_sliding] = hparams.kv_cache(layer, heads, size)
+        return g.attention(q, k, v, caches[is_sliding], scale=1.0)
 
-    def feed_forward(self, block: str, h: Tensor) -> Tensor:
-        g, dense = self.g, super().feed_forward(block, h)
+    return run
+
+
+def _feed_forward(hparams: Hparams, layer: int) -> Block:
+    """Any experts work beside the dense block, and their router has a norm of its own."""
+    block, epsilon = f"blk.{layer}", hparams.epsilon
+
+    def run(g: GraphBuilder, x: Tensor) -> Tensor:
+        dense = gemma3.dense(hparams, layer)(g, x)
         if not g.has(f"{block}.ffn_gate_inp"):
             return dense
-        weight = g.weight(name := f"{block}.ffn_gate_inp.scale", self.width).floats()
+        weight = g.weight(name := f"{block}.ffn_gate_inp.scale", x.width).floats()
         g.take(name)
-        plain = g.norm_by(constant(name, weight * self.width**-0.5), h, self.epsilon)
-        scores = g.linear(f"{block}.ffn_gate_inp", plain)
-        routed = self.experts(block, self.norm(f"{block}.pre_ffw_norm_2", h), scores)
+        plain = g.norm_by(constant(name, weight * x.width**-0.5), x, epsilon)
+        experts = moe(layer, gemma3.ACTIVATION, scores=g.linear(f"{block}.ffn_gate_inp", plain))
+        routed = experts(g, g.rms_norm(f"{block}.pre_ffw_norm_2", x, epsilon))
         parts = enumerate((dense, routed), 1)
-        return g.add(*(self.norm(f"{block}.post_ffw_norm_{n}", part) for n, part in parts))
+        return g.add(*(g.rms_norm(f"{block}.post_ffw_norm_{n}", h, epsilon) for n, h in parts))
+
+    return run
 
 
-def _translate(config: Metadata) -> Conversion:
+def _convert(config: Metadata) -> Conversion:
     if config.text("use_bidirectional_attention", "") == "all":
         raise ModelFileError(f"{config.source} is not causal; choose a model for generating")
     slides = [*gemma3.slides(config)[:-1], False]
@@ -151,7 +172,7 @@ def _translate(config: Metadata) -> Conversion:
     if not 0 <= shared <= len(slides):
         raise config.damaged(f"{shared} of its {len(slides)} layers cannot share keys")
     wide = hidden * (1 + config.flag("use_double_wide_mlp", False))
-    settings: Settings = {
+    hparams: HparamValues = {
         "attention.sliding_window_pattern": slides,
         "attention.head_count_kv": [heads if kind else full_heads for kind in slides],
         "attention.shared_kv_layers": shared,
@@ -160,13 +181,13 @@ def _translate(config: Metadata) -> Conversion:
         "rope.dimension_count_swa": size,
     }
     for part in ("key", "value"):
-        settings |= {f"attention.{part}_length": full_size, f"attention.{part}_length_swa": size}
+        hparams |= {f"attention.{part}_length": full_size, f"attention.{part}_length_swa": size}
     if config.flag("enable_moe_block", False):
-        settings |= decoder_config.experts(config, "top_k_experts", "moe_intermediate_size")
+        hparams |= decoder_config.experts(config, "top_k_experts", "moe_intermediate_size")
     sharing = "|".join(map(str, range(len(slides) - shared, len(slides))))
     unused = dropping(rf"^blk\.({sharing})\.attn_[kv]")
-    return gemma3.translate(config, full_size).plus(
-        settings, unused, decoder_config.parting_experts(), _fold_expert_scales
+    return gemma3.convert(config, full_size).plus(
+        hparams, unused, decoder_config.parting_experts(), _fold_expert_scales
     )
 
 
@@ -183,8 +204,8 @@ def _fold_expert_scales(weights: Weights) -> None:
 FAMILY = Family(
     ("gemma4",),
     ("gemma4", "gemma4_text"),
-    _Gemma4.build,
-    _translate,
+    _build,
+    _convert,
     _TENSOR_NAMES,
     _DEFAULTS,
     _ALIASES,

@@ -1,14 +1,14 @@
 """gpt-oss: experts with capped activations, attention sinks, and a window in every other layer."""
 
-from functools import cached_property
-
 import numpy as np
 
 from wherry.errors import ModelFileError
-from wherry.graph.ops import CAPPED_SILU_SLOPE, SILU_CAP, RopeConfig
+from wherry.graph.builder import GraphBuilder
+from wherry.graph.ops import CAPPED_SILU_SLOPE, SILU_CAP
 from wherry.models import decoder_config, rope
-from wherry.models.decoder import Decoder
+from wherry.models.blocks import Block, attention, decoder, moe, pre_norm_layer
 from wherry.models.family import Conversion, Family, each
+from wherry.models.hparams import Hparams
 from wherry.weights.derived import Indexes, transposed
 from wherry.weights.metadata import Metadata
 
@@ -31,40 +31,35 @@ _ALIASES = {
 }
 
 
-class _GptOss(Decoder):
-    activation = "capped_silu"
-    feed_forward_norm = "post_attention_norm"
+def _build(g: GraphBuilder) -> None:
+    hparams = Hparams(g, sliding_period=2)
+    # Files leave out that its YaRN is not truncated, and Ollama's that it is YaRN at all.
+    known = {"scaling.type": "yarn", "scaling.yarn_truncate": False}
+    rotary = rope.read(g, hparams.metadata.under("rope").with_defaults(known), hparams.head_size)
 
-    @cached_property
-    def usual_rotation(self) -> RopeConfig:
-        """Files leave out that its YaRN is not truncated, and Ollama's that it is YaRN at all."""
-        known = {"scaling.type": "yarn", "scaling.yarn_truncate": False}
-        settings = self.settings.under("rope").with_defaults(known)
-        return rope.rope_config(self.g, settings, self.head_size(0), interleaved=False)
+    def layer(n: int) -> Block:
+        mixer, experts = attention(hparams, n, rotary), moe(n, "capped_silu", _in_turns)
+        return pre_norm_layer(hparams, n, mixer, experts, ffn_norm="post_attention_norm")
 
-    def slides(self, layer: int, usual_period: int = 2) -> bool:
-        return super().slides(layer, usual_period)
-
-    def gates_and_ups(self, rows: int) -> list[Indexes]:
-        return _in_turns(rows)
+    decoder(g, hparams, g.token_embeddings(hparams.width), layer)
 
 
 def _in_turns(rows: int) -> list[Indexes]:
     return [np.arange(first, rows, 2) for first in (0, 1)]
 
 
-def _translate(config: Metadata) -> Conversion:
+def _convert(config: Metadata) -> Conversion:
     usual = {"swiglu_limit": SILU_CAP, "swiglu_alpha": CAPPED_SILU_SLOPE}
     if any(config.number(key, value) != value for key, value in usual.items()):
         raise ModelFileError(f"{config.source} has unusual swiglu settings; choose another model")
     slides = decoder_config.layer_kinds(config, "sliding_attention", 2)
-    conversion = decoder_config.translate(config)
+    conversion = decoder_config.convert(config)
     is_usual = slides == [layer % 2 == 0 for layer in range(len(slides))]
     return conversion.plus(
         decoder_config.experts(config, "num_experts_per_tok", "intermediate_size")
         | {
             "attention.sliding_window_pattern": 2 if is_usual else slides,
-            "rope.scaling.type": conversion.settings.get("rope.scaling.type", "none"),
+            "rope.scaling.type": conversion.hparams.get("rope.scaling.type", "none"),
         },
         # Unless they are quantized, a checkpoint's experts have a row for each input.
         each(r"_exps\.weight$", lambda w: transposed(w) if w.format.block == 1 else w),
@@ -73,5 +68,5 @@ def _translate(config: Metadata) -> Conversion:
 
 
 FAMILY = Family(
-    ("gpt-oss", "gptoss"), ("gpt_oss",), _GptOss.build, _translate, _TENSOR_NAMES, aliases=_ALIASES
+    ("gpt-oss", "gptoss"), ("gpt_oss",), _build, _convert, _TENSOR_NAMES, aliases=_ALIASES
 )

@@ -2,26 +2,34 @@
 
 import numpy as np
 
-from wherry.models import decoder_config
-from wherry.models.decoder import Decoder
+from wherry.graph.builder import GraphBuilder
+from wherry.models import decoder_config, rope
+from wherry.models.blocks import Block, attention, decoder, mlp_or_moe, pre_norm_layer
 from wherry.models.family import Conversion, Family, reordering
+from wherry.models.hparams import Hparams
 from wherry.weights.derived import Indexes
 from wherry.weights.metadata import Metadata
 
 _MOST_ROWS = 1 << 20
 
 
-class Llama(Decoder):
-    rope_interleaved = True
+def build(g: GraphBuilder, interleaved: bool = True) -> None:
+    hparams = Hparams(g)
+    rotary = rope.read(g, hparams.metadata.under("rope"), hparams.head_size, interleaved)
+
+    def layer(n: int) -> Block:
+        return pre_norm_layer(hparams, n, attention(hparams, n, rotary), mlp_or_moe(n))
+
+    decoder(g, hparams, g.token_embeddings(hparams.width), layer)
 
 
-def translate(config: Metadata) -> Conversion:
+def convert(config: Metadata) -> Conversion:
     heads, size = config.size("num_attention_heads"), decoder_config.head_size(config)
     counts = {"attn_q": heads, "attn_k": config.size("num_key_value_heads", heads)}
     if max(counts.values()) * size > _MOST_ROWS or size % 2:
         raise config.damaged("its heads are impossibly many or large")
     orders = (reordering(name, _pairs_side_by_side(n, size)) for name, n in counts.items())
-    return decoder_config.translate(config).plus({}, *orders)
+    return decoder_config.convert(config).plus({}, *orders)
 
 
 def _pairs_side_by_side(heads: int, size: int) -> Indexes:
@@ -29,6 +37,4 @@ def _pairs_side_by_side(heads: int, size: int) -> Indexes:
     return np.arange(heads * size).reshape(heads, 2, -1).transpose(0, 2, 1).ravel()
 
 
-FAMILY = Family(
-    ("llama",), ("llama", "mistral"), Llama.build, translate, decoder_config.TENSOR_NAMES
-)
+FAMILY = Family(("llama",), ("llama", "mistral"), build, convert, decoder_config.TENSOR_NAMES)

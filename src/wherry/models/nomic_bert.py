@@ -2,11 +2,10 @@
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import KeyValueCache
 from wherry.models import rope
-from wherry.models.family import Conversion, Family, Settings
-from wherry.models.pooling import pooling_of, translate_pooling
-from wherry.protocol.step import FullHistory
+from wherry.models.blocks import Block, encoder_attention, mlp, post_norm_layer, stack
+from wherry.models.family import Conversion, Family, HparamValues
+from wherry.models.pooling import convert_pooling, pooling_of
 from wherry.weights.metadata import Metadata
 
 _IN_LAYERS = {
@@ -39,30 +38,23 @@ _USUAL_BASE = 1000.0
 
 
 def _build(g: GraphBuilder) -> None:
-    settings = g.metadata
-    width, heads = settings.size("embedding_length"), settings.size("attention.head_count")
-    epsilon = settings.number("attention.layer_norm_epsilon", 1e-12)
-    g.pooling = pooling_of(settings) or "mean"
+    hparams = g.metadata
+    width, heads = hparams.size("embedding_length"), hparams.size("attention.head_count")
+    epsilon = hparams.number("attention.layer_norm_epsilon", 1e-12)
+    g.pooling = pooling_of(hparams) or "mean"
     if g.pooling == "rank" or width % heads:
-        raise ModelFileError(f"{settings.source} is not a sentence embedder; choose one that is")
-    x = g.add(g.embed("token_embd", width), g.embed_segment("token_types", width))
+        raise ModelFileError(f"{hparams.source} is not a sentence embedder; choose one that is")
+    x = g.add(g.token_embeddings(width), g.embed_token_type("token_types", width))
     x, size = g.layer_norm("token_embd_norm", x, epsilon), width // heads
-    rope_config = rope.plain(settings, settings.number("rope.freq_base", _USUAL_BASE), size)
-    for layer in range(settings.size("block_count")):
-        g.split_qkv(block := f"blk.{layer}", width, width, width)
-        q, k, v = (g.linear(f"{block}.attn_{part}", x, width) for part in "qkv")
-        q, k = g.rope(q, size, rope_config), g.rope(k, size, rope_config)
-        mixed = g.attention(q, k, v, KeyValueCache(block, heads, size, FullHistory()), causal=False)
-        x = g.add(x, g.linear(f"{block}.attn_output", mixed, width))
-        x = g.layer_norm(f"{block}.attn_output_norm", x, epsilon)
-        gate = g.linear(f"{block}.ffn_gate", x)
-        hidden = g.activation("silu", gate, g.linear(f"{block}.ffn_up", x, gate.width))
-        x = g.add(x, g.linear(f"{block}.ffn_down", hidden, width))
-        x = g.layer_norm(f"{block}.layer_output_norm", x, epsilon)
-    g.select_rows(x)
+    rope_config = rope.plain(hparams, hparams.number("rope.freq_base", _USUAL_BASE), size)
+
+    def layer(n: int) -> Block:
+        return post_norm_layer(n, encoder_attention(n, heads, rope_config), mlp(n), epsilon)
+
+    g.output("embeddings", stack(g, x, map(layer, range(hparams.size("block_count")))))
 
 
-def _translate(config: Metadata) -> Conversion:
+def _convert(config: Metadata) -> Conversion:
     config = config.with_defaults({new: config.values.get(old) for new, old in _OLDER_KEYS.items()})
     is_unusual = (
         config.flag("prenorm", False)
@@ -77,7 +69,7 @@ def _translate(config: Metadata) -> Conversion:
             f"{config.source} is a variant that wherry does not run; choose nomic-embed-text"
         )
     base = rope.parameters(config).number("rope_theta", config.number("rope_theta", _USUAL_BASE))
-    settings: Settings = {
+    hparams: HparamValues = {
         "block_count": config.size("num_hidden_layers"),
         "context_length": config.size("max_position_embeddings", 2048),
         "embedding_length": config.size("hidden_size"),
@@ -88,7 +80,7 @@ def _translate(config: Metadata) -> Conversion:
         "rope.freq_base": base,
         "pooling_type": 1,
     }
-    return Conversion(settings | translate_pooling(config))
+    return Conversion(hparams | convert_pooling(config))
 
 
-FAMILY = Family(("nomic-bert",), ("nomic_bert",), _build, _translate, _TENSOR_NAMES)
+FAMILY = Family(("nomic-bert",), ("nomic_bert",), _build, _convert, _TENSOR_NAMES)

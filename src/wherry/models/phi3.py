@@ -1,9 +1,9 @@
 """Phi-3 and Phi-4, which keep several projections in one matrix."""
 
-from wherry.graph.ops import Tensor
-from wherry.models import decoder_config
-from wherry.models.decoder import Decoder
+from wherry.graph.builder import GraphBuilder
+from wherry.models import decoder_config, llama
 from wherry.models.family import Conversion, Family
+from wherry.models.hparams import Hparams
 from wherry.weights.metadata import Metadata
 
 _TENSOR_NAMES = decoder_config.TENSOR_NAMES | decoder_config.in_layers(
@@ -11,16 +11,17 @@ _TENSOR_NAMES = decoder_config.TENSOR_NAMES | decoder_config.in_layers(
 )
 
 
-class _Phi3(Decoder):
-    def feed_forward(self, block: str, h: Tensor) -> Tensor:
-        gates, ups = self.gates_and_ups(self.g.weight(f"{block}.ffn_up.weight", None, None).rows)
-        self.g.split(f"{block}.ffn_up", {f"{block}.ffn_gate": gates, f"{block}.ffn_up": ups})
-        return super().feed_forward(block, h)
+def _build(g: GraphBuilder) -> None:
+    for layer in range(Hparams(g).layers):
+        gate, up = (f"blk.{layer}.ffn_{part}" for part in ("gate", "up"))
+        gates, ups = decoder_config.in_halves(g.weight(f"{up}.weight", None, None).rows)
+        g.split(up, {gate: gates, up: ups})
+    llama.build(g, interleaved=False)
 
 
-def _translate(config: Metadata) -> Conversion:
+def _convert(config: Metadata) -> Conversion:
     original = config.size("original_max_position_embeddings", 4096)
-    return decoder_config.translate(config).plus(
+    return decoder_config.convert(config).plus(
         {
             "rope.scaling.original_context_length": original,
             "attention.sliding_window": config.integer("sliding_window", 0),
@@ -28,4 +29,4 @@ def _translate(config: Metadata) -> Conversion:
     )
 
 
-FAMILY = Family(("phi3",), ("phi3",), _Phi3.build, _translate, _TENSOR_NAMES)
+FAMILY = Family(("phi3",), ("phi3",), _build, _convert, _TENSOR_NAMES)

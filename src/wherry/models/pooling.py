@@ -2,7 +2,7 @@
 
 from wherry.errors import ModelFileError
 from wherry.graph.graph import Pooling
-from wherry.models.family import Settings
+from wherry.models.family import HparamValues
 from wherry.weights.metadata import Metadata
 
 _BY_NUMBER: dict[int, Pooling | None] = {0: None, 1: "mean", 2: "first", 3: "last", 4: "rank"}
@@ -11,13 +11,13 @@ _NUMBERS = {"mean": 1, "cls": 2, "lasttoken": 3}
 _FLAG, _FLAGGED = "pooling_mode_", {"mean_tokens": "mean", "cls_token": "cls", "max_tokens": "max"}
 
 
-def pooling_of(settings: Metadata) -> Pooling | None:
-    if (number := settings.integer("pooling_type", 0)) not in _BY_NUMBER:
-        raise ModelFileError(f"{settings.source} pools in an unknown way; choose another model")
+def pooling_of(hparams: Metadata) -> Pooling | None:
+    if (number := hparams.integer("pooling_type", 0)) not in _BY_NUMBER:
+        raise ModelFileError(f"{hparams.source} pools in an unknown way; choose another model")
     return _BY_NUMBER[number]
 
 
-def translate_pooling(config: Metadata) -> Settings:
+def convert_pooling(config: Metadata) -> HparamValues:
     flags = {k.removeprefix(_FLAG): v for k, v in config.values.items() if k.startswith(_FLAG)}
     if config.is_list("pooling_mode"):
         modes = config.items("pooling_mode", str)

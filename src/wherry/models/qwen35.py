@@ -3,18 +3,20 @@
 import numpy as np
 
 from wherry.errors import ModelFileError
-from wherry.graph.ops import Tensor
+from wherry.graph.builder import GraphBuilder
+from wherry.graph.ops import RopeConfig, Tensor
 from wherry.models import decoder_config, qwen, rope
-from wherry.models.decoder import Decoder
+from wherry.models.blocks import Block, attention, decoder, mlp, mlp_or_moe, pre_norm_layer
 from wherry.models.family import (
     Conversion,
     Family,
-    Settings,
+    HparamValues,
     TensorTransform,
     each,
     plus_one,
     reordering,
 )
+from wherry.models.hparams import Hparams
 from wherry.weights.derived import Indexes, constant, reshaped, with_columns
 from wherry.weights.metadata import Metadata
 
@@ -41,50 +43,69 @@ _TENSOR_NAMES = (
 _DEFAULTS = {"partial_rotary_factor": 0.25, "head_dim": 256, "full_attention_interval": 4}
 
 
-class _Qwen35(Decoder):
-    feed_forward_norm = "post_attention_norm"
+def _build(g: GraphBuilder) -> None:
+    hparams = Hparams(g)
+    rotary = rope.read(g, hparams.metadata.under("rope"), hparams.head_size)
 
-    def mixer_output(self, layer: int, block: str) -> str:
-        return f"{block}.ssm_out" if self.g.has(f"{block}.ssm_out") else f"{block}.attn_output"
+    def layer(n: int) -> Block:
+        if g.has(f"blk.{n}.ssm_out"):
+            mixer, output = _gated_delta_net(hparams, n), "ssm_out"
+        else:
+            mixer, output = _gated_attention(hparams, n, rotary), "attn_output"
+        return pre_norm_layer(
+            hparams, n, mixer, _feed_forward(n), mixer_output=output, ffn_norm="post_attention_norm"
+        )
 
-    def mix(self, layer: int, block: str, h: Tensor) -> Tensor:
-        g, size = self.g, self.head_size(layer)
-        if g.has(f"{block}.ssm_out"):
-            return self._recur(block, h)
+    decoder(g, hparams, g.token_embeddings(hparams.width), layer)
+
+
+def _gated_attention(hparams: Hparams, layer: int, rotary: RopeConfig) -> Block:
+    block, heads, size = f"blk.{layer}", hparams.heads, hparams.head_size
+
+    def run(g: GraphBuilder, x: Tensor) -> Tensor:
         # Each head's queries are followed by its gates.
-        rows = g.weight(f"{block}.attn_q.weight", 2 * self.heads * size, self.width).rows
-        queries, gates = np.arange(rows).reshape(self.heads, 2, size).swapaxes(0, 1).reshape(2, -1)
+        rows = g.weight(f"{block}.attn_q.weight", 2 * heads * size, x.width).rows
+        queries, gates = np.arange(rows).reshape(heads, 2, size).swapaxes(0, 1).reshape(2, -1)
         g.split(f"{block}.attn_q", {f"{block}.attn_q": queries, f"{block}.attn_gate": gates})
-        mixed = super().mix(layer, block, h)
-        return g.activation("sigmoid", g.linear(f"{block}.attn_gate", h), mixed)
+        mixed = attention(hparams, layer, rotary)(g, x)
+        return g.activation("sigmoid", g.linear(f"{block}.attn_gate", x), mixed)
 
-    def _recur(self, block: str, h: Tensor) -> Tensor:
-        g, size = self.g, self.settings.size("ssm.state_size")
-        if not self.settings.flag("ssm.v_head_reordered", True):
-            raise ModelFileError(f"{self.settings.source} has an early layout; pull it again")
-        x = g.causal_conv1d(f"{block}.ssm_conv1d", g.linear(f"{block}.attn_qkv", h))
-        alpha = g.linear(f"{block}.ssm_alpha", h)
-        beta = g.linear(f"{block}.ssm_beta", h, alpha.width)
-        rates, biases = (
-            g.weight(f"{block}.{name}", alpha.width) for name in ("ssm_a", "ssm_dt.bias")
-        )
-        mixed = self.norm(
-            f"{block}.ssm_norm", g.gated_delta_net(x, alpha, beta, rates, biases, size), size
-        )
-        return g.activation("silu", g.linear(f"{block}.attn_gate", h, mixed.width), mixed)
+    return run
 
-    def feed_forward(self, block: str, h: Tensor) -> Tensor:
-        g, routed = self.g, super().feed_forward(block, h)
-        if not (gate := g.take(name := f"{block}.ffn_gate_inp_shexp.weight")):
+
+def _gated_delta_net(hparams: Hparams, layer: int) -> Block:
+    block, size = f"blk.{layer}", hparams.metadata.size("ssm.state_size")
+    if not hparams.metadata.flag("ssm.v_head_reordered", True):
+        raise ModelFileError(f"{hparams.metadata.source} has an early layout; pull it again")
+
+    def run(g: GraphBuilder, x: Tensor) -> Tensor:
+        qkv = g.causal_conv1d(f"{block}.ssm_conv1d", g.linear(f"{block}.attn_qkv", x))
+        alpha = g.linear(f"{block}.ssm_alpha", x)
+        beta = g.linear(f"{block}.ssm_beta", x, alpha.width)
+        rates, biases = (g.weight(f"{block}.{n}", alpha.width) for n in ("ssm_a", "ssm_dt.bias"))
+        mixed = g.gated_delta_net(qkv, alpha, beta, rates, biases, size)
+        mixed = g.rms_norm(f"{block}.ssm_norm", mixed, hparams.epsilon, size)
+        return g.activation("silu", g.linear(f"{block}.attn_gate", x, mixed.width), mixed)
+
+    return run
+
+
+def _feed_forward(layer: int) -> Block:
+    """A layer with experts also has a shared one, behind a gate."""
+    name = f"blk.{layer}.ffn_gate_inp_shexp"
+
+    def run(g: GraphBuilder, x: Tensor) -> Tensor:
+        routed = mlp_or_moe(layer)(g, x)
+        if not (gate := g.take(f"{name}.weight")):
             return routed
-        g.put(name, reshaped(gate, gate.rows, gate.columns))
-        share = g.linear(f"{block}.ffn_gate_inp_shexp", h, 1)
-        return g.add(
-            routed, g.activation("sigmoid", share, self.gated(f"{block}.ffn_{{}}_shexp", h))
-        )
+        g.put(f"{name}.weight", reshaped(gate, gate.rows, gate.columns))
+        share = g.linear(name, x, 1)
+        return g.add(routed, g.activation("sigmoid", share, mlp(layer, suffix="_shexp")(g, x)))
+
+    return run
 
 
-def _translate(config: Metadata) -> Conversion:
+def _convert(config: Metadata) -> Conversion:
     keys, heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
     size = config.size("linear_key_head_dim")
     if size != config.size("linear_value_head_dim") or heads % keys or heads * size > 1 << 20:
@@ -93,7 +114,7 @@ def _translate(config: Metadata) -> Conversion:
         config, "linear_attention", config.size("full_attention_interval")
     )
     sections = rope.parameters(config).items("mrope_section", int, [11, 11, 10])
-    settings: Settings = {
+    hparams: HparamValues = {
         "ssm.conv_kernel": config.size("linear_conv_kernel_dim"),
         "ssm.state_size": size,
         "ssm.group_count": keys,
@@ -103,12 +124,12 @@ def _translate(config: Metadata) -> Conversion:
         "rope.dimension_sections": [*sections, 0][:4],
     }
     if "moe_intermediate_size" in config:
-        settings |= decoder_config.experts(config, "num_experts_per_tok", "moe_intermediate_size")
+        hparams |= decoder_config.experts(config, "num_experts_per_tok", "moe_intermediate_size")
         shared = config.size("shared_expert_intermediate_size")
-        settings["expert_shared_feed_forward_length"] = shared
+        hparams["expert_shared_feed_forward_length"] = shared
         config = config.with_defaults({"intermediate_size": shared})
-    return decoder_config.translate(config).plus(
-        settings,
+    return decoder_config.convert(config).plus(
+        hparams,
         plus_one(r"(?<!ssm)_norm\.weight$"),
         each(r"\.ssm_a$", lambda rates: constant(rates.name, -np.exp(rates.floats()))),
         each(r"\.ssm_conv1d\.", lambda w: constant(w.name, w.floats().reshape(-1, w.columns))),
@@ -135,8 +156,8 @@ FAMILIES = tuple(
     Family(
         (architecture,),
         (model_type, f"{model_type}_text"),
-        _Qwen35.build,
-        _translate,
+        _build,
+        _convert,
         _TENSOR_NAMES,
         _DEFAULTS,
         {r"\.ssm_dt$": ".ssm_dt.bias"},

@@ -7,7 +7,7 @@ import numpy as np
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
 from wherry.graph.ops import RopeConfig
-from wherry.models.family import Conversion, Settings, adding
+from wherry.models.family import Conversion, HparamValues, adding
 from wherry.protocol.step import Floats
 from wherry.weights.metadata import Metadata
 
@@ -15,19 +15,19 @@ _USUAL_BASE, _MOST_PAIRS = 10000.0, 1 << 16
 _YARN_FAST_TURNS, _YARN_SLOW_TURNS = 32.0, 1.0
 
 
-def plain(settings: Metadata, base: float, size: int) -> RopeConfig:
-    return RopeConfig(tuple(_checked_frequencies(settings, base, size, size).tolist()), False)
+def plain(metadata: Metadata, base: float, size: int) -> RopeConfig:
+    return RopeConfig(tuple(_checked_frequencies(metadata, base, size, size).tolist()), False)
 
 
-def rope_config(
-    g: GraphBuilder, settings: Metadata, head_size: int, interleaved: bool
+def read(
+    g: GraphBuilder, metadata: Metadata, head_size: int, interleaved: bool = False
 ) -> RopeConfig:
-    """`settings` are those under `rope`."""
+    """`metadata` are those under `rope`."""
     size, base = (
-        settings.size("dimension_count", head_size),
-        settings.number("freq_base", _USUAL_BASE),
+        metadata.size("dimension_count", head_size),
+        metadata.number("freq_base", _USUAL_BASE),
     )
-    frequencies = _checked_frequencies(settings, base, size, head_size)
+    frequencies = _checked_frequencies(metadata, base, size, head_size)
     if g.has("rope_freqs"):
         frequencies /= g.weight("rope_freqs.weight", size // 2).floats()
     if g.has("rope_factors_long"):
@@ -38,21 +38,21 @@ def rope_config(
             for kind in ("short", "long")
         )
         scales, limit = (
-            (settings.number("scaling.attn_factor", 1.0),),
-            settings.size("scaling.original_context_length"),
+            (metadata.number("scaling.attn_factor", 1.0),),
+            metadata.size("scaling.original_context_length"),
         )
         return RopeConfig(short, interleaved, scales, long_frequencies=long, long_after=limit)
-    kind, mscale = settings.text("scaling.type", "linear"), 1.0
-    factor = settings.number("scaling.factor", settings.number("scale_linear", 1.0)) or 1.0
+    kind, mscale = metadata.text("scaling.type", "linear"), 1.0
+    factor = metadata.number("scaling.factor", metadata.number("scale_linear", 1.0)) or 1.0
     if kind == "linear":
         frequencies /= factor
     elif kind == "yarn":
-        scaling = settings.under("scaling")
+        scaling = metadata.under("scaling")
         stretched = _yarn_ramp(scaling, base, size, g.metadata.size("context_length"))
         frequencies *= 1 - stretched + stretched / factor
         mscale = _yarn_mscale_of(scaling, factor) * scaling.number("attn_factor", 1.0)
     elif kind not in ("none", ""):
-        raise _unknown_scaling(settings, kind)
+        raise _unknown_scaling(metadata, kind)
     return RopeConfig(tuple(frequencies.tolist()), interleaved, (mscale,))
 
 
@@ -61,7 +61,7 @@ def parameters(config: Metadata) -> Metadata:
     return config.nested("rope_parameters" if "rope_parameters" in config else "rope_scaling")
 
 
-def translate(config: Metadata, scaling: Metadata, head_size: int) -> Conversion:
+def convert(config: Metadata, scaling: Metadata, head_size: int) -> Conversion:
     base = scaling.number("rope_theta", config.number("rope_theta", _USUAL_BASE))
     share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     kind, size = scaling.text("rope_type", scaling.text("type", "default")), int(head_size * share)
@@ -108,9 +108,9 @@ def _long_rope(plain: Conversion, config: Metadata, scaling: Metadata) -> Conver
     )
 
 
-def _checked_frequencies(settings: Metadata, base: float, size: int, head_size: int) -> Floats:
-    if size > head_size or size % 2 or base <= 1:
-        raise settings.damaged(f"its rotary size {size} or base {base} is impossible")
+def _checked_frequencies(metadata: Metadata, base: float, size: int, head_size: int) -> Floats:
+    if not size <= head_size <= _MOST_PAIRS or size % 2 or base <= 1:
+        raise metadata.damaged(f"its rotary size {size} or base {base} is impossible")
     return _frequencies(base, size)
 
 
@@ -126,7 +126,7 @@ def _llama3_divisors(scaling: Metadata, base: float, size: int) -> Floats:
     return np.asarray(1 / (kept + (1 - kept) / scaling.number("factor")), np.float32)
 
 
-def _yarn_settings(scaling: Metadata, context: int) -> Settings:
+def _yarn_settings(scaling: Metadata, context: int) -> HparamValues:
     original = scaling.size("original_max_position_embeddings", context)
     factor = scaling.number("factor")
     mscale = scaling.number("attention_factor", _yarn_mscale_of(scaling, factor))
@@ -171,8 +171,8 @@ def _yarn_mscale(factor: float, multiplier: float = 1) -> float:
     return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 
-def _unknown_scaling(settings: Metadata, kind: str) -> ModelFileError:
+def _unknown_scaling(metadata: Metadata, kind: str) -> ModelFileError:
     return ModelFileError(
-        f"{settings.source} scales its rotary positions by {kind!r}, which wherry does not run; "
+        f"{metadata.source} scales its rotary positions by {kind!r}, which wherry does not run; "
         "choose a model with linear, llama3, longrope or yarn scaling, or none"
     )

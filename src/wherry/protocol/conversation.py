@@ -1,6 +1,7 @@
 """Reads messages, tools and formats in Ollama's JSON, which the library and the API both take."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -99,8 +100,29 @@ def is_deeper(document: object, depth: int) -> bool:
 def within_depth(document: T) -> T:
     """Templates, grammars and the runner's protocol all walk a document by recursion."""
     if is_deeper(document, MAX_DEPTH):
-        raise RequestError(f"the JSON is nested more than {MAX_DEPTH} deep; flatten it")
+        raise too_deep()
     return document
+
+
+def too_deep() -> RequestError:
+    return RequestError(f"the JSON is nested more than {MAX_DEPTH} deep; flatten it")
+
+
+def as_json(value: object) -> Any:
+    """A copy of the value that holds only what JSON can, and no half of a surrogate pair.
+
+    Clients send strings that were cut in the middle of an emoji's escapes.
+    """
+    text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_builtin)
+    return json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+
+def _as_builtin(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Collection) and not isinstance(value, bytes):
+        return list(value)
+    raise ValueError(f"it holds a value of the type {type(value).__name__}")
 
 
 def not_supported(things: str) -> RequestError:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from wherry.errors import WherryError, error_with_status, out_of_files
+from wherry.errors import WherryError, error_with_code, out_of_files
 from wherry.protocol.options import Options
 from wherry.protocol.phases import Phase
 
@@ -66,21 +66,29 @@ class CacheScope(Struct, frozen=True):
     is_shared: bool = False
 
 
+class TemplateSpec(Struct, frozen=True, omit_defaults=True):
+    """A chosen template, from which a runner builds it with no choice left to make."""
+
+    # A vendor's is the Jinja template that takes the place of a built-in one.
+    kind: Literal["go", "jinja", "builtin", "vendor"]
+    source: str = ""
+    start_token: str = ""
+    end_token: str = ""
+    # Ollama's names for built-in formats, of the prompt and of the reply.
+    renderer: str = ""
+    parser: str = ""
+    declared_capabilities: tuple[str, ...] = ()
+
+
 class Request(Struct, frozen=True, kw_only=True, tag=True):
     """Generate text, from `raw` if it is given and from `messages` if not."""
 
     messages: tuple[Message, ...] = ()
     raw: str | None = None
-    # A Go template. Without one, the model file's own template is used.
-    template: str | None = None
-    # Whether that template is the caller's own, and not the model's.
-    brings_template: bool = False
-    # Ollama's names for built-in formats, of the prompt and of the reply.
-    renderer: str = ""
-    parser: str = ""
-    # The Jinja template to use in place of a built-in format.
-    vendors_template: str = ""
-    declared_capabilities: tuple[str, ...] = ()
+    # A Go template of the caller's own, to use in place of the model's.
+    go_template: str = ""
+    # The service chooses it. A raw prompt has one only to tell how its model thinks.
+    template: TemplateSpec | None = None
     # The model's stop strings. A request's own take their place only after the thinking.
     own_stops: tuple[str, ...] = ()
     suffix: str = ""
@@ -148,7 +156,7 @@ class Timed(Struct, frozen=True, tag=True):
 class Logprob(Struct, frozen=True):
     piece: bytes
     logprob: float
-    alternatives: tuple["Logprob", ...] = ()
+    top_logprobs: tuple["Logprob", ...] = ()
 
     @property
     def token(self) -> str:
@@ -210,16 +218,17 @@ class Tokenized(Struct, frozen=True, tag=True):
 
 class Failed(Struct, frozen=True, tag=True):
     message: str
-    status: int
+    code: str
 
     @classmethod
     def of(cls, error: Exception) -> "Failed":
         if isinstance(error := out_of_files(error) or error, WherryError):
-            return cls(_within_reason(str(error)), error.status)
-        return cls(f"internal error ({error!r}); please report it, with the server's log", 500)
+            return cls(_within_reason(str(error)), error.code)
+        message = f"internal error ({error!r}); please report it, with the server's log"
+        return cls(message, WherryError.code)
 
     def error(self) -> WherryError:
-        return error_with_status(self.status, self.message)
+        return error_with_code(self.code, self.message)
 
 
 def _within_reason(message: str) -> str:

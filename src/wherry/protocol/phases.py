@@ -2,12 +2,15 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from msgspec import Struct, field
+
+# Gives nanoseconds, and never goes back.
+Clock = Callable[[], int]
 
 
 class KernelUse(Struct):

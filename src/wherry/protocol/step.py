@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from wherry.config import CacheFormat
 from wherry.protocol.phases import KernelUse
 from wherry.units import ceil_div
 
@@ -15,7 +16,6 @@ Floats = NDArray[np.float32]
 PAGE_TOKENS = 16
 # That a step checks for one sequence. There are always rows of output for this many.
 MAX_DRAFT_TOKENS = 32
-CacheFormat = Literal["f16", "q8_0"]
 # In q8_0, this many of a head's numbers share a 16-bit scale.
 CACHE_BLOCK = 32
 
@@ -89,15 +89,17 @@ class Chunk:
     positions: Sequence[int] | None = None
     # Rows to use in place of the tokens' own embeddings.
     embeddings: Floats | None = None
-    # The index at which the second segment begins, such as the second text of a pair.
-    second_segment: int | None = None
+    # As `SequenceInput` has it.
+    token_type_split: int | None = None
+    # Whether the sequence has outgrown the model's short RoPE frequencies.
+    long_rope: bool = False
     # How many of the last tokens may be wrong. Recurrent state after them goes to a second page.
     drafts: int = 0
 
     @property
-    def segments(self) -> list[int]:
+    def token_types(self) -> list[int]:
         count = len(self.tokens)
-        first = count if self.second_segment is None else self.second_segment - self.start
+        first = count if self.token_type_split is None else self.token_type_split - self.start
         return [int(n >= first) for n in range(count)]
 
 

@@ -10,6 +10,7 @@ from wherry.errors import RequestError, TooLargeError, check_length
 from wherry.graph.graph import Graph
 from wherry.protocol.messages import Embedded, EmbedRequest, Failed
 from wherry.protocol.phases import timed
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import Floats
 from wherry.runner.output_processor import Sink
 from wherry.text.context import Context
@@ -63,10 +64,10 @@ def encodings(
             start = tokenizer.opening + first + between
             if not (tokens := start + part + tokenizer.closing):
                 raise RequestError("an input has no tokens; give the model some text")
-            sequence = Embedding(tokens, graph, partial(batch.add, index, number), batch.fail)
-            sequence.second_segment = None if job.query is None else len(start)
-            sequence.scope = job.cache_scope
-            sequences.append(sequence)
+            input = SequenceInput(
+                tokens, job.cache_scope, None if job.query is None else len(start)
+            )
+            sequences.append(Embedding(input, graph, partial(batch.add, index, number), batch.fail))
     return sequences
 
 

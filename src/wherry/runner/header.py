@@ -8,10 +8,11 @@ import msgspec
 from wherry.errors import ModelFileError
 from wherry.models import build_graph
 from wherry.protocol.messages import Json
+from wherry.runner.model_files import ModelFiles
 from wherry.store.convert import is_outdated
-from wherry.system.disk_cache import cached, source_digest
+from wherry.system.disk_cache import DiskCache, source_digest
 from wherry.text.jinja_template import JinjaSource
-from wherry.weights.gguf_file import GgufFile, open_parts
+from wherry.weights.gguf_file import GgufFile
 from wherry.weights.metadata import Metadata
 
 # The keys under general.sampling, and the options that they are defaults for.
@@ -38,14 +39,13 @@ class Header(msgspec.Struct, frozen=True):
 
 
 @lru_cache(maxsize=1024)
-def read_header(paths: tuple[Path, ...], version: object, label: str) -> Header:
-    """`version` changes when the files do."""
-
+def read_header(files: ModelFiles, cache_folder: Path) -> Header:
     def read() -> bytes:
-        return msgspec.json.encode(_header_of(open_parts(paths, label)))
+        return msgspec.json.encode(_header_of(files.open_weights()))
 
-    key = repr((source_digest(_SOURCES), [path.resolve() for path in paths], version))
-    return msgspec.json.decode(cached("headers", key, read), type=Header)
+    key = repr((source_digest(_SOURCES), [path.resolve() for path in files.weights], files.stamp))
+    stored = DiskCache(cache_folder / "headers").get_or_make(key, read)
+    return msgspec.json.decode(stored, type=Header)
 
 
 def _header_of(file: GgufFile) -> Header:

@@ -3,6 +3,7 @@
 from collections.abc import Set
 from dataclasses import replace
 
+from wherry.config import EngineConfig
 from wherry.engine.generation import Constraint, Generation, StopCriteria
 from wherry.engine.sampler import Sampler
 from wherry.engine.sequence import Sequence
@@ -23,8 +24,7 @@ from wherry.runner.output_processor import OutputProcessor, Sink
 from wherry.text.constraints.grammars import Grammars
 from wherry.text.constraints.thinking_budget import ThinkingBudget
 from wherry.text.context import Context
-from wherry.text.formats import template_for
-from wherry.text.jinja_template import JinjaSource
+from wherry.text.formats import build_template
 from wherry.text.output import OutputStream
 from wherry.text.prompt import Prompt, PromptMaker, tokens_to_keep
 from wherry.text.reply.parser import ReplyFormat
@@ -39,12 +39,13 @@ _MOST_CONTEXTS = 10
 class InputProcessor:
     """Its methods may be called from any thread."""
 
-    def __init__(self, metadata: Metadata, graph: Graph, most_context: int) -> None:
-        self._tokenizer = Tokenizer(metadata, graph.vocabulary_size)
-        self._jinja = JinjaSource.of(metadata)
+    def __init__(
+        self, metadata: Metadata, graph: Graph, most_context: int, config: EngineConfig
+    ) -> None:
+        self._tokenizer = Tokenizer(metadata, graph.vocabulary_size, config.cache_folder)
         self._prompts = PromptMaker(self._tokenizer)
         self._graph = graph
-        self._most_context = most_context
+        self._most_context, self._default_context = most_context, config.context_length
         self._grammars = Grammars(self._tokenizer)
 
     def sequences(self, job: Job, sink: Sink) -> list[Sequence]:
@@ -54,7 +55,7 @@ class InputProcessor:
             case Request():
                 return self._generate(job, sink)
             case EmbedRequest():
-                assert self._graph.pooling, "the model's profile admits only jobs that it can do"
+                assert self._graph.pooling, "the model's spec admits only jobs that it can do"
                 return encodings(job, tokenizer, self._graph, self._context(job.options), sink)
             case Tokenize():
                 tokens = tokenizer.encode(job.text)
@@ -69,9 +70,7 @@ class InputProcessor:
         options, tokenizer = request.options, self._tokenizer
         context = self._context(options)
         tokenizer.check(request.logit_bias)
-        template = None
-        if request.raw is None or request.think:
-            template = template_for(request, self._jinja)
+        template = build_template(request.template) if request.template else None
         prompt = self._prompts.make(request, template if request.raw is None else None, context)
         if request.render_only:
             sink(Tokenized(prompt.text, prompt.tokens))
@@ -84,7 +83,7 @@ class InputProcessor:
         prompt = replace(prompt, warnings=context.warnings(options) + prompt.warnings)
         answer_stops = () if options.stop == request.own_stops else options.stop
         output = OutputStream(request.own_stops, reply_format, answer_stops)
-        bounds = StopCriteria(
+        stop = StopCriteria(
             tokenizer.vocabulary.end_tokens,
             options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context.tokens,
             context.tokens,
@@ -92,8 +91,8 @@ class InputProcessor:
             options.draft_num_predict if options.draft_num_predict >= 0 else MAX_DRAFT_TOKENS,
         )
         generation = Generation(
-            prompt.tokens,
-            bounds,
+            prompt.input,
+            stop,
             Sampler(options, request.logit_bias, tokenizer.vocabulary.suppressed),
             OutputProcessor(
                 tokenizer, prompt, context, output, check, sink, request.context is not None
@@ -101,8 +100,7 @@ class InputProcessor:
             constraint,
             request.top_logprobs,
         )
-        generation.scope = request.cache_scope
-        generation.checkpoints = _checkpoints(prompt.tokens, bounds.end_tokens)
+        generation.checkpoints = _checkpoints(prompt.tokens, stop.end_tokens)
         started = Started(len(prompt.tokens))
         if request.shows_prompt:
             pieces = (tokenizer.vocabulary.piece(n).decode(errors="replace") for n in prompt.tokens)
@@ -113,7 +111,8 @@ class InputProcessor:
         return [generation]
 
     def _context(self, options: Options) -> Context:
-        return Context.of(options, self._graph.context_length, self._most_context)
+        trained = self._graph.context_length
+        return Context.of(options, trained, self._most_context, self._default_context)
 
 
 def _checkpoints(prompt: list[int], end_tokens: Set[int]) -> set[int]:

@@ -1,34 +1,31 @@
 """One loaded model: text, engine and back end joined."""
 
 import logging
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from wherry import settings
 from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.loading import load_graph, numerics
 from wherry.backends.placement import Placement, place
+from wherry.engine.cache.disk import PageFileStore
 from wherry.engine.engine import Engine
+from wherry.engine.scheduler import Scheduler
 from wherry.engine.sequence import Sequence
-from wherry.engine.shelf import PageFileStore
 from wherry.engine.spec.draft_model import DraftModelProposer
 from wherry.engine.status import Status
 from wherry.engine.thread import EngineThread
 from wherry.errors import WherryError
-from wherry.models import build_graph
+from wherry.graph.cost import CostModel
 from wherry.protocol.messages import Failed, Job
 from wherry.protocol.phases import Stopwatch, timed
-from wherry.runner.drafts import open_draft
 from wherry.runner.input_processor import InputProcessor
 from wherry.runner.output_processor import Sink
 from wherry.runner.protocol import Load, Loaded
 from wherry.runner.timing import JobClock
 from wherry.store.local import known_digest
 from wherry.system import cancellation
-from wherry.weights.gguf_file import open_parts
+from wherry.system.disk_cache import DiskCache
 
 _log = logging.getLogger(__name__)
 # More than one, so that a slow template or schema holds up no other request.
@@ -70,39 +67,43 @@ class ModelRunner:
         self.loaded.phases = watch.phases()
 
     def _load(self, command: Load) -> None:
+        files, config, memory = command.files, command.config, command.memory
         with timed("header"):
-            file = open_parts(_paths(command.paths), command.label)
-            graph, threads = build_graph(file), thread_count(command.threads)
-            draft, notes = open_draft(_paths(command.draft_paths), file)
-        estimate = MemoryEstimate.of(graph, settings.max_parallel(), draft)
-        asked = estimate, command.memory, command.load_options, command.label
+            file, graph, draft, notes = files.open(config.kv_format)
+        estimate = MemoryEstimate.of(graph, config, draft)
+        asked = estimate, memory, command.load_options, files.label
         context = place(*asked).capacity.context
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
-        planner = self._preparers.submit(InputProcessor, file.metadata, graph, context)
+        processor = self._preparers.submit(InputProcessor, file.metadata, graph, context, config)
         with timed("buffers"):
-            self._devices = devices = load_graph(graph, *asked, threads, draft)
+            self._devices = devices = load_graph(graph, *asked, config, draft)
         placement, capacity = devices.placement, devices.placement.capacity
         try:
             with timed("tokenizer"):
-                self._planner = planner.result()
+                self._processor = processor.result()
             if capacity.context != context:
-                self._planner = InputProcessor(file.metadata, graph, capacity.context)
-            shelving = _shelving(command, placement)
+                self._processor = InputProcessor(file.metadata, graph, capacity.context, config)
+            page_files = _page_files(command, placement) if config.disk_cache_bytes else None
         except BaseException:
             devices.close()
             raise
 
         def make_engine() -> Engine:
-            drafter = None
-            if draft and devices.draft and estimate.draft_capacity:
-                drafter = DraftModelProposer(
-                    devices.draft, draft, estimate.draft_capacity, graph.vocabulary_size
-                )
-            return Engine.for_graph(devices.backend, graph, capacity, drafter, shelving)
+            proposers = []
+            if draft and devices.draft and (own := estimate.draft_capacity):
+                proposers = [DraftModelProposer(devices.draft, draft, own, graph.vocabulary_size)]
+            return Engine(
+                devices.backend,
+                Scheduler.for_graph(graph, capacity),
+                proposers=proposers,
+                page_files=page_files,
+                cost_model=CostModel(graph.ops),
+            )
 
-        notes += [*graph.notes, *placement.notes]
-        self.loaded = Loaded(threads, chosen_isa().name, placement, notes, [])
+        threads, isa = thread_count(config.threads), chosen_isa(config.cpu_isa).name
+        notes += placement.notes
+        self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), notes, [])
         self._engine = EngineThread(make_engine)
 
     def submit(
@@ -129,7 +130,7 @@ class ModelRunner:
         try:
             with cancellation.until(handle.is_cancelled), sink.preparation, timed("prepare"):
                 cancellation.check()
-                sink.sequences = self._planner.sequences(job, sink)
+                sink.sequences = self._processor.sequences(job, sink)
             for sequence in sink.sequences:
                 sequence.owner, sequence.times_kernels = request_id, times_kernels
             handle.start(sink.sequences)
@@ -139,14 +140,10 @@ class ModelRunner:
             sink(Failed.of(error))
 
 
-def _paths(spellings: list[bytes]) -> list[Path]:
-    return [Path(os.fsdecode(spelling)) for spelling in spellings]
-
-
-def _shelving(command: Load, placement: Placement) -> tuple[PageFileStore, str] | None:
-    if not (budget := settings.disk_cache_bytes()):
-        return None
-    # Pages that were computed from a damaged blob must not outlast its repair.
-    weights = " ".join(f"{known_digest(p)} {p.stat().st_mtime_ns}" for p in _paths(command.paths))
-    identity = f"{weights} {numerics(placement, command.memory.gpus)}"
-    return PageFileStore(settings.cache_folder() / "prompts", budget), identity
+def _page_files(command: Load, placement: Placement) -> PageFileStore:
+    files, config = command.files, command.config
+    digests = [known_digest(path, config.cache_folder) for path in files.weights]
+    # With the stamp, pages that were computed from a damaged blob do not outlast its repair.
+    identity = repr((digests, files.stamp, numerics(placement, command.memory, config)))
+    folder = DiskCache(config.cache_folder / "prompts", config.disk_cache_bytes)
+    return PageFileStore(folder, identity)

@@ -1,55 +1,39 @@
 """What is known of a model without loading it: its defaults, its abilities and its needs."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from dataclasses import replace as with_fields
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from msgspec.structs import replace
 
-from wherry import settings
 from wherry.backends.estimate import MemoryEstimate
-from wherry.backends.placement import FreeMemory, LoadOptions
-from wherry.errors import RequestError
-from wherry.models import build_graph
-from wherry.protocol.messages import Json, Message, Request
+from wherry.config import EngineConfig
+from wherry.errors import RequestError, WherryError
+from wherry.protocol.messages import Json, Message, Request, TemplateSpec
 from wherry.protocol.options import Options, resolve_options
-from wherry.runner.drafts import open_draft
 from wherry.runner.header import Header, read_header
-from wherry.runner.protocol import Load
-from wherry.store.stored import STAND_IN, StoredModel, has_adapter, no_weights
+from wherry.runner.model_files import ModelFiles, estimate_memory
+from wherry.store.stored import StoredModel, has_adapter, no_weights
 from wherry.store.vendor_templates import VendorTemplate
-from wherry.text.formats import builtin_in_use, is_better_with_tools, template_for
-from wherry.text.jinja_template import JinjaSource
+from wherry.text.formats import (
+    build_template,
+    builtin_in_use,
+    choose_template,
+    is_better_with_tools,
+)
 from wherry.text.reply.syntax import Tags
 from wherry.text.template import Features
-from wherry.weights.gguf_file import open_parts
-
-_log = logging.getLogger(__name__)
-# The models whose replies have said how to get their vendor's template.
-_advised: set[str] = set()
-
-
-@lru_cache(maxsize=64)
-def _needs(
-    weights: tuple[Path, ...], draft: tuple[Path, ...], _: object, label: str
-) -> MemoryEstimate:
-    file = open_parts(weights, label)
-    estimate = MemoryEstimate.of(
-        build_graph(file), settings.max_parallel(), open_draft(draft, file)[0]
-    )
-    JinjaSource.of(file.metadata)
-    return estimate
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    label: str
-    # One file, or the parts of one.
-    weights: tuple[Path, ...]
-    stored_template: str | None = None
+    files: ModelFiles
+    config: EngineConfig
+    # None for a file that is run where it lies.
+    stored: StoredModel | None = None
     system: str = ""
     messages: tuple[Message, ...] = ()
     parameters: Json = field(default_factory=dict)
@@ -57,75 +41,70 @@ class ModelSpec:
     renderer: str = ""
     parser: str = ""
     declared_capabilities: tuple[str, ...] = ()
-    has_adapter: bool = False
-    draft: tuple[Path, ...] = ()
-    # The `.wherry` of its store.
-    workspace: Path | None = None
-    is_ollamas: bool = False
 
     @classmethod
-    def of(cls, model: StoredModel) -> "ModelSpec":
+    def of(cls, model: StoredModel, config: EngineConfig) -> Self:
         if not (weights := model.paths("model")):
             raise no_weights(model.name)
         return cls(
-            str(model.name),
-            weights,
-            model.template,
+            ModelFiles.of(str(model.name), weights, model.paths("draft")),
+            config,
+            model,
             model.system,
             tuple(model.messages),
             model.parameters,
             model.renderer,
             model.parser,
             tuple(model.declared_capabilities),
-            bool(model.manifest.of_kind("adapter")),
-            model.paths("draft"),
-            model.blobs.workspace.folder,
-            model.is_ollamas,
         )
+
+    @classmethod
+    def of_file(cls, path: Path, label: str, config: EngineConfig) -> Self:
+        return cls(ModelFiles.of(label, [path]), config)
+
+    @property
+    def label(self) -> str:
+        return self.files.label
 
     @cached_property
     def header(self) -> Header:
-        return read_header(self.weights, self._version, self.label)
-
-    @cached_property
-    def _version(self) -> tuple[int, ...]:
-        stats = (path.stat() for path in self.weights)
-        return tuple(n for stat in stats for n in (stat.st_mtime_ns, stat.st_size))
+        return read_header(self.files, self.config.cache_folder)
 
     @property
     def go_template(self) -> str | None:
-        """The stored template, unless it is only a placeholder for a renderer or for Jinja."""
-        is_stand_in = (self.stored_template or "").startswith(STAND_IN) and self.header.jinja
-        return None if self.renderer or is_stand_in else self.stored_template
-
-    @cached_property
-    def estimate(self) -> MemoryEstimate:
-        """Raises if the model cannot run."""
-        if self.has_adapter:
-            raise has_adapter(self.label)
-        return _needs(self.weights, self.draft, self._version, self.label)
+        return self.stored.go_template(bool(self.header.jinja)) if self.stored else None
 
     @property
-    def files(self) -> tuple[object, ...]:
-        """Models that have the same can share a runner. A blob that was repaired is another."""
-        return self._version, *(path.name for path in (*self.weights, *self.draft))
-
-    def load_command(
-        self, memory: FreeMemory, load_options: LoadOptions, threads: int | None
-    ) -> Load:
-        weights, draft = (list(map(bytes, paths)) for paths in (self.weights, self.draft))
-        return Load(weights, draft, self.label, memory, load_options, threads)
+    def estimate(self) -> MemoryEstimate:
+        """Raises if the model cannot run."""
+        if isinstance(found := self._estimate_or_error, WherryError):
+            raise found
+        return found
 
     def require_runnable(self) -> None:
         _ = self.estimate
+
+    def read_ahead(self) -> Self:
+        """Reads all that requests will ask of the files, so that an event loop does not have to."""
+        _ = self.capabilities, self._estimate_or_error
+        return self
+
+    @cached_property
+    def _estimate_or_error(self) -> MemoryEstimate | WherryError:
+        if self.stored and self.stored.manifest.of_kind("adapter"):
+            return has_adapter(self.label)
+        try:
+            return estimate_memory(self.files, self.config)
+        except WherryError as error:
+            return error
 
     @cached_property
     def capabilities(self) -> list[str]:
         if self.header.encodes:
             return [self.header.encodes]
         try:
-            plain, with_tools = (self._with_format(Request(), tools) for tools in (False, True))
-            features = with_fields(self._features(plain), calls=self._features(with_tools).calls)
+            plain, with_tools = (build_template(self._template(tools)) for tools in (False, True))
+            features = with_fields(plain.features, calls=with_tools.features.calls)
         except RequestError:  # Raw prompts still work, and others are told what is wrong.
             return ["completion"]
         return _capabilities(features)
@@ -140,40 +119,31 @@ class ModelSpec:
         return options, warnings
 
     @cached_property
-    def _vendor(self) -> VendorTemplate | None:
+    def vendor(self) -> VendorTemplate | None:
+        """The vendor's template for which a built-in format would stand in."""
         builtin = builtin_in_use(self.go_template, self.header.jinja, self.renderer, self.parser)
-        return VendorTemplate(builtin, self.workspace) if builtin and self.workspace else None
+        if builtin and self.stored:
+            return VendorTemplate(builtin, self.stored.blobs.workspace.folder)
+        return None
 
     @cached_property
-    def _vendors_text(self) -> str:
-        return self._vendor.read() if self._vendor else ""
-
-    def ready_for_tools(self, is_answered: bool = True) -> tuple["ModelSpec", list[str]]:
-        """The profile with its vendor's template, if that is to be had, and warnings."""
-        vendor = self._vendor
-        if not vendor or self._vendors_text:
-            return self, []
-        notes = [vendor.fetch()] if self.is_ollamas and not vendor.was_tried else []
-        fresh = with_fields(self)
-        if not fresh._vendors_text and is_answered and self.label not in _advised:
-            _advised.add(self.label)
-            notes.append(advice := vendor.advice(self.label))
-            _log.warning("%s", advice)
-        return fresh, list(filter(None, notes))
+    def vendors_text(self) -> str:
+        return self.vendor.read() if self.vendor else ""
 
     def require(self, capability: str) -> None:
         if capability not in self.capabilities:
             raise self._unsupported(capability)
 
-    def complete(self, request: Request) -> Request:
-        """The request with the model's own template, system prompt and messages."""
+    def apply_defaults(self, request: Request) -> Request:
+        """Gives the request its template, and the model's system prompt and messages."""
         self.require("completion")
         has_results = any(m.tool_calls or m.role == "tool" for m in request.messages)
-        request = self._with_format(request, has_tools=bool(request.tools) or has_results)
-        if request.raw is not None and "thinking" not in self.capabilities:
-            features = Features()
-        else:
-            features = self._features(request)
+        template = None
+        if request.go_template:
+            template = choose_template(request.go_template, None)
+        elif request.raw is None or "thinking" in self.capabilities:
+            template = self._template(has_tools=bool(request.tools) or has_results)
+        features = build_template(template).features if template else Features()
         if request.callable_tools == () and not features.calls:
             request = replace(request, tools=())
         wanted = {"tools": request.tools, "thinking": request.think, "insert": request.suffix}
@@ -181,30 +151,23 @@ class ModelSpec:
             if is_wanted and capability not in _capabilities(features):
                 raise self._unsupported(capability)
         messages = self._with_defaults(request) if request.raw is None else ()
+        think = True if request.think is None and features.thinking else request.think
         return replace(
             request,
+            template=template if request.raw is None or think else None,
             own_stops=tuple(resolve_options(self.parameters)[0].stop),
             messages=_with_thinking_apart(messages, features.thinking),
-            think=True if request.think is None and features.thinking else request.think,
+            think=think,
         )
 
-    def _with_format(self, request: Request, has_tools: bool) -> Request:
-        if request.template:
-            return replace(request, brings_template=True)
-        template = self.go_template
-        if has_tools and not self.parser and is_better_with_tools(self.header.jinja, template):
-            template = None
-        return replace(
-            request,
-            template=template,
-            renderer=self.renderer,
-            parser=self.parser,
-            vendors_template=self._vendors_text,
-            declared_capabilities=self.declared_capabilities,
+    def _template(self, has_tools: bool) -> TemplateSpec:
+        go_source, jinja = self.go_template, self.header.jinja
+        if has_tools and not self.parser and is_better_with_tools(jinja, go_source):
+            go_source = None
+        names = self.renderer, self.parser
+        return choose_template(
+            go_source, jinja, *names, self.vendors_text, self.declared_capabilities
         )
-
-    def _features(self, request: Request) -> Features:
-        return template_for(request, self.header.jinja).features
 
     def _with_defaults(self, request: Request) -> tuple[Message, ...]:
         given = request.messages

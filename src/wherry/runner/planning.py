@@ -5,25 +5,15 @@ from typing import Annotated
 
 import msgspec
 
-from wherry import settings
-from wherry.backends.cuda.driver import DeviceInfo, usable_gpus
-from wherry.backends.placement import (
-    HOST,
-    FreeMemory,
-    LoadOptions,
-    device_name,
-    devices_of_ops,
-    place,
-)
+from wherry.backends.devices import CPU, DeviceInfo
+from wherry.backends.drivers import USUAL_GPU_DRIVER, discover
+from wherry.backends.placement import LoadOptions, devices_of_ops, place
 from wherry.graph.cost import CostModel
 from wherry.graph.memory import workspace_bytes
-from wherry.models import build_graph
 from wherry.protocol.messages import Json
 from wherry.protocol.step import Chunk
 from wherry.runner.model_spec import ModelSpec
-from wherry.system import machine
 from wherry.text.context import Context
-from wherry.weights.gguf_file import open_parts
 
 # The length of the prompt, and the depth of the reply, for which effort is given.
 PROMPT_TOKENS = 512
@@ -39,18 +29,22 @@ class PlanRequest(msgspec.Struct, kw_only=True):
 def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
     """For the machine as it is now, with the memory that is free."""
     estimate, (options, _) = spec.estimate, spec.options({"num_ctx": request.num_ctx or None})
-    gpus, notes = usable_gpus() if request.vram is None else ([], [])
-    gpus += (
-        DeviceInfo(n, "a described GPU", 0, 1, 0, size, size)
-        for n, size in enumerate(request.vram or ())
-    )
-    memory = FreeMemory(settings.memory_limit() or machine.available_memory(), tuple(gpus))
-    placement = place(estimate, memory, LoadOptions.of(options), spec.label)
-    stepping = estimate.host_stepping if placement.grants[HOST] else estimate.gpu_stepping
-    context = Context.of(options, spec.estimate.trained_context, placement.capacity.context).tokens
+    config = spec.config
+    if request.vram is None:
+        memory, notes = discover(config)
+    else:
+        memory, notes = discover(replace(config, backend=CPU))
+        sizes = enumerate(request.vram)
+        gpus = (DeviceInfo(USUAL_GPU_DRIVER, n, "a described GPU", size, size) for n, size in sizes)
+        memory = replace(memory, gpus=tuple(gpus))
+    placement = place(estimate, memory, LoadOptions.of(options, config), spec.label)
+    stepping = estimate.host_stepping if placement.grants[CPU] else estimate.gpu_stepping
+    context = Context.of(
+        options, estimate.trained_context, placement.capacity.context, config.context_length
+    ).tokens
     each = estimate.cache_bytes(context, stepping)
     in_use = min(1.0, request.parallel * each / max(1, placement.capacity.cache_bytes))
-    graph = build_graph(open_parts(spec.weights, spec.label))
+    graph = spec.files.open(config.kv_format).graph
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
     outputs = placement.capacity.step_outputs if graph.reads_whole_texts else request.parallel
     touched = workspace_bytes(graph, replace(placement.capacity, step_outputs=outputs))
@@ -60,15 +54,18 @@ def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
             op for op, home in zip(graph.ops, homes, strict=True) if home == device
         )
         step = min(depth + 1, placement.capacity.step_tokens)
-        prompt = [cost_model.of([Chunk([0] * step, at, ())]) for at in range(0, depth + 1, step)]
+        rows = step * graph.reads_whole_texts
+        prompt = [
+            cost_model.of([Chunk([0] * step, at, (), rows)]) for at in range(0, depth + 1, step)
+        ]
         reply = cost_model.of([Chunk([0], depth, (), 1)] * request.parallel)
-        devices[device_name(device)] = {
+        devices[device] = {
             "layers": placement.devices.count(device),
             "weights": use.weights,
             # The host's rows of output and its pages take memory only once they are used.
-            "workspace": min(use.workspace, touched) if device == HOST else use.workspace,
-            "cache": round(use.cache * (in_use if device == HOST else 1)),
-            "runtime": placement.runtime_bytes if device == HOST else 0,
+            "workspace": min(use.workspace, touched) if device == CPU else use.workspace,
+            "cache": round(use.cache * (in_use if device == CPU else 1)),
+            "runtime": placement.runtime_bytes if device == CPU else 0,
             "prompt_token": {
                 "bytes": sum(part.bytes for part in prompt) // (step * len(prompt)),
                 "operations": sum(part.operations for part in prompt) // (step * len(prompt)),

@@ -1,6 +1,7 @@
 """A runner: one model, serving commands on standard input until that closes."""
 
 import gc
+import importlib
 import logging
 import os
 import queue
@@ -11,7 +12,6 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO
 
-from wherry import settings
 from wherry.errors import WherryError
 from wherry.protocol.messages import Event, Failed, is_last
 from wherry.runner.model_runner import JobHandle, ModelRunner
@@ -39,15 +39,18 @@ class _Runner:
         self._output = output
         self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
         self._model_runner: ModelRunner | None = None
+        self._has_disk_cache = False
         self._handles: dict[int, JobHandle] = {}
         self._finished: queue.SimpleQueue[int] = queue.SimpleQueue()
-        threading.Thread(target=self._write, name="wherry-answers", daemon=True).start()
+        threading.Thread(target=self._write, name="wherry-responses", daemon=True).start()
 
     def handle(self, command: Command) -> None:
         while not self._finished.empty():
             self._handles.pop(self._finished.get(), None)
         match command:
             case Load():
+                log_to_stderr(logging.WARNING, command.config.debug)
+                self._has_disk_cache = bool(command.config.disk_cache_bytes)
                 # On a thread, so that the end of the server is noticed during a long load too.
                 threading.Thread(target=self._load, args=(command,), daemon=True).start()
             case Submit():
@@ -68,7 +71,7 @@ class _Runner:
 
     def finish(self) -> None:
         """Gives the cache's newest pages a while to reach the disk."""
-        if self._model_runner:
+        if self._model_runner and self._has_disk_cache:
             closing = threading.Thread(target=self._model_runner.close, daemon=True)
             closing.start()
             closing.join(SECONDS_TO_FINISH)
@@ -116,14 +119,14 @@ def main() -> None:
     # Whatever a library prints must not land among the frames.
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    log_to_stderr(logging.WARNING)
+    # A spare runner imports this while it waits for its model.
+    importlib.import_module("wherry.backends.cpu.backend")
     runner = _Runner(output)
     # Under some event loops the pipes are sockets, which a killed parent resets.
     with suppress(ConnectionError):
         for command in _commands(sys.stdin.buffer):
             runner.handle(command)
-    if settings.disk_cache_bytes():
-        runner.finish()
+    runner.finish()
     # A step may be under way that would take long to end.
     os._exit(0)
 

@@ -1,13 +1,19 @@
 """What passes between the server and a runner: frames of a length and a JSON document."""
 
+import base64
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import msgspec
 
-from wherry.backends.placement import FreeMemory, LoadOptions, Placement
+from wherry.backends.devices import FreeMemory
+from wherry.backends.placement import LoadOptions, Placement
+from wherry.config import EngineConfig
 from wherry.engine.status import Status
 from wherry.protocol.messages import Event, Job
 from wherry.protocol.phases import Phase
+from wherry.runner.model_files import ModelFiles
 
 HEADER_BYTES = 4
 # The id under which a load is answered.
@@ -17,15 +23,12 @@ SECONDS_TO_FINISH = 20
 
 
 class Load(msgspec.Struct, tag=True):
-    """The first order, and only the first."""
+    """The first command, and only the first."""
 
-    # As the system spells them, which need not be UTF-8.
-    paths: list[bytes]
-    draft_paths: list[bytes]
-    label: str
+    files: ModelFiles
+    config: EngineConfig
     memory: FreeMemory
     load_options: LoadOptions
-    threads: int | None
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -56,16 +59,28 @@ class Loaded(msgspec.Struct, tag=True):
     threads: int
     isa: str
     placement: Placement
+    had_gpus: bool
     notes: list[str]
     phases: list[Phase]
 
 
 Command = Load | Submit | Pause | Cancel | Report
 Response = tuple[int, Event | Loaded | Status]
-decode_command = msgspec.json.Decoder(Command).decode
+
+
+def _encode_path(path: Path) -> bytes:
+    """A path travels as the system spells it, which need not be UTF-8."""
+    return bytes(path)
+
+
+def _decode_path(_: type, spelling: str) -> Path:
+    return Path(os.fsdecode(base64.b64decode(spelling)))
+
+
+decode_command = msgspec.json.Decoder(Command, dec_hook=_decode_path).decode
 decode_responses = msgspec.json.Decoder(list[Response]).decode
 
 
 def frame(message: Command | Iterable[Response]) -> bytes:
-    data = msgspec.json.encode(message)
+    data = msgspec.json.encode(message, enc_hook=_encode_path)
     return len(data).to_bytes(HEADER_BYTES) + data

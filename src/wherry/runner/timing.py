@@ -32,15 +32,15 @@ class JobClock:
             "queue",
         )
         if sequence and sequence.started_ns:
-            first, (reading, answering) = sequence.first_output_ns or now, sequence.stats
+            first, (prefill, decode) = sequence.first_output_ns or now, sequence.stats
             phases.append(
-                reading.phase("prefill", first - started, cached_tokens=sequence.cached_tokens)
+                prefill.phase("prefill", first - started, cached_tokens=sequence.cached_tokens)
             )
             name, facts = "pool", {"preemptions": sequence.preemptions}
             if isinstance(sequence, Generation):
-                name, answering.tokens = "decode", sequence.generated
+                name, decode.tokens = "decode", sequence.generated
                 facts.update(
                     draft_tokens=sequence.draft_tokens, accepted_tokens=sequence.accepted_tokens
                 )
-            phases.append(answering.phase(name, now - first, **facts))
+            phases.append(decode.phase(name, now - first, **facts))
         return phases

@@ -1,8 +1,24 @@
-"""Embeddings as clients want them."""
+"""Embeddings and rerankers' scores as callers want them."""
 
 import math
+from dataclasses import dataclass
 
 from wherry.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Ranked:
+    # The document's place in the list that was given.
+    index: int
+    # The logit's sigmoid.
+    relevance_score: float
+    logit: float
+
+
+def ranked(vectors: list[list[float]], top_n: int | None) -> list[Ranked]:
+    """Orders documents by a reranker's one logit for each, the best first."""
+    found = (Ranked(n, (1 + math.tanh(x / 2)) / 2, x) for n, (x,) in enumerate(vectors))
+    return sorted(found, key=lambda each: -each.logit)[: top_n or None]
 
 
 def unit_vectors(vectors: list[list[float]], dimensions: int | None) -> list[list[float]]:

@@ -48,7 +48,7 @@ def check_config(checkpoint: Checkpoint, recipe: Recipe | None = None) -> tuple[
             f"{checkpoint.label} is already {' and '.join(sorted(f.name for f in formats))}, and "
             f"is kept so; leave out {recipe.name}, or start from the unquantized checkpoint"
         )
-    return family, family.translate(checkpoint.text_config().with_defaults(family.defaults))
+    return family, family.convert(checkpoint.text_config().with_defaults(family.defaults))
 
 
 def check_tokenizer(checkpoint: Checkpoint) -> None:
@@ -81,7 +81,7 @@ def convert_checkpoint(
         "general.architecture": family.architecture,
         _CONVERTER_KEY: CONVERTER_VERSION,
     }
-    values |= {f"{family.architecture}.{key}": v for key, v in conversion.settings.items()}
+    values |= {f"{family.architecture}.{key}": v for key, v in conversion.hparams.items()}
     if length := window(checkpoint):
         values[f"{family.architecture}.max_seq_length"] = length
     # A missing shard or a config.json of another model shows here, before anything is written.

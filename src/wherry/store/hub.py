@@ -39,7 +39,7 @@ _HEADER_SIZES = (1 << 15, 1 << 22, 1 << 24, 1 << 27)
 
 
 def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
-    with http_client(name.host) as client:
+    with http_client(store.config, name.host) as client:
         repository = HubRepository(client, f"{name.namespace}/{name.model}")
         listing = patiently(repository.listing, report)
         with store.transaction() as store:

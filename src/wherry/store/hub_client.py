@@ -10,6 +10,7 @@ import msgspec
 from huggingface_hub import HfApi, RepoFile, get_token, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError
 
+from wherry.config import StoreConfig
 from wherry.errors import NotFoundError, RegistryError
 from wherry.store.blobs import Blobs
 from wherry.store.download import download
@@ -85,9 +86,9 @@ class _Holder(msgspec.Struct):
     chat_template: str
 
 
-def chat_template(repository: str) -> tuple[str, str]:
+def chat_template(config: StoreConfig, repository: str) -> tuple[str, str]:
     """A repository's template, and the revision that it is from."""
-    with http_client("Hugging Face") as client:
+    with http_client(config, "Hugging Face") as client:
         for path in _TEMPLATE_FILES:
             with (
                 suppress(NotFoundError, msgspec.DecodeError),

@@ -8,28 +8,27 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from wherry import settings
+from wherry.config import StoreConfig
 from wherry.errors import WherryError
 from wherry.system.files import publish, scratch_file
 
 
-def public_key() -> str:
+def public_key(config: StoreConfig) -> str:
     """As OpenSSH writes it, and as a registry's settings page takes it."""
     form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-    return _private_key().public_key().public_bytes(*form).decode()
+    return _private_key(config).public_key().public_bytes(*form).decode()
 
 
-def authorization(url: str) -> str:
+def authorization(config: StoreConfig, url: str) -> str:
     """The header that proves to a registry's token service that we sent a GET of `url`."""
     empty_body = base64.b64encode(hashlib.sha256().hexdigest().encode()).decode()
-    signature = _private_key().sign(f"GET,{url},{empty_body}".encode())
-    return f"{public_key().split()[1]}:{base64.b64encode(signature).decode()}"
+    signature = _private_key(config).sign(f"GET,{url},{empty_body}".encode())
+    return f"{public_key(config).split()[1]}:{base64.b64encode(signature).decode()}"
 
 
-def _private_key() -> Ed25519PrivateKey:
+def _private_key(config: StoreConfig) -> Ed25519PrivateKey:
     """Ollama's, which the user's account already knows, or else one of our own."""
-    ollamas, own = Path.home() / ".ollama" / "id_ed25519", settings.home_folder() / "id_ed25519"
-    path = ollamas if os.access(ollamas, os.R_OK) else own
+    path = config.ollama_key if os.access(config.ollama_key, os.R_OK) else config.own_key
     if not path.exists():
         _generate(path)
     try:

@@ -8,7 +8,7 @@ from wherry.models import build_graph
 from wherry.store.blobs import digest_of, digest_of_bytes
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
 from wherry.store.convert import CONVERTER_VERSION, check_config
-from wherry.system.disk_cache import cached
+from wherry.system.disk_cache import DiskCache
 from wherry.system.files import refuse_lfs_pointer
 from wherry.weights.gguf_file import open_gguf
 
@@ -71,7 +71,7 @@ def check_runnable(files: dict[str, Path]) -> None:
         build_graph(open_gguf(next(iter(files.values()))))
 
 
-def known_digest(path: Path) -> str:
+def known_digest(path: Path, cache_folder: Path) -> str:
     """Remembered for as long as the file is unchanged, since hashing a model takes seconds."""
     # A store's blob is named by it.
     if re.fullmatch("sha256-[0-9a-f]{64}", path.name):
@@ -80,7 +80,8 @@ def known_digest(path: Path) -> str:
     identity = (
         f"{path.resolve()!r} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
     )
-    return cached("digests", identity, lambda: digest_of(path).encode()).decode()
+    cache = DiskCache(cache_folder / "digests")
+    return cache.get_or_make(identity, lambda: digest_of(path).encode()).decode()
 
 
 def local_name(path: Path, digests: dict[str, str]) -> str:

@@ -36,8 +36,8 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
 
         pull_from_hub(store, name, report)
         return
-    with http_client(name.host) as client:
-        repository = Repository(client, name, insecure)
+    with http_client(store.config, name.host) as client:
+        repository = Repository(store.config, client, name, insecure)
         served, manifest_bytes = _manifests(repository, report)
         manifest = Manifest.decode(manifest_bytes, name)
         _check_layers(manifest, name)
@@ -54,7 +54,7 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
             if keeps_list:
                 store.blobs.add_bytes(manifest_bytes)
             store.save(name, manifest_bytes, served if keeps_list else None)
-    fetch_for_pull(store.get(name), report)
+    fetch_for_pull(store.config, store.get(name), report)
 
 
 def _manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:

@@ -24,8 +24,8 @@ def push(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
         raise RequestError("Hugging Face takes no pushes; upload the GGUF file with its own tools")
     report(Status("retrieving manifest"))
     model = store.get(name)
-    with http_client(name.host) as client:
-        repository = Repository(client, model.name, insecure)
+    with http_client(store.config, name.host) as client:
+        repository = Repository(store.config, client, model.name, insecure)
         for layer in model.manifest.blobs:
             _Upload(repository, layer, store.blobs.path(layer.digest), report).run()
         report(Status("pushing manifest"))

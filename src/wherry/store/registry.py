@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from wherry import settings
+from wherry.config import StoreConfig
 from wherry.errors import ModelFileError, NotFoundError, RegistryError, WherryError
 from wherry.store import identity
 from wherry.store.names import ModelName
@@ -22,7 +22,7 @@ _MAX_DOCUMENT_BYTES = 8 << 20
 
 
 @contextmanager
-def http_client(host: str) -> Iterator[httpx.Client]:
+def http_client(config: StoreConfig, host: str) -> Iterator[httpx.Client]:
     """It follows redirects, and leaves Authorization behind when one leads to another host."""
     # Registries refuse clients whose Ollama version is too old for a model.
     system = f"{platform.machine()} {platform.system().lower()}"
@@ -34,7 +34,7 @@ def http_client(host: str) -> Iterator[httpx.Client]:
     except (ValueError, OSError, httpx.InvalidURL) as error:
         raise WherryError(
             f"the network's settings cannot be used ({error}); correct or unset "
-            f"{' or '.join(settings.network_variables())}"
+            f"{' or '.join(config.network_variables)}"
         ) from None
     try:
         with client:
@@ -79,8 +79,10 @@ def read_document(response: httpx.Response) -> bytes:
 
 
 class Repository:
-    def __init__(self, client: httpx.Client, name: ModelName, insecure: bool) -> None:
-        self.name = name
+    def __init__(
+        self, config: StoreConfig, client: httpx.Client, name: ModelName, insecure: bool
+    ) -> None:
+        self.name, self._config = name, config
         scheme = "http" if insecure else "https"
         self._base = httpx.URL(f"{scheme}://{name.host}/v2/{name.namespace}/{name.model}/")
         self._client = client
@@ -109,7 +111,7 @@ class Repository:
                 follow_redirects=body is None,
             ) as response:
                 if not (response.status_code == 401 and may_sign_in):
-                    check_response(response, self.name, _how_to_sign_in)
+                    check_response(response, self.name, self._how_to_sign_in)
                     yield response
                     return
             self._sign_in(response.headers.get("WWW-Authenticate", ""))
@@ -127,14 +129,14 @@ class Repository:
         query += [("ts", str(int(time.time()))), ("nonce", secrets.token_urlsafe(16))]
         url = realm.copy_with(params=sorted(query, key=lambda pair: pair[0]))
         response = self._client.get(
-            url, headers={"Authorization": identity.authorization(str(url))}
+            url, headers={"Authorization": identity.authorization(self._config, str(url))}
         )
-        check_response(response, self.name, _how_to_sign_in)
+        check_response(response, self.name, self._how_to_sign_in)
         try:
             self._token = str(response.json()["token"])
         except (ValueError, LookupError, TypeError):
             raise RegistryError(f"{self.name.host} gave no token; check the model's name") from None
 
-
-def _how_to_sign_in() -> str:
-    return f"check the name, and add this key to your account there: {identity.public_key()}"
+    def _how_to_sign_in(self) -> str:
+        key = identity.public_key(self._config)
+        return f"check the name, and add this key to your account there: {key}"

@@ -9,7 +9,7 @@ from datetime import datetime
 from itertools import chain
 from pathlib import Path
 
-from wherry import settings
+from wherry.config import StoreConfig
 from wherry.errors import NotFoundError, RequestError, WherryError, out_of_files
 from wherry.store.blobs import ABSENT, Blobs, digest_of_bytes, unreadable
 from wherry.store.entries import entries_of, entries_under, is_new, name_of, new_entry, old_entry
@@ -19,25 +19,17 @@ from wherry.store.stored import StoredModel
 from wherry.system.files import publish
 
 _log = logging.getLogger(__name__)
-_SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 _NO_FILE = (*ABSENT, IsADirectoryError)
 
 
 class Store:
-    """Writes under `root`. Models in the `borrowed` stores are listed and run, never changed."""
+    """Writes under its root. Models in the borrowed stores are listed and run, never changed."""
 
-    def __init__(self, root: Path, borrowed: list[Path] | None = None) -> None:
-        self.root = root
-        self.roots = [root, *(borrowed or [])]
-        self.blobs = Blobs(root, self.roots[1:])
+    def __init__(self, config: StoreConfig) -> None:
+        self.config, self.root = config, config.root
+        self.roots = [config.root, *config.borrowed]
+        self.blobs = Blobs(self.root, self.roots[1:])
         self._lock = self.blobs.workspace.lock
-
-    @classmethod
-    def from_settings(cls) -> "Store":
-        if chosen := settings.models_folder():
-            return cls(chosen)
-        ollamas = [Path.home() / ".ollama" / "models", _SERVICE_STORE]
-        return cls(settings.home_folder() / "models", ollamas)
 
     @contextmanager
     def transaction(self) -> Iterator["Store"]:

@@ -95,6 +95,11 @@ class StoredModel:
     def template(self) -> str | None:
         return next(iter(self._texts("template")), None)
 
+    def go_template(self, has_jinja: bool) -> str | None:
+        """The stored template, unless it is only a placeholder for a renderer or for Jinja."""
+        is_stand_in = has_jinja and (self.template or "").startswith(STAND_IN)
+        return None if self.renderer or is_stand_in else self.template
+
     @cached_property
     def system(self) -> str:
         return next(iter(self._texts("system")), "")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from wherry import settings
+from wherry.config import StoreConfig
 from wherry.errors import WherryError
 from wherry.store.progress import Report, Status
 from wherry.store.stored import StoredModel
@@ -49,12 +49,12 @@ class VendorTemplate(NamedTuple):
             return text if vendors_template(text, self.builtin) else ""
         return ""
 
-    def fetch(self) -> str:
+    def fetch(self, config: StoreConfig) -> str:
         """Tries once, and says what came of it. Offline by choice, it says nothing."""
-        if settings.is_hub_offline():
+        if config.is_hub_offline:
             return ""
         outcome = ["it has not answered yet"]
-        thread = threading.Thread(target=self._fetch, args=(outcome,), daemon=True)
+        thread = threading.Thread(target=self._fetch, args=(config, outcome), daemon=True)
         thread.start()
         thread.join(WAIT_SECONDS)
         repository = self.builtin.vendor.repository
@@ -69,12 +69,12 @@ class VendorTemplate(NamedTuple):
             f"{self.builtin.vendor.repository} as .wherry/templates/{self.path.name} in the store"
         )
 
-    def _fetch(self, outcome: list[str]) -> None:
+    def _fetch(self, config: StoreConfig, outcome: list[str]) -> None:
         from wherry.store.hub_client import chat_template  # Its library is slow to import.
 
         try:
             write_atomically(self._revision, b"")
-            text, revision = chat_template(self.builtin.vendor.repository)
+            text, revision = chat_template(config, self.builtin.vendor.repository)
             if not vendors_template(text, self.builtin):
                 raise WherryError("what it holds is not of this model's format")
             write_atomically(self.path, text.encode())
@@ -84,13 +84,13 @@ class VendorTemplate(NamedTuple):
             outcome.append(f"going on without it, since {error}")
 
 
-def fetch_for_pull(model: StoredModel, report: Report) -> None:
+def fetch_for_pull(config: StoreConfig, model: StoredModel, report: Report) -> None:
     if not (model.renderer or model.parser):
         return
     with suppress(WherryError):
         jinja = JinjaSource.of(open_gguf(model.weights_path).metadata)
-        go_source = None if model.renderer else model.template
+        go_source = model.go_template(has_jinja=bool(jinja))
         if builtin := builtin_in_use(go_source, jinja, model.renderer, model.parser):
             template = VendorTemplate(builtin, model.blobs.workspace.folder)
-            if not template.read() and (note := template.fetch()):
+            if not template.read() and (note := template.fetch(config)):
                 report(Status(note))

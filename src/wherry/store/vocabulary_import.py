@@ -8,7 +8,6 @@ import msgspec
 from wherry.errors import ModelFileError
 from wherry.protocol.messages import Json
 from wherry.store.checkpoint import Checkpoint
-from wherry.store.sentencepiece import read_sentencepiece
 from wherry.store.tokenizer_pipeline import TokenizerPipeline, llama_spacing
 from wherry.system.files import decode_text
 from wherry.text.vocabulary import SPACE_MARK, Kind
@@ -107,9 +106,17 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
 
 
 def _from_sentencepiece(checkpoint: Checkpoint, config: Json) -> _Draft:
-    pieces = read_sentencepiece(checkpoint.read("tokenizer.model"))
-    if pieces.tokens and (pieces.maps_characters or not pieces.is_bpe):
-        thing = "a normalizer" if pieces.is_bpe else "a model other than BPE"
+    # The library takes a while to import, and few checkpoints need it.
+    from google.protobuf.message import DecodeError
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    try:
+        model = ModelProto.FromString(checkpoint.read("tokenizer.model"))
+    except DecodeError as error:
+        raise ValueError(error) from None
+    is_bpe = model.trainer_spec.model_type == TrainerSpec.BPE
+    if model.pieces and (model.normalizer_spec.precompiled_charsmap or not is_bpe):
+        thing = "a normalizer" if is_bpe else "a model other than BPE"
         raise ModelFileError(
             f"the tokenizer.model of {checkpoint.label} has {thing}, which wherry does not run; "
             "use a GGUF file of the model"
@@ -117,12 +124,13 @@ def _from_sentencepiece(checkpoint: Checkpoint, config: Json) -> _Draft:
     draft = _Draft(
         {
             "model": "llama",
-            "add_space_prefix": pieces.adds_space,
+            "add_space_prefix": model.normalizer_spec.add_dummy_prefix,
             "add_bos_token": bool(config.get("add_bos_token", True)),
             "add_eos_token": bool(config.get("add_eos_token")),
         },
-        dict(enumerate(zip(pieces.tokens, pieces.kinds, strict=True))),
-        dict(enumerate(pieces.scores)),
+        # Its types have the same numbers as GGUF's.
+        {n: (entry.piece, entry.type) for n, entry in enumerate(model.pieces)},
+        {n: entry.score for n, entry in enumerate(model.pieces)},
     )
     for text in (added := checkpoint.optional_json("added_tokens.json")).values:
         draft.add(added.integer(text), {"content": text})

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from wherry.config import expand_home
 from wherry.errors import MAX_CHARACTERS, ModelFileError, RequestError, check_length
 
 
@@ -66,16 +67,6 @@ def refuse_lfs_pointer(path: Path, label: str) -> None:
                 f"{label} is only a Git LFS pointer; install Git LFS, and run `git lfs pull` in "
                 "the clone"
             )
-
-
-def expand_home(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:
-        raise RequestError(
-            f"{text} starts with the home of a user who does not exist; "
-            f"for your own, write ~/{text[1:]}"
-        ) from None
 
 
 def as_path(model: str) -> Path | None:

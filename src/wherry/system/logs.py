@@ -3,8 +3,6 @@
 import logging
 import re
 
-from wherry import settings
-
 # All that a terminal acts on or a reader of logs takes for a line's end, and bytes of file names.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -23,8 +21,8 @@ class _Formatter(logging.Formatter):
         return "\n  ".join(map(one_line, [message, *traceback]))
 
 
-def log_to_stderr(level: int) -> None:
+def log_to_stderr(level: int, debug: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.getLogger("wherry").setLevel(logging.DEBUG if settings.debug() else level)
+    logging.getLogger("wherry").setLevel(logging.DEBUG if debug else level)

@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-from wherry import settings
 from wherry.errors import MAY_CUT, TOO_LONG, RequestError
 from wherry.protocol.options import Options
 
@@ -20,8 +19,9 @@ class Context(NamedTuple):
     bound_by: Literal["num_ctx", "model", "memory"] = "num_ctx"
 
     @classmethod
-    def of(cls, options: Options, trained: int, in_memory: int) -> "Context":
-        chosen = options.num_ctx or settings.context_length()
+    def of(cls, options: Options, trained: int, in_memory: int, default: int | None) -> "Context":
+        """`default` is the length that the settings give in place of `num_ctx`."""
+        chosen = options.num_ctx or default
         if chosen and chosen < in_memory:
             return cls(chosen)
         return cls(in_memory, chosen == in_memory, "model" if in_memory == trained else "memory")

@@ -1,10 +1,12 @@
 """Builds the `tokenizers` library's models from a vocabulary. They encode plain text only."""
 
+from pathlib import Path
+
 import msgspec
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from wherry.errors import ModelFileError
-from wherry.system.disk_cache import cached
+from wherry.system.disk_cache import DiskCache
 from wherry.text.pretokenizers import BY_ARCHITECTURE, PRE_TOKENIZERS, PreTokenizer
 from wherry.text.vocabulary import SPACE_MARK, Kind, Vocabulary
 from wherry.version import VERSION
@@ -13,10 +15,11 @@ _LLAMA3_TOKENS = ["<|start_header_id|>", "<|eot_id|>"]
 NORMALIZERS = ("NFC", "NFD", "NFKC", "NFKD", "Lowercase")
 
 
-def build_encoder(vocabulary: Vocabulary) -> Tokenizer:
-    build = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.model]
+def build_encoder(vocabulary: Vocabulary, cache_folder: Path | None) -> Tokenizer:
     try:
-        return build(vocabulary)
+        if vocabulary.model == "llama":
+            return _sentencepiece(vocabulary, cache_folder)
+        return _byte_level(vocabulary) if vocabulary.model == "gpt2" else _wordpiece(vocabulary)
     except ModelFileError:
         raise
     except Exception as error:  # The library raises nothing more specific.
@@ -59,7 +62,7 @@ def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
     return encoder
 
 
-def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
+def _sentencepiece(vocabulary: Vocabulary, cache_folder: Path | None) -> Tokenizer:
     """SentencePiece joins the neighbours whose union scores best: BPE with ranked merges."""
     scores = vocabulary.settings.items("scores", float, [0.0] * len(vocabulary))
     ids = {token: n for n, token in enumerate(vocabulary.tokens)}
@@ -79,9 +82,9 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
         merges = _listed_merges(vocabulary)
     else:
         key = msgspec.json.encode((VERSION, vocabulary.tokens, vocabulary.kinds, scores)).decode()
-        merges = msgspec.json.decode(
-            cached("merges", key, ranked_merges), type=list[tuple[str, str]]
-        )
+        cache = cache_folder and DiskCache(cache_folder / "merges")
+        listed = cache.get_or_make(key, ranked_merges) if cache else ranked_merges()
+        merges = msgspec.json.decode(listed, type=list[tuple[str, str]])
     unknown = vocabulary.tokens[vocabulary.unknown or 0]
     whole_words = vocabulary.settings.flag("ignore_merges", False)
     encoder = Tokenizer(

@@ -1,13 +1,13 @@
-"""Chooses a model's prompt format."""
+"""Chooses a model's template, and builds the one that was chosen."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import lru_cache
 
 from msgspec.structs import replace as with_fields
 
 from wherry.errors import RequestError
-from wherry.protocol.messages import Message, Request, ToolCall
+from wherry.protocol.messages import Message, TemplateSpec, ToolCall
 from wherry.text.builtin.names import PARSERS, RENDERERS, BuiltinTemplate, check_names
 from wherry.text.builtin.qwen import json_offer
 from wherry.text.go.template import GoTemplate
@@ -46,17 +46,6 @@ class _Amended:
         return self.template.render(conversation)
 
 
-def template_for(request: Request, jinja: JinjaSource | None) -> Template:
-    names = request.renderer, request.parser, request.vendors_template
-    template = choose_template(request.template, jinja, *names)
-    features, declared = template.features, request.declared_capabilities
-    if lacks_tools := "tools" in declared and not features.calls:
-        features = replace(features, calls=known.HERMES)
-    if "thinking" in declared and not features.thinking:
-        features = replace(features, thinking=known.THINK)
-    return template if features is template.features else _Amended(template, features, lacks_tools)
-
-
 @lru_cache(maxsize=64)
 def choose_template(
     go_source: str | None,
@@ -64,23 +53,37 @@ def choose_template(
     renderer: str = "",
     parser: str = "",
     vendors_text: str = "",
-) -> Template:
-    template = _for_prompts(go_source, jinja, renderer, parser)
-    if vendors_text and isinstance(template, BuiltinTemplate):
-        template = vendors_template(vendors_text, template) or template
-    if not parser:
-        return template
-    named, own = PARSERS[parser], template.features
-    read = named if isinstance(named, Features) else named.features
-    return _Amended(template, replace(read, inserts=own.inserts, passes_through=own.passes_through))
+    declared_capabilities: tuple[str, ...] = (),
+) -> TemplateSpec:
+    check_names(renderer, parser)
+    chosen = _for_prompts(go_source, jinja, renderer, parser)
+    if chosen.kind == "builtin" and vendors_text:
+        chosen = TemplateSpec("vendor", vendors_text)
+    return with_fields(
+        chosen, renderer=renderer, parser=parser, declared_capabilities=declared_capabilities
+    )
+
+
+@lru_cache(maxsize=64)
+def build_template(spec: TemplateSpec) -> Template:
+    template = _renderer(spec)
+    features, declared = template.features, spec.declared_capabilities
+    if spec.parser:
+        read = named if isinstance(named := PARSERS[spec.parser], Features) else named.features
+        features = replace(read, inserts=features.inserts, passes_through=features.passes_through)
+    if lacks_tools := "tools" in declared and not features.calls:
+        features = replace(features, calls=known.HERMES)
+    if "thinking" in declared and not features.thinking:
+        features = replace(features, thinking=known.THINK)
+    return template if features is template.features else _Amended(template, features, lacks_tools)
 
 
 def builtin_in_use(
     go_source: str | None, jinja: JinjaSource | None, renderer: str, parser: str
 ) -> BuiltinTemplate | None:
     with suppress(RequestError):  # A request that needs the template is told.
-        template = (renderer or parser) and _for_prompts(go_source, jinja, renderer, parser)
-        return template if isinstance(template, BuiltinTemplate) else None
+        chosen = (renderer or parser) and choose_template(go_source, jinja, renderer, parser)
+        return _builtin(renderer, parser) if chosen and chosen.kind == "builtin" else None
     return None
 
 
@@ -105,7 +108,7 @@ def is_better_with_tools(jinja: JinjaSource | None, go_source: str | None) -> bo
 
     def has_places(go_source: str | None) -> bool:
         try:
-            template = choose_template(go_source, jinja)
+            template = build_template(choose_template(go_source, jinja))
             return (
                 bool(template.features.calls) and with_all_shown(template, _TOOL_LOOP) == _TOOL_LOOP
             )
@@ -115,38 +118,40 @@ def is_better_with_tools(jinja: JinjaSource | None, go_source: str | None) -> bo
     return bool(jinja and go_source) and not has_places(go_source) and has_places(None)
 
 
-@lru_cache(maxsize=64)
 def _for_prompts(
     go_source: str | None, jinja: JinjaSource | None, renderer: str, parser: str
-) -> Template:
-    check_names(renderer, parser)
-    if renderer:
-        return _files_or_ours(jinja, RENDERERS[renderer])
-    template = GoTemplate(go_source) if go_source else _plain(jinja)
-    if parser and (not go_source or template.features.passes_through):
-        return _for_parser(jinja, parser, template)
-    return template
-
-
-def _plain(jinja: JinjaSource | None) -> Template:
-    return JinjaTemplate(jinja) if jinja else GoTemplate(PASS_THROUGH)
-
-
-def _files_or_ours(jinja: JinjaSource | None, ours: BuiltinTemplate) -> Template:
-    """A template of the same format in the file has the very words that the model knows."""
-    files = _plain(jinja)
-    found, wanted = files.features, ours.features
-    return files if (found.calls, found.thinking) == (wanted.calls, wanted.thinking) else ours
-
-
-def _for_parser(jinja: JinjaSource | None, parser: str, placeholder: Template) -> Template:
-    if isinstance(named := PARSERS[parser], BuiltinTemplate):
-        return _files_or_ours(jinja, named)
-    if named == Features():
-        return placeholder
+) -> TemplateSpec:
+    files = TemplateSpec("jinja", *astuple(jinja)) if jinja else TemplateSpec("go", PASS_THROUGH)
+    given = TemplateSpec("go", go_source) if go_source else files
+    if not renderer and (
+        not parser or (go_source and not build_template(given).features.passes_through)
+    ):
+        return given
+    if ours := _builtin(renderer, parser):
+        # A template of the same format in the file has the very words that the model knows.
+        found, wanted = build_template(files).features, ours.features
+        is_alike = (found.calls, found.thinking) == (wanted.calls, wanted.thinking)
+        return files if is_alike else TemplateSpec("builtin")
+    if PARSERS[parser] == Features():
+        return given
     if not jinja:
         raise RequestError(
             f"the model has the PARSER {parser!r}, but no template to go with it; "
             "give it a TEMPLATE, or pull its GGUF from hf.co, which carries one"
         )
-    return JinjaTemplate(jinja)
+    return files
+
+
+def _builtin(renderer: str, parser: str) -> BuiltinTemplate | None:
+    named = RENDERERS[renderer] if renderer else PARSERS[parser]
+    return named if isinstance(named, BuiltinTemplate) else None
+
+
+def _renderer(spec: TemplateSpec) -> Template:
+    if spec.kind == "go":
+        return GoTemplate(spec.source)
+    if spec.kind == "jinja":
+        return JinjaTemplate(JinjaSource(spec.source, spec.start_token, spec.end_token))
+    ours = _builtin(spec.renderer, spec.parser)
+    assert ours, "only a format that is built in has a vendor"
+    return (vendors_template(spec.source, ours) if spec.kind == "vendor" else None) or ours

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from wherry.errors import RequestError
 from wherry.protocol.messages import Message, Request
 from wherry.protocol.phases import timed
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.text.context import Context
 from wherry.text.escaping import ControlTokenEscaper
 from wherry.text.history import is_unfinished
@@ -17,9 +18,13 @@ from wherry.text.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    tokens: list[int]
+    input: SequenceInput
     truncated_tokens: int = 0
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.input.tokens
 
 
 def tokens_to_keep(request: Request, prompt: Prompt, context: int) -> int:
@@ -77,8 +82,8 @@ class PromptMaker:
                 conversation, marker = self._escaper.apply(conversation)
             with timed("template"):
                 # Whoever renders a template of their own wants to see just what that writes.
-                if not (request.brings_template and request.render_only):
-                    skips_stored = request.brings_template or bool(request.suffix)
+                if not (request.go_template and request.render_only):
+                    skips_stored = bool(request.go_template or request.suffix)
                     conversation = with_all_shown(template, conversation, skips_stored=skips_stored)
                 text = template.render(conversation)
             # Some templates open a thought whatever they are told.
@@ -93,7 +98,7 @@ class PromptMaker:
         if request.context:
             text = tokenizer.decode(request.context) + text
             tokens = tokenizer.with_start(request.context + tokens[len(tokenizer.opening) :])
-        return Prompt(text, tokens)
+        return Prompt(text, SequenceInput(tokens, request.cache_scope))
 
     def _drop_messages(
         self, request: Request, template: Template | None, whole: Prompt, most: int
@@ -115,8 +120,8 @@ class PromptMaker:
     def _cut_middle(self, request: Request, prompt: Prompt, context: int, room: int) -> Prompt:
         keep = tokens_to_keep(request, prompt, context)
         rest = context - room - keep
-        tokens = prompt.tokens[:keep] + prompt.tokens[len(prompt.tokens) - rest :]
-        return Prompt(self._tokenizer.decode(tokens), tokens)
+        shorter = prompt.input.cut(keep, len(prompt.tokens) - rest)
+        return Prompt(self._tokenizer.decode(shorter.tokens), shorter)
 
 
 def _expendable(messages: tuple[Message, ...], within_turn: bool) -> tuple[list[int], list[int]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 
 from wherry.errors import RequestError, TooLargeError, check_length
 from wherry.system import cancellation
@@ -28,10 +29,12 @@ def _escape(character: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, metadata: Metadata, rows: int | None = None) -> None:
+    def __init__(
+        self, metadata: Metadata, rows: int | None = None, cache_folder: Path | None = None
+    ) -> None:
         self.vocabulary = vocabulary = Vocabulary(metadata, rows)
         settings, model = vocabulary.settings, vocabulary.model
-        self._encoder = build_encoder(vocabulary)
+        self._encoder = build_encoder(vocabulary, cache_folder)
         self._added = any_of(vocabulary.added)
         self._added_ids = frozenset(vocabulary.added.values())
         self._lstrip, self._rstrip = map(vocabulary.swallowing, ("lstrip", "rstrip"))

@@ -19,17 +19,20 @@ from wherry.api.compat import (
     with_effort,
     with_thinking,
 )
-from wherry.api.context import Dialect, RequestContext, Result, Stream
+from wherry.api.context import RequestContext
+from wherry.api.endpoint import Dialect, Result, Stream
 from wherry.api.openai.wire import error_type
+from wherry.api.statuses import Failure
 from wherry.errors import RequestError
-from wherry.protocol.messages import CallPiece, Failed, Json, Message, Request, ToolCall
-from wherry.service.handle import ModelHandle, Reply
+from wherry.protocol.messages import CallPiece, Json, Message, Request, ToolCall
+from wherry.service.handle import ModelHandle
+from wherry.service.reply import AsyncReply
 
 # Claude Code opens its system prompt with this and a nonce, which would defeat the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
 
 
-def _error(failure: Failed) -> Json:
+def _error(failure: Failure) -> Json:
     kind = "overloaded_error" if failure.status == 503 else error_type(failure)
     return {"type": "error", "error": {"type": kind, "message": failure.message}}
 
@@ -120,7 +123,7 @@ async def _translated(context: RequestContext, body: _Body) -> tuple[ModelHandle
     options = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k")}
     options |= {"num_predict": body.max_tokens, "stop": body.stop_sequences}
     options |= {"thinking_budget": body.thinking.budget_tokens}
-    model = await ModelHandle.named(context, body.model, options)
+    model = await context.model(body.model, options)
     model.warnings += tools.warnings
     # Claude Code asks in every turn that all thinking be kept, which is no edit.
     if any(edit.get("keep") != "all" for edit in body.context_management.edits):
@@ -133,7 +136,7 @@ async def _translated(context: RequestContext, body: _Body) -> tuple[ModelHandle
     return model, request
 
 
-async def _events(reply: Reply, body: _Body, head: Json) -> AsyncIterator[Json]:
+async def _events(reply: AsyncReply, body: _Body, head: Json) -> AsyncIterator[Json]:
     usage = {"input_tokens": reply.prompt_tokens, "output_tokens": 0}
     opening: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
     yield {"type": "message_start", "message": head | opening}
@@ -170,7 +173,7 @@ def _call_block(call: ToolCall | CallPiece) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
 
 
-def _ending(reply: Reply, body: _Body) -> Json:
+def _ending(reply: AsyncReply, body: _Body) -> Json:
     finished = reply.finished
     if finished.reason == "length":
         reason = "model_context_window_exceeded" if finished.is_context_full else "max_tokens"
@@ -183,7 +186,7 @@ def _ending(reply: Reply, body: _Body) -> Json:
     return {"stop_reason": "end_turn", "stop_sequence": None}
 
 
-def _usage(reply: Reply) -> Json:
+def _usage(reply: AsyncReply) -> Json:
     finished = reply.finished
     return {
         "input_tokens": finished.prompt_tokens - finished.cached_tokens,

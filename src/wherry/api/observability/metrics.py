@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from wherry.api.observability.trace import Trace
+from wherry.api.observability.trace import HttpTrace
 from wherry.protocol.messages import Json
 
 _WAITS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
@@ -29,7 +29,7 @@ class Metrics:
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(name, text, ["model"], "wherry", registry=registry, buckets=buckets)
 
-        self.gaps = histogram("inter_token_latency_seconds", "Between a stream's texts.", _GAPS)
+        self._gaps = histogram("inter_token_latency_seconds", "Between a stream's texts.", _GAPS)
         self._first = histogram("time_to_first_token_seconds", "From a request's arrival.", _WAITS)
         self._loads = histogram("load_duration_seconds", "Of loads that succeeded.", _WAITS)
         self._load_count = counter("loads", "Loads that succeeded.")
@@ -56,11 +56,14 @@ class Metrics:
             for name, text in _GAUGES.items()
         }
 
+    def count_gap(self, model: str, seconds: float) -> None:
+        self._gaps.labels(model).observe(seconds)
+
     def count_load(self, model: str, seconds: float) -> None:
         self._load_count.labels(model).inc()
         self._loads.labels(model).observe(seconds)
 
-    def count(self, trace: Trace) -> None:
+    def count(self, trace: HttpTrace) -> None:
         model = trace.model
         if trace.status >= 400:
             self._errors.labels(model, trace.status).inc()

@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 
-from wherry.api.observability.trace import Trace
+from wherry.api.observability.trace import HttpTrace
 from wherry.protocol.phases import Phase
 from wherry.version import VERSION
 
@@ -25,7 +25,7 @@ class SpanSender:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("wherry", VERSION)
 
-    def send(self, trace: Trace, headers: Mapping[str, str]) -> None:
+    def send(self, trace: HttpTrace, headers: Mapping[str, str]) -> None:
         attributes: dict[str, str | int] = {
             "http.request.method": trace.method,
             "http.response.status_code": trace.status,

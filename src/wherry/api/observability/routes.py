@@ -15,7 +15,6 @@ from wherry.api.ollama.loaded import loaded_models
 from wherry.errors import BusyError, NotFoundError, WherryError
 from wherry.protocol.messages import Json
 from wherry.runner.planning import PlanRequest, make_plan
-from wherry.service.handle import read_model
 
 _PAGE_FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
 # Whatever a model writes, the page runs no script but its own, and reaches no other server.
@@ -60,9 +59,7 @@ async def readiness(context: RequestContext) -> Json:
 
 async def plan(context: RequestContext) -> Json:
     body = await context.body(_Plan)
-    return await asyncio.to_thread(
-        lambda: make_plan(read_model(context.store, body.model)[1], body)
-    )
+    return await asyncio.to_thread(lambda: make_plan(context.service.find(body.model), body))
 
 
 async def limits(context: RequestContext) -> Json:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from wherry import settings
 from wherry.api.observability.metrics import Metrics
-from wherry.api.observability.trace import HEADER, Trace
+from wherry.api.observability.trace import HEADER, HttpTrace
 
 if TYPE_CHECKING:
     from wherry.api.observability.otel import SpanSender
@@ -23,20 +22,20 @@ _POLLED = ("/api/ps", "/api/traces", "/metrics", "/healthz", "/readyz", "/ui")
 
 
 class Tracer:
-    def __init__(self) -> None:
+    def __init__(self, sends_spans: bool) -> None:
         self.metrics = Metrics()
-        self._open: dict[str, Trace] = {}
-        self._ended: dict[bool, OrderedDict[str, Trace]] = {
+        self._open: dict[str, HttpTrace] = {}
+        self._ended: dict[bool, OrderedDict[str, HttpTrace]] = {
             True: OrderedDict(),
             False: OrderedDict(),
         }
-        self._sender = _span_sender()
+        self._sender = _span_sender() if sends_spans else None
 
-    def find(self, id: str) -> Trace | None:
+    def find(self, id: str) -> HttpTrace | None:
         traces = (trace for kept in (self._open, *self._ended.values()) for trace in kept.values())
         return next((trace for trace in traces if id in (trace.id, trace.callers_id)), None)
 
-    def recent(self) -> list[Trace]:
+    def recent(self) -> list[HttpTrace]:
         """Those that ran a model, the newest first."""
         traces = [*self._ended[True].values(), *(t for t in self._open.values() if t.model)]
         return sorted(traces, key=lambda trace: -trace.arrived_ns)
@@ -57,7 +56,7 @@ class Tracer:
     async def _watch(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         extras = frozenset(headers.get(HEADER, "").lower().replace(",", " ").split())
-        trace = scope["trace"] = Trace(scope["method"], scope["path"][:_MOST_PATH], extras)
+        trace = scope["trace"] = HttpTrace(scope["method"], scope["path"][:_MOST_PATH], extras)
         self._open[trace.id], status = trace, 0
 
         async def send_with_id(message: Message) -> None:
@@ -78,7 +77,7 @@ class Tracer:
         finally:
             self._end(trace, headers)
 
-    def _end(self, trace: Trace, headers: Headers) -> None:
+    def _end(self, trace: HttpTrace, headers: Headers) -> None:
         if not self._open.pop(trace.id, None):
             return
         trace.close()
@@ -96,8 +95,6 @@ class Tracer:
 
 
 def _span_sender() -> "SpanSender | None":
-    if not settings.sends_spans():
-        return None
     try:
         from wherry.api.observability.otel import SpanSender
     except ImportError:

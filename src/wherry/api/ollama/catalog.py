@@ -7,18 +7,18 @@ from contextlib import suppress
 from starlette.responses import PlainTextResponse, Response
 
 from wherry.api.context import RequestContext
-from wherry.api.ollama.wire import ModelBody, details, present
+from wherry.api.ollama.wire import details, present
 from wherry.errors import WherryError
+from wherry.protocol.bodies import ModelBody
 from wherry.protocol.messages import Json
 from wherry.protocol.options import whole_if_possible
 from wherry.runner.model_spec import ModelSpec
-from wherry.service.handle import read_model
+from wherry.service.service import Service
 from wherry.store.modelfile import Modelfile, flat_parameters, format_modelfile
-from wherry.store.store import Store
+from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
 from wherry.text.formats import PASS_THROUGH
 from wherry.version import OLLAMA_API_VERSION, VERSION
-from wherry.weights.gguf_file import open_parts
 
 # Longer lists, such as the vocabulary, are left out unless they are asked for.
 _SHORT_LIST = 5
@@ -44,18 +44,21 @@ async def status(_: RequestContext) -> Json:
 
 
 async def tags(context: RequestContext) -> Json:
-    return {"models": await asyncio.to_thread(lambda: list(map(_entry, context.store.all())))}
+    def entries() -> list[Json]:
+        return [_entry(context.service, model) for model in context.store.all()]
+
+    return {"models": await asyncio.to_thread(entries)}
 
 
 async def show(context: RequestContext) -> Json:
     body = await context.body(_Show)
-    return await asyncio.to_thread(_described, context.store, body)
+    return await asyncio.to_thread(_described, context.service, body)
 
 
-def _entry(model: StoredModel) -> Json:
+def _entry(service: Service, model: StoredModel) -> Json:
     name, capabilities, sizes = str(model.name), [], {}
     with suppress(WherryError, OSError):  # A model whose weights are damaged is still listed.
-        spec = ModelSpec.of(model)
+        spec = service.spec(model)
         capabilities, sizes = spec.capabilities, spec.header.sizes
     stated = {key: model.config.get(key) for key in ("context_length", "embedding_length")}
     return {
@@ -69,9 +72,9 @@ def _entry(model: StoredModel) -> Json:
     }
 
 
-def _described(store: Store, body: _Show) -> Json:
-    model, spec = read_model(store, body.model)
-    file = open_parts(spec.weights, spec.label)
+def _described(service: Service, body: _Show) -> Json:
+    model = service.store.get(ModelName.parse(body.model))
+    file = (spec := service.spec(model)).files.open_weights()
     parameters = (
         f"{name:<30} {json.dumps(whole_if_possible(value), ensure_ascii=False)}"
         for name, value in flat_parameters(model.parameters)
@@ -112,14 +115,14 @@ def _modelfile(model: StoredModel, spec: ModelSpec) -> Modelfile:
     messages = [{"role": m.role, "content": m.content} for m in model.messages if is_plain]
     fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
         "template": PASS_THROUGH if spec.renderer else spec.go_template,
-        "draft": "".join(map(str, spec.draft[:1])),
+        "draft": "".join(map(str, spec.files.draft[:1])),
         "capabilities": model.declared_capabilities,
         "system": model.system,
         "license": model.licenses,
         "parameters": model.parameters,
         "messages": messages,
     }
-    if len(spec.weights) > 1 or len(spec.draft) > 1:
+    if len(spec.files.weights) > 1 or len(spec.files.draft) > 1:
         return Modelfile("", fields | {"draft": ""})
     is_spelt = is_plain and all(layer.kind in _SPELT for layer in model.manifest.model_layers)
-    return Modelfile(str(spec.weights[0]) if is_spelt else "", fields)
+    return Modelfile(str(spec.files.weights[0]) if is_spelt else "", fields)

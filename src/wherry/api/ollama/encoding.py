@@ -1,7 +1,8 @@
 """Text to numbers and back: /api/embed, /api/embeddings, /api/tokenize and /api/detokenize."""
 
 from wherry.api.context import RequestContext
-from wherry.api.ollama.wire import RunBody, present
+from wherry.api.ollama.wire import present
+from wherry.protocol.bodies import RunBody
 from wherry.protocol.messages import Detokenize, Embedded, Json, Tokenize
 from wherry.service.handle import ModelHandle
 from wherry.service.vectors import unit_vectors
@@ -62,7 +63,7 @@ async def detokenize(context: RequestContext) -> Json:
 
 
 async def _model(context: RequestContext, body: RunBody) -> ModelHandle:
-    return await ModelHandle.named(context, body.model, body.options, body.keep_alive)
+    return await context.model(body.model, body.options, body.keep_alive)
 
 
 def _losses(result: Embedded) -> Json:

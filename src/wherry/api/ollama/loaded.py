@@ -8,7 +8,7 @@ import msgspec
 from wherry.api.context import RequestContext
 from wherry.api.ollama.wire import details
 from wherry.engine.status import Status
-from wherry.hosting.host import ModelHost, ModelStatus
+from wherry.hosting.host import ModelStatus, ServerHost
 from wherry.protocol.messages import Json
 
 
@@ -16,7 +16,7 @@ async def ps(context: RequestContext) -> Json:
     return {"models": await loaded_models(context.host)}
 
 
-async def loaded_models(host: ModelHost) -> list[Json]:
+async def loaded_models(host: ServerHost) -> list[Json]:
     """Clients expect a model once, so one that several replicas hold is given as their sum."""
     entries, copies = [], defaultdict(list)
     for status in await host.statuses():

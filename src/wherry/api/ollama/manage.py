@@ -10,9 +10,11 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from wherry.api.context import RequestContext, Result, Stream
-from wherry.api.ollama.wire import ModelBody, present
+from wherry.api.context import RequestContext
+from wherry.api.endpoint import Result, Stream
+from wherry.api.ollama.wire import present
 from wherry.errors import NotFoundError, RequestError
+from wherry.protocol.bodies import ModelBody
 from wherry.protocol.messages import Json
 from wherry.store.blobs import file_name
 from wherry.store.create import CreateRequest
@@ -144,7 +146,7 @@ async def _statuses(context: RequestContext, job: Callable[[Report], None]) -> A
 
     def work() -> None:
         try:
-            for warning in context.warnings:
+            for warning in context.state.warnings:
                 report(Status(WARNING + warning))
             job(report)
             report(None)

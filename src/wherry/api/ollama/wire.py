@@ -4,7 +4,7 @@ from datetime import datetime
 
 import msgspec
 
-from wherry.api.context import Dialect
+from wherry.api.endpoint import Dialect
 from wherry.protocol.messages import Json
 
 DIALECT = Dialect(
@@ -12,20 +12,6 @@ DIALECT = Dialect(
     line=lambda document: msgspec.json.encode(document) + b"\n",
     error=lambda failure: {"error": failure.message},
 )
-
-
-class ModelBody(msgspec.Struct, kw_only=True):
-    model: str = ""
-    # The older spelling.
-    name: str = ""
-
-    def __post_init__(self) -> None:
-        self.model = self.model or self.name
-
-
-class RunBody(ModelBody, kw_only=True):
-    options: Json = {}
-    keep_alive: float | str | None = None
 
 
 def now() -> str:

@@ -12,7 +12,8 @@ from wherry.api.ollama.wire import present
 from wherry.errors import TOO_LONG, BadOutputError, RequestError
 from wherry.protocol.conversation import read_messages, within_depth
 from wherry.protocol.messages import Delta, Finished, Json, Message, ToolCall
-from wherry.service.handle import ModelHandle, Reply
+from wherry.service.handle import ModelHandle
+from wherry.service.reply import AsyncReply
 
 MAX_SUMMARY_TOKENS = 4096
 _TASK = (
@@ -115,7 +116,7 @@ class Compaction:
                 return summary
         raise BadOutputError("the model wrote no summary; ask again, or choose a larger model")
 
-    def _read(self, reply: Reply, whole: Delta, takes_text: bool) -> str:
+    def _read(self, reply: AsyncReply, whole: Delta, takes_text: bool) -> str:
         warnings = reply.warnings
         summary = "".join(str(call.arguments.get("summary", "")) for call in whole.tool_calls)
         if takes_text and not summary.strip():

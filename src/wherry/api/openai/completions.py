@@ -17,7 +17,8 @@ from wherry.api.compat import (
     tool_result,
     warnings_field,
 )
-from wherry.api.context import RequestContext, Result, Stream
+from wherry.api.context import RequestContext
+from wherry.api.endpoint import Result, Stream
 from wherry.api.ollama.text import debug_info
 from wherry.api.openai.shapes import ChatShape, Shape, TextShape
 from wherry.api.openai.toolbox import Toolbox
@@ -32,7 +33,8 @@ from wherry.protocol.conversation import (
     role_named,
 )
 from wherry.protocol.messages import Delta, Json, Message, Request, ToolCall
-from wherry.service.handle import ModelHandle, Reply
+from wherry.service.handle import ModelHandle
+from wherry.service.reply import AsyncReply
 
 MAX_CHOICES = 128
 _OPTIONS = ("seed", "stop", "presence_penalty", "frequency_penalty")
@@ -222,12 +224,12 @@ async def _respond(
 
 
 async def _interleaved(
-    context: RequestContext, replies: list[Reply]
+    context: RequestContext, replies: list[AsyncReply]
 ) -> AsyncIterator[tuple[int, Delta | None]]:
     """Each reply's deltas as they come, and then None."""
     arrivals: asyncio.Queue[tuple[int, Delta | None] | Exception] = asyncio.Queue()
 
-    async def forward(index: int, reply: Reply) -> None:
+    async def forward(index: int, reply: AsyncReply) -> None:
         try:
             async for delta in reply:
                 arrivals.put_nowait((index, delta))
@@ -246,12 +248,12 @@ async def _interleaved(
                 break
 
 
-def _finish_reason(reply: Reply, shape: Shape) -> str:
+def _finish_reason(reply: AsyncReply, shape: Shape) -> str:
     reason = reply.finished.reason
     return shape.calls_field if reply.has_calls and reason == "stop" else reason
 
 
-def _usage(replies: list[Reply], per_prompt: int) -> Json:
+def _usage(replies: list[AsyncReply], per_prompt: int) -> Json:
     firsts = [reply.finished for reply in replies[::per_prompt]]
     prompt = sum(finished.prompt_tokens for finished in firsts)
     output = sum(reply.finished.output_tokens for reply in replies)

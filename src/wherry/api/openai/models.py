@@ -11,7 +11,6 @@ from wherry.api.context import RequestContext
 from wherry.errors import RequestError
 from wherry.protocol.conversation import not_supported
 from wherry.protocol.messages import Json
-from wherry.service.handle import ModelHandle
 from wherry.service.vectors import unit_vectors
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
@@ -63,7 +62,7 @@ async def embeddings(context: RequestContext) -> Json:
         )
     if not body.input:
         raise RequestError("input is empty; give a text or a list of texts")
-    result = await (await ModelHandle.named(context, body.model)).embed(texts, body.truncate)
+    result = await (await context.model(body.model)).embed(texts, body.truncate)
     data = [
         {
             "object": "embedding",

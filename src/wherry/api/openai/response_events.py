@@ -11,14 +11,15 @@ from wherry.api.ollama.wire import present
 from wherry.api.openai.compaction import Compaction
 from wherry.api.openai.toolbox import Toolbox
 from wherry.api.openai.wire import error_document
-from wherry.protocol.messages import CallPiece, Failed, Finished, Json
-from wherry.service.handle import Reply
+from wherry.api.statuses import Failure
+from wherry.protocol.messages import CallPiece, Finished, Json
+from wherry.service.reply import AsyncReply
 
 _THINKING = {"prefix": "rs_", "part": "reasoning_summary_part", "text": "reasoning_summary_text"}
 _ANSWER = {"prefix": "msg_", "part": "content_part", "text": "output_text"}
 
 
-def error_event(failure: Failed) -> Json:
+def error_event(failure: Failure) -> Json:
     """It serves as the body of a refusal too."""
     document = error_document(failure)
     return {
@@ -69,10 +70,10 @@ class ResponseWriter:
             "in_progress", response=self._fields | {"instructions": None, "tools": []}
         )
 
-    def error(self, failure: Failed) -> Json:
+    def error(self, failure: Failure) -> Json:
         return error_event(failure) | {"sequence_number": next(self._numbers)}
 
-    async def of_reply(self, reply: Reply, is_streamed: bool) -> AsyncIterator[Json]:
+    async def of_reply(self, reply: AsyncReply, is_streamed: bool) -> AsyncIterator[Json]:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._fields)
         async for kind, piece in pieces(reply, is_streamed):

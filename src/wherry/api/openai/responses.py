@@ -7,7 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from wherry.api.compat import Format, make_request, named_event, new_id
-from wherry.api.context import Dialect, RequestContext, Result, Stream
+from wherry.api.context import RequestContext
+from wherry.api.endpoint import Dialect, Result, Stream
 from wherry.api.ollama.wire import present
 from wherry.api.openai.compaction import Compaction
 from wherry.api.openai.response_events import ResponseWriter, error_event, usage

@@ -70,7 +70,7 @@ class TextShape:
         logprobs = {
             "tokens": [entry.token for entry in delta.logprobs],
             "token_logprobs": [entry.logprob for entry in delta.logprobs],
-            "top_logprobs": [{x.token: x.logprob for x in e.alternatives} for e in delta.logprobs],
+            "top_logprobs": [{x.token: x.logprob for x in e.top_logprobs} for e in delta.logprobs],
             "text_offset": offsets,
         }
         text, self._echo = self._echo + delta.text, ""

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 import msgspec
 
 from wherry.api.compat import with_effort, with_thinking
-from wherry.api.context import Dialect, RequestContext
+from wherry.api.context import RequestContext
+from wherry.api.endpoint import Dialect
+from wherry.api.statuses import Failure
 from wherry.errors import TOO_LONG, RequestError
 from wherry.protocol.conversation import grammar_format, read, read_format, within_depth
-from wherry.protocol.messages import Failed, Json, Request
+from wherry.protocol.messages import Json, Request
 from wherry.service.handle import ModelHandle
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
 
-def error_type(failure: Failed) -> str:
+def error_type(failure: Failure) -> str:
     if failure.status == 404:
         return "not_found_error"
     if failure.status == 401:
@@ -22,7 +24,7 @@ def error_type(failure: Failed) -> str:
     return "invalid_request_error" if failure.status < 500 else "api_error"
 
 
-def error_document(failure: Failed) -> Json:
+def error_document(failure: Failure) -> Json:
     code = "context_length_exceeded" if TOO_LONG in failure.message else None
     details = {"message": failure.message, "type": error_type(failure), "param": None, "code": code}
     return {"error": details}
@@ -67,7 +69,7 @@ class SamplingBody(msgspec.Struct, kw_only=True):
         given["thinking_budget"] = self.reasoning.max_tokens if budget is None else budget
         given["repeat_penalty"] = self.repetition_penalty
         options = self.options | {name: value for name, value in given.items() if value is not None}
-        return await ModelHandle.named(context, self.model, options, self.keep_alive)
+        return await context.model(self.model, options, self.keep_alive)
 
     def with_reasoning(
         self, request: Request, model: ModelHandle, effort: str | None = None

@@ -6,9 +6,7 @@ import numpy as np
 
 from wherry.backends.batch import Batch
 from wherry.backends.cpu.inputs import float_rows
-from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.lowering import Lowering
-from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.weights import load_matrices
 from wherry.backends.profiler import KernelProfiler
@@ -20,25 +18,16 @@ from wherry.protocol.step import Capacity, CopyPage, Floats, PageEdit, Step
 
 class CpuBackend:
     def __init__(
-        self,
-        graph: Graph,
-        capacity: Capacity,
-        threads: int | None = None,
-        isa: Isa | None = None,
-        stages: Sequence[Stage] = (),
-        pool: ThreadPool | None = None,
+        self, graph: Graph, capacity: Capacity, pool: ThreadPool, stages: Sequence[Stage]
     ) -> None:
-        isa, threads = isa or chosen_isa(), thread_count(threads)
-        self._graph, self._capacity = graph, capacity
-        self._stages = stages or [Stage(0, graph.ops)]
-        self._meters: dict[Stage, KernelProfiler] = {}
-        self._pool = pool or ThreadPool(isa, threads)
+        """It closes the pool when it is closed itself, or fails to load."""
+        self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
+        self._profilers: dict[Stage, KernelProfiler] = {}
         try:
-            weights = (op.weight for s in self._stages for op in s.ops if isinstance(op, Linear))
-            matrices = load_matrices(weights, isa, self._pool)
-            self._lowered = Lowering(graph, self._stages, capacity, isa, matrices, threads)
+            weights = (op.weight for stage in stages for op in stage.ops if isinstance(op, Linear))
+            self._lowered = Lowering(graph, stages, capacity, load_matrices(weights, pool), pool)
         except BaseException:
-            self._pool.close()
+            pool.close()
             raise
         self._output = float_rows(self._lowered.buffers[graph.output], graph.output.width)
 
@@ -79,11 +68,11 @@ class CpuBackend:
         if step.kernels is None:
             self._pool.run(commands)
             return
-        if stage not in self._meters:
+        if stage not in self._profilers:
             ops = self._lowered.main_ops[stage]
             calls = ((call.code.name, ops.get(n, [])) for n, call in enumerate(commands.calls))
-            self._meters[stage] = KernelProfiler(calls)
-        self._meters[stage].record(step, self._pool.time(commands))
+            self._profilers[stage] = KernelProfiler(calls)
+        self._profilers[stage].record(step, self._pool.time(commands))
 
     def read(self, tensor: Tensor) -> Floats:
         return self._rows(tensor).copy()

@@ -57,14 +57,14 @@ class Queries:
     def __init__(self, capacity: int, groups: int, span_tokens: int, ample_spans: int) -> None:
         """`ample_spans` are enough to keep every thread busy."""
         self._span_tokens, self._ample_spans = span_tokens, ample_spans
-        self.positions, self.segments = Integers(capacity), Integers(capacity)
+        self.positions, self.long_rope = Integers(capacity), Integers(capacity)
         self.spans, self.span_count = Integers(capacity * SPAN_FIELDS), Count()
         self.table_starts = [Integers(capacity) for _ in range(groups)]
         self.splits, self.attended_spans, self.merged_tokens = Count(), Count(), Count()
 
     def write(self, batch: Batch, rows: Rows) -> None:
         self.positions.fill(batch.of_rows(batch.positions, rows))
-        self.segments.fill(batch.of_rows(batch.segments, rows))
+        self.long_rope.fill(batch.of_rows(batch.long_rope, rows))
         spans = [
             span for whole in batch.query_ranges(rows) for span in whole.cut(self._span_tokens)
         ]
@@ -89,7 +89,7 @@ class StepInputs:
         span_tokens: int,
         ample_spans: int,
     ) -> None:
-        self._width = graph.ops[0].out.width
+        self._width = graph.inputs["embeddings"].width
         self._kinds = [group.kind for group in graph.cache_groups]
         self.counts = {rows: Count() for rows in Rows}
         # 1 if there are any such rows: work that does not grow with them is skipped without any.
@@ -97,8 +97,8 @@ class StepInputs:
         self.chunk_count = Count()
         # At most this many experts are in use, by how many there are.
         self.experts_in_use: dict[int, Count] = defaultdict(Count)
-        self.ids, self.has_embedding, self.zeros = (
-            Integers(capacity.step_tokens) for _ in range(3)
+        self.ids, self.token_types, self.has_embedding, self.zeros = (
+            Integers(capacity.step_tokens) for _ in range(4)
         )
         self.given = Memory(capacity.step_tokens * row_stride(self._width))
         self.output_rows = Integers(capacity.step_outputs)
@@ -120,6 +120,7 @@ class StepInputs:
                     chunk.embeddings
                 )
         self.ids.fill(batch.ids)
+        self.token_types.fill(batch.token_types)
         self.has_embedding.fill(batch.has_embedding)
         self.output_rows.fill(batch.outputs)
         for rows, queries in self.queries.items():

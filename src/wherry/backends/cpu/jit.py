@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,7 +14,7 @@ import llvmlite.binding as llvm
 from wherry.backends.cpu.isa import Isa, Target
 from wherry.backends.cpu.lang import Function, Kernel
 from wherry.protocol.phases import timed
-from wherry.system.disk_cache import cached, source_digest
+from wherry.system.disk_cache import DiskCache, source_digest
 
 _KERNEL_SOURCES = (
     "backends/cpu/**/*.py",
@@ -43,22 +44,26 @@ class Code:
 _linked: dict[tuple[object, ...], Code] = {}
 
 
-def compiled(write: Callable[..., Function], isa: Isa, *details: object) -> Code:
-    """The code of `write(isa, *details)`. Each detail's `repr` must tell it from any other."""
-    key = (write, isa, *details)
-    if key in _linked:
-        return _linked[key]
-    with timed("compile"), _lock:
-        if key not in _linked:
-            # Writing a kernel out takes longer than loading its code, so its source stands for it.
-            toolchain = llvm.llvm_version_info, source_digest(_KERNEL_SOURCES)
-            identity = (write.__module__, write.__name__, isa, details, toolchain)
-            symbol = f"kernel_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
-            stored = cached(
-                "kernels", symbol, lambda: _compile(write(isa, *details), symbol, isa.target)
-            )
-            _linked[key] = _link(stored, symbol, isa.target)
-        return _linked[key]
+class Compiler:
+    def __init__(self, isa: Isa, cache_folder: Path) -> None:
+        self.isa, self._cache = isa, DiskCache(cache_folder / "kernels")
+
+    def compiled(self, write: Callable[..., Function], *details: object) -> Code:
+        """The code of `write(isa, *details)`. Each detail's `repr` must tell it from any other."""
+        isa = self.isa
+        if (key := (write, isa, *details)) in _linked:
+            return _linked[key]
+        with timed("compile"), _lock:
+            if key not in _linked:
+                # Writing a kernel out takes longer than loading it, so its source stands for it.
+                toolchain = llvm.llvm_version_info, source_digest(_KERNEL_SOURCES)
+                identity = (write.__module__, write.__name__, isa, details, toolchain)
+                symbol = f"kernel_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+                stored = self._cache.get_or_make(
+                    symbol, lambda: _compile(write(isa, *details), symbol, isa.target)
+                )
+                _linked[key] = _link(stored, symbol, isa.target)
+            return _linked[key]
 
 
 def assembly(function: Function, target: Target) -> str:

@@ -1,21 +1,20 @@
 """Turns a graph's ops into kernel calls on fixed buffers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from wherry.backends.cpu.commands import Argument, Call, CommandList, Count, Work
 from wherry.backends.cpu.inputs import SPLIT_TOKENS, Integers, StepInputs
-from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.jit import Code, compiled
+from wherry.backends.cpu.jit import Code
 from wherry.backends.cpu.kernels import attention, experts, recurrence, rows
 from wherry.backends.cpu.kernels.embed import embed
 from wherry.backends.cpu.kernels.matmul import experts_matmul, matmul
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, store_kv
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.lang import Kernel
 from wherry.backends.cpu.panels import Activations, FloatPanel, IntegerPanel
+from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
 from wherry.graph.graph import Graph
@@ -47,18 +46,18 @@ class Lowering:
         graph: Graph,
         stages: Sequence[Stage],
         capacity: Capacity,
-        isa: Isa,
         matrices: dict[Weight, Matrix],
-        threads: int,
+        pool: ThreadPool,
     ) -> None:
-        self._graph, self._capacity, self._isa, self._matrices = graph, capacity, isa, matrices
+        self._graph, self._capacity, self._matrices = graph, capacity, matrices
+        self._code, self._isa = pool.compiler.compiled, pool.compiler.isa
         own = [op for stage in stages for op in stage.ops]
         self._layout = page_layout(graph, own)
         shapes = {_heads(op) for op in own if isinstance(op, ops.Attention)}
         span_tokens = min((heads.span_tokens for heads in shapes), default=1)
         fewest_heads = min((heads.count for heads in shapes), default=1)
         self.inputs = StepInputs(
-            graph, self._layout, capacity, span_tokens, ceil_div(2 * threads - 1, fewest_heads)
+            graph, self._layout, capacity, span_tokens, ceil_div(2 * pool.threads - 1, fewest_heads)
         )
         partials = SPLIT_TOKENS * ceil_div(capacity.context, SEGMENT)
         self._partials = {
@@ -70,7 +69,7 @@ class Lowering:
         self._calls: list[Call] = []
         # The command list holds only their addresses.
         self._tables: list[Bytes] = []
-        self._angles: dict[tuple[RopeConfig, Rows], Memory] = {}
+        self._rope_tables: dict[tuple[RopeConfig, Rows], Memory] = {}
         # For each shape of tiles, their buffer and the tensor that it holds at present.
         self._tiles: dict[tuple[Activations, int, Routing | None], Memory] = {}
         self._tiled: dict[Memory, Tensor] = {}
@@ -99,13 +98,16 @@ class Lowering:
                 own = inputs.queries[Rows.TOKENS]
                 self._each_row(
                     op,
-                    self._code(embed, op.table.format, width),
+                    self._code(embed, op.table.format, width, op.scale != 1),
                     table=self._tables[-1].ctypes.data,
-                    ids={"token": inputs.ids, "position": own.positions}.get(op.by, own.segments),
+                    ids={"token": inputs.ids, "position": own.positions}.get(
+                        op.by, inputs.token_types
+                    ),
                     has_embedding=inputs.has_embedding
-                    if op is self._graph.ops[0]
+                    if op.out is self._graph.inputs["embeddings"]
                     else inputs.zeros,
                     given=inputs.given,
+                    scale=float(op.scale),
                 )
             case ops.Norm():
                 code = self._code(rows.norm, width, op.weight.columns, op.bias is not None)
@@ -117,20 +119,20 @@ class Lowering:
                 pairs = len(op.rope_config.frequencies)
                 code = self._code(rows.rope, width, op.head_size, pairs, op.rope_config.interleaved)
                 self._each_row(
-                    op, code, x=op.x, angles=self._angles_of(op.rope_config, op.out.rows)
+                    op, code, x=op.x, table=self._rope_table(op.rope_config, op.out.rows)
                 )
             case ops.Attention():
                 self._attention(op)
             case ops.CausalConv1d():
                 code = self._code(recurrence.causal_conv1d, width, op.taps.columns)
                 taps = padded_vector(op.taps.floats().T.ravel())
-                self._recur(
+                self._recurrent(
                     op, op.state, code, ceil_div(width, recurrence.CHANNELS), x=op.x, taps=taps
                 )
             case ops.GatedDeltaNet():
                 code = self._code(recurrence.gated_delta_net, op.alpha.width, op.key_heads, op.size)
                 vectors = {"rates": _vector(op.rates), "biases": _vector(op.biases)}
-                self._recur(
+                self._recurrent(
                     op,
                     op.state,
                     code,
@@ -159,6 +161,8 @@ class Lowering:
                 self._each_row(
                     op, self._code(rows.select_rows, width), x=op.x, rows=inputs.output_rows
                 )
+            case _:
+                raise ops.unknown_op(op, "cpu")
 
     def _linear(self, op: ops.Linear) -> None:
         matrix = self._matrices[op.weight]
@@ -231,7 +235,7 @@ class Lowering:
             op, self._code(rows.select_rows, op.out.width), x=op.x, rows=assignments.tokens
         )
 
-    def _recur(
+    def _recurrent(
         self, op: Op, state: State, code: Code, each: int, /, **arguments: Argument | Tensor
     ) -> None:
         group = self.inputs.groups[self._graph.group_of(state)]
@@ -239,21 +243,21 @@ class Lowering:
         work, offset = Work(self.inputs.chunk_count, each), self._layout.offsets[state]
         self._call(code, work, self.buffers[op.out], cache_offset=offset, **arguments)
 
-    def _angles_of(self, rope_config: RopeConfig, kind: Rows) -> Memory:
-        if (rope_config, kind) not in self._angles:
+    def _rope_table(self, rope_config: RopeConfig, kind: Rows) -> Memory:
+        if (rope_config, kind) not in self._rope_tables:
             pairs = len(rope_config.frequencies)
-            self._angles[rope_config, kind] = self._rows(2 * pairs, kind)
+            self._rope_tables[rope_config, kind] = self._rows(2 * pairs, kind)
             self._call(
                 self._code(rows.rope_table, pairs),
                 Work(self.inputs.counts[kind]),
-                self._angles[rope_config, kind],
+                self._rope_tables[rope_config, kind],
                 positions=self.inputs.queries[kind].positions,
-                segments=self.inputs.queries[kind].segments,
-                frequencies=padded_vector(np.array(rope_config.by_segment, np.float32).ravel()),
+                long_rope=self.inputs.queries[kind].long_rope,
+                frequencies=padded_vector(np.array(rope_config.short_and_long, np.float32).ravel()),
                 scales=padded_vector(np.array(rope_config.scales, np.float32)),
                 scale_span=rope_config.scale_span,
             )
-        return self._angles[rope_config, kind]
+        return self._rope_tables[rope_config, kind]
 
     def _attention(self, op: ops.Attention) -> None:
         heads, number = _heads(op), self._graph.group_of(op.cache)
@@ -296,9 +300,6 @@ class Lowering:
     def _call(self, code: Code, work: Work, out: Memory, /, **arguments: Argument | Tensor) -> None:
         bound = {n: self.buffers[a] if isinstance(a, Tensor) else a for n, a in arguments.items()}
         self._calls.append(Call(code, work, out, bound))
-
-    def _code(self, kernel: Callable[..., Kernel], *details: object) -> Code:
-        return compiled(kernel, self._isa, *details)
 
     def _rows(self, width: int, kind: Rows) -> Memory:
         return Memory(self._graph.max_rows(kind, self._capacity) * row_stride(width))

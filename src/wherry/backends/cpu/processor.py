@@ -5,7 +5,6 @@ from functools import cache, partial
 
 import llvmlite.binding as llvm
 
-from wherry import settings
 from wherry.backends.cpu.isa import Isa, Neon, PairedX86, Reading, Target, Vnni
 from wherry.errors import WherryError
 from wherry.system import machine
@@ -64,9 +63,9 @@ def _without(isa: Isa, hidden: str) -> Isa:
     return replace(isa, target=isa.target._replace(features=isa.target.features + hidden))
 
 
-def chosen_isa() -> Isa:
+def chosen_isa(wanted: str | None = None) -> Isa:
     isas = host_isas()
-    name = settings.cpu_isa() or next(iter(isas))
+    name = wanted or next(iter(isas))
     if name not in isas:
         raise WherryError(
             f"WHERRY_CPU_ISA asks for {name}, and this processor runs only {', '.join(isas)}"
@@ -75,4 +74,4 @@ def chosen_isa() -> Isa:
 
 
 def thread_count(wanted: int | None = None) -> int:
-    return wanted or settings.threads() or machine.usable_cores()
+    return wanted or machine.usable_cores()

@@ -1,14 +1,13 @@
 """Measures the two things that bound a step: how fast memory is read, and bytes multiplied."""
 
 import time
-from typing import NamedTuple
 
 from wherry.backends.cpu.commands import Argument, Call, CommandList, Count, Work
 from wherry.backends.cpu.isa import Codes, Isa
-from wherry.backends.cpu.jit import Code, compiled
+from wherry.backends.cpu.jit import Code
 from wherry.backends.cpu.lang import I32, Kernel
-from wherry.backends.cpu.processor import chosen_isa, thread_count
 from wherry.backends.cpu.thread_pool import ThreadPool
+from wherry.backends.devices import Roofline
 from wherry.system import machine
 from wherry.system.native import Memory
 
@@ -19,15 +18,8 @@ _CHAINS, _ROUNDS, _MULTIPLY_ITEMS = 12, 10_000, 2000
 _TRIES = 7
 
 
-class Roofline(NamedTuple):
-    bytes_per_second: float
-    multiply_adds_per_second: float
-
-
-def measure_roofline() -> Roofline:
-    """The best of several tries, with the threads that a model would get."""
-    isa = chosen_isa()
-    pool = ThreadPool(isa, thread_count())
+def measure_roofline(pool: ThreadPool) -> Roofline:
+    """Gives the best of several tries."""
     memory = Memory(min(_READ_BYTES, machine.available_memory() // 2))
     memory.bytes.fill(1)
     items = len(memory.bytes) // _ITEM_BYTES
@@ -43,12 +35,10 @@ def measure_roofline() -> Roofline:
             times.append(time.perf_counter() - start)
         return items / min(times)
 
-    try:
-        reads = (rate(compiled(_read, isa, streams), items, source=memory) for streams in (1, 2, 4))
-        products = rate(compiled(_multiply, isa), _MULTIPLY_ITEMS, source=memory)
-        return Roofline(max(reads) * _ITEM_BYTES, products * _ROUNDS * _CHAINS * 4 * isa.lanes)
-    finally:
-        pool.close()
+    compiled, lanes = pool.compiler.compiled, pool.compiler.isa.lanes
+    reads = (rate(compiled(_read, streams), items, source=memory) for streams in (1, 2, 4))
+    products = rate(compiled(_multiply), _MULTIPLY_ITEMS, source=memory)
+    return Roofline(max(reads) * _ITEM_BYTES, products * _ROUNDS * _CHAINS * 4 * lanes)
 
 
 def _read(isa: Isa, streams: int) -> Kernel:

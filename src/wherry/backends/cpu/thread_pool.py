@@ -16,7 +16,7 @@ import numpy as np
 from wherry.backends.cpu import commands as entry_field
 from wherry.backends.cpu.commands import ENTRY_BYTES, FINISHED, ITEMS, TAKEN, CommandList
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.jit import compiled
+from wherry.backends.cpu.jit import Compiler
 from wherry.backends.cpu.lang import I32, I64, POINTER, Function, Pointer, Value, Variable
 from wherry.system.native import Memory, waiting_calls
 
@@ -34,13 +34,13 @@ _OFFERS_BETWEEN_STEPS = 4000
 class ThreadPool:
     """`threads` counts the caller of `run`, which works too."""
 
-    def __init__(self, isa: Isa, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, compiler: Compiler, threads: int) -> None:
+        self.compiler, self.threads = compiler, threads
         self._control = Memory(_CONTROL_BYTES)
         self._control.bytes.view(np.int64)[: _COMMANDS // 8] = (*waiting_calls(), threads)
-        self._lead = compiled(_leader, isa).function(c_void_p, c_void_p, c_int64)
-        self._help = compiled(_helper, isa).function(c_void_p)
-        self._drain = compiled(_drainer, isa).function(c_void_p)
+        self._lead = compiler.compiled(_leader).function(c_void_p, c_void_p, c_int64)
+        self._help = compiler.compiled(_helper).function(c_void_p)
+        self._drain = compiler.compiled(_drainer).function(c_void_p)
         self._commands: CommandList | None = None
         self._closed = False
         self._alarms = [threading.Event() for _ in range(threads - 1)]

@@ -7,8 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from wherry.backends.cpu.commands import Call, CommandList, Count, Work
-from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.jit import compiled
 from wherry.backends.cpu.kernels.repack import repack
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.panels import STRIP, Panel, panel_for
@@ -43,12 +41,12 @@ class Matrix(NamedTuple):
         return self.memory.address + self.offset
 
 
-def load_matrices(weights: Iterable[Weight], isa: Isa, pool: ThreadPool) -> dict[Weight, Matrix]:
+def load_matrices(weights: Iterable[Weight], pool: ThreadPool) -> dict[Weight, Matrix]:
     """They lie end to end in the order of their use, so that a step reads one long stream."""
     shapes: dict[Weight, tuple[Panel, int, int]] = {}
     offsets, size = [], 0
     for weight in dict.fromkeys(weights):
-        layout = panel_for(weight.format, isa)
+        layout = panel_for(weight.format, pool.compiler.isa)
         panels = ceil_div(weight.rows, layout.rows)
         blocks = ceil_div(weight.columns, layout.columns)
         shapes[weight] = layout, panels, blocks
@@ -58,12 +56,12 @@ def load_matrices(weights: Iterable[Weight], isa: Isa, pool: ThreadPool) -> dict
     matrices = {w: Matrix(*shapes[w], memory, at) for w, at in zip(shapes, offsets, strict=True)}
     for weight, matrix in matrices.items():
         with timed("repack"):
-            _repack(weight, matrix, isa, pool)
+            _repack(weight, matrix, pool)
     return matrices
 
 
-def _repack(weight: Weight, matrix: Matrix, isa: Isa, pool: ThreadPool) -> None:
-    code, rows = compiled(repack, isa, matrix.layout), matrix.layout.rows
+def _repack(weight: Weight, matrix: Matrix, pool: ThreadPool) -> None:
+    code, rows = pool.compiler.compiled(repack, matrix.layout), matrix.layout.rows
     with timed("read"):
         source = weight.raw()
     at_once = max(1, _SLICE_BYTES // matrix.panel_bytes)

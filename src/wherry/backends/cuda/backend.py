@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from wherry.backends.batch import Batch, check_tokens
-from wherry.backends.cuda.device import Launch, launch_all, open_device
-from wherry.backends.cuda.driver import DeviceFullError, DeviceInfo
-from wherry.backends.cuda.inputs import BatchBucket
-from wherry.backends.cuda.lower.stage import Lowering
+from wherry.backends.cuda.device import Device, Launch, launch_all, open_device
+from wherry.backends.cuda.lower.context import LoweringContext
+from wherry.backends.cuda.lower.stage import lower
 from wherry.backends.cuda.top_logits import TopLogitsFetcher
+from wherry.backends.devices import DeviceFullError, DeviceInfo
+from wherry.backends.gpu.inputs import BatchBucket
 from wherry.backends.profiler import KernelProfiler
+from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Rows, Tensor
 from wherry.graph.stages import Stage
@@ -28,17 +30,22 @@ _MAX_CAPTURED_BUCKETS = 48
 
 class CudaBackend:
     def __init__(
-        self, graph: Graph, capacity: Capacity, gpu: DeviceInfo, stages: Sequence[Stage] = ()
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        gpu: DeviceInfo,
+        stages: Sequence[Stage],
+        config: EngineConfig,
     ) -> None:
         self._graph, self._capacity = graph, capacity
-        self._stages = stages or [Stage(0, graph.ops)]
+        self._stages = stages
         self._top_logits: TopLogitsFetcher | None = None
         self._prepared: tuple[Batch, BatchBucket] | None = None
-        # The arena gives out places one at a time.
+        # The allocator gives out places one at a time.
         self._writing = threading.Lock()
         # The least recently used comes first.
         self._captures: OrderedDict[BatchBucket, dict[Stage, Callable[[], None]]] = OrderedDict()
-        if not self._try_to_load(gpu):
+        if not self._try_to_load(gpu, config):
             # Only now that the error is gone do its frames let go of their memory.
             vars(self).clear()
             gc.collect()
@@ -60,7 +67,8 @@ class CudaBackend:
 
     def prepare_next(self, step: Step) -> None:
         batch = Batch(step, self._graph, self._capacity)
-        self._prepared = batch, self._lowered.inputs.fill(batch, self._lowered.arena)
+        with self._device.in_use():
+            self._prepared = batch, self._lowered.inputs.fill(batch, self._lowered.arena.allocator)
 
     def collect(self) -> Outputs:
         self._wait()
@@ -73,7 +81,7 @@ class CudaBackend:
             self._device.mark()()
             self._captures.clear()
             self._top_logits = None
-            del self._lowered
+            del self._lowered, self._launchers
             self._device.release_spare_memory()
 
     def edit(self, edits: Sequence[PageEdit]) -> None:
@@ -81,7 +89,7 @@ class CudaBackend:
             for edit in edits:
                 # It may move pages.
                 self._prepared = None
-                self._lowered.arena.apply(edit)
+                self._lowered.arena.allocator.apply(edit)
 
     def page_size(self, group: int) -> int:
         return self._lowered.arena.page_bytes(group)
@@ -92,13 +100,15 @@ class CudaBackend:
 
     def write_page(self, group: int, page: int, data: memoryview) -> None:
         with self._writing, self._device.in_use():
+            # Making room for it may move other pages.
+            self._prepared = None
             self._lowered.arena.page(group, page).copy_(torch.tensor(np.frombuffer(data, np.int8)))
 
     def begin(self, batch: Batch) -> None:
         lowered = self._lowered
         self.edit(batch.step.edits)
         with self._device.in_use():
-            self._batch, self._bucket = batch, lowered.inputs.fill(batch, lowered.arena)
+            self._batch, self._bucket = batch, lowered.inputs.fill(batch, lowered.arena.allocator)
             for row, chunk in batch.chunks():
                 if chunk.embeddings is not None:
                     lowered.given[row : row + len(chunk.tokens)] = torch.tensor(chunk.embeddings)
@@ -128,7 +138,7 @@ class CudaBackend:
             self._rows(tensor).copy_(torch.from_numpy(rows))
 
     def launches(self, stage: Stage, bucket: BatchBucket) -> list[Launch]:
-        launches = self._lowered.launches(stage, bucket)
+        launches = [each for launcher in self._launchers[stage] for each in launcher(bucket)]
         if self._top_logits and stage is self._stages[-1]:
             launches += self._top_logits.launches(bucket.outputs)
         return launches
@@ -151,12 +161,12 @@ class CudaBackend:
             formats = {op.weight.format.name for op in launch.ops if isinstance(op, Linear)}
             return "_".join(("cuda", launch.kernel.fn.__name__, *formats))
 
-        meter = KernelProfiler((name(launch), launch.ops) for launch in launches)
-        meter.record(self._batch.step, self._device.time(launches))
+        profiler = KernelProfiler((name(launch), launch.ops) for launch in launches)
+        profiler.record(self._batch.step, self._device.time(launches))
 
-    def _try_to_load(self, gpu: DeviceInfo) -> bool:
+    def _try_to_load(self, gpu: DeviceInfo, config: EngineConfig) -> bool:
         try:
-            self._load(gpu)
+            self._load(open_device(gpu, config))
         except RuntimeError as error:
             # PyTorch's allocator, the driver and Triton each raise a kind of their own.
             if "out of memory" not in str(error).lower():
@@ -164,11 +174,11 @@ class CudaBackend:
             return False
         return True
 
-    def _load(self, gpu: DeviceInfo) -> None:
-        graph = self._graph
-        self._device = device = open_device(gpu)
+    def _load(self, device: Device) -> None:
+        graph, self._device = self._graph, device
         with device.in_use():
-            self._lowered = lowered = Lowering(graph, self._stages, self._capacity, device)
+            self._lowered = lowered = LoweringContext(graph, self._stages, self._capacity, device)
+            self._launchers = lower(lowered, device)
             if self._stages[-1].ops[-1] is graph.ops[-1] and graph.gives_logits:
                 logits = lowered.buffers.f32(graph.output)
                 self._top_logits = TopLogitsFetcher(logits, lowered.inputs[Rows.OUTPUTS], device)

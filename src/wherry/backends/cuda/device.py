@@ -1,6 +1,5 @@
 """All that differs between a real GPU and Triton's interpreter."""
 
-import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from timeit import timeit
 from typing import Any, NamedTuple, Protocol
 
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 import triton
 
-from wherry import settings
-from wherry.backends.cuda.driver import DeviceError, DeviceInfo, is_interpreted
+from wherry.backends.devices import DeviceError, DeviceInfo
+from wherry.config import EngineConfig
 from wherry.graph.ops import Op
 from wherry.system import machine
 
@@ -68,8 +68,8 @@ class Device(Protocol):
     def release_spare_memory(self) -> None: ...
 
 
-def open_device(gpu: DeviceInfo) -> Device:
-    return Interpreter(gpu) if is_interpreted() else CudaDevice(gpu)
+def open_device(gpu: DeviceInfo, config: EngineConfig) -> Device:
+    return Interpreter(gpu) if config.triton_interprets else CudaDevice(gpu, config.triton_cache)
 
 
 def launch_all(launches: Sequence[Launch]) -> None:
@@ -81,7 +81,7 @@ class CudaDevice:
     # PyTorch lets a process record one graph at a time.
     _capturing = threading.Lock()
 
-    def __init__(self, gpu: DeviceInfo) -> None:
+    def __init__(self, gpu: DeviceInfo, cache_folder: Path) -> None:
         if not torch.cuda.is_available():
             raise DeviceError(
                 f"PyTorch {torch.__version__} cannot use it; install a build of PyTorch for the "
@@ -89,8 +89,7 @@ class CudaDevice:
             )
         self.gpu, self.place = gpu, torch.device("cuda", gpu.index)
         self._stream = torch.cuda.Stream(self.place)  # type: ignore[no-untyped-call]
-        if "TRITON_CACHE_DIR" not in os.environ:
-            triton.knobs.cache.dir = str(settings.cache_folder() / "triton")
+        triton.knobs.cache.dir = str(cache_folder)
         try:
             with self.in_use():
                 triton.runtime.driver.active.get_current_target()

@@ -1,19 +1,28 @@
-"""Which NVIDIA GPUs there are to use. Nothing here imports PyTorch."""
+"""NVIDIA GPUs as devices. Nothing here imports PyTorch."""
 
 import ctypes
-import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
 
-from wherry import settings
-from wherry.errors import WherryError
+from wherry.backends.cuda.packing import packing_for
+from wherry.backends.devices import DeviceError, DeviceInfo, Roofline
+from wherry.backends.split import StageBackend
+from wherry.config import EngineConfig
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Embed, Linear, Op
+from wherry.graph.stages import Stage
+from wherry.protocol.phases import timed
+from wherry.protocol.step import Capacity
 from wherry.system import machine
+from wherry.weights.tensor import Weight
 
+_NAME = "cuda"
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # Ampere. Older GPUs lack the copies and the tensor cores that the kernels are built around.
 _LEAST_CAPABILITY = 80
@@ -21,70 +30,63 @@ _PROBE_SECONDS = 60
 _INSTALL = 'run pip install ".[cuda]" in wherry\'s folder'
 
 
-class DeviceInfo(msgspec.Struct, frozen=True):
-    index: int
-    name: str
-    # 86 for sm_86, and 0 for Triton's interpreter.
-    capability: int
-    processors: int
-    # The most that one program of a kernel may have.
-    shared_bytes: int
-    total_bytes: int
-    free_bytes: int
+class CudaDriver:
+    # PyTorch, Triton and NVIDIA's driver.
+    runtime_bytes = 1_000_000_000
+    # Kernels, captured graphs, the repacking of weights, and the allocator's rounding.
+    slack_bytes = 300_000_000
 
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
 
-class DeviceError(WherryError):
-    """Why a GPU cannot be used."""
+    def discover(self) -> tuple[list[DeviceInfo], list[str]]:
+        is_forced = self._config.backend == _NAME
+        is_installed = all(map(find_spec, ("torch", "triton")))
+        gpus = (_probed() if is_installed else _probed_once()) if _has_driver() else []
+        if not is_installed and (gpus or is_forced):
+            subject = f"the {gpus[0].name} is not used, since " if gpus and not is_forced else ""
+            raise DeviceError(f"{subject}the cuda extra is not installed; {_INSTALL}")
+        if not gpus and is_forced:
+            return [self._interpreter()], []
+        usable = [gpu for gpu in gpus if not _is_too_old(gpu)]
+        notes = [_too_old(gpu) for gpu in gpus if _is_too_old(gpu)]
+        if notes and not usable:
+            raise DeviceError(notes[0])
+        return usable, notes
 
+    def weight_bytes(self, weight: Weight, op: Op) -> int:
+        if isinstance(op, Embed) or (isinstance(op, Linear) and weight is op.weight):
+            return packing_for(weight.format).size(weight.rows, weight.columns)
+        return 4 * weight.rows * weight.columns
 
-class DeviceFullError(DeviceError):
-    def __init__(self, gpu: DeviceInfo) -> None:
-        super().__init__(f"the {gpu.name} ran out of memory")
-        self.gpu = gpu
+    def open(
+        self, device: DeviceInfo, graph: Graph, stages: Sequence[Stage], capacity: Capacity
+    ) -> StageBackend:
+        try:
+            # PyTorch is optional, and takes seconds to import.
+            with timed("import PyTorch"):
+                from wherry.backends.cuda.backend import CudaBackend
+        except (ImportError, OSError) as error:
+            raise DeviceError(
+                f"PyTorch or Triton is broken ({error}); install them again"
+            ) from None
+        return CudaBackend(graph, capacity, device, stages, self._config)
 
+    def numerics(self, device: DeviceInfo) -> str:
+        return f"sm_{device.capability} {device.index}"
 
-def is_interpreted() -> bool:
-    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    def roofline(self, device: DeviceInfo) -> Roofline:
+        from wherry.backends.cuda.roofline import measure_roofline
 
+        return measure_roofline(device)
 
-def usable_gpus() -> tuple[list[DeviceInfo], list[str]]:
-    """With a note if a GPU is left unused. It can take a second for each."""
-    backend = settings.backend()
-    if backend == "cpu":
-        return [], []
-    try:
-        gpus = _gpus(is_forced=backend == "cuda")
-    except DeviceError as error:
-        if backend == "cuda":
-            raise WherryError(f"WHERRY_BACKEND is cuda, but {error}") from None
-        return [], [str(error)]
-    overhead = settings.gpu_overhead()
-    usable = [
-        msgspec.structs.replace(
-            gpu, total_bytes=gpu.total_bytes - overhead, free_bytes=gpu.free_bytes - overhead
-        )
-        for gpu in gpus
-        if not _is_too_old(gpu)
-    ]
-    return usable, [_too_old(gpu) for gpu in gpus if _is_too_old(gpu)]
-
-
-def _gpus(is_forced: bool) -> list[DeviceInfo]:
-    is_installed = all(map(find_spec, ("torch", "triton")))
-    gpus = (_probed() if is_installed else _probed_once()) if _has_driver() else []
-    if not is_installed and (gpus or is_forced):
-        subject = f"the {gpus[0].name} is not used, since " if gpus and not is_forced else ""
-        raise DeviceError(f"{subject}the cuda extra is not installed; {_INSTALL}")
-    if not gpus and is_forced:
-        if not is_interpreted():
+    def _interpreter(self) -> DeviceInfo:
+        if not self._config.triton_interprets:
             raise DeviceError(
                 "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or unset it"
             )
         size = machine.available_memory() // 2
-        return [DeviceInfo(0, "Triton interpreter", 0, 1, sys.maxsize, size, size)]
-    if gpus and all(map(_is_too_old, gpus)):
-        raise DeviceError(_too_old(gpus[0]))
-    return gpus
+        return DeviceInfo(_NAME, 0, "Triton interpreter", size, size, is_unified=True)
 
 
 def _is_too_old(gpu: DeviceInfo) -> bool:

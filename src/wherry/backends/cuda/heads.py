@@ -6,9 +6,6 @@ from wherry.graph.ops import Attention
 from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, head_bytes
 from wherry.units import ceil_div, power_of_two
 
-# Page tables count in these many bytes, so that 32 bits reach any GPU's end.
-PAGE_UNIT = 256
-
 
 @dataclass(frozen=True)
 class Heads:

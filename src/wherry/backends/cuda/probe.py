@@ -10,7 +10,7 @@ import sys
 from ctypes import CDLL, byref, c_int, c_size_t, c_void_p, create_string_buffer
 
 _NO_DEVICE = 100
-_ATTRIBUTES = {"processors": 16, "major": 75, "minor": 76, "shared_bytes": 97}
+_ATTRIBUTES = {"processors": 16, "major": 75, "minor": 76, "shared_bytes": 97, "integrated": 18}
 
 
 class _DriverError(Exception):
@@ -38,7 +38,9 @@ def _gpu(driver: CDLL, index: int) -> dict[str, object]:
         _check(driver.cuMemGetInfo_v2(byref(free), byref(total)))
         driver.cuDevicePrimaryCtxRelease_v2(device)
     return {
+        "driver": "cuda",
         "index": index,
+        "is_unified": bool(facts.pop("integrated")),
         "name": name.value.decode(errors="replace"),
         "capability": 10 * facts.pop("major") + facts.pop("minor"),
         "total_bytes": total.value,

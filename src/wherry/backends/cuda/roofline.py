@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 import torch
 
-from wherry.backends.cpu.roofline import Roofline
-from wherry.backends.cuda.driver import DeviceInfo
+from wherry.backends.devices import DeviceInfo, Roofline
 
 _READ_BYTES, _SIDE, _CALLS, _TRIES = 1 << 30, 4096, 10, 3
 
 
-def measure_gpu(gpu: DeviceInfo) -> Roofline:
+def measure_roofline(gpu: DeviceInfo) -> Roofline:
     place = torch.device("cuda", gpu.index)
 
     def calls_a_second(work: Callable[[], object]) -> float:

@@ -1,10 +1,12 @@
 """How each kernel's work is cut up for a GPU."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from wherry.backends.cuda.driver import DeviceInfo
 from wherry.backends.cuda.heads import Heads
 from wherry.backends.cuda.packing import SLAB, Packing
+from wherry.backends.devices import DeviceInfo
+from wherry.graph.ops import Attention, Op
 from wherry.units import ceil_div, power_of_two
 
 MOST_SPLITS = 32
@@ -118,3 +120,13 @@ def piles_at_once(gpu: DeviceInfo, depth: int, piles: int) -> int:
 
 def warps_for(values: int) -> int:
     return power_of_two(ceil_div(4 * values, _VALUES), 1, 16)
+
+
+def span_tokens(gpu: DeviceInfo, ops: Iterable[Op]) -> tuple[int, int]:
+    """The most tokens in a short span and in a long one, such that every op's tile holds them."""
+    shapes = {Heads.of(op) for op in ops if isinstance(op, Attention)}
+    short, long = (
+        min((attention_tile(gpu, h, kind).rows // h.gqa_ratio for h in shapes), default=usual)
+        for kind, usual in ((False, 1), (True, 1024))
+    )
+    return short, long

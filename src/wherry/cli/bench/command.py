@@ -12,7 +12,7 @@ from wherry.cli.bench.limits import shares_of_limits
 from wherry.cli.bench.measure import Figures, Workload
 from wherry.cli.bench.servers import Server
 from wherry.cli.client import Json, any_server
-from wherry.cli.run import find_model
+from wherry.cli.finding import find_model
 from wherry.cli.terminal import note, say
 from wherry.errors import RequestError
 from wherry.system.files import check_writable, write_atomically

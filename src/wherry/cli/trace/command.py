@@ -6,7 +6,8 @@ from pathlib import Path
 
 from wherry.cli.chat_client import warn_of
 from wherry.cli.client import Client, Json, any_server, running_server
-from wherry.cli.run import find_model, read_prompt
+from wherry.cli.finding import find_model
+from wherry.cli.run import read_prompt
 from wherry.cli.terminal import say
 from wherry.cli.trace import report
 from wherry.cli.trace.perfetto import perfetto_events

@@ -1,4 +1,4 @@
-"""Copies the prefix cache's pages to a disk as they are made, and brings them back for a prompt.
+"""Copies the prefix cache's pages to disk as they are made, and brings them back for a prompt.
 
 A page's name is a hash of the model, its numerics, the namespace, and all tokens up to its end.
 """
@@ -8,35 +8,53 @@ from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.cache.pool import Page
 from wherry.engine.cache.prefix import PrefixNode, first_page
-from wherry.engine.sequence import CachedSequence
-from wherry.engine.shelf import PageFileStore
+from wherry.engine.cache.sequence import CachedSequence
 from wherry.protocol.step import PAGE_TOKENS, Backend
+from wherry.system.disk_cache import DiskCache
 
 # Copies that wait in memory for the disk. Beyond this, pages wait in the cache instead.
 _WAITING_BYTES = 128 << 20
 _READERS = 4
 
 
+class PageFileStore:
+    """One model's pages in the folder that every runner shares."""
+
+    def __init__(self, files: DiskCache, identity: str) -> None:
+        """`identity` tells this model's pages from those of others."""
+        self.identity, self.max_bytes, self._files = identity, files.max_bytes, files
+
+    def has(self, digest: bytes, group: int) -> bool:
+        return _name(digest, group) in self._files
+
+    def get(self, digest: bytes, group: int) -> memoryview | None:
+        return self._files.get(_name(digest, group))
+
+    def put(self, digest: bytes, group: int, data: bytes) -> None:
+        self._files.put(_name(digest, group), data)
+
+    def touch(self, pages: list[tuple[bytes, int]]) -> None:
+        self._files.touch(starmap(_name, pages))
+
+
 class DiskPrefixCache:
     """Its methods are called on the engine's thread, between steps."""
 
-    def __init__(
-        self, shelf: PageFileStore, identity: str, backend: Backend, cache: KVCacheManager
-    ) -> None:
-        self._shelf, self._backend, self._cache = shelf, backend, cache
-        cache.identity = identity
+    def __init__(self, store: PageFileStore, backend: Backend, cache: KVCacheManager) -> None:
+        self._store, self._backend, self._cache = store, backend, cache
+        cache.identity = store.identity
         cache.on_published, cache.on_released = self._note, self._keep
         self._unsaved: deque[PrefixNode] = deque()
         self._writes: deque[tuple[Future[None], int]] = deque()
-        self._writer = ThreadPoolExecutor(1, "wherry-archive")
+        self._writer = ThreadPoolExecutor(1, "wherry-disk-cache")
         page_bytes = sum(group.page_bytes for group in cache.groups)
         # A longer prefix would push its own start off the disk.
-        self._most_depth = int(0.9 * shelf.budget) // page_bytes
+        self._most_depth = int(0.9 * store.max_bytes) // page_bytes
 
     @property
     def is_behind(self) -> bool:
@@ -55,10 +73,10 @@ class DiskPrefixCache:
         while self._unsaved and waiting < _WAITING_BYTES and not self._cache.pool.edits:
             node = self._unsaved.popleft()
             for group, page in node.pages.items():
-                if (name := _name(node.digest, group)) not in self._shelf:
+                if not self._store.has(node.digest, group):
                     data = self._backend.read_page(group, page.number)
                     self._writes.append(
-                        (self._writer.submit(self._shelf.put, name, data), len(data))
+                        (self._writer.submit(self._store.put, node.digest, group, data), len(data))
                     )
                     waiting += len(data)
 
@@ -69,9 +87,9 @@ class DiskPrefixCache:
 
     def restore(self, sequence: CachedSequence, room: int) -> None:
         """Cache the longest prefix that the disk has, using no more than `room` bytes."""
-        cache, tokens = self._cache, sequence.tokens[:-1]
+        cache, keys = self._cache, sequence.input.keys[:-1]
         runs = [
-            tokens[at - PAGE_TOKENS : at] for at in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS)
+            keys[at - PAGE_TOKENS : at] for at in range(PAGE_TOKENS, len(keys) + 1, PAGE_TOKENS)
         ]
         digests = list(accumulate(runs, _chained, initial=cache.root_of(sequence).digest))[1:]
         known = cache.find(sequence).tokens // PAGE_TOKENS
@@ -98,7 +116,7 @@ class DiskPrefixCache:
         streaks = [
             list(
                 accumulate(
-                    (_name(digest, n) in self._shelf for digest in digests),
+                    (self._store.has(digest, n) for digest in digests),
                     lambda streak, is_there: streak + 1 if is_there else 0,
                     initial=0,
                 )
@@ -130,27 +148,27 @@ class DiskPrefixCache:
 
     def _fill(self, node: PrefixNode, page: Page) -> bool:
         """On a reader's thread, since the first touch of a page can cost more than reading it."""
-        if (data := self._shelf.get(_name(node.digest, page.group))) is not None:
+        if (data := self._store.get(node.digest, page.group)) is not None:
             self._backend.write_page(page.group, page.number, data)
         return data is not None
 
     def _note(self, node: PrefixNode) -> None:
         assert node.parent
-        node.digest, node.depth = _chained(node.parent.digest, node.tokens), node.parent.depth + 1
+        node.digest, node.depth = _chained(node.parent.digest, node.keys), node.parent.depth + 1
         if node.depth <= self._most_depth:
             self._unsaved.append(node)
 
     def _keep(self, last_node: PrefixNode) -> None:
         """A prefix must outlast what follows it."""
-        names, node = [], last_node
+        pages, node = [], last_node
         while node.parent:
-            names += [_name(node.digest, group) for group in range(len(self._cache.groups))]
+            pages += [(node.digest, group) for group in range(len(self._cache.groups))]
             node = node.parent
-        self._writer.submit(self._shelf.touch, names)
+        self._writer.submit(self._store.touch, pages)
 
 
-def _chained(before: bytes, tokens: Sequence[int]) -> bytes:
-    return hashlib.sha256(before + array("I", tokens).tobytes()).digest()
+def _chained(before: bytes, keys: Sequence[int]) -> bytes:
+    return hashlib.sha256(before + array("I", keys).tobytes()).digest()
 
 
 def _name(digest: bytes, group: int) -> str:

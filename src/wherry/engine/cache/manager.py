@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from wherry.engine.cache.pool import Page, PagePool
 from wherry.engine.cache.prefix import Hit, PrefixNode, first_page, longest_hit
-from wherry.engine.sequence import BlockTable, CachedSequence
+from wherry.engine.cache.sequence import BlockTable, CachedSequence
 from wherry.protocol.step import (
     PAGE_TOKENS,
     CacheGroup,
@@ -58,9 +58,11 @@ class KVCacheManager:
         if sequence.needs_single_chunk:
             return Hit(0, [])
         # A recurrent state fits only one who knows all that led to it, so it spells nothing out.
-        whole_pages = sequence.scope.is_shared and not self._recurrent
+        whole_pages = sequence.input.scope.is_shared and not self._recurrent
         # The last token is always computed, since its output is what the sequence is waiting for.
-        return longest_hit(self.root_of(sequence), self.groups, sequence.tokens[:-1], whole_pages)
+        return longest_hit(
+            self.root_of(sequence), self.groups, sequence.input.keys[:-1], whole_pages
+        )
 
     def bytes_to_start(self, sequence: CachedSequence, hit: Hit) -> int:
         """How much more would be held by the time the sequence has no backlog."""
@@ -177,7 +179,7 @@ class KVCacheManager:
         assert sequence.last_node
         start = number * PAGE_TOKENS
         node = sequence.last_node.child(
-            sequence.tokens[start : min(start + PAGE_TOKENS, sequence.computed)]
+            sequence.input.keys[start : min(start + PAGE_TOKENS, sequence.computed)]
         )
         for n, table in enumerate(sequence.block_tables):
             if n not in self._recurrent and number >= table.first:

@@ -17,27 +17,27 @@ class PrefixNode:
         "children",
         "depth",
         "digest",
+        "keys",
         "open_sequences",
         "pages",
         "parent",
-        "tokens",
     )
 
-    def __init__(self, tokens: tuple[int, ...] = (), parent: "PrefixNode | None" = None) -> None:
-        self.tokens, self.parent = tokens, parent
+    def __init__(self, keys: tuple[int, ...] = (), parent: "PrefixNode | None" = None) -> None:
+        self.keys, self.parent = keys, parent
         self.children: dict[tuple[int, ...], PrefixNode] = {}
         # By group. A recurrent group's page holds the state after the node's last token.
         self.pages: dict[int, Page] = {}
         # How many running sequences will add their next node to this one.
         self.open_sequences = 0
-        # Set by an archive, if there is one: the node's name there, and how many lead up to it.
+        # Set by the disk cache, if there is one: the node's name there, and how many lead up to it.
         self.digest, self.depth = b"", 0
 
-    def child(self, tokens: Sequence[int]) -> "PrefixNode":
-        key = tuple(tokens)
-        if key not in self.children:
-            self.children[key] = PrefixNode(key, self)
-        return self.children[key]
+    def child(self, keys: Sequence[int]) -> "PrefixNode":
+        own = tuple(keys)
+        if own not in self.children:
+            self.children[own] = PrefixNode(own, self)
+        return self.children[own]
 
     def offer(self, page: Page) -> Page:
         """List `page` here, unless its like is listed already. Returns the one that is listed."""
@@ -50,8 +50,8 @@ class PrefixNode:
         """Drop this node and those above it, as far as they lead to no page."""
         node = self
         while node.parent and not (node.pages or node.children or node.open_sequences):
-            if node.parent.children.get(node.tokens) is node:
-                del node.parent.children[node.tokens]
+            if node.parent.children.get(node.keys) is node:
+                del node.parent.children[node.keys]
             node = node.parent
 
     def _unlist(self, group: int) -> None:
@@ -76,25 +76,25 @@ def first_page(kind: CacheKind, tokens: int) -> int:
 
 
 def longest_hit(
-    root: PrefixNode, groups: Sequence[CacheGroup], tokens: Sequence[int], whole_pages: bool
+    root: PrefixNode, groups: Sequence[CacheGroup], keys: Sequence[int], whole_pages: bool
 ) -> Hit:
     """The longest prefix from which every group can go on."""
     whole = [n for n, group in enumerate(groups) if isinstance(group.kind, FullHistory)]
     path = [root]
-    while len(path) * PAGE_TOKENS <= len(tokens):
+    while len(path) * PAGE_TOKENS <= len(keys):
         end = len(path) * PAGE_TOKENS
-        node = path[-1].children.get(tuple(tokens[end - PAGE_TOKENS : end]))
+        node = path[-1].children.get(tuple(keys[end - PAGE_TOKENS : end]))
         if node is None or any(group not in node.pages for group in whole):
             break
         path.append(node)
-    hits = _candidates(path, tokens[: (len(path) - 1) * PAGE_TOKENS] if whole_pages else tokens)
+    hits = _candidates(path, keys[: (len(path) - 1) * PAGE_TOKENS] if whole_pages else keys)
     return next((hit for hit in hits if _holds(hit, groups)), Hit(0, []))
 
 
-def _candidates(path: list[PrefixNode], tokens: Sequence[int]) -> Iterator[Hit]:
+def _candidates(path: list[PrefixNode], keys: Sequence[int]) -> Iterator[Hit]:
     start = (len(path) - 1) * PAGE_TOKENS
-    rest = tokens[start : start + PAGE_TOKENS]
-    shared = [(common_length(key, rest), node) for key, node in path[-1].children.items()]
+    rest = keys[start : start + PAGE_TOKENS]
+    shared = [(common_length(own, rest), node) for own, node in path[-1].children.items()]
     for length, node in sorted(shared, key=lambda pair: -pair[0]):
         if length:
             yield Hit(start + length, [*path[1:], node])
@@ -103,7 +103,7 @@ def _candidates(path: list[PrefixNode], tokens: Sequence[int]) -> Iterator[Hit]:
 
 
 def _holds(hit: Hit, groups: Sequence[CacheGroup]) -> bool:
-    ends_with_node = (hit.tokens - 1) % PAGE_TOKENS + 1 == len(hit.nodes[-1].tokens)
+    ends_with_node = (hit.tokens - 1) % PAGE_TOKENS + 1 == len(hit.nodes[-1].keys)
     return all(
         (ends_with_node or not isinstance(group.kind, RecurrentState))
         and all(n in node.pages for node in hit.nodes[first_page(group.kind, hit.tokens) :])

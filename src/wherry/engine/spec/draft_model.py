@@ -1,13 +1,16 @@
 """Draft tokens with a small model, which follows each sequence in a cache of its own."""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
 from wherry.engine.cache.manager import KVCacheManager
-from wherry.engine.sequence import CachedSequence, Sequence
-from wherry.engine.spec.ngram import AcceptanceRate, DraftToken
+from wherry.engine.cache.sequence import CachedSequence
+from wherry.engine.sequence import Sequence
+from wherry.engine.spec.proposer import AcceptanceRate, DraftToken, Price
 from wherry.graph.graph import Graph
+from wherry.protocol.phases import Clock
 from wherry.protocol.step import Backend, Capacity, Chunk, Logits, Step, TopLogits
 
 # By the small model's own probability, in fifths: how often it is right, until there is a score.
@@ -19,13 +22,12 @@ _REST = 32
 _SMOOTHING = 0.1
 
 
-class _Shadow(CachedSequence):
-    """It has the very list of tokens that its sequence has."""
+class _DraftSequence(CachedSequence):
+    """A sequence in the draft model's cache. It shares its input with the real one."""
 
     def __init__(self, sequence: Sequence) -> None:
-        super().__init__(sequence.tokens)
-        self.scope = sequence.scope
-        self.score = AcceptanceRate(_BY_PROBABILITY)
+        super().__init__(sequence.input)
+        self.acceptance = AcceptanceRate(_BY_PROBABILITY)
         # The last draft tokens with their grades, and the index that the first was for.
         self.pending: list[tuple[int, int]] = []
         self.pending_from = 0
@@ -34,7 +36,7 @@ class _Shadow(CachedSequence):
     def resolve_drafts(self) -> None:
         pairs = zip(self.pending, self.tokens[self.pending_from :], strict=False)
         for n, ((draft, grade), token) in enumerate(pairs):
-            self.score.record(grade, draft == token)
+            self.acceptance.record(grade, draft == token)
             if n == 0:
                 self.first_chance += _SMOOTHING * ((draft == token) - self.first_chance)
             if draft != token:
@@ -43,97 +45,102 @@ class _Shadow(CachedSequence):
 
 
 class DraftModelProposer:
-    def __init__(self, backend: Backend, graph: Graph, capacity: Capacity, vocabulary: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        graph: Graph,
+        capacity: Capacity,
+        vocabulary: int,
+        clock: Clock = time.monotonic_ns,
+    ) -> None:
         """`vocabulary` is the size of the large model's."""
-        self._backend, self._capacity = backend, capacity
+        self._backend, self._capacity, self._clock = backend, capacity, clock
         self._vocabulary = min(vocabulary, graph.vocabulary_size)
         self._cache = KVCacheManager(graph.cache_groups, capacity)
-        self._shadows: dict[Sequence, _Shadow] = {}
+        self._mirrors: dict[Sequence, _DraftSequence] = {}
         self._step_seconds = 0.0
 
-    def draft(
-        self, followed: list[Sequence], asking: list[Sequence], least_chance: float, seconds: float
-    ) -> dict[Sequence, list[DraftToken]]:
-        """A draft token must have `least_chance`, and more as it adds to a step's `seconds`."""
+    def propose(
+        self, followed: list[Sequence], asking: list[Sequence], price: Price
+    ) -> dict[Sequence, Iterator[DraftToken]]:
         self._follow(followed)
-        least_chance += self._step_seconds / seconds
-        eager = [s for s in asking if s in self._shadows and self._is_eager(s, least_chance)]
+        # A draft token must also pay for the draft model's own step.
+        min_chance = price.min_chance + self._step_seconds / price.step_seconds
+        eager = [s for s in asking if s in self._mirrors and self._is_eager(s, min_chance)]
         rows = self._catch_up(eager)
         drafts: dict[Sequence, list[DraftToken]] = {sequence: [] for sequence in rows}
         while rows:
             chunks = {}
             for sequence, row in rows.items():
-                shadow, own = self._shadows[sequence], drafts[sequence]
+                mirror, own = self._mirrors[sequence], drafts[sequence]
                 token, probability = self._likeliest(row)
                 grade = min(int(probability * len(_BY_PROBABILITY)), len(_BY_PROBABILITY) - 1)
-                shadow.pending.append((token, grade))
-                own.append(DraftToken(token, shadow.score.chance(grade)))
-                start = shadow.computed + len(own) - 1
+                mirror.pending.append((token, grade))
+                own.append(DraftToken(token, mirror.acceptance.chance(grade)))
+                start = mirror.computed + len(own) - 1
                 if (
-                    np.prod([draft.chance for draft in own]) * shadow.first_chance > least_chance
+                    np.prod([draft.chance for draft in own]) * mirror.first_chance > min_chance
                     and len(own) < sequence.max_draft_tokens
                     and start < self._capacity.context
-                    and self._cache.reserve_drafts(shadow, len(own))
+                    and self._cache.reserve_drafts(mirror, len(own))
                 ):
-                    chunks[sequence] = Chunk([token], start, self._cache.draft_tables(shadow), 1)
+                    chunks[sequence] = Chunk([token], start, self._cache.draft_tables(mirror), 1)
             rows = self._run(chunks)
         for sequence in drafts:
-            self._cache.resolve_drafts(self._shadows[sequence], all_accepted=False)
-        return drafts
+            self._cache.resolve_drafts(self._mirrors[sequence], all_accepted=False)
+        return {sequence: iter(own) for sequence, own in drafts.items()}
 
     def _follow(self, sequences: list[Sequence]) -> None:
         cache = self._cache
         fitting = [s for s in sequences if len(s.tokens) <= self._capacity.context]
-        for sequence, shadow in list(self._shadows.items()):
-            if sequence not in fitting or shadow.tokens is not sequence.tokens:
-                cache.detach(self._shadows.pop(sequence))
+        for sequence, mirror in list(self._mirrors.items()):
+            if sequence not in fitting or mirror.input is not sequence.input:
+                cache.detach(self._mirrors.pop(sequence))
         for sequence in fitting:
-            if sequence not in self._shadows:
-                hit = cache.find(shadow := _Shadow(sequence))
-                promised = sum(map(cache.bytes_to_finish, self._shadows.values()))
-                if promised + cache.bytes_to_start(shadow, hit) <= cache.pool.available_bytes:
-                    cache.attach(shadow, hit)
-                    self._shadows[sequence] = shadow
+            if sequence not in self._mirrors:
+                hit = cache.find(mirror := _DraftSequence(sequence))
+                promised = sum(map(cache.bytes_to_finish, self._mirrors.values()))
+                if promised + cache.bytes_to_start(mirror, hit) <= cache.pool.available_bytes:
+                    cache.attach(mirror, hit)
+                    self._mirrors[sequence] = mirror
 
-    def _is_eager(self, sequence: Sequence, least_chance: float) -> bool:
-        shadow = self._shadows[sequence]
-        shadow.resolve_drafts()
-        shadow.rest = (shadow.rest + 1) % _REST
-        return least_chance < 1 and (shadow.first_chance > least_chance or not shadow.rest)
+    def _is_eager(self, sequence: Sequence, min_chance: float) -> bool:
+        mirror = self._mirrors[sequence]
+        mirror.resolve_drafts()
+        mirror.rest = (mirror.rest + 1) % _REST
+        return min_chance < 1 and (mirror.first_chance > min_chance or not mirror.rest)
 
     def _catch_up(self, eager: list[Sequence]) -> dict[Sequence, Logits]:
         """Reads prompts as the large model does. Gives a row for those that are up to date."""
-        is_urgent = any(sequence.is_streaming for sequence in self._shadows)
+        is_urgent = any(sequence.is_streaming for sequence in self._mirrors)
         room, chunks = self._capacity.step_tokens, {}
-        for sequence, shadow in self._shadows.items():
-            behind = shadow.backlog if sequence in eager else sequence.computed - shadow.computed
+        for sequence, mirror in self._mirrors.items():
+            behind = mirror.backlog if sequence in eager else sequence.computed - mirror.computed
             count = min(behind, room, _CATCHING_UP if is_urgent else room)
             is_due = sequence in eager or behind >= _CATCHING_UP
-            if is_due and count > 0 and self._cache.reserve(shadow, count):
-                known = shadow.tokens[shadow.computed : shadow.computed + count]
+            if is_due and count > 0 and self._cache.reserve(mirror, count):
+                known = mirror.tokens[mirror.computed : mirror.computed + count]
                 tokens = [min(token, self._vocabulary - 1) for token in known]
-                outputs = int(count == shadow.backlog)
+                outputs = int(count == mirror.backlog)
                 chunks[sequence] = Chunk(
-                    tokens, shadow.computed, self._cache.tables(shadow), outputs
+                    tokens, mirror.computed, self._cache.tables(mirror), outputs
                 )
                 room -= count
         rows = self._run(chunks)
         for sequence, chunk in chunks.items():
-            self._cache.commit(self._shadows[sequence], len(chunk.tokens))
+            self._cache.commit(self._mirrors[sequence], len(chunk.tokens))
         return rows
 
     def _run(self, chunks: dict[Sequence, Chunk]) -> dict[Sequence, Logits]:
         if not chunks:
             return {}
-        started = time.monotonic()
+        started = self._clock()
         self._backend.submit(Step(list(chunks.values()), self._cache.pool.take_edits()))
         rows = self._backend.collect()
         if all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
-            self._time_step(time.monotonic() - started)
+            seconds = (self._clock() - started) / 1e9
+            self._step_seconds += _SMOOTHING * (seconds - self._step_seconds)
         return dict(zip((s for s, chunk in chunks.items() if chunk.outputs), rows, strict=True))
-
-    def _time_step(self, seconds: float) -> None:
-        self._step_seconds += _SMOOTHING * (seconds - self._step_seconds)
 
     def _likeliest(self, row: Logits) -> tuple[int, float]:
         scores = row.scores if isinstance(row, TopLogits) else row

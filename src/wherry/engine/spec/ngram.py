@@ -1,10 +1,11 @@
-"""Draft tokens a sequence's next tokens from those that came before, and keeps score of draft tokens."""
+"""Proposes draft tokens by n-gram lookup in a sequence's own prompt and reply."""
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
+from wherry.engine.sequence import Sequence
+from wherry.engine.spec.proposer import AcceptanceRate, DraftToken, Price
 from wherry.protocol.step import MAX_DRAFT_TOKENS
 
 # Of the places where the last two tokens stood before, only the latest are looked at.
@@ -12,30 +13,21 @@ _PLACES = 8
 # For matches of at least each length: how often one is right, until there is a score.
 _BY_LENGTH = {2: 0.15, 3: 0.3, 4: 0.45, 6: 0.6, 10: 0.8, 20: 0.9}
 _LENGTHS = tuple(_BY_LENGTH)
-# What was believed beforehand counts as this many tries, and each try fades by this factor.
-_PRIOR_TRIES, _FADING = 2.0, 0.97
 
 
-class DraftToken(NamedTuple):
-    token: int
-    # That it is right, if those before it are.
-    chance: float
+class NgramProposer:
+    def __init__(self) -> None:
+        self._indexes: dict[Sequence, NgramIndex] = {}
 
-
-class AcceptanceRate:
-    """How often draft tokens of each grade have been right of late."""
-
-    def __init__(self, priors: Sequence[float]) -> None:
-        self._priors = priors
-        self._hits, self._tries = [0.0] * len(priors), [0.0] * len(priors)
-
-    def chance(self, grade: int) -> float:
-        hits = self._hits[grade] + _PRIOR_TRIES * self._priors[grade]
-        return hits / (self._tries[grade] + _PRIOR_TRIES)
-
-    def record(self, grade: int, was_right: bool) -> None:
-        self._hits[grade] = _FADING * self._hits[grade] + was_right
-        self._tries[grade] = _FADING * self._tries[grade] + 1
+    def propose(
+        self, followed: list[Sequence], asking: list[Sequence], price: Price
+    ) -> dict[Sequence, Iterator[DraftToken]]:
+        known = ((sequence, self._indexes.get(sequence)) for sequence in followed)
+        self._indexes = {s: index for s, index in known if index and index.tokens is s.tokens}
+        for sequence in asking:
+            if sequence not in self._indexes:
+                self._indexes[sequence] = NgramIndex(sequence.tokens)
+        return {sequence: self._indexes[sequence].drafts() for sequence in asking}
 
 
 class NgramIndex:
@@ -47,7 +39,7 @@ class NgramIndex:
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
-        self._score = AcceptanceRate(list(_BY_LENGTH.values()))
+        self._acceptance = AcceptanceRate(list(_BY_LENGTH.values()))
         # For each pair of tokens, the indexes that have followed it.
         self._places: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index in range(2, len(tokens)):
@@ -63,14 +55,14 @@ class NgramIndex:
         # A match that runs into the present goes round again.
         period = self._seen - self._source
         for n in range(MAX_DRAFT_TOKENS if self._length else 0):
-            chance = self._score.chance(_grade(self._length + n))
+            chance = self._acceptance.chance(_grade(self._length + n))
             yield DraftToken(self.tokens[self._source + n % period], chance)
 
     def _observe(self, index: int) -> None:
         tokens = self.tokens
         is_right = bool(self._length) and tokens[self._source] == tokens[index]
         if self._length:
-            self._score.record(_grade(self._length), is_right)
+            self._acceptance.record(_grade(self._length), is_right)
         if index >= 2:
             self._places[tokens[index - 2], tokens[index - 1]].append(index)
         if is_right and self._length >= _LENGTHS[-1]:

@@ -3,14 +3,13 @@
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
-from wherry.engine.spec.draft_model import DraftModelProposer
-from wherry.engine.spec.ngram import DraftToken, NgramIndex
+from wherry.engine.spec.proposer import DraftToken, Price, Proposer
 
-# A recalled draft token that is this likely is not worth a draft model's time.
+# After a draft token that is this likely, a dearer proposer is not worth its time.
 _SURE = 0.7
 # A draft token's chance must lie this far from breaking even towards certainty, since it is an estimate.
 _MARGIN = 0.2
@@ -42,34 +41,28 @@ class StepTime:
 
 
 class Speculator:
-    def __init__(self, scheduler: Scheduler, drafter: DraftModelProposer | None = None) -> None:
-        self._scheduler, self._drafter = scheduler, drafter
-        self._recalls: dict[Sequence, NgramIndex] = {}
+    def __init__(self, scheduler: Scheduler, proposers: list[Proposer]) -> None:
+        """`proposers` come cheapest first. Each is asked only where those before are unsure."""
+        self._scheduler, self._proposers = scheduler, proposers
         self._step_time = StepTime()
 
-    def draft(self) -> dict[Sequence, list[int]]:
-        """None while a prompt is being read, since its tokens are a surer use of a step."""
-        running = self._scheduler.running
-        drafting = [sequence for sequence in running if sequence.max_draft_tokens]
-        is_quiet = all(sequence.is_decoding for sequence in running)
-        self._recalls = {
-            s: r for s in drafting if (r := self._recalls.get(s)) and r.tokens is s.tokens
-        }
-        offers: dict[Sequence, Iterator[DraftToken]] = {}
-        unsure = []
-        for sequence in drafting if is_quiet else ():
-            if sequence not in self._recalls:
-                self._recalls[sequence] = NgramIndex(sequence.tokens)
-            first = list(islice(recalled := self._recalls[sequence].drafts(), 1))
-            if first:
-                offers[sequence] = chain(first, recalled)
-            if not first or first[0].chance < _SURE:
-                unsure.append(sequence)
+    def drafts(self) -> dict[Sequence, list[int]]:
+        """Gives none during a prefill, since a prompt's tokens are a surer use of a step."""
+        if not (running := self._scheduler.running):
+            return {}
+        followed = [sequence for sequence in running if sequence.max_draft_tokens]
+        asking = list(followed) if all(sequence.is_decoding for sequence in running) else []
         cost = sum(map(self._scheduler.token_cost, running))
-        if self._drafter and running:
-            least = self._least_chance(len(running), cost, cost / len(running))
-            drafts = self._drafter.draft(drafting, unsure, least, self._step_time.of(cost))
-            offers |= {sequence: iter(own) for sequence, own in drafts.items()}
+        price = Price(
+            self._min_chance(len(running), cost, cost / len(running)), self._step_time.of(cost)
+        )
+        offers: dict[Sequence, Iterator[DraftToken]] = {}
+        for proposer in self._proposers:
+            for sequence, drafts in proposer.propose(followed, asking, price).items():
+                if first := next(drafts, None):
+                    offers[sequence] = chain([first], drafts)
+                    if first.chance >= _SURE:
+                        asking.remove(sequence)
         return self._choose(offers, cost) if offers else {}
 
     def share_of(self, cost: float, plan: Plan) -> float:
@@ -101,14 +94,14 @@ class Speculator:
                 break
             negated, order, token, sequence = heapq.heappop(heap)
             more = self._scheduler.token_cost(sequence)
-            if -negated < self._least_chance(expected, cost, more):
+            if -negated < self._min_chance(expected, cost, more):
                 break
             chosen.setdefault(sequence, []).append(token)
             expected, cost = expected - negated, cost + more
             offer_next(order, sequence, -negated)
         return chosen
 
-    def _least_chance(self, expected: float, cost: float, more: float) -> float:
+    def _min_chance(self, expected: float, cost: float, more: float) -> float:
         """That makes one more draft token pay, in a step which is expected to give that many tokens."""
         longer = self._step_time.of(cost + more) / self._step_time.of(cost) - 1
         return _MARGIN + (1 - _MARGIN) * longer * expected

@@ -14,12 +14,13 @@ from wherry.backends.cpu.lang import F32, I32, I64, U8, Kernel, Pointer, Value
 from wherry.weights.formats import BlockFormat, Field, FloatFormat, Real
 
 
-def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int) -> Kernel:
+def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int, is_scaled: bool) -> Kernel:
     """An item is a token. Where its `has_embedding` flag is set, its row comes from `given`."""
     k = Kernel(f"embed_{format.name}")
     out, table, ids, has_embedding, given = k.pointers(
         "out", "table", "ids", "has_embedding", "given"
     )
+    scale = k.real("scale")
     for token in k.items():
         row, flag = out + token * row_stride(width), has_embedding.load(I32, token * 4)
         with k.when(flag.differs(0)):
@@ -38,6 +39,8 @@ def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int) -> Kernel:
                         _decode_floats(isa, k, format, block, target, format.block)
                     else:
                         _decode_block(isa, format, block, target)
+            for at, lanes in k.strips(width, isa.lanes) if is_scaled else ():
+                row.store(row.load(F32[lanes], at * 4) * scale, at * 4)
     return k
 
 

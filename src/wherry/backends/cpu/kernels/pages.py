@@ -11,7 +11,8 @@ from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.elementary import to_bytes
 from wherry.backends.cpu.kernels.rows import row_stride
 from wherry.backends.cpu.lang import F32, I8, I32, I64, U16, Index, Kernel, Pointer, Type, Value
-from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, CacheFormat, head_bytes
+from wherry.config import CacheFormat
+from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, head_bytes
 from wherry.units import ceil_div
 
 SEGMENT = 256

@@ -109,12 +109,12 @@ def _total(
 def rope_table(isa: Isa, pairs: int) -> Kernel:
     """For each token, a row with the cosines of its pairs and then their sines."""
     k = Kernel("rope_table")
-    out, positions, segments = k.pointers("out", "positions", "segments")
+    out, positions, long_rope = k.pointers("out", "positions", "long_rope")
     frequencies, scales = k.pointers("frequencies", "scales")
     (scale_span,) = k.integers("scale_span")
     for token in k.items():
         position, row = positions.load(I32, token * 4), out + token * row_stride(2 * pairs)
-        own = frequencies + segments.load(I32, token * 4).to(I64) * pairs * 4
+        own = frequencies + long_rope.load(I32, token * 4).to(I64) * pairs * 4
         scale = scales.load(F32, position.to(I64) // scale_span * 4)
         for at, lanes in k.strips(pairs, isa.lanes):
             cos, sin = cos_and_sin(isa, own.load(F32[lanes], at * 4) * position.to(F32))
@@ -125,7 +125,7 @@ def rope_table(isa: Isa, pairs: int) -> Kernel:
 
 def rope(isa: Isa, width: int, head_size: int, pairs: int, interleaved: bool) -> Kernel:
     k = Kernel("rope")
-    out, x, table = k.pointers("out", "x", "angles")
+    out, x, table = k.pointers("out", "x", "table")
     for token in k.items():
         turns = table + token * row_stride(2 * pairs)
         for start in k.loop(0, width, head_size):

@@ -10,9 +10,9 @@ import math
 import triton
 import triton.language as tl
 
-from wherry.backends.cuda import inputs
 from wherry.backends.cuda.kernels.pages import PAGE_TOKENS, read
 from wherry.backends.cuda.kernels.values import HIDDEN, put
+from wherry.backends.gpu import inputs
 
 _SPAN_FIELDS = tl.constexpr(inputs.SPAN_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))

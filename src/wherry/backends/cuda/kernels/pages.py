@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from wherry.backends.cuda import heads
 from wherry.backends.cuda.kernels.values import get, inverse_rms, own_tokens, to_half
+from wherry.backends.gpu.pages import PAGE_UNIT
 from wherry.protocol import step
 
 PAGE_TOKENS = tl.constexpr(step.PAGE_TOKENS)
 _BLOCK = tl.constexpr(step.CACHE_BLOCK)
-_PAGE_UNIT = tl.constexpr(heads.PAGE_UNIT)
+_PAGE_UNIT = tl.constexpr(PAGE_UNIT)
 # Adding this leaves a float no room for a fraction.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 

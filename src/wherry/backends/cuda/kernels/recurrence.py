@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 
 from wherry.backends import batch
-from wherry.backends.cuda import heads
 from wherry.backends.cuda.kernels.values import get, put, sigmoid
+from wherry.backends.gpu import pages
 from wherry.graph import ops
 
 _RUN_FIELDS = tl.constexpr(batch.RUN_FIELDS)
-_PAGE_FLOATS = tl.constexpr(heads.PAGE_UNIT // 4)
+_PAGE_FLOATS = tl.constexpr(pages.PAGE_UNIT // 4)
 _EPSILON = tl.constexpr(ops.DELTA_EPSILON)
 
 

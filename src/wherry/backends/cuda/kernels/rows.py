@@ -70,7 +70,7 @@ def elementwise(
 def rope_table(
     out: tl.tuple,
     positions: tl.tensor,
-    segments: tl.tensor,
+    long_rope: tl.tensor,
     frequencies: tl.tensor,
     scales: tl.tensor,
     count: tl.tensor,
@@ -84,7 +84,7 @@ def rope_table(
     pair = tl.arange(0, COLUMNS)
     position = tl.load(positions + token, is_token, other=0)
     scale = tl.load(scales + position // scale_span)
-    own = frequencies + tl.load(segments + token, is_token, other=0) * pairs + pair
+    own = frequencies + tl.load(long_rope + token, is_token, other=0) * pairs + pair
     angle = (position.to(tl.float32) * tl.load(own, pair < pairs, other=0.0)).to(tl.float64)
     turn = tl.full((), _TURN, tl.float64)
     x = (angle - tl.floor(angle / turn + 0.5) * turn).to(tl.float32)

@@ -1,6 +1,6 @@
 """The launches of attention ops."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -8,45 +8,36 @@ import torch
 from wherry.backends.cuda import tiles
 from wherry.backends.cuda.buffers import Buffer
 from wherry.backends.cuda.device import Launch
-from wherry.backends.cuda.driver import DeviceInfo
 from wherry.backends.cuda.heads import Heads
-from wherry.backends.cuda.inputs import BatchBucket
 from wherry.backends.cuda.kernels.attention import merge_splits, paged_attention
 from wherry.backends.cuda.kernels.pages import store_kv
 from wherry.backends.cuda.kernels.rows import rope_table
 from wherry.backends.cuda.kernels.values import HIDDEN
 from wherry.backends.cuda.lower.context import Arguments, Launcher, LoweringContext
+from wherry.backends.cuda.weights import Uploader
+from wherry.backends.devices import DeviceInfo
 from wherry.backends.gpu.fusion import FusedAttention
-from wherry.graph.ops import Attention, Op, RopeConfig, Rows
+from wherry.backends.gpu.inputs import BatchBucket
+from wherry.graph.ops import RopeConfig, Rows
 from wherry.units import ceil_div, power_of_two
 
 
-def span_tokens(gpu: DeviceInfo, ops: Iterable[Op]) -> tuple[int, int]:
-    """The most tokens in a short span and in a long one, such that every op's tile holds them."""
-    shapes = {Heads.of(op) for op in ops if isinstance(op, Attention)}
-    short, long = (
-        min((tiles.attention_tile(gpu, h, kind).rows // h.gqa_ratio for h in shapes), default=usual)
-        for kind, usual in ((False, 1), (True, 1024))
-    )
-    return short, long
-
-
 class AttentionLowering:
-    def __init__(self, context: LoweringContext) -> None:
-        self._context = context
-        self._angles: dict[tuple[RopeConfig, Rows], Buffer] = {}
+    def __init__(self, context: LoweringContext, uploader: Uploader) -> None:
+        self._context, self._uploader = context, uploader
+        self._rope_tables: dict[tuple[RopeConfig, Rows], Buffer] = {}
         # The queries when they are turned, and the parts of split spans.
         self._scratch: dict[Heads, tuple[torch.Tensor, tuple[torch.Tensor, ...]]] = {}
 
     def lower(self, op: FusedAttention) -> Iterator[Launcher]:
         context, heads, cache, rows = self._context, Heads.of(op.op), op.op.cache, op.out.rows
         for part in filter(None, (op.queries, op.keys)):
-            if part.rope and (part.rope.rope_config, rows) not in self._angles:
-                yield self._work_out_angles(part.rope.rope_config, rows)
+            if part.rope and (part.rope.rope_config, rows) not in self._rope_tables:
+                yield self._rope_table(part.rope.rope_config, rows)
         queries, partials = self._scratch_for(heads)
         group, own = context.graph.group_of(cache), context.pages_of(cache)
         paging = {"cache": (own, own.view(torch.float16)), "H": heads}
-        remembering = (
+        storing = (
             paging
             | self._shaping(op, partials[0])
             | {
@@ -56,15 +47,15 @@ class AttentionLowering:
                 "count": context.inputs[rows],
             }
         )
-        yield partial(_store_kv, context.gpu, heads, rows, bool(op.keys), remembering)
+        yield partial(_store_kv, context.gpu, heads, rows, bool(op.keys), storing)
         sinks = context.empty(heads.count * heads.gqa_ratio).fill_(HIDDEN.value)
         merging = {"out": context.buffers.written(op.out), "partials": partials, "H": heads}
-        attending = (
+        attention_arguments = (
             merging
             | paging
             | {
                 "queries": queries,
-                "sinks": context.uploader.vector(op.op.sinks) if op.op.sinks else sinks,
+                "sinks": self._uploader.vector(op.op.sinks) if op.op.sinks else sinks,
                 "tables": context.inputs["tables"],
                 "window": op.op.window,
                 "ahead": op.op.ahead,
@@ -78,31 +69,31 @@ class AttentionLowering:
             heads,
             context.graph.attending_rows.index(rows),
             spans,
-            attending,
+            attention_arguments,
             merging,
         )
 
     def _shaping(self, op: FusedAttention, unused: torch.Tensor) -> Arguments:
-        context, turned = self._context, (op.queries, op.keys or op.queries)
+        context, rotated = self._context, (op.queries, op.keys or op.queries)
         rope_config = op.queries.rope and op.queries.rope.rope_config
         sources = {name: getattr(op, name) or op.queries for name in ("queries", "keys", "values")}
         return {name: context.buffers.f32(p.tensor, p.column) for name, p in sources.items()} | {
             "weights": tuple(
-                context.uploader.vector(p.norm.weight) if p.norm else unused for p in turned
+                self._uploader.vector(p.norm.weight) if p.norm else unused for p in rotated
             ),
-            "epsilons": tuple(float(p.norm.epsilon if p.norm else 0) for p in turned),
+            "epsilons": tuple(float(p.norm.epsilon if p.norm else 0) for p in rotated),
             "angles": tuple(
-                self._angles[p.rope.rope_config, op.out.rows] if p.rope else (unused, 0)
-                for p in turned
+                self._rope_tables[p.rope.rope_config, op.out.rows] if p.rope else (unused, 0)
+                for p in rotated
             ),
-            "NORMS": tuple(part.norm is not None for part in turned),
+            "NORMS": tuple(part.norm is not None for part in rotated),
             "PAIRS": len(rope_config.frequencies) if rope_config else 0,
             "INTERLEAVED": bool(rope_config and rope_config.interleaved),
         }
 
-    def _work_out_angles(self, rope_config: RopeConfig, rows: Rows) -> Launcher:
+    def _rope_table(self, rope_config: RopeConfig, rows: Rows) -> Launcher:
         context, pairs = self._context, len(rope_config.frequencies)
-        out = self._angles[rope_config, rows] = (
+        out = self._rope_tables[rope_config, rows] = (
             context.empty(context.capacity.step_tokens, 2 * pairs),
             2 * pairs,
         )
@@ -111,8 +102,8 @@ class AttentionLowering:
             rows,
             out=out,
             positions=context.inputs["positions", rows],
-            segments=context.inputs["segments", rows],
-            frequencies=out[0].new_tensor(rope_config.by_segment),
+            long_rope=context.inputs["long_rope", rows],
+            frequencies=out[0].new_tensor(rope_config.short_and_long),
             scales=out[0].new_tensor(rope_config.scales),
             pairs=pairs,
             scale_span=rope_config.scale_span,
@@ -152,7 +143,7 @@ def _paged_attention(
     heads: Heads,
     which_rows: int,
     records: list[torch.Tensor],
-    attending: Arguments,
+    attention_arguments: Arguments,
     merging: Arguments,
     bucket: BatchBucket,
 ) -> Iterator[Launch]:
@@ -164,7 +155,9 @@ def _paged_attention(
         tiling = {"ROWS": tile.rows, "KEYS": tile.keys}
         pacing = {"num_warps": tile.warps, "num_stages": tile.stages}
         yield Launch(
-            paged_attention, (count, heads.count, splits), attending | spans | tiling | pacing
+            paged_attention,
+            (count, heads.count, splits),
+            attention_arguments | spans | tiling | pacing,
         )
         if splits > 1:
             sizes = {"splits": splits, "rows": tile.rows, "SPLITS": tiles.MOST_SPLITS}

@@ -1,7 +1,6 @@
-"""What the parts of a lowering share."""
+"""The memory of one loaded graph, which its launches are bound to."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +8,16 @@ import torch
 from wherry.backends.cuda import tiles
 from wherry.backends.cuda.arena import Arena
 from wherry.backends.cuda.buffers import Buffer, Buffers
-from wherry.backends.cuda.device import Launch
-from wherry.backends.cuda.driver import DeviceInfo
-from wherry.backends.cuda.inputs import BatchBucket, StepInputs
+from wherry.backends.cuda.device import Device, Launch
+from wherry.backends.cuda.inputs import StepInputs
 from wherry.backends.cuda.kernels.rows import elementwise
 from wherry.backends.cuda.packing import SLAB
-from wherry.backends.cuda.weights import Uploader
+from wherry.backends.gpu.buffers import BufferPlan
+from wherry.backends.gpu.fusion import fuse
+from wherry.backends.gpu.inputs import BatchBucket, StepLayout
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Cache, Rows, Tensor
-from wherry.graph.stages import PageLayout
+from wherry.graph.stages import Stage, page_layout
 from wherry.protocol.step import Capacity
 from wherry.units import ceil_div
 
@@ -28,18 +28,22 @@ Arguments = dict[str, Any]
 PART_COLUMNS = 1024
 
 
-@dataclass(frozen=True)
 class LoweringContext:
-    graph: Graph
-    capacity: Capacity
-    layout: PageLayout
-    gpu: DeviceInfo
-    inputs: StepInputs
-    buffers: Buffers
-    arena: Arena
-    uploader: Uploader
-    # 0, 1, 2 and so on, for any count of rows.
-    in_order: torch.Tensor
+    def __init__(
+        self, graph: Graph, stages: Sequence[Stage], capacity: Capacity, device: Device
+    ) -> None:
+        own, place = [op for stage in stages for op in stage.ops], device.place
+        self.graph, self.capacity, self.gpu = graph, capacity, device.gpu
+        self.fused, self.layout = {stage: fuse(stage) for stage in stages}, page_layout(graph, own)
+        spans = tiles.span_tokens(device.gpu, own)
+        self.inputs = StepInputs(StepLayout(graph, capacity, spans), device)
+        self.buffers = Buffers(graph, BufferPlan(self.fused), capacity, place)
+        self.arena = Arena(graph.cache_groups, self.layout.sizes, capacity, place)
+        width = graph.inputs["embeddings"].width
+        self.given = torch.empty((capacity.step_tokens, width), device=place)
+        most_rows = max(graph.max_rows(rows, capacity) for rows in Rows)
+        # 0, 1, 2 and so on, for any count of rows.
+        self.in_order = torch.arange(most_rows, dtype=torch.int32, device=place)
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.in_order.device)

@@ -6,14 +6,14 @@ import torch
 
 from wherry.backends.cuda import tiles
 from wherry.backends.cuda.device import Launch
-from wherry.backends.cuda.inputs import BatchBucket
 from wherry.backends.cuda.kernels import experts
 from wherry.backends.cuda.kernels.matmul import matmul
 from wherry.backends.cuda.kernels.values import ACTIVATIONS
 from wherry.backends.cuda.lower.context import PART_COLUMNS, Launcher, LoweringContext
 from wherry.backends.cuda.packing import SLAB
-from wherry.backends.cuda.weights import row_places
+from wherry.backends.cuda.weights import Uploader, row_places
 from wherry.backends.gpu.fusion import Matmul
+from wherry.backends.gpu.inputs import BatchBucket
 from wherry.graph.ops import MoeCombine, MoeDispatch, Routing, Rows
 from wherry.units import ceil_div, power_of_two
 
@@ -21,8 +21,8 @@ _ASSIGNMENTS_AT_ONCE = 1024
 
 
 class MatmulLowering:
-    def __init__(self, context: LoweringContext) -> None:
-        self._context = context
+    def __init__(self, context: LoweringContext, uploader: Uploader) -> None:
+        self._context, self._uploader = context, uploader
         assignments = context.graph.max_rows(Rows.EXPERT_TOKENS, context.capacity)
         # By pick: its expert, its weight, and its row once sorted. By row: its token.
         self._chosen, self._rows, self._tokens = (
@@ -36,16 +36,16 @@ class MatmulLowering:
     def matmul(self, op: Matmul) -> Launcher:
         context, first, kind = self._context, op.parts[0], op.out.rows
         weights, routing, gpu = tuple(part.weight for part in op.parts), first.routing, context.gpu
-        matrix = context.uploader.matrix(weights, in_turns=bool(op.gating))
+        matrix = self._uploader.matrix(weights, in_turns=bool(op.gating))
         scales, biases = matrix.row_scales.clone(), torch.zeros_like(matrix.row_scales)
         for part, own in zip(op.parts, row_places(weights, bool(op.gating)), strict=True):
             scales[own] *= part.scale
             if part.expert_scales:
-                scales[own] *= context.uploader.vector(part.expert_scales).repeat_interleave(
+                scales[own] *= self._uploader.vector(part.expert_scales).repeat_interleave(
                     part.out.width
                 )
             if part.bias:
-                biases[own] = context.uploader.vector(part.bias)
+                biases[own] = self._uploader.vector(part.bias)
         x, out = context.buffers.f16(first.x), context.buffers.written(op.out)
         rows, slabs = sum(part.out.width for part in op.parts), ceil_div(matrix.columns, SLAB)
         # The kernel leaves unused ones alone, but they must be of the usual types to share it.

@@ -6,18 +6,19 @@ import torch
 
 from wherry.backends.cuda import tiles
 from wherry.backends.cuda.device import Launch
-from wherry.backends.cuda.inputs import BatchBucket
 from wherry.backends.cuda.kernels import recurrence
 from wherry.backends.cuda.lower.context import Arguments, Launcher, LoweringContext
+from wherry.backends.cuda.weights import Uploader
+from wherry.backends.gpu.inputs import BatchBucket
 from wherry.graph.ops import CausalConv1d, GatedDeltaNet
 from wherry.units import ceil_div, power_of_two
 
 _CONVOLVED_TOKENS = 16
 
 
-def causal_conv1d(context: LoweringContext, op: CausalConv1d) -> Launcher:
+def causal_conv1d(context: LoweringContext, uploader: Uploader, op: CausalConv1d) -> Launcher:
     width, length = op.out.width, op.taps.columns
-    taps = context.uploader.vector(op.taps).view(width, length).T.contiguous()
+    taps = uploader.vector(op.taps).view(width, length).T.contiguous()
     columns = tiles.columns_at_once(context.gpu, _CONVOLVED_TOKENS * 2, width)
     sizes = {"width": width, "LENGTH": length, "TOKENS": _CONVOLVED_TOKENS, "COLUMNS": columns}
     return _each_chunk(
@@ -25,14 +26,14 @@ def causal_conv1d(context: LoweringContext, op: CausalConv1d) -> Launcher:
     )
 
 
-def gated_delta_net(context: LoweringContext, op: GatedDeltaNet) -> Launcher:
+def gated_delta_net(context: LoweringContext, uploader: Uploader, op: GatedDeltaNet) -> Launcher:
     rows = power_of_two(op.size)
     columns = tiles.columns_at_once(context.gpu, rows, op.size)
     arguments = {
         "alpha": context.buffers.f32(op.alpha),
         "beta": context.buffers.f32(op.beta),
-        "rates": context.uploader.vector(op.rates),
-        "biases": context.uploader.vector(op.biases),
+        "rates": uploader.vector(op.rates),
+        "biases": uploader.vector(op.biases),
         "key_heads": op.key_heads,
         "SIZE": op.size,
         "ROWS": rows,

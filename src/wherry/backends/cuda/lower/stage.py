@@ -1,56 +1,39 @@
 """Turns fused ops into launches on fixed buffers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 
-from wherry.backends.cuda.arena import Arena
-from wherry.backends.cuda.buffers import Buffers
 from wherry.backends.cuda.device import Device, Launch
-from wherry.backends.cuda.inputs import BatchBucket, StepInputs
 from wherry.backends.cuda.kernels.matmul import embed
 from wherry.backends.cuda.kernels.rows import norm
 from wherry.backends.cuda.kernels.values import ACTIVATIONS
 from wherry.backends.cuda.lower import recurrent
-from wherry.backends.cuda.lower.attention import AttentionLowering, span_tokens
+from wherry.backends.cuda.lower.attention import AttentionLowering
 from wherry.backends.cuda.lower.context import Launcher, LoweringContext
 from wherry.backends.cuda.lower.matmul import MatmulLowering
 from wherry.backends.cuda.packing import SLAB
 from wherry.backends.cuda.weights import Uploader
-from wherry.backends.gpu.fusion import Fused, FusedAttention, Matmul, fuse
+from wherry.backends.gpu.fusion import Fused, FusedAttention, Matmul
+from wherry.backends.gpu.inputs import BatchBucket
 from wherry.graph import ops
-from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows, Tensor
-from wherry.graph.stages import Stage, page_layout
-from wherry.protocol.step import Capacity
+from wherry.graph.stages import Stage
 from wherry.units import ceil_div, power_of_two
 
 
-class Lowering:
-    def __init__(
-        self, graph: Graph, stages: Sequence[Stage], capacity: Capacity, device: Device
-    ) -> None:
-        own, place = [op for stage in stages for op in stage.ops], device.place
-        fused, layout = {stage: fuse(stage) for stage in stages}, page_layout(graph, own)
-        self.inputs = StepInputs(graph, capacity, span_tokens(device.gpu, own), device)
-        self.buffers = Buffers(graph, fused, capacity, place)
-        self.arena = Arena(graph.cache_groups, layout.sizes, capacity, place)
-        self.given = torch.empty((capacity.step_tokens, graph.ops[0].out.width), device=place)
-        most_rows = max(graph.max_rows(rows, capacity) for rows in Rows)
-        in_order = torch.arange(most_rows, dtype=torch.int32, device=place)
-        parts = self.inputs, self.buffers, self.arena, Uploader(device), in_order
-        lowerer = _Lowerer(LoweringContext(graph, capacity, layout, device.gpu, *parts), self.given)
-        self._launchers = {stage: list(lowerer.stage(stage, fused[stage])) for stage in stages}
-
-    def launches(self, stage: Stage, bucket: BatchBucket) -> list[Launch]:
-        return [launch for launcher in self._launchers[stage] for launch in launcher(bucket)]
+def lower(context: LoweringContext, device: Device) -> dict[Stage, list[Launcher]]:
+    """Uploads the weights, and gives each stage's launchers in order."""
+    lowering = _StageLowering(context, Uploader(device))
+    return {stage: list(lowering.stage(stage, fused)) for stage, fused in context.fused.items()}
 
 
-class _Lowerer:
-    def __init__(self, context: LoweringContext, given: torch.Tensor) -> None:
-        self._context, self._given = context, given
-        self._attention, self._matmuls = AttentionLowering(context), MatmulLowering(context)
+class _StageLowering:
+    def __init__(self, context: LoweringContext, uploader: Uploader) -> None:
+        self._context, self._uploader = context, uploader
+        self._attention = AttentionLowering(context, uploader)
+        self._matmuls = MatmulLowering(context, uploader)
 
     def stage(self, stage: Stage, fused: list[Fused]) -> Iterator[Launcher]:
         for tensor in stage.imports:
@@ -78,9 +61,9 @@ class _Lowerer:
             case FusedAttention():
                 yield from self._attention.lower(op)
             case ops.CausalConv1d():
-                yield recurrent.causal_conv1d(context, op)
+                yield recurrent.causal_conv1d(context, self._uploader, op)
             case ops.GatedDeltaNet():
-                yield recurrent.gated_delta_net(context, op)
+                yield recurrent.gated_delta_net(context, self._uploader, op)
             case ops.Embed():
                 yield self._embed(op)
             case ops.Norm():
@@ -104,29 +87,32 @@ class _Lowerer:
                 is_f16 = buffers.written(op.out)[0].dtype == torch.float16
                 x = buffers.f16(op.x) if is_f16 else buffers.f32(op.x)
                 yield context.elementwise(op.out, x, sources=context.inputs["outputs"])
+            case _:
+                raise ops.unknown_op(op, "cuda")
 
     def _embed(self, op: ops.Embed) -> Launcher:
         context = self._context
-        matrix = context.uploader.matrix((op.table,))
+        matrix = self._uploader.matrix((op.table,))
+        ids = {"token": "ids", "position": ("positions", Rows.TOKENS)}
         return context.each_row(
             embed,
             Rows.TOKENS,
             ceil_div(matrix.columns, SLAB),
             out=context.buffers.written(op.out),
             matrix=matrix.arrays,
-            row_scales=matrix.row_scales,
-            ids=context.inputs["ids" if op.by == "token" else (f"{op.by}s", Rows.TOKENS)],
+            row_scales=matrix.row_scales * op.scale,
+            ids=context.inputs[ids.get(op.by, "token_types")],
             has_embedding=context.inputs["has_embedding"],
-            given=(self._given, self._given.shape[1]),
+            given=(context.given, context.given.shape[1]),
             rows=matrix.rows,
             width=matrix.columns,
-            takes_given=int(op is context.graph.ops[0]),
+            takes_given=int(op.out is context.graph.inputs["embeddings"]),
             P=matrix.packing,
         )
 
     def _norm(self, op: ops.Norm) -> Launcher:
         context = self._context
-        weight, size = context.uploader.vector(op.weight), op.weight.columns
+        weight, size = self._uploader.vector(op.weight), op.weight.columns
         return context.each_row(
             norm,
             op.out.rows,
@@ -134,7 +120,7 @@ class _Lowerer:
             out=context.buffers.written(op.out),
             x=context.buffers.f32(op.x),
             weight=weight,
-            bias=context.uploader.vector(op.bias) if op.bias else weight,
+            bias=self._uploader.vector(op.bias) if op.bias else weight,
             size=size,
             epsilon=float(op.epsilon),
             IS_CENTRED=op.bias is not None,

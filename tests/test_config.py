@@ -1,9 +1,12 @@
 import math
 import os
+import re
+from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
+import wherry
+from wherry.config import ClientConfig, Config, EngineConfig
 from wherry.errors import RequestError, WherryError
 from wherry.protocol.options import resolve_options
 from wherry.system import machine
@@ -50,27 +53,39 @@ def test_sizes():
         ("[::]:9", "http://[::1]:9"),
     ],
 )
-def test_host(host, url, monkeypatch):
-    monkeypatch.setenv("OLLAMA_HOST", host)
-    assert settings.address().url == url
+def test_host(host, url):
+    assert ClientConfig.from_env({"OLLAMA_HOST": host}).address.url == url
 
 
 @pytest.mark.parametrize(
     ("name", "value", "clue"),
-    [("HOST", "htps://box", "neither http"), ("MODELS", "~models", "~/models")],
+    [("CPU", "htps://box", "neither http"), ("MODELS", "~models", "~/models")],
 )
-def test_a_slip_in_a_scheme_or_a_path_is_named(name, value, clue, monkeypatch):
-    monkeypatch.setenv(f"WHERRY_{name}", value)
+def test_a_slip_in_a_scheme_or_a_path_is_named(name, value, clue):
     with pytest.raises(WherryError, match=f"WHERRY_{name}.*{clue}"):
-        settings.address(), settings.models_folder()
+        Config.from_env({f"WHERRY_{name}": value})
 
 
-def test_our_variable_wins_and_a_wrong_one_is_named(monkeypatch):
-    monkeypatch.setenv("OLLAMA_MAX_QUEUE", "many")
+def test_our_variable_wins_and_a_wrong_one_is_named():
     with pytest.raises(WherryError, match="OLLAMA_MAX_QUEUE"):
-        settings.check()
-    monkeypatch.setenv("WHERRY_MAX_QUEUE", "7")
-    assert settings.max_queue() == 7
+        Config.from_env(env := {"OLLAMA_MAX_QUEUE": "many"})
+    assert Config.from_env(env | {"WHERRY_MAX_QUEUE": "7"}).hosting.max_queue == 7
+
+
+def test_a_servers_wrong_setting_stops_neither_a_client_nor_the_library():
+    env = {"OLLAMA_MAX_QUEUE": "many", "WHERRY_TLS_CERT": "alone.pem", "OLLAMA_NUM_PARALLEL": "3"}
+    assert ClientConfig.from_env(env).address.port == 11434
+    assert EngineConfig.from_env(env | {"WHERRY_HOST": "htps://box"}).max_sequences == 3
+
+
+def test_few_files_touch_the_environment():
+    root = Path(wherry.__file__).parent
+    texts = {
+        path.relative_to(root).as_posix(): path.read_text("utf-8") for path in root.rglob("*.py")
+    }
+    touching = {name for name, text in texts.items() if re.search(r"\b(environ|getenv)\b", text)}
+    # The other two hand an environment to programs that they start.
+    assert touching == {"config.py", "hosting/runner_client.py", "cluster/ray_runtime.py"}
 
 
 def test_options_merge_by_key_and_nothing_is_ignored_in_silence():

@@ -1,0 +1,66 @@
+"""The processor as a device."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from wherry.backends.devices import CPU, DeviceInfo, FreeMemory, Roofline
+from wherry.backends.split import StageBackend
+from wherry.config import EngineConfig
+from wherry.graph.graph import Graph
+from wherry.graph.ops import Embed, Op
+from wherry.graph.stages import Stage
+from wherry.protocol.step import Capacity
+from wherry.system import machine
+from wherry.weights.tensor import Weight
+
+if TYPE_CHECKING:
+    from wherry.backends.cpu.thread_pool import ThreadPool
+
+
+class CpuDriver:
+    # The interpreter, its libraries and compiled kernels. Machines differ by some 30 MB, so this
+    # is the middle of those that were measured.
+    runtime_bytes = 145_000_000
+    slack_bytes = 0
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+
+    def discover(self) -> tuple[list[DeviceInfo], list[str]]:
+        free = self._config.memory or machine.available_memory()
+        return [FreeMemory(free).devices[CPU]], []
+
+    def weight_bytes(self, weight: Weight, op: Op) -> int:
+        # Embedding tables stay in the file's mapping, which the system can reclaim.
+        return 0 if isinstance(op, Embed) else weight.size
+
+    def open(
+        self, device: DeviceInfo, graph: Graph, stages: Sequence[Stage], capacity: Capacity
+    ) -> StageBackend:
+        from wherry.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(graph, capacity, self._pool, stages)
+
+    def numerics(self, device: DeviceInfo) -> str:
+        from wherry.backends.cpu.processor import chosen_isa
+
+        return chosen_isa(self._config.cpu_isa).name
+
+    def roofline(self, device: DeviceInfo) -> Roofline:
+        from wherry.backends.cpu.roofline import measure_roofline
+
+        with closing(self._pool) as pool:
+            return measure_roofline(pool)
+
+    @cached_property
+    def _pool(self) -> "ThreadPool":
+        """A model and its draft model share one, since two would take cores from each other."""
+        from wherry.backends.cpu.jit import Compiler
+        from wherry.backends.cpu.processor import chosen_isa, thread_count
+        from wherry.backends.cpu.thread_pool import ThreadPool
+
+        config = self._config
+        compiler = Compiler(chosen_isa(config.cpu_isa), config.cache_folder)
+        return ThreadPool(compiler, thread_count(config.threads))

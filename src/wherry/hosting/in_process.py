@@ -1,0 +1,82 @@
+"""Hosts one model in the caller's own process."""
+
+import asyncio
+from collections.abc import Callable
+
+from wherry.backends.drivers import discover
+from wherry.backends.placement import LoadOptions
+from wherry.errors import WherryError
+from wherry.hosting.host import LeaseInfo, LeaseRequest
+from wherry.hosting.load_options import option_warnings
+from wherry.protocol.messages import Event, Job
+from wherry.protocol.options import Options
+from wherry.runner.model_runner import JobHandle, ModelRunner
+from wherry.runner.model_spec import ModelSpec
+from wherry.runner.protocol import Load
+
+CLOSED = "the model is closed; load it again"
+_REMEDY = "give `load` its threads, or the others in a Modelfile"
+
+
+class InProcessHost:
+    """It serves any number of event loops, and its leases may be released from any thread."""
+
+    def __init__(self, spec: ModelSpec, options: Options) -> None:
+        """Loads the model, which blocks."""
+        spec.require_runnable()
+        config = spec.config.with_threads(options.num_thread)
+        memory, hints = discover(config)
+        runner = ModelRunner(Load(spec.files, config, memory, LoadOptions.of(options, config)))
+        self._runner: ModelRunner | None = runner
+        self._options, self.notes = options, [*hints, *runner.loaded.notes]
+
+    def lease(self, request: LeaseRequest, job: Job | None) -> "_Lease":
+        if not (runner := self._runner):
+            raise WherryError(CLOSED)
+        warnings = option_warnings(request.options, self._options, runner.loaded, _REMEDY)
+        return _Lease(runner, LeaseInfo(runner.loaded.placement.devices_in_use, warnings, None))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.unload)
+
+    def unload(self) -> None:
+        """Blocks until the memory is free. Replies that are under way fail."""
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.close()
+
+
+class _Lease:
+    def __init__(self, runner: ModelRunner, info: LeaseInfo) -> None:
+        self._runner: ModelRunner | None = runner
+        self._info, self._handles = info, list[JobHandle]()
+
+    async def granted(self) -> LeaseInfo:
+        return self._info
+
+    def submit(
+        self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
+    ) -> None:
+        loop = asyncio.get_running_loop()
+
+        def pass_on(event: Event) -> None:
+            try:
+                loop.call_soon_threadsafe(sink, event)
+            except RuntimeError:  # The loop has closed, so nobody is waiting.
+                self.release()
+
+        assert self._runner
+        try:
+            self._handles.append(self._runner.submit(job, pass_on, request_id, times_kernels))
+        except RuntimeError:  # Another thread has just closed the model.
+            raise WherryError(CLOSED) from None
+
+    def pause(self, is_paused: bool) -> None:
+        for handle in self._handles:
+            handle.pause(is_paused)
+
+    def release(self) -> None:
+        # A stream that is kept must not keep a closed model's memory.
+        handles, self._handles, self._runner = self._handles, [], None
+        for handle in handles:
+            handle.cancel()

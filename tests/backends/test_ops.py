@@ -1,0 +1,205 @@
+"""Every op on every driver and instruction set, beside the reference or the gguf package."""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import get_args
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.backends.cpu.processor import host_isas
+from wherry.backends.reference import ReferenceBackend
+from wherry.engine.scheduler import Scheduler
+from wherry.errors import WherryError
+from wherry.graph import ops
+from wherry.protocol.step import Capacity, Chunk, PageTable, Step
+from wherry.weights.formats import F16, Q4_K
+from wherry.weights.tensor import Weight
+from wherry.weights.widen import widened
+
+from support.ggufs import decoded, random_llama, random_rows
+from support.gpus import backend_on
+from support.graphs import experts_graph, three_group_graph
+from support.matmuls import FORMATS, MatmulCase, floats, lookup_graph
+from support.stepping import (
+    agree,
+    all_outputs,
+    cpu_backend,
+    graph_from,
+    graph_of,
+    graph_up_to,
+    relative_error,
+    roomy_capacity,
+)
+from support.traffic import engine_on, related_scripts, traffic
+
+each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+
+
+@dataclass
+class Target:
+    """An instruction set of the processor, or else CUDA, whose matmuls read 16-bit floats."""
+
+    isa: object = None
+
+    def open(self, graph, capacity=None):
+        capacity = capacity or roomy_capacity(graph)
+        if self.isa:
+            return closing(cpu_backend(graph, capacity, isa=self.isa))
+        return closing(backend_on(graph, capacity=capacity))
+
+    def outputs(self, graph, tokens, chunk_size=128):
+        with self.open(graph) as backend:
+            return all_outputs(backend, graph, tokens, chunk_size)
+
+
+_CUDA = [pytest.mark.cuda, pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")]
+
+
+@pytest.fixture(
+    params=[
+        *(pytest.param(isa, id=name, marks=pytest.mark.cpu) for name, isa in host_isas().items()),
+        pytest.param(None, id="cuda", marks=_CUDA),
+    ]
+)
+def target(request):
+    return Target(request.param)
+
+
+def reference_outputs(graph, tokens):
+    return all_outputs(ReferenceBackend(graph), graph, tokens)
+
+
+def run_steps(backend, steps):
+    return np.concatenate([backend.submit(Step(s)) or backend.collect().copy() for s in steps])
+
+
+@each_format
+def test_matmul_of_activations_that_bytes_can_hold(target, format):
+    if not target.isa:
+        case = MatmulCase(None, format, 45, 768)
+        case.check(target.outputs(case.graph, case.tokens), 1e-3)
+        return
+    case = MatmulCase(target.isa, format)
+    case.check(together := target.outputs(case.graph, case.tokens))
+    for size in (1, 2, 3, 4, 5, 7, 13):
+        assert np.array_equal(target.outputs(case.graph, case.tokens, size), together)
+
+
+@each_format
+def test_embed_gives_what_the_gguf_package_decodes(target, format):
+    stored = random_rows(np.random.default_rng(1), format.type_id, 9, 512)
+    graph = lookup_graph(widened(Weight("table", format, (9, 512), stored.tobytes())))
+    wanted = decoded(stored, format.type_id)[[8, 0, 3]]
+    assert relative_error(target.outputs(graph, [8, 0, 3]), wanted) < (1e-6 if target.isa else 1e-3)
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("kind", get_args(ops.ActivationKind))
+def test_activations_over_their_whole_range(target, kind, is_gated):
+    x = np.concatenate([np.linspace(-20, 20, 1095), [-200, -88, 0, 88, 200]]).astype(np.float16)
+    # A GPU keeps a table in 16-bit floats, with one scale for a row.
+    x = np.concatenate([x, [-1e12, 1e12]]) if target.isa else x
+    graph = lookup_graph(
+        floats(x[None]),
+        lambda x: ops.Activation(ops.Tensor(x.width), x, kind, x if is_gated else None),
+    )
+    found, least = target.outputs(graph, [0]), 3e-5 if is_gated or not target.isa else 2e-6
+    np.testing.assert_allclose(found, reference_outputs(graph, [0]), rtol=1e-5, atol=least)
+
+
+@pytest.mark.parametrize(("tokens", "used"), [(1, 3), (128, 9)])
+def test_experts(target, tokens, used):
+    graph = experts_graph(tokens, used, F16 if target.isa else Q4_K)
+    found, wanted = (run(graph, list(range(tokens))) for run in (target.outputs, reference_outputs))
+    assert max(map(relative_error, found, wanted)) < 3e-3
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "window"),
+    [(96, (3, 3), None), (160, (4, 1), None), (256, (2, 1), 70), (168, (28, 4), 300)],
+)
+@pytest.mark.parametrize(("cache", "tolerance"), [("f16", 1e-3), ("q8_0", 4e-3)])
+def test_attention(target, width, heads, window, cache, tolerance, tmp_path):
+    """The processor runs the whole model, for which Triton's interpreter is too slow."""
+    keys = {"attention.sliding_window": window}
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, width, heads, **keys), cache)
+    tokens = np.random.default_rng(2).integers(0, 260, 600 if target.isa else 320).tolist()
+    if not target.isa:
+        graph, tolerance = graph_up_to(graph, ops.Attention), tolerance + 2e-3
+    assert agree(target.outputs(graph, tokens, 77), reference_outputs(graph, tokens), tolerance)
+
+
+def test_given_positions_and_embeddings_replace_the_usual_ones_unscaled(target, tmp_path):
+    start = graph_up_to(graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 64)), ops.Attention)
+    scaled = graph_from([replace(start.ops[0], scale=0.01), *start.ops[1:]], start.cache_groups)
+    rows = np.random.default_rng(3).normal(size=(3, 64)).astype(np.float32)
+    steps = [[Chunk([0, 0, 0], 0, [PageTable(0, [0])], 3, [900, 7, 7], rows)]]
+    wanted = run_steps(ReferenceBackend(start), steps)
+    with target.open(scaled) as backend:
+        assert relative_error(run_steps(backend, steps), wanted) < 2e-3
+    usual = target.outputs(scaled, [5, 6, 7])
+    assert relative_error(usual, reference_outputs(scaled, [5, 6, 7])) < 3e-3
+    assert relative_error(usual, reference_outputs(start, [5, 6, 7])) > 3e-3
+
+
+def test_a_recurrent_state_is_kept_apart_from_its_draft_tokens(target):
+    graph = graph_up_to(three_group_graph(), ops.GatedDeltaNet)
+    steps = [
+        [
+            Chunk([1, 2, 3], 0, [PageTable(0, [0, 1])], 3, drafts=2),
+            Chunk([4], 0, [PageTable(0, [2])], 1),
+        ],
+        [Chunk([5], start, [PageTable(0, [page])], 1) for start, page in ((1, 0), (3, 1), (1, 2))],
+    ]
+    with target.open(graph) as backend:
+        found = run_steps(backend, steps)
+    assert max(map(relative_error, found, run_steps(ReferenceBackend(graph), steps))) < 3e-3
+
+
+def test_three_cache_groups_share_one_budget_under_traffic(target):
+    graph = three_group_graph()
+    assert len(graph.cache_groups) == 3
+    least = sum(group.most_pages(70, 64) * group.page_bytes for group in graph.cache_groups)
+    capacity, chance = Capacity(64, 8, 4, 70, least), random.Random(3)
+    with target.open(graph, capacity) as backend:
+        engine = engine_on(backend, Scheduler.for_graph(graph, capacity), 100)
+        sequences = traffic(engine, chance, related_scripts(chance, 8, 70), longest_reply=2)
+    assert any(sequence.cached_tokens for sequence in sequences)
+    for sequence in sequences:
+        wanted = reference_outputs(graph, sequence.script)
+        for length, row in sequence.outputs.items():
+            assert relative_error(row, wanted[length - 1]) < 5e-3
+
+
+@dataclass(frozen=True)
+class Novelty(ops.BaseOp):
+    x: ops.Tensor
+
+
+def test_an_unknown_op_is_an_error(target):
+    graph = lookup_graph(floats(np.ones((2, 32))), lambda x: Novelty(ops.Tensor(32), x))
+    for run in (target.outputs, reference_outputs):
+        with pytest.raises(WherryError, match="back end cannot run the op Novelty"):
+            run(graph, [0])
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        Chunk([260], 0, [PageTable(0, [0])]),
+        Chunk([-1], 0, [PageTable(0, [0])]),
+        Chunk([1], 16, [PageTable(0, [0])]),
+        Chunk([1], 16, [PageTable(1, [0])]),
+        Chunk([1], 0, [PageTable(0, [10**6])]),
+        Chunk([1], 0, [PageTable(0, [0])], outputs=2),
+        Chunk([1] * 129, 0, [PageTable(0, range(9))]),
+    ],
+)
+def test_a_bad_index_never_reaches_a_kernel(target, chunk, tmp_path):
+    graph = graph_up_to(graph_of(random_llama(tmp_path / "m.gguf", width=64)), ops.Attention)
+    with target.open(graph) as backend, pytest.raises(ValueError, match="the step has"):
+        backend.submit(Step([chunk]))
