@@ -59,7 +59,7 @@ def test_host(host, url):
 
 @pytest.mark.parametrize(
     ("name", "value", "clue"),
-    [("CPU", "htps://box", "neither http"), ("MODELS", "~models", "~/models")],
+    [("HOST", "htps://box", "neither http"), ("MODELS", "~models", "~/models")],
 )
 def test_a_slip_in_a_scheme_or_a_path_is_named(name, value, clue):
     with pytest.raises(WherryError, match=f"WHERRY_{name}.*{clue}"):

@@ -98,9 +98,10 @@ def test_asynchronous_replies_end_with_their_tasks(one_at_a_time):
         starting.cancel()
 
     async def cancel_stream(model):
-        running, waiting = [await model.generate("x", **ENDLESS) for _ in range(2)]
-        waiter = asyncio.create_task(waiting.result())
+        running = await model.generate("x", **ENDLESS)
         assert await anext(running) == "a"
+        waiter = asyncio.create_task((waiting := await model.generate("x", **ENDLESS)).result())
+        await asyncio.sleep(0)
         waiting.cancel(), running.cancel()
         with pytest.raises(wherry.WherryError, match="cancelled"):
             await waiter

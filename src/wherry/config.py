@@ -41,7 +41,7 @@ class Address(NamedTuple):
 
     @property
     def client_host(self) -> str:
-        """Where a client finds the server."""
+        """The host at which a client finds the server."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
 
     @property
@@ -52,7 +52,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """How a model is loaded and run. A runner gets it in its first command."""
+    """The settings by which a model is loaded and run. A runner gets them in its first command."""
 
     # It holds only what can be made again.
     cache_folder: Path
@@ -96,7 +96,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class StoreConfig:
-    """Where models are kept, and what a pull or a push needs to reach a registry."""
+    """The store's folders, and what a pull or a push needs to reach a registry."""
 
     root: Path
     # Ollama's stores, which are read and never changed.
@@ -125,7 +125,7 @@ class StoreConfig:
 
 @dataclass(frozen=True)
 class HostingConfig:
-    """How many models stay loaded, for how long, and how many requests may wait. In seconds."""
+    """The limits on loaded models and waiting requests. Times are seconds."""
 
     keep_alive: float
     load_timeout: float
@@ -146,7 +146,7 @@ class HostingConfig:
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """Where the server listens, and whom it lets in."""
+    """The address at which the server listens, and the rules for whom it lets in."""
 
     address: Address
     origins: tuple[str, ...]
@@ -204,7 +204,7 @@ class Config:
 
 @dataclass(frozen=True)
 class ClientConfig:
-    """How a command finds the server."""
+    """The settings by which a command finds the server."""
 
     address: Address
     is_address_chosen: bool

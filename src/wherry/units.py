@@ -20,7 +20,7 @@ def round_up(count: int, size: int) -> int:
 
 
 def power_of_two(count: int, least: int = 1, most: int = 1 << 62) -> int:
-    """The first that is not below `count`, kept within the bounds."""
+    """The first power of two that is not below `count`, kept within the bounds."""
     return max(least, min(most, 1 << max(0, count - 1).bit_length()))
 
 

@@ -89,7 +89,10 @@ def test_a_client_that_stops_reading_holds_no_page_and_can_read_on(own_server):
 
 
 def test_a_client_that_does_not_read_on_lets_the_model_go_and_is_told_why(tmp_path):
-    program = "from wherry.api import reader, server; reader.UNREAD_SECONDS = 1; server.serve()"
+    program = (
+        "from wherry.api import backpressure; backpressure.UNREAD_SECONDS = 1; "
+        "from wherry.cli.main import main; main()"
+    )
     with Server(tmp_path, [sys.executable, "-c", program], WHERRY_KEEP_ALIVE="0") as server:
         with abandoned(server, server.scripted("a" * 5000, loops=True)) as connection:
             wait_until(lambda: "unloaded" in server.log)

@@ -90,7 +90,8 @@ def test_each_client_sends_the_key_its_own_way_and_understands_a_refusal(locked)
 
 
 def test_a_preflight_needs_no_key(locked):
-    reply = httpx.options(f"{locked.url}/api/chat", headers={"origin": "app://x"}, trust_env=False)
+    asking = {"origin": "app://x", "access-control-request-method": "POST"}
+    reply = httpx.options(f"{locked.url}/api/chat", headers=asking, trust_env=False)
     assert reply.status_code == 200
 
 

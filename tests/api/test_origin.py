@@ -29,6 +29,7 @@ def test_origins_and_hosts(tmp_path):
             assert status(origin=origin) == 403
         assert (status(host="box.local:1"), status(host="box.example")) == (200, 403)
         asking = {"origin": "app://x", "access-control-request-headers": "x-api-key"}
+        asking["access-control-request-method"] = "POST"
         allowed = server.http.options("/v1/messages", headers=asking).headers
         assert allowed["access-control-allow-headers"] == "x-api-key"
         assert "WHERRY_API_KEY" not in server.log

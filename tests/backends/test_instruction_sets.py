@@ -26,7 +26,7 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 
 @pytest.mark.parametrize(
-    ("name", "triple", "cpu", "multiply", "embed", "register"),
+    ("name", "triple", "cpu", "multiply", "look_up", "register"),
     [
         ("avx2", X86, "haswell", "vpmaddubsw", "vpshufb", "%ymm"),
         ("avx2", X86, "znver3", "vpmaddubsw", "vpshufb", "%ymm"),

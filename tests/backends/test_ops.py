@@ -157,17 +157,18 @@ def test_a_recurrent_state_is_kept_apart_from_its_draft_tokens(target):
     ]
     with target.open(graph) as backend:
         found = run_steps(backend, steps)
-    assert max(map(relative_error, found, run_steps(ReferenceBackend(graph), steps))) < 3e-3
+    assert agree(found, run_steps(ReferenceBackend(graph), steps), 2e-3)
 
 
 def test_three_cache_groups_share_one_budget_under_traffic(target):
     graph = three_group_graph()
     assert len(graph.cache_groups) == 3
     least = sum(group.most_pages(70, 64) * group.page_bytes for group in graph.cache_groups)
-    capacity, chance = Capacity(64, 8, 4, 70, least), random.Random(3)
+    capacity, chance = Capacity(64, 8, 4, 70, int(1.5 * least)), random.Random(3)
     with target.open(graph, capacity) as backend:
         engine = engine_on(backend, Scheduler.for_graph(graph, capacity), 100)
-        sequences = traffic(engine, chance, related_scripts(chance, 8, 70), longest_reply=2)
+        scripts = related_scripts(chance, 5, 70) + [list(range(n)) for n in (60, 41, 40)]
+        sequences = traffic(engine, chance, scripts, longest_reply=2)
     assert any(sequence.cached_tokens for sequence in sequences)
     for sequence in sequences:
         wanted = reference_outputs(graph, sequence.script)

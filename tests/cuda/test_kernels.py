@@ -54,7 +54,7 @@ def test_experts_in_a_gpus_own_tiles(tokens):
 def test_a_recurrence_in_a_gpus_own_tiles():
     graph, ids = graph_up_to(three_group_graph(), ops.GatedDeltaNet), [1, 2, 3, 4]
     wanted = all_outputs(ReferenceBackend(graph), graph, ids)
-    assert max(map(relative_error, cuda_outputs(graph, ids, 3, gpu=RTX_3060), wanted)) < 3e-3
+    assert agree(cuda_outputs(graph, ids, 3, gpu=RTX_3060), wanted, 2e-3)
 
 
 @pytest.mark.parametrize(("cache", "tolerance"), [("f16", 2e-3), ("q8_0", 6e-3)])

@@ -186,9 +186,7 @@ def test_a_pytorch_without_cuda_leaves_the_model_on_the_cpu(tmp_path, monkeypatc
         FreeMemory(8 * GIB, (RTX_3060,)),
         LoadOptions(),
         "m",
-        1,
     )
-    monkeypatch.delenv("WHERRY_BACKEND")
     backend, placement, _ = load_graph(*asked, engine_config(triton_interprets=False, backend=None))
     backend.close()
     assert placement.devices == (CPU, CPU) and "install a build of PyTorch" in placement.notes[0]

@@ -20,10 +20,14 @@ def run(scripts, start, balance=4, backend=None, scheduler=None, proposers=()):
     """Gives the steps and the tokens that it took. `balance` tokens cost as much as a step."""
     clock = StepClock(backend := backend or ToyBackend([FULL]), balance)
     engine = Engine(backend, scheduler or toy_scheduler(), proposers=proposers, clock=clock)
-    for script in scripts:
-        engine.scheduler.add(Follower(script, start, drafts=32))
-    while engine.has_work:
-        engine.step()
+    # Long steps and short ones first, from which the engine learns what a token costs.
+    lessons = [[Follower([n] * 66, 64)] for n in range(20)]
+    for batch in (*lessons, [Follower(script, start, drafts=32) for script in scripts]):
+        clock.steps.clear()
+        for sequence in batch:
+            engine.scheduler.add(sequence)
+        while engine.has_work:
+            engine.step()
     return len(clock.steps), sum(clock.steps) - start * len(scripts)
 
 

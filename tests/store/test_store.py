@@ -177,7 +177,7 @@ def test_what_cannot_be_read_counts_as_in_use(weights, tmp_path, monkeypatch, pa
         if part == "latest":
             with pytest.raises(WherryError, match="cannot be read") as caught:
                 store.get(name("crew/b"))
-            assert caught.value.status == 500
+            assert caught.value.code == "internal"
     for path in store.root.rglob("*"):
         os.utime(path, (0, 0))
     store.tidy()

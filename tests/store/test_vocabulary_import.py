@@ -16,6 +16,7 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX a
 
 from wherry.errors import ModelFileError, WherryError
 from wherry.protocol.options import Options
+from wherry.runner.model_files import ModelFiles
 from wherry.runner.model_spec import ModelSpec
 from wherry.store.checkpoint import Checkpoint
 from wherry.store.vocabulary_import import tokenizer_keys
@@ -25,6 +26,7 @@ from wherry.weights.metadata import Metadata
 
 from support.checkpoints import converted, random_checkpoint
 from support.ggufs import random_llama
+from support.stepping import engine_config
 
 LLAMA3 = inspect.signature(TikTokenConverter).parameters["pattern"].default
 CORPUS = (topics["specialnames"] + topics["formatstrings"]).splitlines()
@@ -238,7 +240,8 @@ def test_a_checkpoints_sampling_values_become_its_defaults(tmp_path):
     fields = gguf.GGUFReader(path).fields
     assert fields[gguf.Keys.General.SAMPLING_TOP_K].contents() == 20
     assert fields["tokenizer.ggml.suppress_tokens"].contents() == [3]
-    options, warnings = ModelSpec("m", (path,), parameters={"top_k": 0}).options({"min_p": 0.5})
+    spec = ModelSpec(ModelFiles.of("m", [path]), engine_config(), parameters={"top_k": 0})
+    options, warnings = spec.options({"min_p": 0.5})
     assert options == Options(temperature=0.6, top_k=0, repeat_penalty=1.05, min_p=0.5)
     assert not warnings
 
@@ -250,5 +253,6 @@ def test_a_model_that_the_first_converter_may_have_got_wrong_says_so(tmp_path):
         ("unharmed", marks, False),
         ("another's", marks | {"pooling_type": 1, "general.name": "x"}, False),
     ):
-        _, warnings = ModelSpec("m", (random_llama(tmp_path / name, width=64, **keys),)).options({})
+        path = random_llama(tmp_path / name, width=64, **keys)
+        _, warnings = ModelSpec.of_file(path, "m", engine_config()).options({})
         assert any("pull or create it again" in warning for warning in warnings) == is_outdated

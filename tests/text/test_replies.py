@@ -69,7 +69,7 @@ def xml(*parts):
 
 
 @pytest.mark.parametrize(
-    ("expected", "output", "text", "calls"),
+    ("reply_format", "output", "text", "calls"),
     [
         (HERMES, f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n", "Sure.", [SAID]),
         (HERMES, f"<tool_call>{CALL}</tool_call>\n<tool_call>{CALL}</tool_call>", "", [SAID] * 2),
@@ -164,7 +164,7 @@ THINKS = ReplyFormat(known.THINK)
 
 
 @pytest.mark.parametrize(
-    ("expected", "output", "thinking", "answer"),
+    ("reply_format", "output", "thinking", "answer"),
     [
         (THINKS, "\n<think>\n a < b\n</think>\n\nc </think>", "a < b", "c </think>"),
         (ReplyFormat(known.THINK, is_thinking=True), "a</think> b", "a", "b"),
@@ -217,7 +217,7 @@ def test_a_call_in_thinking_counts_only_if_the_reply_ends_with_it(output, wanted
 
 
 @pytest.mark.parametrize(
-    ("expected", "output"),
+    ("reply_format", "output"),
     [
         (
             known.QWEN_XML,
@@ -302,7 +302,7 @@ DEEP = "[" * 100_000 + "]" * 100_000
 
 
 @pytest.mark.parametrize(
-    ("expected", "output", "calls"),
+    ("reply_format", "output", "calls"),
     [
         (HERMES, '<tool_call>{"name": "say", "arguments": {"more": ' + DEEP + "}}", []),
         (HERMES, '<tool_call>{"name": "say", "arguments": "' + DEEP + '"}', []),
@@ -316,7 +316,7 @@ def test_deep_nesting_is_text(reply_format, output, calls):
 
 @pytest.mark.parametrize("unit", ["a", " ", "<tool_call>", "\\n", "</parameter> "])
 @pytest.mark.parametrize(
-    ("expected", "start"),
+    ("reply_format", "start"),
     [
         (HERMES, ""),
         (HERMES, '<tool_call>{"name": "say", "arguments": {"text": "'),

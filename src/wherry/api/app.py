@@ -102,7 +102,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 
 def refusal(path: str, failure: Failure) -> Response:
-    """For a request that reaches no handler, in the dialect that its path suggests."""
+    """The error response for a request that reaches no handler, in the dialect of its path."""
     dialect = OPENAI if path.startswith("/v1/") else OLLAMA
     if path.startswith("/v1/messages"):
         dialect = anthropic.DIALECT

@@ -30,7 +30,7 @@ class Bodies:
         self._held = 0
 
     async def read(self, request: Request, until: AsyncExitStack) -> object:
-        """The body counts until that stack closes."""
+        """Reads a body, which counts against the limit until that stack closes."""
         data, mine = bytearray(), 0
 
         def hold(size: int) -> None:
@@ -78,7 +78,7 @@ def _decoded(data: bytearray) -> object:
 
 
 def _sample(data: bytearray, error: Exception) -> str:
-    """What came where the parser stopped, and the likely cause."""
+    """The text where the parser stopped, and the likely cause."""
     if not data:
         return "; it is empty, so send a JSON object"
     text = error.doc if isinstance(error, json.JSONDecodeError) else _text(data)
@@ -94,7 +94,7 @@ def _check_size(size: int) -> None:
 
 
 async def _most_values(data: bytearray) -> int:
-    """Each value follows a comma or an opening bracket that lies outside any string."""
+    """Counts the values, each of which follows a comma or a bracket outside any string."""
     count, in_string, open_escape = 0, False, b""
     for start in range(0, len(data), _SLICE_BYTES):
         if start:

@@ -28,7 +28,10 @@ def offered_keys(headers: Headers) -> Iterator[bytes]:
 
 
 def cache_scope(headers: Headers, body: Json) -> CacheScope:
-    """A key separates callers too, but many people may hold the same one."""
+    """The scope that a request's names and keys make.
+
+    A key separates callers too, but many people may hold the same one.
+    """
     metadata = body.get("metadata")
     names = [
         *map(body.get, _NAMING_FIELDS),
@@ -42,7 +45,7 @@ def cache_scope(headers: Headers, body: Json) -> CacheScope:
 
 
 def _person(user_id: object) -> object:
-    """Claude Code's id also names the session, and a person's next session should hit."""
+    """Claude Code's id without its session, since a person's next session should hit."""
     if not isinstance(user_id, str):
         return user_id
     with suppress(msgspec.DecodeError, RecursionError):

@@ -1,4 +1,4 @@
-"""What the OpenAI and Anthropic dialects have in common."""
+"""The parts that the OpenAI and Anthropic dialects have in common."""
 
 import secrets
 from collections.abc import AsyncIterator
@@ -49,7 +49,7 @@ class _Schema(msgspec.Struct):
 
 
 class Format(msgspec.Struct):
-    """Chat completions nest the schema, which the other routes write flat."""
+    """An output format. Chat completions nest the schema, which the other routes write flat."""
 
     type: str = "text"
     schema: Json | None = None
@@ -83,7 +83,7 @@ def named_event(document: Json) -> bytes:
 
 
 def text_of(content: str | list[Json] | None, unread: list[str] | None = None) -> str:
-    """Parts are joined as Ollama joins neighbouring messages.
+    """A content's text, with its parts joined as Ollama joins neighbouring messages.
 
     With `unread`, media are noted there and leave a remark in their place. Without, they fail.
     """
@@ -118,7 +118,7 @@ def part_text(part: Json, unread: list[str] | None = None) -> str:
 
 
 def tool_result(content: object, call_id: str, name: str = "", prefix: str = "") -> Message:
-    """Whatever a tool returned, it must not end the agent's run."""
+    """A tool's result as a message. Whatever the tool returned, it must not end the agent's run."""
     unread: list[str] = []
     parts = [content] if isinstance(content, dict) else content
     text = prefix + text_of(read(parts, _Content, "tool's result"), unread)
@@ -165,7 +165,7 @@ def whole_calls(delta: Delta) -> list[CallPiece]:
 
 
 def streamed_calls(delta: Delta) -> list[CallPiece]:
-    """Clients close half a call's JSON and run it, whatever the stop reason, but for an error."""
+    """The pieces of calls to stream. A broken call raises, since clients would close and run it."""
     for piece in delta.call_pieces:
         if piece.state == "broken":
             raise BadOutputError(
@@ -176,7 +176,7 @@ def streamed_calls(delta: Delta) -> list[CallPiece]:
 
 
 async def pieces(reply: AsyncReply, is_streamed: bool = True) -> AsyncIterator[Piece]:
-    """Unless it is streamed, a call comes in one piece, and a broken one only as text."""
+    """A reply's pieces. Unless it is streamed, a call is one piece, and a broken one only text."""
     async for delta in reply:
         if delta.thinking:
             yield "thinking", delta.thinking

@@ -1,4 +1,4 @@
-"""What a route's handler works with: the request, its body, and the server's parts."""
+"""A handler's context: the request, its body, and the server's parts."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = (
 
 @dataclass(frozen=True)
 class ServerState:
-    """What all of a server's requests share."""
+    """The parts that all of a server's requests share."""
 
     service: Service
     host: ServerHost
@@ -59,7 +59,10 @@ class RequestContext:
         return await self.service.model(name, self.state, options, keep_alive)
 
     async def body(self, type: type[T]) -> T:
-        """JSON, whatever the Content-Type. As in Go, keys ignore case and a null is no value."""
+        """Reads JSON, whatever the Content-Type.
+
+        As in Go, keys ignore case and a null is no value.
+        """
         parsed = await self._bodies.read(self.request, until=self.resources)
         self.is_read.set()
         self.state.warnings += [

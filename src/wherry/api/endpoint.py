@@ -27,7 +27,7 @@ _HEADERS = {
 
 @dataclass(frozen=True)
 class Dialect:
-    """How one family of routes writes streams and errors."""
+    """The way in which one family of routes writes streams and errors."""
 
     media_type: str
     line: Callable[[Json], bytes]
@@ -61,14 +61,14 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         context = RequestContext(request, self.server)
-        answering = asyncio.create_task(self._answer(context, send))
+        handling = asyncio.create_task(self._answer(context, send))
         watching = asyncio.create_task(_until_gone(context))
         try:
-            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((handling, watching), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            answering.cancel()
+            handling.cancel()
             watching.cancel()
-            await asyncio.wait((answering,))
+            await asyncio.wait((handling,))
             await context.resources.aclose()
 
     async def _answer(self, context: RequestContext, send: Send) -> None:
@@ -125,7 +125,7 @@ class Endpoint:
 
 
 async def _once_begun(stream: Stream, context: RequestContext) -> Stream:
-    """Until the first line is there, a failure can still have its own status.
+    """Waits for a stream's first line, until which a failure can still have its own status.
 
     A stream that has heartbeats waits only briefly for that.
     """

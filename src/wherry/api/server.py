@@ -43,7 +43,7 @@ _QUIET_SECONDS = 60
 
 
 class _Server(uvicorn.Server):
-    """It sleeps until it is stopped, where uvicorn's own wakes ten times a second to look."""
+    """A server that sleeps until it is stopped, where uvicorn's wakes ten times a second."""
 
     def __init__(self, config: uvicorn.Config, shutdown: Shutdown) -> None:
         super().__init__(config)
@@ -65,7 +65,7 @@ class _Server(uvicorn.Server):
             self._stopped.set_result(None)
 
     def _report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Out of file descriptors, asyncio would log thousands of tracebacks a second."""
+        """Spares the log thousands of tracebacks a second when file descriptors run out."""
         if not (busy := out_of_files(context.get("exception"))):
             loop.default_exception_handler(context)
         elif time.monotonic() > self._quiet_until:

@@ -1,1 +1,1 @@
-"""What runs a graph."""
+"""The back ends that run a graph, and the placing of its layers on their devices."""

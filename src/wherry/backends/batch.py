@@ -82,7 +82,7 @@ class Batch:
         return len(self.ids) * (self._experts_used if rows is Rows.EXPERT_TOKENS else 1)
 
     def runs(self, pages: Sequence[int], starts: Sequence[int]) -> list[int]:
-        """From a recurrent group's table."""
+        """Each chunk's record for recurrent layers, from their group's page table."""
         records: list[int] = []
         for (row, chunk), at in zip(self.chunks(), starts, strict=True):
             count, tried = len(chunk.tokens), pages[at + bool(chunk.drafts)]
@@ -90,7 +90,7 @@ class Batch:
         return records
 
     def of_rows(self, values: list[int], rows: Rows) -> list[int]:
-        """From a value for each token."""
+        """Picks the values of those rows, from a value for each token."""
         return values if rows is Rows.TOKENS else [values[token] for token in self.outputs]
 
     def query_ranges(self, rows: Rows) -> Iterator[QueryRange]:
@@ -102,7 +102,7 @@ class Batch:
                 row += count
 
     def chunks(self) -> Iterator[tuple[int, Chunk]]:
-        """With the row of each one's first token."""
+        """Each chunk, with the row of its first token."""
         row = 0
         for chunk in self.step.chunks:
             yield row, chunk

@@ -70,7 +70,10 @@ class DeviceFullError(DeviceError):
 
 
 class Driver(Protocol):
-    """A driver imports its compiler only when it has to run something, since a server never does."""
+    """A kind of device.
+
+    It imports its compiler only to run something, which a server never does.
+    """
 
     # What its libraries take of the host's memory, and what it needs on a device beside tensors.
     runtime_bytes: int

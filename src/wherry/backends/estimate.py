@@ -35,7 +35,7 @@ class Layer(NamedTuple):
     experts: frozenset[str] = frozenset()
 
     def part(self, of_experts: bool) -> "Layer":
-        """Its experts alone, or all the rest."""
+        """The layer's experts alone, or all the rest of it."""
         weights = {
             driver: {name: n for name, n in sizes.items() if (name in self.experts) == of_experts}
             for driver, sizes in self.weights.items()
@@ -50,7 +50,7 @@ class Stepping(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """Of some layers, on one device."""
+    """The memory that some layers take on one device."""
 
     weights: int
     workspace: int
@@ -109,11 +109,11 @@ class MemoryEstimate:
         )
 
     def runtime_bytes(self, drivers: Iterable[str]) -> int:
-        """What a runner takes of the host's memory, beside the model, if it uses those drivers."""
+        """The host's bytes that a runner takes beside the model, if it uses those drivers."""
         return self.tokenizer_bytes + sum(self.drivers[name].runtime_bytes for name in set(drivers))
 
     def without_experts(self, count: int) -> "MemoryEstimate":
-        """Those of the first `count` layers."""
+        """The estimate without the experts of the first `count` layers."""
         lighter = (layer.part(of_experts=False) for layer in self.layers[:count])
         return replace(
             self, layers=(*lighter, *self.layers[count:]), gpu_stepping=self.host_stepping
@@ -131,7 +131,7 @@ class MemoryEstimate:
         return Cost(sum(sizes.values()), workspace, max(shares, default=0.0))
 
     def cache_bytes(self, context: int, stepping: Stepping) -> int:
-        """The least that can serve one request of that length."""
+        """The smallest cache that can serve one request of that length."""
         context, step_tokens = min(context, self.trained_context), stepping.capacity.step_tokens
         return sum(g.most_pages(context, step_tokens) * g.page_bytes for g in self.groups)
 

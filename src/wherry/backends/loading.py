@@ -93,7 +93,7 @@ def load_placed(
 
 
 def numerics(placement: Placement, memory: FreeMemory, config: EngineConfig) -> str:
-    """All that decides the bytes of a cache page, but for the weights and the tokens."""
+    """A text of all that decides the bytes of a cache page, but for the weights and the tokens."""
     drivers, devices = drivers_for(config), map(memory.devices.__getitem__, placement.devices)
     kinds = [drivers[device.driver].numerics(device) for device in devices]
     return repr((source_digest(_ARITHMETIC), config.kv_format, kinds, placement.reach))

@@ -71,7 +71,7 @@ class Placement:
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The more of the model is on GPUs, the greater."""
+        """A rank that is greater the more of the model is on GPUs."""
         return self.gpu_layers, -self.experts_on_host
 
     @property
@@ -156,7 +156,7 @@ def _in_order(gpus: tuple[DeviceInfo, ...], main: int | None) -> list[DeviceInfo
 def _experts_left(
     estimate: MemoryEstimate, gpus: list[DeviceInfo], load_options: LoadOptions
 ) -> int:
-    """A token reads few of them, so they are what the processor is least slow at."""
+    """The number of layers whose experts stay on the processor. A token reads few of those."""
     total = len(estimate.layers)
     if (
         not gpus

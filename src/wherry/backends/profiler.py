@@ -10,7 +10,7 @@ from wherry.protocol.step import Step
 
 
 class KernelProfiler:
-    """For a fixed list of calls. It sums them by kernel, so that it adds little to a step."""
+    """Times a fixed list of calls. It sums them by kernel, so that it adds little to a step."""
 
     def __init__(self, calls: Iterable[tuple[str, Sequence[Op]]]) -> None:
         """Each call is its kernel's name, and the ops whose main work it does."""

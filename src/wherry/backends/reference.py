@@ -126,7 +126,7 @@ class ReferenceBackend:
         self._shares = chosen / (chosen if routing.normalizes else weights).sum(1, keepdims=True)
 
     def _states(self, state: ops.State, chunk: Chunk) -> Iterator[Floats]:
-        """For each token, the state to change in place."""
+        """The state to change in place, for each token in turn."""
         group = self._graph.group_of(state)
         pages = [self._pages.setdefault((group, n), {}) for n in chunk.tables[group].pages]
         if chunk.start == 0:
@@ -162,7 +162,7 @@ class ReferenceBackend:
         return out.reshape(len(x), -1)
 
     def _slots(self, cache: KeyValueCache, chunk: Chunk, indexes: range) -> Iterator[Floats]:
-        """For each index, a view of that token's key and value."""
+        """A view of the key and value at each index."""
         group = self._graph.group_of(cache)
         table = chunk.tables[group]
         for index in indexes:

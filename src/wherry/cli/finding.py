@@ -6,7 +6,7 @@ from wherry.system.files import as_path
 
 
 def find_model(client: Client, model: str, insecure: bool = False) -> tuple[str, Json]:
-    """Its name and description. A path is imported, and an absent name is pulled."""
+    """A model's name and description. A path is imported, and an absent name is pulled."""
     if path := as_path(model):
         from wherry.cli.importing import imported
 

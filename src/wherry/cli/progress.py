@@ -82,7 +82,7 @@ class _Bars(Progress):
             self.update(self._current[1], completed=done)
 
     def _keep_finished_bar(self) -> None:
-        """It is printed above the live area, so that all lines stay in their order."""
+        """A finished bar is printed above the live area, so that all lines stay in their order."""
         if self._current[1] is not None:
             finished = self.make_tasks_table(self.tasks)
             self.remove_task(self._current[1])

@@ -11,7 +11,7 @@ from wherry.system.files import decode_text, read_at_most
 
 
 def read_prompt(words: list[str]) -> str:
-    """What is piped in comes first."""
+    """The prompt is what is piped in, and then the words."""
     data = b"" if sys.stdin is None or sys.stdin.isatty() else read_at_most(sys.stdin.buffer)
     prompt = " ".join(filter(None, (decode_text(data, "the input"), *words)))
     check_length(len(prompt))

@@ -31,7 +31,7 @@ def say(text: str = "", end: str = "\n") -> None:
 
 
 def note(*lines: str) -> None:
-    """Each stays one line, whatever it quotes."""
+    """Writes to standard error. Each line stays one line, whatever it quotes."""
     print(*map(one_line, lines), sep="\n", file=sys.stderr, flush=True)
 
 

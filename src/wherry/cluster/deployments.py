@@ -43,7 +43,7 @@ class _Setup(msgspec.Struct):
 
 
 class _Served:
-    """What Ray runs on a node."""
+    """The object that Ray runs on a node."""
 
     def __init__(self, setup_json: bytes, config: Config | None) -> None:
         """`config` is given on the server's own Ray, whose processes have another home."""

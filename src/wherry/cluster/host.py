@@ -110,7 +110,7 @@ class ClusterHost:
             self.router.forget(client.number)
 
     async def _until(self, is_met: Callable[[], bool]) -> None:
-        """Or until a load would have timed out."""
+        """Waits until the condition is met, or a load would have timed out."""
         timeout = self._load_timeout
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout if timeout < math.inf else None):

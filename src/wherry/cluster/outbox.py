@@ -19,7 +19,7 @@ class Outbox(Generic[T]):
         self._is_filled.set()
 
     async def batch(self) -> bytes:
-        """All that has come, or an empty list once a beat has passed."""
+        """All messages that have come, or an empty list once a beat has passed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(BEAT_SECONDS):
                 await self._is_filled.wait()

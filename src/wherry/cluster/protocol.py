@@ -1,4 +1,4 @@
-"""What passes between the server and a replica: lists of commands and of answers, as JSON."""
+"""The messages between the server and a replica: lists of commands and responses, as JSON."""
 
 import msgspec
 from msgspec import Struct
@@ -17,7 +17,7 @@ BATCHES_PER_RECEIPT = 8
 
 
 class Ask(Struct, tag=True):
-    """For a lease, which later commands name by this id."""
+    """A request for a lease, which later commands name by this id."""
 
     id: int
     name: ModelName
@@ -42,19 +42,19 @@ class Receipt(Struct, tag=True):
 
 
 class Greeting(Struct, tag=True):
-    """The first answer."""
+    """A replica's first response."""
 
     node: str
 
 
 class MissingBlobs(Struct, tag=True):
-    """Answers `Ask` if the node needs blobs first."""
+    """The response to `Ask` if the node needs blobs first."""
 
     digests: list[str]
 
 
 class Statuses(Struct, tag=True):
-    """Answers `Report`."""
+    """The response to `Report`."""
 
     statuses: list[ModelStatus]
 

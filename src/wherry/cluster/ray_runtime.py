@@ -33,7 +33,7 @@ def connect(address: str, cache_folder: Path) -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Checks that something listens there, since Ray itself would go on trying for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port:

@@ -39,7 +39,7 @@ _LEAST_GAP_SECONDS = 0.005
 
 
 class Replica:
-    """The server reaches it through one connection at a time. Its models outlast a connection."""
+    """The server reaches a replica through one connection at a time, which its models outlast."""
 
     def __init__(self, config: Config, blob_cache: BlobCache, node: str) -> None:
         self._blob_cache, self._node = blob_cache, node

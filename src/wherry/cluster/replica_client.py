@@ -68,7 +68,7 @@ class ReplicaClient:
             self._outbox.put(command)
 
     def listen(self, sink: Callable[[Response | LostError], None]) -> int:
-        """Gives the id for commands whose answers go to `sink`."""
+        """Gives the id for commands whose responses go to `sink`."""
         self._sinks[id := next(self._ids)] = sink
         if not self.node:
             self._sinks.pop(id)(self._loss())
@@ -137,7 +137,7 @@ class ReplicaClient:
                         sink(response)
 
     async def _write(self, token: str) -> None:
-        """One call at a time, since Ray Serve does not keep calls in order."""
+        """Sends one call at a time, since Ray Serve does not keep calls in order."""
         while True:
             await self._remote.handle(token, await self._outbox.batch())
 

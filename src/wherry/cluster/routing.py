@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 def blocks_of(weights: Hashable, job: Job | None) -> list[Block]:
-    """None for a job that leaves nothing in a cache."""
+    """A job's text in blocks. A job that leaves nothing in a cache has none."""
     if not isinstance(job, Request) or job.render_only:
         return []
     key, end, blocks = hash((weights, job.cache_scope)), 0, []

@@ -15,7 +15,7 @@ class Resources(NamedTuple):
 
 
 def share_out(nodes: list[Resources], replicas: int | None) -> tuple[int, Resources]:
-    """How many replicas there are, and what each reserves: so much that they have to spread."""
+    """The number of replicas, and what each reserves: so much that they have to spread."""
     nodes = [node for node in nodes if node.cpus]
     if not nodes:
         raise WherryError("Ray has no node with a CPU; add one with `ray start --address`")
@@ -34,7 +34,7 @@ def share_out(nodes: list[Resources], replicas: int | None) -> tuple[int, Resour
 
 
 def most_on(node: Resources, share: Resources, replicas: int) -> int:
-    """Of the replicas that Ray may put on one node."""
+    """The most replicas that Ray may put on one node."""
     fitting = (size // part for size, part in zip(node, share, strict=True) if part)
     return max(1, int(min(replicas, *fitting)))
 

@@ -1,4 +1,4 @@
-"""A sequence that is read once, and pooled to one vector."""
+"""A sequence that is prefilled once, and pooled to one vector."""
 
 from collections.abc import Callable
 

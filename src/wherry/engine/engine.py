@@ -39,7 +39,9 @@ class Engine:
     ) -> None:
         """`proposers` are asked after the n-gram lookup, which every engine has."""
         self.scheduler = scheduler
-        self.disk_cache = page_files and DiskPrefixCache(page_files, backend, scheduler.cache)
+        self.disk_cache = (
+            DiskPrefixCache(page_files, backend, scheduler.cache) if page_files else None
+        )
         self.prompt_tokens = self.output_tokens = 0
         self._backend, self._cost_model, self._clock = backend, cost_model or CostModel(()), clock
         self._prefill_budget = PrefillBudget()

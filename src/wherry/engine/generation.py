@@ -20,7 +20,7 @@ class Scores(NamedTuple):
 
 
 class Listener(Protocol):
-    """Called on the engine's thread."""
+    """The receiver of a generation's tokens, which is called on the engine's thread."""
 
     def on_token(self, token: int, scores: Scores | None) -> bool:
         """Returns whether to go on."""
@@ -33,10 +33,10 @@ class Listener(Protocol):
 class Constraint(Protocol):
     @property
     def binds(self) -> bool:
-        """Whether it has a mask for the next token."""
+        """True if the constraint has a mask for the next token."""
 
     def mask(self, logits: Floats) -> None:
-        """Set the logits of the tokens that may not come next to minus infinity."""
+        """Sets the logits of the tokens that may not come next to minus infinity."""
 
     def advance(self, token: int) -> None: ...
 
@@ -78,7 +78,7 @@ class Generation(Sequence):
         return max(0, min(stop.max_draft_tokens, left))
 
     def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:
-        """Each token is drawn as if nothing had been drafted, so a draft token changes no reply."""
+        """Each token is drawn as it would be without speculation, so drafts change no reply."""
         stop = self._stop
         if stop.max_tokens == 0:
             return self._finish("length")

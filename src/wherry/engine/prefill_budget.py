@@ -1,9 +1,9 @@
-"""Learns how much of a prompt a step can read without making other streams stutter."""
+"""Learns how much prefill a step can take without making other streams stutter."""
 
 from wherry.engine.scheduler import Plan
 
-# A step that also reads a prompt aims at this many of the streams' usual gaps. That leaves room
-# for a step to take twice as long as foreseen, and still stay under five.
+# A step that also prefills aims at this many of the streams' usual gaps. That leaves room
+# for a step to take twice as long as predicted, and still stay under five.
 _GAPS = 2.5
 # Until there are measurements. On usual processors, reading the weights takes about as long as
 # computing six tokens.

@@ -127,7 +127,7 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 def _weights(scores: Floats, temperature: float = 1.0) -> Floats:
-    """In proportion to the probabilities."""
+    """Numbers in proportion to the probabilities."""
     below: Floats = scores - scores.max()
     if temperature != 1:
         # Lower ones come to nothing anyway, and could overflow.

@@ -24,7 +24,10 @@ class Plan(NamedTuple):
 
 
 class Scheduler:
-    """Cost is counted in tokens at the start of a context. Later ones cost more, for attention."""
+    """A scheduler for continuous batching.
+
+    Cost is counted in tokens at the start of a context. Later ones cost more, for attention.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class Scheduler:
             self.restart(sequence, sequence.input)
 
     def restart(self, sequence: Sequence, input: SequenceInput) -> None:
-        """Go on with other tokens, ahead of those that are waiting."""
+        """Queues a sequence to go on with another input, ahead of those that are waiting."""
         self.remove(sequence)
         sequence.input, sequence.repeats = input, 0
         self.waiting.appendleft(sequence)
@@ -85,7 +88,7 @@ class Scheduler:
     def plan(
         self, prefill_budget: float, drafts: Mapping[Sequence, list[int]] | None = None
     ) -> Plan:
-        """`prefill_budget` bounds the cost of prompts, for as long as any stream is decoding.
+        """Plans a step. `prefill_budget` bounds the cost of prompts while any sequence is decoding.
 
         Draft tokens are for a step in which every sequence is decoding.
         """
@@ -127,7 +130,7 @@ class Scheduler:
         return Plan(Step(chunks), list(self.running), cost) if is_sound else None
 
     def confirm(self, prepared: Plan) -> bool:
-        """Whether the plan still holds, now that the tokens are known."""
+        """Fills in a prepared plan's tokens, and returns whether the plan still holds."""
         if self.cache.pool.edits or prepared.sequences != self.running:
             return False
         for sequence, chunk in zip(self.running, prepared.step.chunks, strict=True):
@@ -150,7 +153,7 @@ class Scheduler:
                 self.cache.commit(sequence, count)
 
     def admit(self, restore: Callable[[Sequence, int], None] | None = None) -> None:
-        """Start sequences in order, as long as each can be read to its end without preempting.
+        """Starts sequences in order, as long as each can be prefilled without preempting.
 
         `restore` may add to the cache first, within the bytes that it is given.
         """
@@ -190,7 +193,7 @@ class Scheduler:
         )
 
     def _share_out(self, prefill_budget: float) -> dict[Sequence, int]:
-        """Streams get their token. The oldest prompt gets half the rest, then short ones."""
+        """Each decode gets its token. The oldest prefill gets half the rest, then short ones."""
         shares = {sequence: sequence.backlog for sequence in self.running if sequence.is_decoding}
         prompts = [sequence for sequence in self.running if sequence not in shares]
         if not prompts:
@@ -214,7 +217,7 @@ class Scheduler:
         return shares
 
     def _reserve(self, sequence: Sequence, count: int) -> bool:
-        """Find pages, by preempting the newest sequences, this one last of all."""
+        """Finds pages by preempting the newest sequences, this one last of all."""
         while not self.cache.reserve(sequence, count):
             newest = self.running[-1]
             newest.preemptions += 1
@@ -230,7 +233,7 @@ class Scheduler:
         return len(sequence.tokens) + more > (self._long_after or self._capacity.context + 1)
 
     def _will_compute(self, running: Sequence, waiting: Sequence, cached: int) -> bool:
-        """Whether more of what `waiting` needs is about to be cached, if it only waits."""
+        """True if more of what `waiting` needs is about to be cached, so that it should wait."""
         if waiting.needs_single_chunk or running.namespace != waiting.namespace:
             return False
         end = self.cache.next_reusable(running, cached) or 0

@@ -20,7 +20,7 @@ class Sequence(CachedSequence, ABC):
         self.owner, self.times_kernels = "", False
         # Until its first output, and after it.
         self.stats = SequenceStats(), SequenceStats()
-        # Right draft tokens that a recurrent state has yet to take in, since a wrong one followed them.
+        # Accepted tokens that a recurrent state has yet to take in, since a rejected one followed.
         self.repeats = 0
         self._first_length = len(input.tokens)
 
@@ -43,7 +43,7 @@ class Sequence(CachedSequence, ABC):
 
     @property
     def is_streaming(self) -> bool:
-        """Whether it has given more than its first token, so that a pause would show."""
+        """True once the sequence has given two tokens, so that a pause would show."""
         return len(self.tokens) - self._first_length not in (0, 1)
 
     @abstractmethod
@@ -55,7 +55,7 @@ class Sequence(CachedSequence, ABC):
         """
 
     def emit(self) -> bool:
-        """Pass on what has been accepted, which may wait until the next step is under way.
+        """Passes on the accepted tokens, which may wait until the next step is under way.
 
         Returns whether to go on.
         """

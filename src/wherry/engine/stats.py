@@ -8,7 +8,7 @@ from wherry.protocol.phases import KernelUse, Phase, filled
 
 @dataclass
 class SequenceStats:
-    """Of one sequence, while it reads its prompt or while it answers. Times are nanoseconds."""
+    """The times of one sequence's prefill, or of its decode, in nanoseconds."""
 
     # What its steps would have taken without the others in them.
     model: int = 0

@@ -1,4 +1,4 @@
-"""What an engine is doing at present. It may be read from any thread, in the middle of a step."""
+"""An engine's status. It may be read from any thread, in the middle of a step."""
 
 from collections import Counter, defaultdict
 
@@ -12,7 +12,7 @@ from wherry.protocol.step import PAGE_TOKENS, RecurrentState
 
 
 class Pages(Struct):
-    """Bytes of the cache."""
+    """The cache's bytes, by their use."""
 
     # The room for 16 tokens.
     page: int
@@ -66,7 +66,7 @@ class Status(Struct, tag=True):
 
     @classmethod
     def total(cls, statuses: list["Status"]) -> "Status":
-        """Of engines that hold the same model."""
+        """The sum of the statuses of engines that hold the same model."""
         caches, requests = [status.pages for status in statuses], Counter[str]()
         for cache in caches:
             requests.update(cache.requests)

@@ -28,7 +28,7 @@ class EngineThread:
         self._send(Scheduler.add, sequences)
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        """Takes effect before the next step. The sequences hear no more."""
+        """Cancels the sequences before the next step. They hear no more."""
         self._send(Scheduler.remove, sequences)
 
     def pause(self, sequences: list[Sequence], is_paused: bool) -> None:

@@ -44,7 +44,7 @@ class GraphBuilder(FileTensors):
         self._outputs: dict[str, Tensor] = {}
 
     def begin_layer(self, layer: int) -> None:
-        """The ops that come before layer 0 belong to it."""
+        """Starts a layer. The ops that come before layer 0 belong to it."""
         if layer:
             self._layers.append([])
 
@@ -78,7 +78,7 @@ class GraphBuilder(FileTensors):
         return self.norm_by(self.weight(f"{name}.weight", width or x.width), x, epsilon)
 
     def norm_by(self, weight: Weight | int, x: Tensor, epsilon: float) -> Tensor:
-        """A number stands for that many ones."""
+        """An RMS norm by that weight. A number stands for that many ones."""
         weight = constant("ones", np.ones(weight)) if isinstance(weight, int) else weight
         return self._add(ops.Norm(_like(x), x, weight, epsilon))
 

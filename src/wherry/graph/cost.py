@@ -16,7 +16,7 @@ class OpCost(NamedTuple):
 
 
 class CostModel:
-    """Sums up some ops, so that a step's effort takes a moment to work out.
+    """Sums up some ops, so that a step's cost takes a moment to work out.
 
     It leaves out activations, which stay in the processor's caches, and takes tokens to choose
     their experts at random.

@@ -37,7 +37,7 @@ class Graph:
 
     @cached_property
     def experts_used(self) -> int:
-        """By each token. It is the same in every layer."""
+        """The number of experts that each token uses, which is the same in every layer."""
         return next((op.routing.used for op in self.ops if isinstance(op, MoeDispatch)), 0)
 
     @cached_property
@@ -52,7 +52,7 @@ class Graph:
 
     @cached_property
     def reads_whole_texts(self) -> bool:
-        """Whether a text must be computed in one step, with an output for every token."""
+        """True if a text must be computed in one step, with an output for every token."""
         is_causal = all(op.causal for op in self.ops if isinstance(op, Attention))
         return self.pooling is not None and not (self.pooling == "last" and is_causal)
 

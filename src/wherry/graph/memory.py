@@ -1,4 +1,4 @@
-"""Which tensors can share a buffer."""
+"""Finds the tensors that can share a buffer."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,7 +12,7 @@ T = TypeVar("T", bound=Hashable)
 
 
 def share_buffers(graph: Graph) -> dict[Tensor, Tensor]:
-    """For each tensor, the first one to use its buffer."""
+    """Maps each tensor to the first one that uses its buffer."""
     outputs = set(graph.outputs.values())
     uses = [(op.out, [t for t in op.parts(Tensor) if t not in outputs]) for op in graph.ops]
     return first_users(uses, lambda tensor: (tensor.width, tensor.rows))

@@ -104,7 +104,7 @@ class BaseOp:
     out: Tensor
 
     def parts(self, kind: type[T]) -> Iterator[T]:
-        """What the op reads of one kind: tensors, weights or caches."""
+        """The op's inputs of one kind: tensors, weights or caches."""
         values = (getattr(self, field.name) for field in fields(self) if field.name != "out")
         return (value for value in values if isinstance(value, kind))
 
@@ -171,7 +171,7 @@ class Attention(BaseOp):
 
     @property
     def window(self) -> int:
-        """How many tokens a query sees up to itself."""
+        """The number of tokens that a query sees up to itself."""
         kind = self.cache.kind
         return kind.tokens if isinstance(kind, SlidingWindow) else 1 << 30
 
@@ -182,7 +182,7 @@ class Attention(BaseOp):
 
 @dataclass(frozen=True)
 class CausalConv1d(BaseOp):
-    """silu of each channel's last few values, weighed by that channel's `taps`."""
+    """The SiLU of each channel's last few values, weighed by that channel's `taps`."""
 
     x: Tensor
     taps: Weight
@@ -230,7 +230,7 @@ class MoeCombine(BaseOp):
 
 @dataclass(frozen=True)
 class Activation(BaseOp):
-    """after * kind(before * x) * times. An `x` of one column serves every column."""
+    """The result is after * kind(before * x) * times. An `x` of one column serves every column."""
 
     x: Tensor
     kind: ActivationKind

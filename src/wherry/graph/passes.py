@@ -62,7 +62,7 @@ def select_rows(graph: Graph) -> Graph:
 
 
 def _needs_every_token(op: Op) -> bool:
-    """Such an op writes a cache, or its kernels take no other rows."""
+    """True if the op writes a cache, or its kernels take no other rows."""
     if isinstance(op, ops.Attention):
         return op.keys is not None
     return isinstance(op, ops.Embed | ops.MoeCombine) or any(op.parts(ops.State))

@@ -43,7 +43,10 @@ def placed_layers(graph: Graph) -> list[list[Op]]:
 
 
 def is_experts(op: Op) -> bool:
-    """Such ops of a layer run on one device, which need not be the layer's."""
+    """True for an op of a layer's experts.
+
+    They run on one device, which need not be the layer's.
+    """
     return op.out.rows is Rows.EXPERT_TOKENS or isinstance(op, MoeCombine)
 
 

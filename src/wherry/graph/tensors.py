@@ -45,7 +45,10 @@ class FileTensors:
         self._weights[name] = weight
 
     def split(self, name: str, parts: Mapping[str, Indexes]) -> None:
-        """If that matrix is there, each part takes some of its outputs, with their biases."""
+        """Splits a matrix, if it is there.
+
+        Each part takes some of its outputs, with their biases.
+        """
         if not self.has(name):
             return
         count = sum(map(len, parts.values()))
@@ -60,14 +63,14 @@ class FileTensors:
             self._weights |= {f"{part}.scale": scale for part in parts}
 
     def split_qkv(self, block: str, queries: int, keys: int, width: int) -> None:
-        """If the block has one matrix for all three."""
+        """Splits a block's matrix for queries, keys and values, if it has one for all three."""
         if self.has(name := f"{block}.attn_qkv"):
             rows = np.arange(self.weight(f"{name}.weight", queries + 2 * keys, width).rows)
             names = (f"{block}.attn_{part}" for part in "qkv")
             self.split(name, dict(zip(names, np.split(rows, [queries, -keys]), strict=True)))
 
     def skip(self, *prefixes: str) -> None:
-        """Tensors that the answers do not depend on."""
+        """Marks as used some tensors that the answers do not depend on."""
         self._unused -= {name for name in self._unused if name.startswith(prefixes)}
 
     def check_all_used(self) -> None:

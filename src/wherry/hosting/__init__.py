@@ -1,1 +1,1 @@
-"""Which models are loaded, in which processes, and for how long."""
+"""The hosts that hold loaded models: in runner processes, or in the caller's own."""

@@ -1,4 +1,4 @@
-"""What memory there is for a model that is about to be loaded."""
+"""The memory that there is for a model that is about to be loaded."""
 
 from contextlib import suppress
 from itertools import starmap
@@ -40,6 +40,6 @@ class Budget:
 
 
 def _taken(model: LoadedModel, placement: Placement) -> int:
-    """The part of its grant that the host's free memory already lacks."""
+    """The part of a model's grant that the host's free memory already lacks."""
     on_gpus = sum(placement.grants[device] for device in placement.unified if device != CPU)
     return min(model.held_bytes + on_gpus, placement.host_bytes)

@@ -1,4 +1,4 @@
-"""What is asked of whoever holds the models: this process, runners, or a cluster's replicas."""
+"""The interface of whoever holds the models: this process, runners, or a cluster's replicas."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -30,7 +30,7 @@ class LeaseRequest(NamedTuple):
 
 
 class LeaseInfo(Struct, tag=True):
-    """The model is ready for a job."""
+    """The sign that a model is ready for a job, with what its load has to tell."""
 
     devices: list[str]
     warnings: list[str]
@@ -75,10 +75,10 @@ class Lease(Protocol):
 
 
 class ModelHost(Protocol):
-    """All that the service needs. Its methods are called on an event loop."""
+    """The part of a host that the service needs. Its methods are called on an event loop."""
 
     def lease(self, request: LeaseRequest, job: Job | None) -> Lease:
-        """With no job, the model is only loaded."""
+        """Takes a lease for a job. With none, the model is only loaded."""
 
     async def close(self) -> None: ...
 
@@ -89,12 +89,12 @@ class ServerHost(ModelHost, Protocol):
     async def open(self, on_loaded: OnLoaded) -> None: ...
 
     def unload(self, name: ModelName) -> None:
-        """Once the model's running requests are answered."""
+        """Unloads a model once its running requests are answered."""
 
     def require_place(self) -> None:
         """Raises if a request would now be turned away."""
 
     def loading(self) -> dict[str, int]:
-        """How many requests wait for each model that is not loaded yet."""
+        """The number of requests that wait for each model that is not loaded yet."""
 
     async def statuses(self) -> list[ModelStatus]: ...

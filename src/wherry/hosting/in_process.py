@@ -19,7 +19,7 @@ _REMEDY = "give `load` its threads, or the others in a Modelfile"
 
 
 class InProcessHost:
-    """It serves any number of event loops, and its leases may be released from any thread."""
+    """This host serves any number of event loops, and any thread may release its leases."""
 
     def __init__(self, spec: ModelSpec, options: Options) -> None:
         """Loads the model, which blocks."""

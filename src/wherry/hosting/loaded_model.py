@@ -1,4 +1,4 @@
-"""One set of weights in memory, and the stored models that use it."""
+"""One set of weights in memory, the stored models that use it, and requests' leases on it."""
 
 import asyncio
 import math
@@ -97,7 +97,7 @@ class LoadedModel:
         )
 
     def _memory(self, status: Status) -> dict[str, dict[str, int]]:
-        """By device and kind. On the host, the kinds add up to what the process holds."""
+        """The bytes by device and kind. On the host, the kinds add up to what the process holds."""
         assert self.loaded
         uses = {device: use._asdict() for device, use in self.loaded.placement.uses.items()}
         host = uses[CPU]

@@ -100,7 +100,7 @@ class ProcessHost:
         await asyncio.gather(*(runner.ended for runner in runners))
 
     def _prepare(self) -> None:
-        """Start the process for the next load, so that its imports are done by then."""
+        """Starts the process for the next load, so that its imports are done by then."""
         # They would take a core from any request that is being answered.
         if not (self._spare or self._is_closed or any(r.requests for r in self._loaded_models)):
             self._spare = asyncio.create_task(RunnerClient.start(self._config.stall_timeout))

@@ -93,7 +93,7 @@ class RunnerClient:
         return id
 
     async def status(self) -> Status | None:
-        """None if it does not answer soon."""
+        """The engine's status, or None if the process does not answer soon."""
         id = next(self._ids)
         response = self._reports[id] = asyncio.get_running_loop().create_future()
         self._send(Report(id))

@@ -1,4 +1,4 @@
-"""What the checkpoints of decoders have in common."""
+"""The conversion that the checkpoints of decoders have in common."""
 
 from collections.abc import Callable
 
@@ -112,7 +112,10 @@ def parting_experts(places: Callable[[int], list[Indexes]] = in_halves) -> Tenso
 
 
 def layer_kinds(config: Metadata, kind: str, period: int) -> list[bool]:
-    """Whether each layer is of that kind. Without a list, all are but each period's last."""
+    """Tells for each layer if it is of that kind.
+
+    Without a list, all are but each period's last.
+    """
     layers = config.size("num_hidden_layers")
     if layers > _MOST_LAYERS:
         raise config.damaged(f"it claims {layers} layers")

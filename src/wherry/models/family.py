@@ -1,4 +1,4 @@
-"""What a family of models provides."""
+"""The parts that a family of models provides."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ TensorTransform = Callable[[Weights], None]
 
 @dataclass(frozen=True)
 class Conversion:
-    """What a checkpoint's config.json means in GGUF's terms."""
+    """A checkpoint's config.json in GGUF's terms."""
 
     # Keys under the architecture's name.
     hparams: HparamValues
@@ -94,5 +94,5 @@ def dropping(pattern: str) -> TensorTransform:
 
 
 def plus_one(pattern: str) -> TensorTransform:
-    """For norms whose checkpoints store each weight less one."""
+    """A transform for norms whose checkpoints store each weight less one."""
     return each(pattern, lambda weight: constant(weight.name, weight.floats() + 1))

@@ -108,7 +108,7 @@ def _full_rope(g: GraphBuilder, hparams: Hparams, is_ollamas: bool) -> RopeConfi
 
 
 def convert(config: Metadata, full_size: int) -> Conversion:
-    """What Gemma 3 and 4 have in common."""
+    """The conversion that Gemma 3 and 4 have in common."""
     decoder_config.require_activation(config, "hidden_activation", "gelu_pytorch_tanh")
     by_kind = rope.parameters(config)
     full = by_kind.nested("full_attention") if "full_attention" in by_kind else by_kind

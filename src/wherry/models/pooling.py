@@ -1,4 +1,4 @@
-"""How an embedding model makes one vector of a text, as GGUF and sentence-transformers say it."""
+"""An embedding model's pooling, as GGUF and sentence-transformers name it."""
 
 from wherry.errors import ModelFileError
 from wherry.graph.graph import Pooling

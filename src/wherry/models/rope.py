@@ -22,7 +22,7 @@ def plain(metadata: Metadata, base: float, size: int) -> RopeConfig:
 def read(
     g: GraphBuilder, metadata: Metadata, head_size: int, interleaved: bool = False
 ) -> RopeConfig:
-    """`metadata` are those under `rope`."""
+    """The RoPE that a file describes. `metadata` holds the keys under `rope`."""
     size, base = (
         metadata.size("dimension_count", head_size),
         metadata.number("freq_base", _USUAL_BASE),
@@ -142,7 +142,7 @@ def _yarn_settings(scaling: Metadata, context: int) -> HparamValues:
 
 
 def _yarn_ramp(scaling: Metadata, base: float, size: int, context: int) -> Floats:
-    """For each pair, from 0 (left as it is) to 1 (slowed by the whole factor)."""
+    """A number for each pair, from 0 (left as it is) to 1 (slowed by the whole factor)."""
     original = scaling.size("original_context_length", context)
 
     def pair_that_turns(key: str, usual: float) -> float:

@@ -81,7 +81,7 @@ class _Choice(msgspec.Struct):
 
 
 def read(value: object, type: type[T], thing: str = "request") -> T:
-    """As in Go, the keys of the type's fields ignore case."""
+    """Converts JSON to the type. As in Go, the keys of its fields ignore case."""
     try:
         return msgspec.convert(with_keys_of(type, value), type)
     except msgspec.ValidationError as error:
@@ -98,7 +98,7 @@ def is_deeper(document: object, depth: int) -> bool:
 
 
 def within_depth(document: T) -> T:
-    """Templates, grammars and the runner's protocol all walk a document by recursion."""
+    """Refuses a deep document, since templates, grammars and protocols walk one by recursion."""
     if is_deeper(document, MAX_DEPTH):
         raise too_deep()
     return document
@@ -134,7 +134,7 @@ def role_named(name: str) -> str:
 
 
 def past_call(id: str, name: str, arguments: Json | str | None) -> ToolCall:
-    """One whose arguments were cut off must not fail every later turn."""
+    """A call in the history. One whose arguments were cut off must not fail every later turn."""
     if not isinstance(arguments, str) or not arguments.strip():
         return ToolCall(id, name, arguments if isinstance(arguments, dict) else {})
     try:
@@ -144,7 +144,7 @@ def past_call(id: str, name: str, arguments: Json | str | None) -> ToolCall:
 
 
 def in_place_of(kind: str) -> str:
-    """What a model reads for a part of a tool's result that is no text."""
+    """The text that a model reads in place of a part of a tool's result that is no text."""
     return (
         f"[The tool returned {'an' if kind[0] in 'aeiou' else 'a'} {kind}, which you cannot see.]"
     )
@@ -166,7 +166,7 @@ def with_tool_names(messages: Iterable[Message]) -> tuple[Message, ...]:
 
 
 def read_tools(tools: list[Json]) -> tuple[Json, ...]:
-    """They are checked, and otherwise reach the template as they were written."""
+    """The tools are checked, and otherwise reach the template as they were written."""
     read(tools, list[_Tool], "list of tools")
     return tuple({"type": "function"} | with_tool_keys(tool) for tool in tools)
 

@@ -1,4 +1,4 @@
-"""What a model can be asked, and the events with which it answers. Every dialect speaks these."""
+"""The jobs that a model can be given, and the events with which it answers in every dialect."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -48,7 +48,7 @@ class Message(Struct, frozen=True):
 
 
 def join_messages(messages: list[Message], contents: Iterable[str]) -> Message:
-    """Of one role. The contents become its paragraphs."""
+    """Joins messages of one role. The contents become the new one's paragraphs."""
     return replace(
         messages[0],
         content="\n\n".join(contents),
@@ -81,7 +81,7 @@ class TemplateSpec(Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Struct, frozen=True, kw_only=True, tag=True):
-    """Generate text, from `raw` if it is given and from `messages` if not."""
+    """A request to generate text, from `raw` if it is given and from `messages` if not."""
 
     messages: tuple[Message, ...] = ()
     raw: str | None = None
@@ -148,7 +148,7 @@ class Started(Struct, frozen=True, tag=True):
 
 
 class Timed(Struct, frozen=True, tag=True):
-    """Comes just before a job's last event."""
+    """A job's phases, which come just before its last event."""
 
     phases: list[Phase]
 

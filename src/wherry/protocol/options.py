@@ -41,7 +41,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class _WithoutEffect(msgspec.Struct):
-    """Valid in Ollama, where they tune parts that wherry does not have."""
+    """Options that are valid in Ollama, where they tune parts that wherry does not have."""
 
     num_batch: int = 0
     use_mmap: bool = True

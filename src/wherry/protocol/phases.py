@@ -1,4 +1,4 @@
-"""Where time goes: the parts of a trace, and the means of measuring them."""
+"""The phases of a trace, and the means of measuring them."""
 
 import time
 from collections import Counter
@@ -27,7 +27,7 @@ class KernelUse(Struct):
 
 
 class Phase(Struct):
-    """Nanoseconds. Any children add up to it, each as the sum of its own stretches."""
+    """A stretch of time, in nanoseconds. Any children add up to it, each a sum of stretches."""
 
     name: str
     duration: int
@@ -36,13 +36,16 @@ class Phase(Struct):
 
 
 def filled(phases: list[Phase], duration: int, rest: str) -> list[Phase]:
-    """Those that took any time, and then a phase for whatever they leave of the duration."""
+    """The phases that took any time, and then one for whatever they leave of the duration."""
     left = duration - sum(phase.duration for phase in phases)
     return [phase for phase in (*phases, Phase(rest, left)) if phase.duration > 0]
 
 
 class Stopwatch:
-    """While it is entered, `timed` adds to it on this thread. Inner sections count only once."""
+    """While a stopwatch is entered, `timed` adds to it on this thread.
+
+    Inner sections count once.
+    """
 
     def __init__(self) -> None:
         self.spent: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""What a sequence is computed from, as it passes from the prompt to the engine and its caches."""
+"""A sequence's input, as it passes from the prompt to the engine and its caches."""
 
 from dataclasses import dataclass, field, replace
 from typing import Self

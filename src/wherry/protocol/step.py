@@ -1,4 +1,4 @@
-"""What the engine asks of a back end: one step over a flat batch of tokens."""
+"""The engine's demand on a back end: one step over a flat batch of tokens."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ CACHE_BLOCK = 32
 
 
 def head_bytes(size: int, format: CacheFormat) -> int:
-    """One token's key for one head, or its value."""
+    """The bytes of one token's key for one head, or of its value."""
     return 2 * size if format == "f16" else size + 2 * ceil_div(size, CACHE_BLOCK)
 
 
@@ -57,11 +57,11 @@ class CacheGroup:
     page_bytes: int
 
     def pages_within(self, capacity: "Capacity") -> int:
-        """Its pages have numbers below this."""
+        """The number below which the group's page numbers lie."""
         return capacity.cache_bytes // self.page_bytes
 
     def most_pages(self, tokens: int, step_tokens: int) -> int:
-        """The most that one sequence holds on its way to `tokens`, with one to spare for a copy."""
+        """The most pages that a sequence holds on its way to `tokens`, and one for a copy."""
         if isinstance(self.kind, RecurrentState):
             return 2
         if isinstance(self.kind, SlidingWindow):
@@ -160,28 +160,31 @@ def whole_row(logits: Logits) -> Floats:
 
 class Backend(Protocol):
     def submit(self, step: Step) -> None:
-        """Start a step."""
+        """Starts a step."""
 
     def collect(self) -> Outputs:
-        """Its output rows, in the order of the chunks. They are valid until the next step."""
+        """The step's output rows, in the order of the chunks.
+
+        They are valid until the next step.
+        """
 
     def edit(self, edits: Sequence[PageEdit]) -> None:
-        """Make them now, between steps."""
+        """Applies the edits now, between steps."""
 
     def read_page(self, group: int, page: int) -> bytes: ...
 
     def write_page(self, group: int, page: int, data: memoryview) -> None:
-        """Between steps, several threads may each write a page at once."""
+        """Writes a page between steps. Several threads may each write one at once."""
 
     def close(self) -> None: ...
 
 
 @runtime_checkable
 class AsynchronousBackend(Backend, Protocol):
-    """Its `submit` returns at once, so the host can work while the step runs."""
+    """A back end whose `submit` returns at once, so that the host can work while the step runs."""
 
     def prepare_next(self, step: Step) -> None:
-        """Get ready for a step that has no edits. Its tokens may be changed before it is submitted.
+        """Prepares a step that has no edits. Its tokens may be changed before it is submitted.
 
         Another step may be submitted instead.
         """

@@ -1,4 +1,4 @@
-"""What a model's header says of it. That is kept on disk, so that a list of models reads none."""
+"""The facts in a model's header. They are cached on disk, so that a list of models reads none."""
 
 from functools import lru_cache
 from pathlib import Path

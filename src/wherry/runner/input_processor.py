@@ -37,7 +37,7 @@ _MOST_CONTEXTS = 10
 
 
 class InputProcessor:
-    """Its methods may be called from any thread."""
+    """Turns jobs into sequences. Its methods may be called from any thread."""
 
     def __init__(
         self, metadata: Metadata, graph: Graph, most_context: int, config: EngineConfig
@@ -49,7 +49,7 @@ class InputProcessor:
         self._grammars = Grammars(self._tokenizer)
 
     def sequences(self, job: Job, sink: Sink) -> list[Sequence]:
-        """A job that needs none is answered at once."""
+        """A job's sequences. A job that needs none is answered at once."""
         tokenizer = self._tokenizer
         match job:
             case Request():
@@ -116,7 +116,7 @@ class InputProcessor:
 
 
 def _checkpoints(prompt: list[int], end_tokens: Set[int]) -> set[int]:
-    """Where other prompts are likely to part from this one: after its first message and its last.
+    """The places where other prompts will likely part from this: after its first and last message.
 
     Templates rewrite the start of a reply once it is history, so the prompt's own end would not do.
     """

@@ -40,7 +40,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Models that have the same one can share a runner."""
+        """Models that have the same identity can share a runner."""
         return self.stamp, *(path.name for path in (*self.weights, *self.draft))
 
     def open_weights(self) -> GgufFile:
@@ -62,7 +62,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
 
 @lru_cache(maxsize=64)
 def estimate_memory(files: ModelFiles, config: EngineConfig) -> MemoryEstimate:
-    """Raises if the model cannot run."""
+    """The memory that a model needs. It raises if the model cannot run."""
     file, graph, draft, _ = files.open(config.kv_format)
     JinjaSource.of(file.metadata)
     return MemoryEstimate.of(graph, config, draft)

@@ -59,7 +59,7 @@ class JobHandle:
 
 
 class ModelRunner:
-    """Its methods may be called from any thread."""
+    """A loaded model, whose methods may be called from any thread."""
 
     def __init__(self, command: Load) -> None:
         with Stopwatch() as watch:

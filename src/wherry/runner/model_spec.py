@@ -1,4 +1,4 @@
-"""What is known of a model without loading it: its defaults, its abilities and its needs."""
+"""A model as it is known without loading it: its defaults, its template and its abilities."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -76,7 +76,7 @@ class ModelSpec:
 
     @property
     def estimate(self) -> MemoryEstimate:
-        """Raises if the model cannot run."""
+        """The memory that the model needs. It raises if the model cannot run."""
         if isinstance(found := self._estimate_or_error, WherryError):
             raise found
         return found

@@ -1,4 +1,4 @@
-"""What a load would take, from the model's header alone."""
+"""Plans a load from the model's header alone."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -27,7 +27,7 @@ class PlanRequest(msgspec.Struct, kw_only=True):
 
 
 def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
-    """For the machine as it is now, with the memory that is free."""
+    """A plan for the machine as it is now, with the memory that is free."""
     estimate, (options, _) = spec.estimate, spec.options({"num_ctx": request.num_ctx or None})
     config = spec.config
     if request.vram is None:

@@ -1,4 +1,4 @@
-"""What passes between the server and a runner: frames of a length and a JSON document."""
+"""The messages between the server and a runner: frames of a length and a JSON document."""
 
 import base64
 import os
@@ -39,7 +39,7 @@ class Submit(msgspec.Struct, tag=True):
 
 
 class Report(msgspec.Struct, tag=True):
-    """Is answered with a status."""
+    """A request for the engine's status."""
 
     id: int
 

@@ -48,7 +48,7 @@ class ModelHandle:
 
     @property
     def total_ns(self) -> int:
-        """Up to the end of the last job."""
+        """The request's time up to the end of its last job."""
         return self._trace.duration
 
     async def load(self) -> None:

@@ -1,4 +1,4 @@
-"""What one request brings to the service, and what it holds while it lasts."""
+"""One request's state in the service."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from wherry.service.trace import Trace
 
 @dataclass
 class RequestState:
-    """Whoever makes one must release it, which cancels any of its jobs that are under way."""
+    """Whoever makes a state must release it, which cancels any of its jobs that are under way."""
 
     trace: Trace = field(default_factory=Trace)
     cache_scope: CacheScope = field(default_factory=CacheScope)

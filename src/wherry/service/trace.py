@@ -11,7 +11,7 @@ EXTRAS = ("prompt", "kernels")
 
 
 class Trace:
-    """Its phases lie end to end from the request's arrival. It holds text only if asked."""
+    """A trace's phases lie end to end from the request's arrival. It holds text only if asked."""
 
     def __init__(self, extras: frozenset[str] = frozenset()) -> None:
         self.id, self.extras = secrets.token_hex(8), extras
@@ -33,7 +33,7 @@ class Trace:
         return sum(phase.duration for phase in self.phases)
 
     def mark(self, name: str, children: list[Phase] | None = None) -> None:
-        """What has happened since the last phase. Of `children`, it has seen the end."""
+        """Adds a phase for the time since the last. Of `children`, the request has seen the end."""
         duration = left = self.elapsed - self.duration
         seen = []
         for child in reversed(children or []):

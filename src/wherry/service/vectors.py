@@ -22,7 +22,7 @@ def ranked(vectors: list[list[float]], top_n: int | None) -> list[Ranked]:
 
 
 def unit_vectors(vectors: list[list[float]], dimensions: int | None) -> list[list[float]]:
-    """Each is cut to `dimensions`, if given, and then scaled to length 1."""
+    """Each vector is cut to `dimensions`, if given, and then scaled to length 1."""
     if dimensions and vectors and not 0 < dimensions <= len(vectors[0]):
         raise RequestError(f"dimensions must be from 1 to the model's {len(vectors[0])}")
     return [_unit(vector[: dimensions or None]) for vector in vectors]

@@ -47,7 +47,7 @@ def unreadable(error: OSError) -> WherryError:
 
 
 class Blobs:
-    """Written under `root`, and also read from the stores in `borrowed`."""
+    """Blobs are written under `root`, and also read from the stores in `borrowed`."""
 
     def __init__(self, root: Path, borrowed: list[Path], setting: str = "WHERRY_MODELS") -> None:
         """`setting` is the one that chose `root`."""
@@ -103,7 +103,7 @@ class Blobs:
             raise unreadable(error) from None
 
     def is_intact(self, digest: str) -> bool:
-        """Whether the blob is there, with the bytes that its name says. This reads all of it."""
+        """True if the blob is there, with the bytes that its name says. This reads all of it."""
         try:
             return (path := self.find(digest)) is not None and digest_of(path) == digest
         except OSError as error:
@@ -127,7 +127,7 @@ class Blobs:
             ) from None
 
     def require_room(self, size: int) -> None:
-        """Before long work that would only end with a full disk."""
+        """Raises before long work that would only end with a full disk."""
         with self.explaining_errors():
             self.workspace.folder.mkdir(parents=True, exist_ok=True)
             disk = shutil.disk_usage(self.workspace.folder)
@@ -137,7 +137,7 @@ class Blobs:
                 raise OSError(errno.ENOSPC, cause)
 
     def add_file(self, finished: Path, digest: str | None = None) -> str:
-        """Move a file in, over any damaged one. A `digest` that is given has been checked."""
+        """Moves a file in, over any damaged one. A `digest` that is given has been checked."""
         digest = digest or digest_of(finished)
         self._hold(digest)
         try:
@@ -180,7 +180,10 @@ class Blobs:
         (self._unclaimed / file_name(digest)).unlink(missing_ok=True)
 
     def release(self, digests: Collection[str], used: Collection[str] | None) -> None:
-        """Removes those that are not in use. With None, any may be, so a later `tidy` decides."""
+        """Removes the blobs that are not in use.
+
+        With None, any may be, so a later `tidy` decides.
+        """
         with self.workspace.lock:
             held = self._held_by_others()
             for digest in set(digests).difference(used or ()):
@@ -191,13 +194,13 @@ class Blobs:
                     self.claim(digest)
 
     def keep_only(self, digests: Collection[str]) -> None:
-        """For a folder of copies, which no manifest names."""
+        """Removes all other blobs from a folder of copies, which no manifest names."""
         if copies := [path.name.replace("-", ":") for path in self._folders[0].glob("sha256-*")]:
             self.release(copies, digests)
         self.tidy(digests)
 
     def tidy(self, used: Collection[str] | None, finished_with: Collection[str] = ()) -> None:
-        """Remove what wherry itself wrote and left behind, and nothing else."""
+        """Removes what wherry itself wrote and left behind, and nothing else."""
         if not self.workspace.folder.exists():
             return
         with self.workspace.lock:
@@ -235,7 +238,7 @@ class Blobs:
         (self._unclaimed / file_name(digest)).touch()
 
     def _keep_to_owners(self, path: Path) -> None:
-        """Only we may read the file and, in a store that others own too, they: Ollama's service."""
+        """Lets only us read the file, and the store's other owners, such as Ollama's service."""
         store = self._root.stat()
         is_shared = store.st_uid != path.stat().st_uid or store.st_mode & stat.S_ISGID
         if is_shared:

@@ -32,7 +32,7 @@ _SMALL_FILES = (
 
 
 def checkpoint_files(names: Iterable[str]) -> list[str]:
-    """Those of a folder's files that an import reads. None, if its weights are no safetensors.
+    """The files of a folder that an import reads. There are none unless it has safetensors.
 
     As in transformers, one whole file goes before an index of shards, and that before all else.
     """
@@ -97,7 +97,7 @@ class Checkpoint:
         return self.json(name) if name in self else Metadata({}, self.label)
 
     def text_config(self) -> Metadata:
-        """Of the text model, if there are others, and with how it pools."""
+        """The text model's config, even if there are other models, with how it pools."""
         config, pooling = self.json("config.json"), self.optional_json("1_Pooling/config.json")
         own = config.nested("text_config") if "text_config" in config else config
         return own.with_defaults({**pooling.values, "is_causal": config.values.get("is_causal")})

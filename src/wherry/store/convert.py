@@ -34,7 +34,7 @@ _UNHARMED = ("smollm", "gpt-2", "tekken", "gpt-4o")
 
 
 def check_config(checkpoint: Checkpoint, recipe: Recipe | None = None) -> tuple[Family, Conversion]:
-    """All that can be refused before the weights are downloaded."""
+    """Refuses all that can be refused before the weights are downloaded."""
     family = checkpoint_family(checkpoint.json("config.json"))
     if "adapter_config.json" in checkpoint:
         raise ModelFileError(
@@ -58,7 +58,7 @@ def check_tokenizer(checkpoint: Checkpoint) -> None:
 
 
 def is_outdated(metadata: Metadata) -> bool:
-    """Whether an older converter made the file, and may have got its tokens or numbers wrong."""
+    """True if an older converter made the file, and may have got its tokens or numbers wrong."""
     general = {key for key in metadata.values if key.startswith("general.")}
     if general != _FIRST_KEYS or _CONVERTER_KEY in metadata:
         return False
@@ -69,7 +69,7 @@ def is_outdated(metadata: Metadata) -> bool:
 def convert_checkpoint(
     checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
 ) -> None:
-    """With no recipe, the weights keep their own precision."""
+    """Writes a checkpoint as GGUF. With no recipe, the weights keep their own precision."""
     family, conversion = check_config(checkpoint, recipe)
     tensors, config = checkpoint.weights(), checkpoint.json("config.json")
     weights = imported(tensors, family, conversion, checkpoint.label)

@@ -29,7 +29,7 @@ _SERVED = ("completion", "thinking", "tools")
 
 
 class CreateRequest(msgspec.Struct, kw_only=True):
-    """What /api/create is given, and what a Modelfile says."""
+    """The body of /api/create, which is also what a Modelfile says."""
 
     parent: str | None = msgspec.field(default=None, name="from")
     files: dict[str, str] | None = None
@@ -49,7 +49,7 @@ class CreateRequest(msgspec.Struct, kw_only=True):
     draft_quantize: str | None = None
 
     def check(self) -> None:
-        """Refuse what can be refused before any long work."""
+        """Refuses what can be refused before any long work."""
         if bool(self.parent) == bool(self.files):
             raise RequestError("give one of `from` (a model's name) and `files` (uploaded blobs)")
         if self.template:
@@ -222,7 +222,7 @@ class _Assembly:
             self._report(Status(f"{WARNING}{error}"))
 
     def _replace(self, kind: str, content: bytes, is_private: bool = False) -> None:
-        """With no content, the parent's is only taken away."""
+        """Replaces the layer of that kind. With no content, the parent's is only taken away."""
         self._layers = [layer for layer in self._layers if layer.kind != kind]
         if content:
             self._layers.append(self._layer(LAYER_PREFIX + kind, content, is_private))

@@ -1,4 +1,4 @@
-"""Where a store files its names. Ollama has two trees of them, and its newer one wins."""
+"""The files that hold a store's names. Ollama has two trees of them, and its newer one wins."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ def old_entry(root: Path, name: ModelName) -> Path:
 
 
 def entries_of(root: Path, name: ModelName) -> list[Path]:
-    """All that may hold the name. The first that exists counts."""
+    """All entries that may hold the name. The first that exists counts."""
     others = [host for host in PUBLIC_HOSTS if name.is_public and host != name.host.lower()]
     aliases = (old_entry(root, name._replace(host=host)) for host in others)
     return [new_entry(root, name), old_entry(root, name), *aliases]

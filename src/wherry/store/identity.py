@@ -14,7 +14,7 @@ from wherry.system.files import publish, scratch_file
 
 
 def public_key(config: StoreConfig) -> str:
-    """As OpenSSH writes it, and as a registry's settings page takes it."""
+    """The public key as OpenSSH writes it, and as a registry's settings page takes it."""
     form = serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
     return _private_key(config).public_key().public_bytes(*form).decode()
 
@@ -27,7 +27,7 @@ def authorization(config: StoreConfig, url: str) -> str:
 
 
 def _private_key(config: StoreConfig) -> Ed25519PrivateKey:
-    """Ollama's, which the user's account already knows, or else one of our own."""
+    """Ollama's key, which the user's account already knows, or else one of our own."""
     path = config.ollama_key if os.access(config.ollama_key, os.R_OK) else config.own_key
     if not path.exists():
         _generate(path)

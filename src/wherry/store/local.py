@@ -18,12 +18,12 @@ _SIDE_FILE = re.compile("(?i:mmproj)|imatrix|mtp-|eagle3-|dflash-|dspark-")
 
 
 def is_side_file(name: str) -> bool:
-    """Whether a GGUF file is a projector, an importance matrix or a draft head, by its name."""
+    """True if a GGUF file's name is that of a projector, an importance matrix or a draft head."""
     return bool(_SIDE_FILE.search(name))
 
 
 def model_files(path: Path) -> dict[str, Path]:
-    """By the names that /api/create takes. What a glance shows to be unusable is refused."""
+    """A model's files, by the names that /api/create takes. What is plainly unusable is refused."""
     if not path.exists():
         raise ModelFileError(f"{path} does not exist; check the path")
     if path.is_file() and path.suffix == ".safetensors":
@@ -72,7 +72,7 @@ def check_runnable(files: dict[str, Path]) -> None:
 
 
 def known_digest(path: Path, cache_folder: Path) -> str:
-    """Remembered for as long as the file is unchanged, since hashing a model takes seconds."""
+    """A file's digest, which is remembered while it is unchanged, since hashing takes seconds."""
     # A store's blob is named by it.
     if re.fullmatch("sha256-[0-9a-f]{64}", path.name):
         return path.name.replace("-", ":")

@@ -31,7 +31,7 @@ class Layer(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
-    """Its fields are in Go's order, on which the digest of a list's inline child depends."""
+    """The fields are in Go's order, on which the digest of a list's inline child depends."""
 
     schema_version: int = 2
     media_type: str = MEDIA_TYPE
@@ -50,7 +50,7 @@ class Manifest(msgspec.Struct, frozen=True, rename="camel", kw_only=True):
 
     @property
     def model_layers(self) -> list[Layer]:
-        """Without the copies of manifests that a pull by Ollama adds for its older versions."""
+        """The layers without the copies of manifests that Ollama adds for its older versions."""
         return [x for x in self.layers or () if x.media_type not in (MEDIA_TYPE, LIST_TYPE)]
 
     def of_kind(self, kind: str) -> list[Layer]:

@@ -69,7 +69,7 @@ def _commands(text: str) -> Iterator[tuple[int, str, str, str]]:
 
 
 def _value_at(text: str, start: int, keyword: str, word: str) -> tuple[int, str]:
-    """Where the value that starts there ends, and its text. One that may be a slip is refused."""
+    """The end and the text of the value that starts there. One that may be a slip is refused."""
     end = text.find("\n", start)
     end = len(text) if end < 0 else end
     rest = text[start:end].strip()

@@ -51,7 +51,7 @@ class ModelName(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same for every spelling of the name."""
+        """A key that is the same for every spelling of the name."""
         return "/".join((_DEFAULT_HOST if self.is_public else self.host, *self[1:])).lower()
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""How a long job says where it is."""
+"""The reports by which a long job says where it is."""
 
 from collections.abc import Callable
 

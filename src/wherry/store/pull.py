@@ -58,7 +58,7 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
 
 
 def _manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:
-    """The one that is served, which may be a list, and the one to run."""
+    """The manifest that is served, which may be a list, and the one to run."""
 
     def document(path: str) -> bytes:
         with repository.open("GET", path, {"Accept": f"{LIST_TYPE}, {MEDIA_TYPE}"}) as response:

@@ -71,7 +71,7 @@ class _Upload:
             return False
 
     def _begin(self) -> httpx.URL | None:
-        """Where to send the parts, or None if the registry took the blob from the parent model."""
+        """The URL for the parts, or None if the registry took the blob from the parent model."""
         url = httpx.URL("blobs/uploads/")
         if self._layer.parent and "/sha256" not in self._layer.parent:
             parent = ModelName.parse(self._layer.parent)

@@ -1,4 +1,4 @@
-"""What a checkpoint's config says of how its weights are quantized."""
+"""Reads from a checkpoint's config how its weights are quantized."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ _COMPRESSED_LAYOUTS = (
 
 
 def declared_quantization(config: Metadata, modelopt_file: Metadata) -> Quantization:
-    """From config.json and hf_quant_config.json. A scheme that cannot be imported is refused."""
+    """The scheme in config.json or hf_quant_config.json. One that cannot be imported is refused."""
     key = "quantization_config" if "quantization_config" in config else "compression_config"
     settings = config.nested(key)
     method = settings.text("quant_method", "")

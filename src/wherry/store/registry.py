@@ -23,7 +23,7 @@ _MAX_DOCUMENT_BYTES = 8 << 20
 
 @contextmanager
 def http_client(config: StoreConfig, host: str) -> Iterator[httpx.Client]:
-    """It follows redirects, and leaves Authorization behind when one leads to another host."""
+    """The client follows redirects, and drops Authorization if one leads to another host."""
     # Registries refuse clients whose Ollama version is too old for a model.
     system = f"{platform.machine()} {platform.system().lower()}"
     agent = f"ollama/{OLLAMA_API_VERSION} ({system}) wherry/{VERSION}"

@@ -45,7 +45,10 @@ def wait_after(error: Exception, failures: int) -> float:
 
 
 def patiently(action: Callable[[], T], report: Report, *, on_any_fault: bool = False) -> T:
-    """By default only a host that asks for a wait gets one, so that being offline shows at once."""
+    """Retries an action.
+
+    By default the host must ask for a wait, so being offline shows at once.
+    """
     for failures in range(1, TRIES):
         try:
             return action()

@@ -1,4 +1,4 @@
-"""What sentence-transformers' own files add to a checkpoint. All else that they ask is refused."""
+"""Reads sentence-transformers' own files, and refuses whatever else they ask for."""
 
 from wherry.errors import ModelFileError
 from wherry.store.checkpoint import Checkpoint

@@ -23,7 +23,10 @@ _NO_FILE = (*ABSENT, IsADirectoryError)
 
 
 class Store:
-    """Writes under its root. Models in the borrowed stores are listed and run, never changed."""
+    """A store writes under its root.
+
+    Models in borrowed stores are listed and run, never changed.
+    """
 
     def __init__(self, config: StoreConfig) -> None:
         self.config, self.root = config, config.root
@@ -53,7 +56,7 @@ class Store:
         return model
 
     def all(self) -> list[StoredModel]:
-        """The newest first."""
+        """Every model, the newest first."""
         models: dict[str, StoredModel] = {}
         for root in self.roots:
             found = self._documents_under(root, _leave_out)
@@ -130,7 +133,7 @@ class Store:
                     raise unreadable(error) from None
 
     def _read(self, path: Path, data: bytes) -> StoredModel | None:
-        """None for a list of which no manifest is here."""
+        """An entry's model, or None for a list of which no manifest is here."""
         name = name_of(path)
         try:
             modified = datetime.fromtimestamp(path.lstat().st_mtime).astimezone()
@@ -168,7 +171,7 @@ class Store:
         return digests
 
     def _used_digests(self) -> set[str] | None:
-        """None if a manifest or a folder cannot be read, since it might name any blob."""
+        """The blobs in use, or None if a manifest or folder that might name any is unreadable."""
         errors: list[WherryError] = []
         used: set[str] = set()
         try:
@@ -204,7 +207,7 @@ class Store:
 
 
 def _precedence(entry: Path) -> tuple[bool, bool]:
-    """As `entries_of` has it, for the usual spelling of a name."""
+    """An entry's rank, as `entries_of` has it for the usual spelling of a name."""
     return not is_new(entry), entry.parts[-4] != name_of(entry).host
 
 

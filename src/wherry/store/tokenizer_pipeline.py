@@ -19,7 +19,7 @@ _BERT_SETTINGS = {
 
 
 class TokenizerPipeline:
-    """Its methods give keys under `tokenizer.ggml`."""
+    """The steps of a tokenizer.json. The methods give keys under `tokenizer.ggml`."""
 
     def __init__(self, document: Json, config: Json, label: str) -> None:
         self._model, self._config, self._label = document["model"], config, label
@@ -119,13 +119,13 @@ class TokenizerPipeline:
         return None
 
     def _marks_spaces(self, split: Json) -> bool:
-        """Whether no space is left to split at, as in Gemma's files."""
+        """True if no space is left to split at, as in Gemma's files."""
         earlier = self._steps[: self._steps.index(split)]
         return any(step.get("content") == SPACE_MARK for step in earlier)
 
 
 def llama_spacing(config: Json) -> Json:
-    """How the class LlamaTokenizer spaces a text, which goes by its config alone."""
+    """The spacing that the class LlamaTokenizer gives a text, which goes by its config alone."""
     scheme = "always" if config.get("legacy") else "first"
     return _metaspace("never" if config.get("add_prefix_space") is False else scheme, False)
 

@@ -22,7 +22,7 @@ WAIT_SECONDS = 3.0
 
 
 class VendorTemplate(NamedTuple):
-    """The one that a built-in format stands in for."""
+    """The vendor's template that a built-in format stands in for."""
 
     builtin: BuiltinTemplate
     # The store's `.wherry`.
@@ -39,11 +39,11 @@ class VendorTemplate(NamedTuple):
 
     @property
     def _revision(self) -> Path:
-        """It is empty after a try that failed."""
+        """The file that holds the revision. It is empty after a try that failed."""
         return self.path.with_suffix(".revision")
 
     def read(self) -> str:
-        """Nothing, unless a template of the right format is kept."""
+        """The kept template's text, which is empty unless it is of the right format."""
         with suppress(OSError, WherryError):
             text = decode_text(self.path.read_bytes(), self.path.name)
             return text if vendors_template(text, self.builtin) else ""

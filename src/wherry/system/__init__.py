@@ -1,1 +1,1 @@
-"""What wherry needs from the operating system: files, memory, cores and logs."""
+"""The operating system's files, memory, cores and logs."""

@@ -9,7 +9,7 @@ _signal: ContextVar[threading.Event | None] = ContextVar("abandoned", default=No
 
 
 class Cancelled(BaseException):
-    """As with asyncio's cancellation, no handler of errors takes this for one."""
+    """The end of cancelled work. As with asyncio's, no handler of errors takes it for one."""
 
 
 @contextmanager

@@ -45,7 +45,7 @@ class DiskCache:
         return data
 
     def get(self, name: str) -> memoryview | None:
-        """Removes a damaged file, so that it will be written again."""
+        """A file's data, or None. A damaged file is removed, so that it will be written again."""
         with suppress(OSError):
             stored = memoryview((self._folder / name).read_bytes())
             if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):

@@ -25,7 +25,7 @@ def scratch_file(folder: Path) -> Iterator[Path]:
 
 
 def publish(scratch: Path, target: Path) -> None:
-    """Move a finished file into place, once its bytes are on the disk."""
+    """Moves a finished file into place, once its bytes are on the disk."""
     with scratch.open("rb+") as file:
         os.fsync(file.fileno())
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def write_atomically(target: Path, data: bytes) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Before long work whose result goes there."""
+    """Raises before long work whose result could not be written there."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise RequestError(f"{path} cannot be written; name a file in a folder that exists")
 

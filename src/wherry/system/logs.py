@@ -1,4 +1,4 @@
-"""Where the server and its runners say what they do."""
+"""The log of the server and its runners."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may really use."""
+"""The cores and the memory that this process may really use."""
 
 import math
 import os

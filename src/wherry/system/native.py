@@ -1,4 +1,4 @@
-"""All that the CPU back end needs from the operating system."""
+"""The calls that the CPU back end needs from the operating system."""
 
 import ctypes
 import mmap
@@ -39,7 +39,7 @@ class Memory:
             self._advise("MADV_HUGEPAGE", self._start, size)
 
     def discard(self, start: int, size: int) -> None:
-        """Give a range back to the system. What it holds afterwards is undefined."""
+        """Gives a range back to the system. What it holds afterwards is undefined."""
         first = round_up(self._start + start, mmap.PAGESIZE)
         end = (self._start + start + size) // mmap.PAGESIZE * mmap.PAGESIZE
         if end > first:
@@ -67,7 +67,7 @@ def _address(function: "ctypes._NamedFuncPointer") -> int:
 
 
 def has_arm_dot_product() -> bool:
-    """For a 64-bit ARM processor. LLVM does not report this feature."""
+    """True if this 64-bit ARM processor has the feature, which LLVM does not report."""
     if sys.platform == "win32":
         return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_WINDOWS_DOT_PRODUCT))
     if sys.platform == "linux":

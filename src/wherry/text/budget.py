@@ -47,7 +47,7 @@ class Budget:
             raise OverBudgetError(f"took more than {MAX_SECONDS} seconds")
 
     def spend(self, characters: int) -> None:
-        """Call before making a text of about that length."""
+        """A caller spends this before it makes a text of about that length."""
         self._characters += characters
         if self._characters > MAX_CHARACTERS:
             raise OverBudgetError(f"made more than {MAX_CHARACTERS:,} characters")

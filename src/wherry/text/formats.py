@@ -89,7 +89,7 @@ def builtin_in_use(
 
 @lru_cache(maxsize=16)
 def vendors_template(text: str, ours: BuiltinTemplate) -> Template | None:
-    """None, unless the text is a template that runs and that writes calls as ours does."""
+    """The text as a template, or None unless it runs and writes calls as ours does."""
     try:
         template = JinjaTemplate(JinjaSource(text, ours.vendor.start_token, ours.vendor.end_token))
         template.render(_TOOL_LOOP)
@@ -104,7 +104,7 @@ def vendors_template(text: str, ours: BuiltinTemplate) -> Template | None:
 
 @lru_cache(maxsize=64)
 def is_better_with_tools(jinja: JinjaSource | None, go_source: str | None) -> bool:
-    """Whether only the file's template has a place for tools, their calls and their results."""
+    """True if only the file's template has a place for tools, their calls and their results."""
 
     def has_places(go_source: str | None) -> bool:
         try:

@@ -78,7 +78,10 @@ def _extent(value: object) -> int:
 
 
 def _weight(value: object) -> int:
-    """About its printed length. A short list can hold a long text, or a list, many times."""
+    """A value's printed length, roughly.
+
+    A short list can hold a long text, or a list, many times.
+    """
     if not isinstance(value, list | tuple | dict):
         return _extent(value)
     total, waiting = 0, [value]
@@ -100,7 +103,7 @@ def _ensure_room(characters: int) -> None:
 
 
 def _check_call(name: str, arguments: tuple[Any, ...]) -> None:
-    """Refuse a call whose result would be huge before it is made."""
+    """Refuses a call whose result would be huge, before it is made."""
     _budget.get().step()
     if name in _PADDERS:
         _ensure_room(max(map(_extent, arguments)))

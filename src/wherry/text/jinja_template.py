@@ -53,7 +53,7 @@ class JinjaTemplate:
         raise refusals[-1]
 
     def _attempts(self, given: Conversation) -> Iterator[tuple[Conversation, list[Json] | None]]:
-        """As it was given, and then in the plainer shapes that some templates insist on."""
+        """The conversation as given, and then in the plainer shapes that some templates need."""
         messages = self._fitted(history.paired(given.messages))
         yield replace(given, messages=messages), list(given.tools) or None
         tools = [t | {"function": _completed(t["function"])} for t in given.tools]
@@ -64,7 +64,7 @@ class JinjaTemplate:
             yield replace(given, messages=plain), tools or None
 
     def _fitted(self, messages: history.Messages) -> history.Messages:
-        """What a template would drop in silence cannot wait for a refusal."""
+        """Mends ahead what a template would drop in silence, since no refusal would come."""
         calls = self.features.calls
         if calls and calls.separator is None:
             messages = history.one_call_a_turn(messages)

@@ -101,7 +101,7 @@ class _Trial:
 
 
 def _reshapes(syntax: CallSyntax | None) -> Iterator[Callable[[Messages], Messages]]:
-    """The mildest come first."""
+    """The ways to reshape messages, the mildest first."""
     calls_as_text = partial(_calls_as_text, syntax=syntax)
     yield _other_roles_as_user
     yield lambda messages: history.merged(history.systems_as_user(messages, 1))
@@ -174,12 +174,12 @@ def _broken_calls_as_text(messages: Messages, syntax: CallSyntax | None) -> Mess
 
 
 def _is_inline(syntax: CallSyntax | None) -> bool:
-    """Whether such calls can stand within a message's text."""
+    """True if such calls can stand within a message's text."""
     return syntax is not None and syntax not in (known.HARMONY, known.GEMMA)
 
 
 def _calls_text(calls: tuple[ToolCall, ...], syntax: CallSyntax | None) -> str:
-    """As the model writes them, where that is known, since it will copy what it sees."""
+    """The calls as the model writes them, where that is known, since it will copy what it sees."""
     if not syntax or not _is_inline(syntax):
         return "\n".join(f'{{"name": {to_json(c.name)}, "arguments": {_json(c)}}}' for c in calls)
     if syntax.notation == "xml":

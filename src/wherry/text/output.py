@@ -36,7 +36,7 @@ class OutputStream:
 
     @property
     def text(self) -> str:
-        """All that the model wrote before any stop string."""
+        """All the text that the model wrote before any stop string."""
         return "".join(self._released)[: self._shown_length]
 
     @property

@@ -1,4 +1,4 @@
-"""How each family of byte-level BPE tokenizers cuts text into words before merging."""
+"""The rules by which each byte-level BPE tokenizer cuts text into words before merging."""
 
 from typing import NamedTuple
 

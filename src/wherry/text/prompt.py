@@ -28,7 +28,7 @@ class Prompt:
 
 
 def tokens_to_keep(request: Request, prompt: Prompt, context: int) -> int:
-    """How many tokens at the start survive a cut. There must be something left to cut."""
+    """The number of tokens at the start that survive a cut. There must be something left to cut."""
     wanted = request.options.num_keep
     return min(len(prompt.tokens) if wanted < 0 else wanted, context // 2)
 

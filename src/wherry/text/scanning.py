@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def safe_length(text: str, markers: Iterable[str]) -> int:
-    """How much of the text cannot be the start of a marker that the next piece would complete."""
+    """The length of the text that cannot begin a marker which the next piece would complete."""
     safe = len(text)
     for marker in markers:
         at = text.find(marker[0], max(0, len(text) - len(marker) + 1))

@@ -2,6 +2,9 @@
 
 from wherry.protocol.messages import Json
 
+# The keywords that hold schemas by name, and those that hold one or a list of them.
+NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+NESTING_KEYWORDS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -60,7 +63,7 @@ def _parts(schema: Json, root: Json) -> list[object]:
 
 
 def resolved(path: object, root: Json) -> object:
-    """What a reference within the schema points to, or None."""
+    """The schema that a reference points to, or None."""
     if not isinstance(path, str) or not path.startswith("#"):
         return None
     target: object = root
@@ -87,7 +90,7 @@ def types(*alternatives: Json) -> set[str]:
 
 
 def is_plain_text(*alternatives: Json) -> bool:
-    """Whether a value is a string or null that a grammar can spell without JSON's quoting."""
+    """True if a value is a string or null that a grammar can spell without JSON's quoting."""
     simple = (has_only(b, "type", "enum", "const", "minLength", "maxLength") for b in alternatives)
     return all(simple) and types(*alternatives) <= {"string", "null"}
 
@@ -122,7 +125,7 @@ def object_forms(branch: Json, root: Json) -> list[Json]:
 
 
 def with_integers(value: object, path: list[str | None], root: Json) -> object:
-    """With 5.0 as 5 wherever the schema asks for an integer. In a path, None is an array's item."""
+    """The value with 5.0 as 5 where the schema asks for an integer. In a path, None is an item."""
     if isinstance(value, dict):
         return {key: with_integers(item, [*path, key], root) for key, item in value.items()}
     if isinstance(value, list):

@@ -14,7 +14,7 @@ class _Matcher:
         self._borders = [0, 0]
 
     def feed(self, text: str) -> int | None:
-        """Where in this text the stop string ends, if it does."""
+        """The place in this text where the stop string ends, if it does."""
         if not self.length and self.stop[0] not in text:
             return None
         for at, character in enumerate(text, 1):

@@ -1,4 +1,4 @@
-"""What every kind of chat template takes and gives."""
+"""The input and the output of every kind of chat template."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field

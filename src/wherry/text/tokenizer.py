@@ -57,7 +57,10 @@ class Tokenizer:
         )
 
     def encode_plain(self, text: str, *, space_prefix: bool = True) -> list[int]:
-        """With no control tokens. A character that the vocabulary cannot spell is an escape."""
+        """Encodes with no control tokens.
+
+        A character that the vocabulary cannot spell is an escape.
+        """
         check_length(len(text))
         tokens: list[int] = []
         has_space = self._prefix_scheme and text.startswith((" ", SPACE_MARK))
@@ -79,7 +82,7 @@ class Tokenizer:
         return self._encode(text, self._user_defined, "")
 
     def with_start(self, tokens: list[int]) -> list[int]:
-        """Begin with the start token if the model wants one, and only once."""
+        """The tokens after the start token, if the model wants one, and only once."""
         return tokens if tokens[: len(self.opening)] == self.opening else self.opening + tokens
 
     def decode(self, tokens: list[int]) -> str:
@@ -101,11 +104,11 @@ class Tokenizer:
                 )
 
     def _lacks(self, text: str) -> bool:
-        """Whether the text has a byte without a token, which the encoder would leave out."""
+        """True if the text has a byte without a token, which the encoder would leave out."""
         return bool(self._unspellable) and not self._unspellable.isdisjoint(text.encode())
 
     def _slices(self, text: str) -> Iterator[str]:
-        """They end where no token can go on, so they have the same tokens as the whole."""
+        """The slices end where no token can go on, so they have the same tokens as the whole."""
         start = 0
         while start < len(text):
             found = _WORD_END.search(text, start + SLICE_CHARACTERS)
@@ -120,7 +123,7 @@ class Tokenizer:
 
     @cached_property
     def _keeps_words_apart(self) -> bool:
-        """The other kinds cut a text into words first. SentencePiece joins whatever it has."""
+        """True if no token spans two words. Only SentencePiece joins whatever it has."""
         pieces = map(self.vocabulary.piece, range(len(self.vocabulary)))
         return self.vocabulary.model != "llama" or not any(map(_AFTER_A_WORD.search, pieces))
 

@@ -135,7 +135,7 @@ class Vocabulary:
         return self.kinds[token] in (Kind.CONTROL, Kind.UNKNOWN)
 
     def piece(self, token: int) -> bytes:
-        """What a token adds to the output. It may be part of a character."""
+        """The bytes that a token adds to the output. They may be part of a character."""
         # A model's output may be padded beyond its vocabulary.
         if token >= len(self) or self.kinds[token] == Kind.UNUSED:
             return b""

@@ -18,7 +18,7 @@ class _DerivedWeight(Weight):
     sources: tuple[Weight, ...]
 
     def raw(self) -> Bytes:
-        """Made afresh by each call."""
+        """The bytes are made afresh by each call."""
         rows = np.ascontiguousarray(self.make()).reshape(self.rows, self.row_bytes)
         for source in self.sources:
             source.release(range(source.rows))
@@ -41,7 +41,7 @@ def reshaped(weight: Weight, *shape: int) -> Weight:
 
 
 def outputs_of(weight: Weight, order: Indexes, name: str) -> Weight:
-    """Those rows of a matrix, or of each expert's. Of a bias or a vector, those numbers."""
+    """The chosen rows of a matrix or of each expert's, or the chosen numbers of a vector."""
     is_vector = len(weight.shape) == 1 or name.endswith(".bias")
     if order.max(initial=0) >= weight.shape[-1 if is_vector else -2]:
         raise ValueError(f"{weight.name} has too few rows")
@@ -56,7 +56,7 @@ def outputs_of(weight: Weight, order: Indexes, name: str) -> Weight:
 
 
 def with_columns(weight: Weight, runs: Indexes) -> Weight:
-    """Its columns cut into equal runs of whole blocks, and those put in that order."""
+    """The weight with its columns cut into equal runs of whole blocks, put in that order."""
     if weight.columns % (len(runs) * weight.format.block):
         raise ValueError(f"the columns of {weight.name} cannot be parted")
 
@@ -67,7 +67,7 @@ def with_columns(weight: Weight, runs: Indexes) -> Weight:
 
 
 def transposed(weight: Weight) -> Weight:
-    """Of floats, with the last two axes exchanged."""
+    """A weight of floats, with its last two axes exchanged."""
     *outer, rows, columns = weight.shape
 
     def make() -> Bytes:
@@ -78,7 +78,7 @@ def transposed(weight: Weight) -> Weight:
 
 
 def stacked(name: str, weights: Sequence[Weight]) -> Weight:
-    """They have one shape and one format. Single numbers become a vector."""
+    """Stacks weights of one shape and one format. Single numbers become a vector."""
     first = weights[0]
     shape = (len(weights),) + (() if first.shape == (1,) else first.shape)
 

@@ -127,7 +127,7 @@ def _signed_bytes(count: int, start: int) -> Field:
 
 
 def _six_bit_groups(start: int, shift: int) -> Field:
-    """Q4_K's and Q5_K's: four values lie whole, and four borrow those bytes' top two bits."""
+    """The groups' numbers of Q4_K and Q5_K: four lie whole, and four borrow their top two bits."""
 
     def locate(index: int) -> tuple[Bits, ...]:
         if index < 4:
@@ -209,7 +209,7 @@ FP8 = FloatFormat("FP8", 1000, 64, 68, "e4m3", Real(64, "float32"))
 
 
 def table_format(name: str, group: int, numbers: Sequence[int]) -> BlockFormat:
-    """For memory only: in each group, a float times any of up to 16 numbers."""
+    """A format for memory only: each group is a float times any of up to 16 numbers."""
     groups, bits = 32 // group, max(2, (len(numbers) - 1).bit_length())
     planes = [_slices(0, 2, 8), _slices(8, 1, 4)][: bits - 1] if bits < 4 else [_slices(0, 4, 16)]
     scales = tuple(Real(4 * (bits + n), "float32") for n in range(groups))

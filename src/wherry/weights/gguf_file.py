@@ -44,7 +44,7 @@ class GgufFile:
 
 
 def open_gguf(path: Path, label: str | None = None) -> GgufFile:
-    """Map a file. Errors call it `label`, since a stored blob's path means nothing to a user."""
+    """Maps a file. Errors call it `label`, since a stored blob's path means nothing to a user."""
     label = label or str(path)
     try:
         with path.open("rb") as file:

@@ -41,7 +41,7 @@ class Metadata:
         return int(values[layer])
 
     def size_at(self, key: str, layer: int, default: int) -> int:
-        """Of a key that holds one size for all layers, or a list."""
+        """A layer's size, from a key that holds one size for all layers, or a list."""
         if self.is_list(key):
             return Metadata({key: self.item_at(key, layer)}, self.source).size(key)
         return self.size(key, default)

@@ -105,7 +105,7 @@ def _fit_through_zero(groups: Floats, low: int, high: int) -> Floats:
 
 
 def _fit_with_offset(groups: Floats, high: int) -> tuple[Floats, Floats]:
-    """The same for a step and an offset, which K-quants cannot store above zero."""
+    """Each group's step and offset, which K-quants cannot store above zero."""
     bottom = np.minimum(groups.min(0), 0)
     spread = groups.max(0) - bottom
     importance = _importance(groups)
@@ -135,7 +135,7 @@ def _fit_with_offset(groups: Floats, high: int) -> tuple[Floats, Floats]:
 
 
 def _store_per_group(blocks: Bytes, values: Floats, place: Real, field: Field | None) -> Floats:
-    """Store a float for each block, times an integer for each group. Returns what they make."""
+    """Stores a float for each block, times an integer for each group. Returns what they make."""
     columns = values.reshape(blocks.shape[1], -1).T
     low, high = _range(field) if field else (0, 1)
     half = (_extreme(columns) / (low or high)).clip(-65504, 65504).astype(np.float16)
@@ -160,7 +160,7 @@ def pack(blocks: Bytes, field: Field, codes: Bytes) -> None:
 
 @cache
 def _placements(field: Field) -> dict[tuple[int, int, int], tuple[list[int], list[int]]]:
-    """Which codes go to which bytes, for each (bit of the code, bit of the byte, width)."""
+    """The bytes to which codes go, for each (bit of the code, bit of the byte, width)."""
     found: dict[tuple[int, int, int], tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for index in range(field.count):
         low = 0

@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 
 
 def is_activation_scale(name: str) -> bool:
-    """Such tensors serve engines that round activations or the cache to a fixed grid."""
+    """True for a tensor with which other engines round activations or the cache to a grid."""
     return name.endswith(_ACTIVATION_SCALES)
 
 
@@ -60,14 +60,14 @@ def join_scales(
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _JoinedWeight(Weight):
-    """Put together when it is read, so that a model never lies whole in memory."""
+    """A weight that is put together when it is read, so that a model never lies whole in memory."""
 
     assemble: Callable[[_Rows], Bytes]
     # The tensors that have a row for each of this one's.
     sources: tuple[Weight, ...]
 
     def raw(self) -> Bytes:
-        """Made afresh by each call."""
+        """The bytes are made afresh by each call."""
         result, step = np.empty((self.rows, self.row_bytes), np.uint8), max(1, SLAB // self.columns)
         for start in range(0, self.rows, step):
             rows = np.arange(start, min(start + step, self.rows))

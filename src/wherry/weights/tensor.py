@@ -54,7 +54,7 @@ class Weight:
         return decode(self.raw()[index], self.format)
 
     def release(self, rows: range) -> None:
-        """Take rows that have been read out of this process's memory. They stay readable."""
+        """Takes rows that have been read out of this process's memory. They stay readable."""
         if isinstance(self.buffer, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             start = (self.offset + rows.start * self.row_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
             end = self.offset + rows.stop * self.row_bytes

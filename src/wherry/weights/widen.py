@@ -42,7 +42,7 @@ class WidenedWeight(Weight):
     source: Weight
 
     def raw(self) -> Bytes:
-        """Made afresh by each call."""
+        """The bytes are made afresh by each call."""
         result, step = np.empty((self.rows, self.row_bytes), np.uint8), max(1, SLAB // self.columns)
 
         def convert(start: int) -> None:

@@ -37,7 +37,7 @@ class _Block(Struct):
 
 
 class History:
-    """`tools` is told of those that the messages load, add and remove."""
+    """The messages of a request. `tools` is told of the tools that they load, add and remove."""
 
     def __init__(self, entries: list[Entry], tools: Tools) -> None:
         self.messages: list[Message] = []
@@ -98,7 +98,7 @@ class History:
         return {"type": "text", "text": f"You can now call the tool {name}."}
 
     def _compact(self, block: _Block) -> None:
-        """Its summary stands for all that came before it."""
+        """A compaction block's summary stands for all that came before it."""
         for change in block.tool_changes or ():
             self._tools.change(change)
         if block.content and isinstance(block.content, str):

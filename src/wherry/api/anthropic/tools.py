@@ -82,7 +82,7 @@ class Tools:
         self._withheld.discard(name)
 
     def change(self, block: Json) -> None:
-        """By a tool_addition or a tool_removal."""
+        """Applies a tool_addition or a tool_removal block."""
         reference = read(block.get("tool"), Json, "change of tools")
         tool = read(reference.get("definition") or reference, _Tool, "change of tools")
         if "definition" in reference:

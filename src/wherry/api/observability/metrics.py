@@ -1,4 +1,4 @@
-"""What /metrics holds."""
+"""The metrics at /metrics."""
 
 from collections.abc import Iterable
 

@@ -63,7 +63,7 @@ async def plan(context: RequestContext) -> Json:
 
 
 async def limits(context: RequestContext) -> Json:
-    """In a process of its own, so that the server keeps neither a compiler nor a GPU's context."""
+    """Measures in another process, so that the server keeps no compiler and no GPU context."""
     async with _measuring:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "wherry.backends.roofline"),

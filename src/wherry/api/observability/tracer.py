@@ -36,7 +36,7 @@ class Tracer:
         return next((trace for trace in traces if id in (trace.id, trace.callers_id)), None)
 
     def recent(self) -> list[HttpTrace]:
-        """Those that ran a model, the newest first."""
+        """The traces of requests that ran a model, the newest first."""
         traces = [*self._ended[True].values(), *(t for t in self._open.values() if t.model)]
         return sorted(traces, key=lambda trace: -trace.arrived_ns)
 

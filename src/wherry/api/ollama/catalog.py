@@ -1,4 +1,4 @@
-"""What there is: /api/tags, /api/show and /api/version."""
+"""The routes that describe models and the server: /api/tags, /api/show and /api/version."""
 
 import asyncio
 import json
@@ -110,7 +110,7 @@ def _described(service: Service, body: _Show) -> Json:
 
 
 def _modelfile(model: StoredModel, spec: ModelSpec) -> Modelfile:
-    """It has no source if the model holds more than a Modelfile can say, such as an adapter."""
+    """A model's Modelfile. It has no source if the model holds more than one can say."""
     is_plain = not any(m.tool_calls or m.thinking for m in model.messages)
     messages = [{"role": m.role, "content": m.content} for m in model.messages if is_plain]
     fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {

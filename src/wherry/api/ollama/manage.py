@@ -133,7 +133,7 @@ async def _run(context: RequestContext, job: Callable[[Report], None], stream: b
 
 
 async def _statuses(context: RequestContext, job: Callable[[Report], None]) -> AsyncIterator[Json]:
-    """The job has a thread of its own, and stops at its next report once the client has left."""
+    """Runs a job on a thread of its own, which stops at a report once the client has left."""
     loop, is_abandoned = asyncio.get_running_loop(), threading.Event()
     reports: asyncio.Queue[Status | Exception | None] = asyncio.Queue()
     context.resources.callback(is_abandoned.set)

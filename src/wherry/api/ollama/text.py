@@ -8,7 +8,7 @@ from wherry.api.endpoint import Result, Stream
 from wherry.api.logprobs import logprob_entries
 from wherry.api.ollama.wire import now, present
 from wherry.protocol.bodies import ChatBody, GenerateBody, TextBody
-from wherry.protocol.messages import Delta, Json, Request, Tokenized
+from wherry.protocol.messages import Delta, Json, Tokenized
 from wherry.service.handle import ModelHandle
 from wherry.service.reply import AsyncReply
 from wherry.store.names import ModelName
@@ -16,17 +16,15 @@ from wherry.store.names import ModelName
 
 async def generate(context: RequestContext) -> Result:
     body = await context.body(GenerateBody)
-    request = body.request()
 
     def shape(delta: Delta) -> Json:
         return {"response": delta.text, **present(thinking=delta.thinking)}
 
-    return await _respond(context, body, request if body.prompt or body.suffix else None, shape)
+    return await _respond(context, body, bool(body.prompt or body.suffix), shape)
 
 
 async def chat(context: RequestContext) -> Result:
     body = await context.body(ChatBody)
-    request = body.request()
     indexes = count()
 
     def shape(delta: Delta) -> Json:
@@ -40,7 +38,7 @@ async def chat(context: RequestContext) -> Result:
         extras = present(thinking=delta.thinking, tool_calls=calls)
         return {"message": {"role": "assistant", "content": delta.text, **extras}}
 
-    return await _respond(context, body, request if body.messages else None, shape)
+    return await _respond(context, body, bool(body.messages), shape)
 
 
 def debug_info(rendered: Tokenized) -> Json:
@@ -50,20 +48,21 @@ def debug_info(rendered: Tokenized) -> Json:
 async def _respond(
     context: RequestContext,
     body: TextBody,
-    request: Request | None,
+    has_input: bool,
     shape: Callable[[Delta], Json],
 ) -> Result:
-    """With no request, the model is only loaded or unloaded."""
+    """Answers a request. With no input, the model is only loaded or unloaded."""
     model = await context.model(body.model, body.options, body.keep_alive)
+    request = body.request()
 
     def line(delta: Delta, **fields: object) -> Json:
         logprobs = present(logprobs=logprob_entries(delta.logprobs))
         return {"model": body.model, "created_at": now(), **shape(delta), **logprobs, **fields}
 
-    if request is None and model.keep_alive == 0:
+    if not has_input and model.keep_alive == 0:
         context.host.unload(ModelName.parse(model.spec.label))
         return line(Delta(), done=True, done_reason="unload")
-    if request is None:
+    if not has_input:
         await model.load()
         return line(Delta(), done=True, done_reason="load", **present(warnings=model.warnings))
     if body.render_only:

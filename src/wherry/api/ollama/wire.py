@@ -1,4 +1,4 @@
-"""What Ollama's routes have in common."""
+"""The parts that Ollama's routes have in common."""
 
 from datetime import datetime
 
@@ -19,7 +19,7 @@ def now() -> str:
 
 
 def present(**fields: object) -> Json:
-    """Go leaves out the optional fields that are empty."""
+    """The fields that are not empty, since Go leaves out the others."""
     return {key: value for key, value in fields.items() if value}
 
 

@@ -67,7 +67,7 @@ def _payload(item: Json) -> _Payload | None:
 
 
 class Compaction:
-    """`finished` and `warnings` tell of all the replies that it took."""
+    """A summary under way. `finished` and `warnings` tell of all the replies that it took."""
 
     def __init__(self, model: ModelHandle, messages: list[Message]) -> None:
         if not messages:
@@ -85,7 +85,7 @@ class Compaction:
         return {"type": "compaction", "id": new_id("cmp_"), "encrypted_content": json_text(payload)}
 
     async def _summary(self, messages: list[Message]) -> str:
-        """Of a conversation that leaves no room for its summary, the first half goes first."""
+        """Summarizes the messages. If they leave no room for that, their first half goes first."""
         cuts = [n for n in range(2, len(messages)) if messages[n].role != "tool"]
         if (summary := await self._written(messages, may_cut=not cuts)) is not None:
             return summary
@@ -94,7 +94,7 @@ class Compaction:
         return await self._summary([earlier, *messages[cut:]])
 
     async def _written(self, messages: list[Message], may_cut: bool) -> str | None:
-        """None if the context is too small."""
+        """The summary that the model writes, or None if the context is too small."""
         capabilities, asked = self._model.spec.capabilities, [*messages, Message("user", _TASK)]
         requests = [make_request(asked, [])]
         if "tools" in capabilities:
@@ -143,7 +143,7 @@ def _in_progress(messages: list[Message]) -> list[Message]:
 
 
 def _without_open_calls(messages: list[Message]) -> list[Message]:
-    """Some templates refuse a call that has no result."""
+    """The messages without calls that have no result, which some templates refuse."""
     answered = {message.tool_call_id for message in messages if message.role == "tool"}
     closed = (
         replace(m, tool_calls=tuple(c for c in m.tool_calls if c.id in answered)) for m in messages

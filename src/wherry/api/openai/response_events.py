@@ -20,7 +20,7 @@ _ANSWER = {"prefix": "msg_", "part": "content_part", "text": "output_text"}
 
 
 def error_event(failure: Failure) -> Json:
-    """It serves as the body of a refusal too."""
+    """A failure as an event, which serves as the body of a refusal too."""
     document = error_document(failure)
     return {
         "type": "error",
@@ -65,7 +65,7 @@ class ResponseWriter:
         }
 
     def heartbeat(self) -> Json:
-        """An event, since Codex takes no comment for a sign of life."""
+        """A heartbeat is an event, since Codex takes no comment for a sign of life."""
         return self._event(
             "in_progress", response=self._fields | {"instructions": None, "tools": []}
         )
@@ -190,7 +190,7 @@ def _part(kind: str, text: str) -> Json:
 
 
 def _item(kind: str, id: str, text: str | None) -> Json:
-    """With no text, the item as it is first announced."""
+    """An output item. With no text, it is as it is first announced."""
     parts = [] if text is None else [_part(kind, text)]
     if kind == "thinking":
         return {"type": "reasoning", "id": id, "summary": parts}

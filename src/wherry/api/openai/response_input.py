@@ -48,7 +48,7 @@ class _Update(Struct):
 
 
 class History:
-    """`effort` and `text` are set if an item changes them."""
+    """The input items as messages. `effort` and `text` are set if an item changes them."""
 
     def __init__(self, items: list[Json], toolbox: Toolbox) -> None:
         self.warnings: list[str] = []
@@ -74,7 +74,9 @@ class History:
             case "message":
                 return [Message(role_named(item.role), text_of(item.content))]
             case "agent_message":
-                return [Message("user", f"From {item.author}:\n{text_of(item.content, [])}")]
+                unread: list[str] = []
+                text = f"From {item.author}:\n{text_of(item.content, unread)}"
+                return [Message("user", text, unread=tuple(unread))]
             case "reasoning":
                 thinking = text_of(item.content or item.summary)
                 return [Message("assistant", thinking=thinking)] if thinking else []

@@ -39,7 +39,7 @@ class ChatShape:
         return self._toolbox.origin(name).kind == "custom"
 
     def _custom(self, call: ToolCall) -> Json:
-        """Its text is read out of the whole arguments."""
+        """A custom tool's call, whose text is read out of the whole arguments."""
         index = self._indexes[call.id] = len(self._indexes)
         custom = {
             "name": call.name,

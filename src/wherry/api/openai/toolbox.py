@@ -62,7 +62,7 @@ class Origin(NamedTuple):
     namespace: str = ""
 
     def fields(self, arguments: Json) -> Json | None:
-        """Of the item for a call of any kind but function. None if the arguments do not fit it."""
+        """The fields of a call of any kind but function, or None if its arguments do not fit."""
         if self.kind == "custom":
             texts = [arguments["input"]] if "input" in arguments else list(arguments.values())
             is_text = len(texts) == 1 and isinstance(texts[0], str)
@@ -92,7 +92,10 @@ class Toolbox:
     def add(
         self, tools: list[Json], *, is_found: bool = False, within: _Tool | None = None
     ) -> list[str]:
-        """Returns their names as functions. Those that a search found are no longer deferred."""
+        """Adds tools, and returns their functions' names.
+
+        One that a search found is not deferred.
+        """
         names = []
         for tool in read(tools, list[_Tool], "list of tools"):
             if tool.type == "namespace":
@@ -111,7 +114,7 @@ class Toolbox:
         return names
 
     def remove(self, tools: list[Json] | None) -> None:
-        """With None, all of them."""
+        """Removes those tools, or with None all of them."""
         gone = read(tools or [], list[_Tool], "list of tools")
         names = {function_name(t.name or t.type, t.namespace) for t in gone}
         spaces = {t.name for t in gone if t.type == "namespace"}
@@ -160,7 +163,7 @@ class Toolbox:
 
 
 def _function(tool: _Tool, namespace: _Tool | None) -> Json | None:
-    """None for a tool that OpenAI's own servers would run."""
+    """A tool as a function, or None if OpenAI's own servers would run it."""
     notes, parameters = [tool.description], tool.parameters
     if tool.type in _BUILT_IN:
         arguments, description = _BUILT_IN[tool.type]

@@ -1,4 +1,4 @@
-"""What OpenAI's routes have in common."""
+"""The parts that OpenAI's routes have in common."""
 
 from collections.abc import Iterator
 
@@ -93,7 +93,7 @@ class _Variables(msgspec.Struct):
 
 
 class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
-    """How vLLM's users ask for a format."""
+    """A format, as vLLM's users ask for one."""
 
     json: Json | str | None = None
     json_object: bool | None = None

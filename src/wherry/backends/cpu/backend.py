@@ -20,7 +20,7 @@ class CpuBackend:
     def __init__(
         self, graph: Graph, capacity: Capacity, pool: ThreadPool, stages: Sequence[Stage]
     ) -> None:
-        """It closes the pool when it is closed itself, or fails to load."""
+        """The back end closes the pool when it is closed itself, or fails to load."""
         self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
         self._profilers: dict[Stage, KernelProfiler] = {}
         try:

@@ -1,4 +1,4 @@
-"""A command list: the kernel calls of one step, fixed once and played many times."""
+"""A command list: the kernel calls of one step, fixed once and run many times."""
 
 import struct
 from collections.abc import Mapping
@@ -66,7 +66,10 @@ def _word(value: Argument) -> bytes:
 
 
 class CommandList:
-    """Threads wait between two calls only where the later one needs an earlier one."""
+    """Kernel calls in order.
+
+    Threads wait between two calls only where the later one needs an earlier one.
+    """
 
     def __init__(self, calls: list[Call]) -> None:
         # Holding the calls keeps alive every buffer whose address the entries hold.

@@ -56,7 +56,7 @@ class CpuDriver:
 
     @cached_property
     def _pool(self) -> "ThreadPool":
-        """A model and its draft model share one, since two would take cores from each other."""
+        """A model and its draft model share one pool, since two would compete for cores."""
         from wherry.backends.cpu.jit import Compiler
         from wherry.backends.cpu.processor import chosen_isa, thread_count
         from wherry.backends.cpu.thread_pool import ThreadPool

@@ -52,7 +52,7 @@ class GroupPages:
 
 
 class Queries:
-    """For the rows of one kind: their places in their sequences, and how attention is divided."""
+    """The query rows of one kind: their places in their sequences, and how attention is divided."""
 
     def __init__(self, capacity: int, groups: int, span_tokens: int, ample_spans: int) -> None:
         """`ample_spans` are enough to keep every thread busy."""

@@ -23,7 +23,7 @@ from wherry.backends.cpu.lang import (
 
 
 class Target(NamedTuple):
-    """What LLVM compiles for."""
+    """The machine that LLVM compiles for."""
 
     triple: str
     cpu: str
@@ -39,7 +39,7 @@ class Codes(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """How a matmul gets the most from memory. It changes no result."""
+    """The way in which a matmul gets the most from memory. It changes no result."""
 
     # Whether a lone token is multiplied with two panels at a time, which doubles the streams.
     pairs_panels: bool = False
@@ -100,15 +100,15 @@ class Isa:
         return activations.load(I32, 4 * step).splat(self.lanes)
 
     def limits_pairs(self, codes: Codes) -> bool:
-        """Whether the sum of two neighbouring activations must fit a byte too."""
+        """True if the sum of two neighbouring activations must fit a byte too."""
         return False
 
     def first_sum(self, codes: Codes, activations: Value) -> Value:
-        """What each lane starts from, so that the weights' zero is taken off."""
+        """The value that each lane starts from, so that the weights' zero is taken off."""
         return activations.sum() * -codes.zero
 
     def add_products(self, codes: Codes, sums: Value, weights: Value, activations: Value) -> Value:
-        """In each lane, four unsigned bytes times four signed ones."""
+        """Adds to each lane's sum four unsigned bytes times four signed ones."""
         products = weights.view(U8).to(I16) * activations.view(I8).to(I16)
         return sums + _add_neighbours(_add_neighbours(products.to(I32)))
 
@@ -117,7 +117,7 @@ class Isa:
         return sums
 
     def pause(self, function: Function) -> None:
-        """Tell the core that this is a waiting loop."""
+        """Tells the core that this is a waiting loop."""
         if self.target.triple.startswith("x86"):
             function.call("llvm.x86.sse2.pause", None)
 
@@ -190,7 +190,7 @@ class Vnni(X86):
 
 @dataclass(frozen=True)
 class Neon(Isa):
-    """With the dot product extension, whose weights are signed too."""
+    """NEON with the dot product extension, whose weights are signed too."""
 
     registers: int = 32
     tile: int = 4

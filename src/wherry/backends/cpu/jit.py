@@ -37,7 +37,7 @@ class Code:
     arguments: tuple[str, ...]
 
     def function(self, *parameters: type[Any]) -> Callable[..., None]:
-        """Calls to it release the GIL."""
+        """The code as a Python callable, which releases the GIL."""
         return ctypes.CFUNCTYPE(None, *parameters)(self.address)
 
 
@@ -73,7 +73,7 @@ def assembly(function: Function, target: Target) -> str:
 
 
 def _compile(function: Function, symbol: str, target: Target) -> bytes:
-    """A line with its name and its arguments' names, and then the object code."""
+    """A line with the function's name and its arguments' names, and then the object code."""
     names = [function.name, *(function.arguments if isinstance(function, Kernel) else ())]
     code: bytes = _machine(target).emit_object(_optimized(function.text(symbol), target))
     return " ".join(names).encode() + b"\n" + code

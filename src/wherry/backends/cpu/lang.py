@@ -31,7 +31,7 @@ class Type:
 
     @property
     def suffix(self) -> str:
-        """How an intrinsic's name spells the type."""
+        """The type as an intrinsic's name spells it."""
         element = f"{'f' if self.kind == 'float' else 'i'}{self.bits}"
         return f"v{self.lanes}{element}" if self.lanes else element
 
@@ -194,7 +194,7 @@ class Pointer:
         return self._function.emit(BOOL, f"icmp ne {self.address}, null")
 
     def prefetch(self, offset: Index, *, near: bool = True) -> None:
-        """Ask for a cache line, into the nearest cache or the second. Any address is safe."""
+        """Asks for a cache line, into the nearest cache or the second. Any address is safe."""
         read, locality, data = (self._function.constant(I32, n) for n in (0, 3 if near else 2, 1))
         self._function.call("llvm.prefetch.p0", None, (self + offset).address, read, locality, data)
 
@@ -310,7 +310,7 @@ class Function:
         self._body += [f"br label %{top}", f"{after}:"]
 
     def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-        """Use like `range`. The Python body runs once, and the machine's many times."""
+        """A loop, used like `range`. The Python body runs once, and the machine's many times."""
         counter = Variable(self.index(start))
         with self.when(counter.value < stop), self.repeat() as proceed_while:
             yield counter.value
@@ -318,7 +318,7 @@ class Function:
             proceed_while(counter.value < stop)
 
     def strips(self, count: int, lanes: int) -> Iterator[tuple[Value, int]]:
-        """(start, lanes) for a loop over whole vectors, then for one shorter vector if needed."""
+        """Yields (start, lanes) for a loop over whole vectors, then for a shorter one if needed."""
         whole = count // lanes * lanes
         if whole:
             yield from ((start, lanes) for start in self.loop(0, whole, lanes))
@@ -345,7 +345,10 @@ def _literal(type: Type, number: float) -> str:
 
 
 class Kernel(Function):
-    """Does items `first` to `last` of a job. Its arguments are named, and 8 bytes each."""
+    """A function for items `first` to `last` of a job.
+
+    Its arguments are named, and 8 bytes each.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(name, POINTER, I64, I64)

@@ -32,7 +32,7 @@ _SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 4 << 20}
 
 
 class _Assignments:
-    """What `experts.py` works out for a layer."""
+    """The buffers in which `experts.py` assigns a layer's tokens to experts."""
 
     def __init__(self, routing: Routing, capacity: int) -> None:
         self.records = Memory(capacity * experts.ASSIGNMENT_BYTES)

@@ -1,4 +1,4 @@
-"""How matrices and activations lie in memory for the matmul kernels.
+"""The layout of matrices and activations for the matmul kernels.
 
 A panel is a few rows of a matrix, interleaved so that each row has one lane of a vector. A *quad*
 is a vector with four small integers of each row, one to a byte of the row's 32-bit lane.
@@ -46,7 +46,7 @@ class Planes:
         return ceil_div(self.quads * self.bits, 8)
 
     def _places(self, quad: int) -> list[tuple[int, int, int, int]]:
-        """For each piece: its width, its lowest bit in the number, the vector, the bit there."""
+        """A quad's pieces: each one's width, lowest bit in the number, vector, and bit there."""
         whole, spare = divmod(8, self.bits)
         if quad < whole * self.vectors:
             return [(self.bits, 0, quad // whole, quad % whole * self.bits)]
@@ -106,7 +106,7 @@ class Activations:
 
 @dataclass(frozen=True)
 class FloatPanel:
-    """Per block: its columns in the file's own precision, then any scales."""
+    """A block holds its columns in the file's own precision, and then any scales."""
 
     format: FloatFormat
     lanes: int
@@ -127,7 +127,7 @@ class FloatPanel:
 
 @dataclass(frozen=True)
 class IntegerPanel:
-    """Per block, a part for each vector of rows: floats, groups' numbers, then strips of codes."""
+    """A block has a part for each vector of rows: floats, groups' numbers, then strips of codes."""
 
     format: BlockFormat
     lanes: int

@@ -1,4 +1,4 @@
-"""Which instruction set this processor gets, and how many threads."""
+"""Chooses this processor's instruction set, and its number of threads."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -27,7 +27,7 @@ _READINGS = {"znver3": Reading(pairs_panels=True), "znver4": Reading(prefetches_
 
 
 def isa_named(name: str, triple: str, cpu: str) -> Isa:
-    """It may use the features that it needs, and any that `cpu` implies."""
+    """The instruction set may use the features that it needs, and any that `cpu` implies."""
     features = ",".join(f"+{feature}" for feature in FEATURES[name])
     if name.startswith("avx"):
         kind = Vnni if name.endswith("vnni") else PairedX86
@@ -44,7 +44,7 @@ def isa_named(name: str, triple: str, cpu: str) -> Isa:
 
 @cache
 def host_isas() -> dict[str, Isa]:
-    """What this processor can run, the fastest first."""
+    """The instruction sets that this processor can run, the fastest first."""
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     try:
         features = llvm.get_host_cpu_features()

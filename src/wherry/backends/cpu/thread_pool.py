@@ -1,6 +1,6 @@
-"""A standing thread pool of threads that plays command lists with the GIL released.
+"""A standing pool of threads that runs command lists with the GIL released.
 
-Every thread walks the whole command list and takes items of each call until none is left. A call ends when
+Every thread walks the whole list, and takes items of each call until none is left. A call ends when
 its items are finished, not when every thread has arrived, so a thread that the system has put aside
 delays nobody unless it holds items.
 """
@@ -20,7 +20,7 @@ from wherry.backends.cpu.jit import Compiler
 from wherry.backends.cpu.lang import I32, I64, POINTER, Function, Pointer, Value, Variable
 from wherry.system.native import Memory, waiting_calls
 
-# The thread pool's shared words, as byte offsets. The epoch is odd while a command list is open to helpers.
+# The pool's shared words, as byte offsets. The epoch is odd while a list is open to helpers.
 _GIVE_WAY, _NAP, _NAP_LENGTH, _THREADS, _COMMANDS, _LENGTH, _AFTER_CALL = range(0, 56, 8)
 _EPOCH, _INSIDE, _CONTROL_BYTES = 128, 256, 384
 
@@ -60,7 +60,7 @@ class ThreadPool:
         self._lead(self._control.address, commands.memory.address, len(commands.calls))
 
     def time(self, commands: CommandList) -> list[int]:
-        """Play it, and give each call's nanoseconds as the leader sees them."""
+        """Runs the commands, and gives each call's nanoseconds as the leader sees them."""
         times, words = [time.perf_counter_ns()], self._control.bytes.view(np.int64)
         note = CFUNCTYPE(None)(lambda: times.append(time.perf_counter_ns()))
         words[_AFTER_CALL // 8] = cast(note, c_void_p).value or 0
@@ -116,7 +116,7 @@ def _helper(isa: Isa) -> Function:
         epoch = (control + _EPOCH).atomic_load()
         with f.when((epoch & 1).equals(1) & epoch.differs(played.value)):
             (control + _INSIDE).atomic_add(1)
-            # The leader resets a command list only with nobody inside, so from here on this one holds.
+            # The leader resets a list only with nobody inside, so from here on this one holds.
             with f.when((control + _EPOCH).atomic_load().equals(epoch)):
                 _run_commands(isa, f, control)
             (control + _INSIDE).atomic_add(-1)

@@ -42,7 +42,7 @@ class Matrix(NamedTuple):
 
 
 def load_matrices(weights: Iterable[Weight], pool: ThreadPool) -> dict[Weight, Matrix]:
-    """They lie end to end in the order of their use, so that a step reads one long stream."""
+    """The matrices lie end to end in the order of their use, so that a step reads one stream."""
     shapes: dict[Weight, tuple[Panel, int, int]] = {}
     offsets, size = [], 0
     for weight in dict.fromkeys(weights):

@@ -144,7 +144,7 @@ class CudaBackend:
         return launches
 
     def every_launch(self) -> Iterator[Launch]:
-        """Enough of them to need every kernel that any step can."""
+        """Enough launches to need every kernel that any step can."""
         most = power_of_two(self._capacity.step_tokens)
         for tokens in (1 << n for n in range(3, max(4, most.bit_length()))):
             bucket = BatchBucket(
@@ -189,7 +189,7 @@ class CudaBackend:
             device.release_spare_memory()
 
     def _send(self) -> None:
-        """A shape is recorded when it comes again, since many that prompts have never do."""
+        """A bucket is captured when it comes again, since many that prompts have never do."""
         self._lowered.inputs.send()
         self._is_new_bucket = self._bucket not in self._captures
         self._captures[self._bucket] = self._captures.pop(self._bucket, {})

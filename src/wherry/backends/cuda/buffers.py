@@ -35,11 +35,11 @@ class Buffers:
         return self._buffers[Form(tensor, True)]
 
     def written(self, tensor: Tensor) -> Buffer:
-        """The one that the tensor's maker writes."""
+        """The buffer that the tensor's maker writes."""
         return self._buffers[self._written[tensor]]
 
     def copy(self, tensor: Tensor) -> Buffer | None:
-        """The other one, if it has two."""
+        """The tensor's other buffer, if it has two."""
         return self._buffers.get(Form(tensor, not self._written[tensor].is_f16))
 
 

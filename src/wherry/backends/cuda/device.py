@@ -1,4 +1,4 @@
-"""All that differs between a real GPU and Triton's interpreter."""
+"""The calls that differ between a real GPU and Triton's interpreter."""
 
 import subprocess
 import threading
@@ -39,7 +39,7 @@ class Launch(NamedTuple):
         return self.kernel.warmup(grid=self.grid, **self._with_options())
 
     def _with_options(self) -> dict[str, Any]:
-        """Unless it is given a limit, the assembler may spill registers to fit one more program."""
+        """Adds a register limit, without which the assembler may spill to fit more programs."""
         threads = 32 * self.arguments.get("num_warps", 4)
         return {"maxnreg": min(_THREAD_REGISTERS, _PROGRAM_REGISTERS // threads)} | self.arguments
 
@@ -63,7 +63,7 @@ class Device(Protocol):
         """Gives a function that launches all of them."""
 
     def time(self, launches: Sequence[Launch]) -> list[int]:
-        """Run them, and give each one's nanoseconds."""
+        """Runs the launches, and gives each one's nanoseconds."""
 
     def release_spare_memory(self) -> None: ...
 
@@ -174,7 +174,7 @@ class Interpreter:
         return lambda: None
 
     def compile(self, launches: Sequence[Launch]) -> None:
-        """It runs their source."""
+        """The interpreter runs the kernels' source."""
 
     def capture(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return partial(launch_all, launches)

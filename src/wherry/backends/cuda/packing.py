@@ -1,4 +1,4 @@
-"""How a matrix lies in a GPU's memory.
+"""The layout of a matrix in a GPU's memory.
 
 A row is cut into slabs of eight strips, each of 16 columns. A plane has 16 bits for each of a
 strip's columns, and as many strips' codes share those bits as fit. So a shift and a mask of one
@@ -26,7 +26,7 @@ _MANTISSA_BITS = 10
 
 @dataclass(frozen=True)
 class Packing:
-    """A kernel is compiled for each of these."""
+    """A format's layout on the GPU. A kernel is compiled for each."""
 
     # A code's two pieces. Each is 16, 8, 4, 2 or 1 bits wide, and the high one may be absent.
     low_bits: int
@@ -61,7 +61,7 @@ class Packing:
         return SLAB // self.group * (1 + self.has_offsets) * self.number_bits // 32
 
     def shapes(self, rows: int, columns: int) -> list[tuple[int, int, int]]:
-        """In bytes: of the two pieces' planes, the factors and the numbers."""
+        """The shapes in bytes of the two pieces' planes, the factors and the numbers."""
         slabs = ceil_div(columns, SLAB)
         pieces = (self.low_bits, self.high_bits)
         return [
@@ -72,7 +72,7 @@ class Packing:
         ]
 
     def size(self, rows: int, columns: int) -> int:
-        """With a float for each row's power of two, and one for its bias."""
+        """A matrix's bytes, with a float for each row's power of two, and one for its bias."""
         return sum(map(math.prod, self.shapes(rows, columns))) + 8 * rows
 
 

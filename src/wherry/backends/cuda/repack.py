@@ -97,7 +97,7 @@ def _words(parts: list[Tensor], each: int, bits: int) -> Tensor:
 
 
 def _field(blocks: Tensor, field: Field) -> Tensor:
-    """Its unsigned codes."""
+    """A field's unsigned codes."""
     codes = torch.zeros((*blocks.shape[:2], field.count), dtype=torch.uint8, device=blocks.device)
     for places, shifts, masks, lows in _pieces(field, blocks.device):
         codes |= (blocks.index_select(2, places) >> shifts & masks) << lows
@@ -106,7 +106,7 @@ def _field(blocks: Tensor, field: Field) -> Tensor:
 
 @cache
 def _pieces(field: Field, device: torch.device) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """For each code's first piece, and then for each one's second: its byte, and its bits."""
+    """The bytes and bits of each code's first piece, and then those of each one's second."""
     located = [field.locate(index) for index in range(field.count)]
     pieces = []
     for n in range(max(map(len, located))):

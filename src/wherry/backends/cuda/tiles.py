@@ -1,4 +1,4 @@
-"""How each kernel's work is cut up for a GPU."""
+"""The tiles into which each kernel's work is cut for a GPU."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -46,7 +46,7 @@ _MATMULS = {
 
 
 def matmul_tokens(gpu: DeviceInfo, tokens: int) -> int:
-    """In a tile, whatever the matrix."""
+    """The tokens in a tile, whatever the matrix."""
     return _usual_tile(tokens).tokens if gpu.capability else power_of_two(tokens, 8, 128)
 
 
@@ -93,7 +93,7 @@ def attention_tile(gpu: DeviceInfo, heads: Heads, is_prompt: bool) -> AttentionT
 
 
 def attention_programs(gpu: DeviceInfo) -> int:
-    """As many as keep the GPU busy."""
+    """The number of programs that keeps the GPU busy."""
     return 2 * gpu.processors if gpu.capability else 1
 
 
@@ -102,7 +102,7 @@ def attention_splits(gpu: DeviceInfo, programs: int) -> int:
 
 
 def rows_at_once(gpu: DeviceInfo, columns: int, most: int) -> int:
-    """For kernels whose programs have a few rows of `columns` values."""
+    """The rows that one program takes, in a kernel whose rows have `columns` values."""
     if gpu.capability:
         # The same for every step, so that the kernel is compiled once.
         return power_of_two(_VALUES // columns, 1, 8)

@@ -42,7 +42,7 @@ class TopLogitsFetcher:
         self._fetched[:rows].copy_(self._records[:rows], non_blocking=True)
 
     def lists(self, rows: int, whole: Callable[[int], Floats]) -> list[TopLogits]:
-        """Once the fetch has ended."""
+        """Each row's top logits, once the fetch has ended."""
         records = self._fetched.numpy()[:rows]
         length = min(_LENGTH, self._width)
         scores, ids = records[:, :length], records[:, _LENGTH : _LENGTH + length].astype(np.intp)

@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
 
 
 def row_places(weights: Sequence[Weight], in_turns: bool) -> list[slice]:
-    """Where each one's rows lie in their matrix."""
+    """The places of each weight's rows in their joint matrix."""
     if in_turns:
         return [slice(n, None, len(weights)) for n in range(len(weights))]
     ends = itertools.accumulate((weight.rows for weight in weights), initial=0)
@@ -42,7 +42,7 @@ class Uploader:
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}
 
     def matrix(self, weights: tuple[Weight, ...], in_turns: bool = False) -> Matrix:
-        """They have one format and one width."""
+        """One matrix made of weights that have one format and one width."""
         if weights not in self._matrices:
             packing, columns = packing_for(weights[0].format), weights[0].columns
             rows, place = sum(weight.rows for weight in weights), self._device.place

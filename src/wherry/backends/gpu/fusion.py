@@ -120,7 +120,7 @@ class _Fusion:
         return maker if isinstance(maker, ops.Linear) and not maker.residual else None
 
     def _sole_maker(self, tensor: Tensor) -> Op | None:
-        """The op that makes it, if only one op reads it."""
+        """The op that makes a tensor, if only one op reads it."""
         is_private = len(self._readers[tensor]) == 1 and tensor not in self._stage.exports
         return self._makers.get(tensor) if is_private else None
 

@@ -21,7 +21,7 @@ _FEWEST_ROWS = 8
 
 
 class BatchBucket(NamedTuple):
-    """A step's counts, rounded up. Steps of one bucket launch the same kernels on the same grids."""
+    """A step's counts, rounded up. A bucket's steps launch the same kernels on the same grids."""
 
     tokens: int
     outputs: int

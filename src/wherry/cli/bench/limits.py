@@ -1,4 +1,4 @@
-"""How near a wherry server's single requests come to what its machine can do."""
+"""Compares a wherry server's single requests with its machine's roofline."""
 
 import statistics
 
@@ -8,7 +8,7 @@ from wherry.cli.client import Json
 
 
 def shares_of_limits(server: Server, request_ids: list[str]) -> Figures | None:
-    """None for a model on several devices or replicas, or one that ended every reply at once."""
+    """The shares reached. It is None for several devices or replicas, or empty replies."""
     traces = [server.get(f"/api/traces/{id}") for id in request_ids]
     reads, operations = _rates(traces, "decode", "bytes"), _rates(traces, "prefill", "operations")
     device, *others = traces[0]["devices"]

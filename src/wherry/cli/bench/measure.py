@@ -33,7 +33,7 @@ class Workload:
 
     @property
     def context(self) -> int:
-        """With room for a vocabulary that needs more tokens for the same words."""
+        """The context to ask for, with room for a vocabulary that needs more tokens."""
         return 3 * max(self.prompt_tokens + self.tokens, self.long_prompt) // 2
 
 
@@ -45,7 +45,7 @@ def ask(server: Server, prompt_tokens: int, tokens: int) -> Timing:
 
 
 def _new_prompt(tokens: int) -> str:
-    """No cache has seen it."""
+    """A prompt that no cache has seen."""
     return " ".join(random.choices(_WORDS, k=max(4, tokens - _OPENING_TOKENS))) + _OPENING
 
 

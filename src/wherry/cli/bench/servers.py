@@ -16,7 +16,7 @@ _KINDS = {b'"wherry"': "wherry", b'"version"': "ollama"}
 
 @dataclass
 class Timing:
-    """Times are in seconds on one clock. It is filled in as the reply comes."""
+    """One reply's times, in seconds on one clock. It is filled in as the reply comes."""
 
     start: float = field(default_factory=time.perf_counter)
     arrivals: list[float] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Timing:
 
 
 class Server:
-    """One that has /api/version is spoken to as Ollama, and any other as OpenAI."""
+    """A server that has /api/version is spoken to as Ollama, and any other as OpenAI."""
 
     def __init__(self, url: str, model: str, api_key: str | None, context: int) -> None:
         self.url, self.model, self._context = (

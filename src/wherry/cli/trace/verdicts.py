@@ -7,7 +7,7 @@ from wherry.units import format_duration
 
 # A shorter phase gets no verdict, unless the model ran in it.
 _LEAST_SHARE = 0.05
-# Of a limit, for a phase to count as bound by it. A quantized product spends about half of its
+# Of a limit, for a phase to count as bound by it. A quantized matmul spends about half of its
 # instructions on unpacking and scaling.
 _NEAR = {"bytes": 0.6, "operations": 0.3}
 _CAUSES = {

@@ -43,7 +43,7 @@ class PageFileStore:
 
 
 class DiskPrefixCache:
-    """Its methods are called on the engine's thread, between steps."""
+    """The prefix cache's copy on disk. Its methods are called on the engine's thread."""
 
     def __init__(self, store: PageFileStore, backend: Backend, cache: KVCacheManager) -> None:
         self._store, self._backend, self._cache = store, backend, cache
@@ -61,7 +61,7 @@ class DiskPrefixCache:
         return bool(self._unsaved)
 
     def save(self, may_wait: bool) -> None:
-        """As many pages as the disk can take now, or with `may_wait` at least one."""
+        """Saves as many pages as the disk can take now, or with `may_wait` at least one."""
         if may_wait:
             self._backend.edit(self._cache.pool.take_edits())
             if self._writes:
@@ -86,7 +86,7 @@ class DiskPrefixCache:
         self._writer.shutdown()
 
     def restore(self, sequence: CachedSequence, room: int) -> None:
-        """Cache the longest prefix that the disk has, using no more than `room` bytes."""
+        """Caches the longest prefix that the disk has, using no more than `room` bytes."""
         cache, keys = self._cache, sequence.input.keys[:-1]
         runs = [
             keys[at - PAGE_TOKENS : at] for at in range(PAGE_TOKENS, len(keys) + 1, PAGE_TOKENS)
@@ -147,7 +147,7 @@ class DiskPrefixCache:
                 pool.release(page)
 
     def _fill(self, node: PrefixNode, page: Page) -> bool:
-        """On a reader's thread, since the first touch of a page can cost more than reading it."""
+        """Reads a page on a reader's thread, since its first touch can cost more than the read."""
         if (data := self._store.get(node.digest, page.group)) is not None:
             self._backend.write_page(page.group, page.number, data)
         return data is not None
@@ -159,7 +159,7 @@ class DiskPrefixCache:
             self._unsaved.append(node)
 
     def _keep(self, last_node: PrefixNode) -> None:
-        """A prefix must outlast what follows it."""
+        """Marks a sequence's files as used, so that a prefix outlasts what follows it."""
         pages, node = [], last_node
         while node.parent:
             pages += [(node.digest, group) for group in range(len(self._cache.groups))]

@@ -49,7 +49,7 @@ class KVCacheManager:
         return root
 
     def next_reusable(self, sequence: CachedSequence, after: int) -> int | None:
-        """The first length beyond `after` at which others will be able to go on from the sequence."""
+        """The first length beyond `after` from which others will be able to go on."""
         if self._recurrent:
             return min((at for at in self._checkpoints(sequence) if at > after), default=None)
         return (after // PAGE_TOKENS + 1) * PAGE_TOKENS
@@ -65,7 +65,7 @@ class KVCacheManager:
         )
 
     def bytes_to_start(self, sequence: CachedSequence, hit: Hit) -> int:
-        """How much more would be held by the time the sequence has no backlog."""
+        """The further bytes that would be held by the time the sequence has no backlog."""
         shared = sum(
             self.groups[page.group].page_bytes
             for node in hit.nodes[: hit.tokens // PAGE_TOKENS]
@@ -75,7 +75,7 @@ class KVCacheManager:
         return self._most_bytes(sequence) - shared
 
     def bytes_to_finish(self, sequence: CachedSequence) -> int:
-        """The same, for one that has started."""
+        """The further bytes that a sequence which has started needs to clear its backlog."""
         pairs = zip(self.groups, sequence.block_tables, strict=True)
         held = sum(len(table.pages) * group.page_bytes for group, table in pairs)
         return max(0, self._most_bytes(sequence) - held)
@@ -95,7 +95,7 @@ class KVCacheManager:
                 self.pool.release(source)
 
     def reserve(self, sequence: CachedSequence, count: int, drafts: int = 0) -> bool:
-        """Take the pages for `count` more tokens and some draft tokens, if all of them can be had."""
+        """Takes the pages for `count` more tokens and some drafts, if all of them can be had."""
         end, states = ceil_div(sequence.computed + count + drafts, PAGE_TOKENS), 1 + bool(drafts)
         missing = [
             n
@@ -111,20 +111,20 @@ class KVCacheManager:
         return True
 
     def until_checkpoint(self, sequence: CachedSequence) -> int:
-        """How far a step may take the sequence, so that its state can be saved where wanted."""
+        """The most tokens that a step may take, so that the state can be saved where wanted."""
         ahead = (at for at in self._checkpoints(sequence) if at > sequence.computed)
         return (
             min(min(ahead, default=len(sequence.tokens)), len(sequence.tokens)) - sequence.computed
         )
 
     def resolve_drafts(self, sequence: CachedSequence, all_accepted: bool) -> None:
-        """After draft tokens, keep the state that has taken all of them in, or the one that has none."""
+        """Keeps the recurrent state that has all of the draft tokens, or the one with none."""
         for pages in (sequence.block_tables[n].pages for n in self._recurrent):
             if len(pages) > 1:
                 self.pool.release(pages.pop(0 if all_accepted else 1))
 
     def reserve_drafts(self, sequence: CachedSequence, drafts: int) -> bool:
-        """Take the pages for draft tokens that are made one step at a time, on a copy of the state."""
+        """Takes the pages for draft tokens that are made one at a time, on a copy of the state."""
         fresh = [n for n in self._recurrent if len(sequence.block_tables[n].pages) == 1]
         if not self.reserve(sequence, 0, drafts):
             return False
@@ -154,7 +154,7 @@ class KVCacheManager:
                     table.first += 1
 
     def detach(self, sequence: CachedSequence) -> None:
-        """Let go of the pages, which stay cached."""
+        """Releases the sequence's pages, which stay cached."""
         assert sequence.last_node
         self.on_released(last := sequence.last_node)
         if sequence.computed:

@@ -40,14 +40,14 @@ class PrefixNode:
         return self.children[own]
 
     def offer(self, page: Page) -> Page:
-        """List `page` here, unless its like is listed already. Returns the one that is listed."""
+        """Lists `page` here, unless its like is listed already. Returns the one that is listed."""
         if page.group not in self.pages:
             self.pages[page.group] = page
             page.unlist = partial(self._unlist, page.group)
         return self.pages[page.group]
 
     def prune(self) -> None:
-        """Drop this node and those above it, as far as they lead to no page."""
+        """Drops this node and those above it, as far as they lead to no page."""
         node = self
         while node.parent and not (node.pages or node.children or node.open_sequences):
             if node.parent.children.get(node.keys) is node:

@@ -1,4 +1,4 @@
-"""Draft tokens with a small model, which follows each sequence in a cache of its own."""
+"""Proposes draft tokens with a small model, which follows each sequence in a cache of its own."""
 
 import time
 from collections.abc import Iterator
@@ -111,7 +111,7 @@ class DraftModelProposer:
         return min_chance < 1 and (mirror.first_chance > min_chance or not mirror.rest)
 
     def _catch_up(self, eager: list[Sequence]) -> dict[Sequence, Logits]:
-        """Reads prompts as the large model does. Gives a row for those that are up to date."""
+        """Prefills as the large model does, and gives a row for sequences that are up to date."""
         is_urgent = any(sequence.is_streaming for sequence in self._mirrors)
         room, chunks = self._capacity.step_tokens, {}
         for sequence, mirror in self._mirrors.items():

@@ -31,7 +31,7 @@ class NgramProposer:
 
 
 class NgramIndex:
-    """What followed the last tokens when they came before is likely to follow again.
+    """An index of what followed each pair of tokens, which is likely to follow it again.
 
     It scores itself on every new token, whether or not a draft token was checked. So it learns for
     nothing when drafting does not pay, and when it does again.

@@ -1,4 +1,4 @@
-"""What a source of draft tokens provides."""
+"""The interface of a source of draft tokens."""
 
 from collections import abc
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class DraftToken(NamedTuple):
 
 
 class AcceptanceRate:
-    """How often draft tokens of each grade have been right of late."""
+    """The share of draft tokens of each grade that have been accepted of late."""
 
     def __init__(self, priors: abc.Sequence[float]) -> None:
         self._priors = priors
@@ -33,7 +33,7 @@ class AcceptanceRate:
 
 
 class Price(NamedTuple):
-    """What a draft token must be worth in the next step."""
+    """The price that a draft token must be worth in the next step."""
 
     # The least chance of acceptance at which verifying it pays.
     min_chance: float

@@ -1,4 +1,4 @@
-"""Decides how many draft tokens each step checks: as many as raise the tokens expected in a second."""
+"""Chooses the draft tokens that a step verifies: as many as raise the tokens a second."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ from wherry.engine.spec.proposer import DraftToken, Price, Proposer
 
 # After a draft token that is this likely, a dearer proposer is not worth its time.
 _SURE = 0.7
-# A draft token's chance must lie this far from breaking even towards certainty, since it is an estimate.
+# A chance is an estimate, so it must lie this far from breaking even towards certainty.
 _MARGIN = 0.2
 # Until there are measurements: how many tokens take as long to compute as the weights to read.
 _USUAL_BALANCE = 4.0
@@ -102,6 +102,6 @@ class Speculator:
         return chosen
 
     def _min_chance(self, expected: float, cost: float, more: float) -> float:
-        """That makes one more draft token pay, in a step which is expected to give that many tokens."""
+        """The least chance at which one more draft token pays, beside `expected` others."""
         longer = self._step_time.of(cost + more) / self._step_time.of(cost) - 1
         return _MARGIN + (1 - _MARGIN) * longer * expected

@@ -1,4 +1,4 @@
-"""What each of Ollama's RENDERER and PARSER names means."""
+"""The meaning of each of Ollama's RENDERER and PARSER names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from wherry.text.template import Conversation, Features
 
 
 class Vendor(NamedTuple):
-    """Where on Hugging Face a format's own template lies, and the tokens that it is given."""
+    """The place of a format's own template on Hugging Face, and the tokens that it is given."""
 
     repository: str
     start_token: str = ""

@@ -1,4 +1,4 @@
-"""What the built-in formats have in common."""
+"""The parts that the built-in formats have in common."""
 
 import json
 from collections.abc import Iterator

@@ -130,7 +130,7 @@ class _Gemma(_Notation):
 
 
 def _text(branch: Json, markers: tuple[str, ...]) -> str:
-    """For a terminal: a string with no quoting."""
+    """A terminal's expression for a string with no quoting."""
     least, most = _count(branch.get("minLength", 0)), branch.get("maxLength")
     text = f"/(?s:.{{{least},{'' if most is None else _count(most)}}})/"
     if (listed := choices(branch)) is not None:
@@ -145,7 +145,7 @@ def _count(value: object) -> int:
 
 
 def _rerooted(schema: object) -> object:
-    """With its references pointing into a copy of the whole schema, kept under `$defs`."""
+    """The schema with its references pointing into a copy of the whole, kept under `$defs`."""
     if isinstance(schema, list):
         return list(map(_rerooted, schema))
     if not isinstance(schema, dict):

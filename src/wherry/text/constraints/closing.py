@@ -6,13 +6,18 @@ from typing import Any
 
 from wherry.errors import RequestError
 from wherry.protocol.messages import Json
-from wherry.text.schemas import has_only, properties, required, resolved
+from wherry.text.schemas import (
+    NAMING_KEYWORDS,
+    NESTING_KEYWORDS,
+    has_only,
+    properties,
+    required,
+    resolved,
+)
 
 _COMBINING = ("allOf", "anyOf", "oneOf")
 # With any other keyword, a schema may say something of the keys that it does not list.
 _SILENT = ("type", "properties", "required", "$ref", "maxProperties", *_COMBINING)
-_NESTING = ("items", "prefixItems", "additionalProperties", *_COMBINING)
-_NAMING = ("properties", "patternProperties", "$defs", "definitions")
 # A chain of merged objects costs the square of its length.
 _MOST_STEPS = 500_000
 
@@ -40,8 +45,8 @@ def closed(schema: Json, is_tool: bool = False) -> Json:
     def copy(node: Any) -> Any:
         if not isinstance(node, dict):
             return list(map(copy, node)) if isinstance(node, list) else node
-        result = node | {key: copy(node[key]) for key in _NESTING if key in node}
-        for key in (key for key in _NAMING if isinstance(node.get(key), dict)):
+        result = node | {key: copy(node[key]) for key in NESTING_KEYWORDS if key in node}
+        for key in (key for key in NAMING_KEYWORDS if isinstance(node.get(key), dict)):
             result[key] = {name: copy(inner) for name, inner in node[key].items()}
         parts = merged.get(id(node), [node])
         listed = {key: True for part in parts for key in properties(part)}
@@ -56,7 +61,7 @@ def closed(schema: Json, is_tool: bool = False) -> Json:
 
 
 def _merges(node: Json) -> bool:
-    """Whether a value must fit several schemas at once, each of which may list keys."""
+    """True if a value must fit several schemas at once, each of which may list keys."""
     sides = len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
     sides += sum(key in node for key in ("$ref", "anyOf", "oneOf"))
     return sides + any(key in node for key in ("properties", "required")) > 1
@@ -81,5 +86,7 @@ def _nodes(node: object) -> Iterator[Json]:
             yield from _nodes(item)
     elif isinstance(node, dict):
         yield node
-        yield from _nodes([node[key] for key in _NESTING if key in node])
-        yield from _nodes([[*node[k].values()] for k in _NAMING if isinstance(node.get(k), dict)])
+        yield from _nodes([node[key] for key in NESTING_KEYWORDS if key in node])
+        yield from _nodes(
+            [[*node[k].values()] for k in NAMING_KEYWORDS if isinstance(node.get(k), dict)]
+        )

@@ -33,7 +33,7 @@ _stack_lock = threading.Lock()
 
 
 class Grammars:
-    """Its methods may be called from any thread."""
+    """The maker of a model's grammars. Its methods may be called from any thread."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -43,7 +43,7 @@ class Grammars:
     def for_request(
         self, request: Request, reply_format: ReplyFormat
     ) -> tuple[Grammar | None, ReplyCheck | None]:
-        """Also returns a check of what the grammar could not enforce, if there is any."""
+        """A request's grammar, and a check of what that could not enforce, if there is any."""
         is_strict = any(tool["function"].get("strict") for tool in request.tools)
         limits_calls = request.must_call or is_strict or request.callable_tools is not None
         if request.schema is None and not (limits_calls and reply_format.calls):

@@ -54,5 +54,5 @@ def either(alternatives: Iterable[str]) -> str:
 
 
 def without(markers: Iterable[str], text: str = ANY_TEXT) -> str:
-    """For a terminal: the texts that hold none of the markers."""
+    """A terminal's expression for the texts that hold none of the markers."""
     return f"({text} & ~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT}))"

@@ -135,7 +135,7 @@ class Grammar:
         return None
 
     def _decide(self, likeliest: int) -> None:
-        """Offered both, a model that wants neither could be pushed into thinking."""
+        """Chooses between thought and answer, so that the grammar pushes no model to think."""
         assert self._thought
         piece, opening = self._vocabulary.piece(likeliest).strip(), self._thought.opening
         if piece.startswith(opening) or not self._matchers:

@@ -32,10 +32,10 @@ class Demands:
 
 
 class ReplyGrammars:
-    """A reply must fit any one of them.
+    """The grammars of which a reply must fit any one.
 
-    One grammar with alternatives would not do: its lexer never backs up, so an answer that began
-    as a call does could not go on.
+    One grammar with alternatives would not do: its lexer never backs up, so an answer that began as
+    a call does could not go on.
     """
 
     def __init__(self, reply_format: ReplyFormat, demands: Demands, vocabulary: Vocabulary) -> None:
@@ -108,7 +108,7 @@ class ReplyGrammars:
         return rules.rule(either([text, *(f"{start} {calls}" for start in starts)]))
 
     def _calls(self, syntax: CallSyntax, tools: Mapping[str, Json]) -> str:
-        """From the first name on."""
+        """The rule for calls, from the first name on."""
         rules, middles = self._rules, dict.fromkeys(head.after_name for head in syntax.heads)
         call = rules.rule(
             either(

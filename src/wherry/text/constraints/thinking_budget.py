@@ -14,7 +14,7 @@ _GRACE_TOKENS = 3
 
 
 class ThinkingBudget:
-    """It applies the reply's grammar too, if there is one."""
+    """A bound on thinking, which applies the reply's grammar too, if there is one."""
 
     def __init__(
         self, tokens: int, reply_format: ReplyFormat, tokenizer: Tokenizer, grammar: Grammar | None

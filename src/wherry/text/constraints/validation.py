@@ -1,4 +1,4 @@
-"""For schemas that no grammar can hold in full: what one can hold, and a check of the rest."""
+"""Relaxes a schema that no grammar can hold in full, and checks the rest afterwards."""
 
 import json
 import time
@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 
 from wherry.errors import BadOutputError
 from wherry.protocol.messages import Delta, Json
+from wherry.text.schemas import NAMING_KEYWORDS, NESTING_KEYWORDS
 
 # Without these, more of a schema has the plain form that each notation has its own rules for.
 _NEVER_ENFORCED = (
@@ -17,8 +18,6 @@ _NEVER_ENFORCED = (
 )
 # Whether these can be enforced depends on their values.
 _TYPE_OF = {"pattern": "string", "multipleOf": "number", "patternProperties": "object"}
-_NAMING = ("properties", "patternProperties", "$defs", "definitions")
-_NESTING = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 # Other streams wait for a check.
 _CHECK_SECONDS = 2
 
@@ -31,9 +30,9 @@ def relaxed(schema: Any) -> Any:
     dropped |= {"additionalProperties"} if "patternProperties" in dropped else set()
     kept = {k: v for k, v in schema.items() if k not in dropped and k not in _NEVER_ENFORCED}
     for key, value in kept.items():
-        if key in _NAMING and isinstance(value, dict):
+        if key in NAMING_KEYWORDS and isinstance(value, dict):
             kept[key] = {name: relaxed(inner) for name, inner in value.items()}
-        elif key in _NESTING:
+        elif key in NESTING_KEYWORDS:
             kept[key] = relaxed(value)
     return kept
 
@@ -53,7 +52,7 @@ class ReplyCheck:
         self._texts: list[str] = []
 
     def see(self, delta: Delta) -> None:
-        """Called before the delta is sent, so that a call that fails is never completed."""
+        """Checks a delta before it is sent, so that a call that fails is never completed."""
         self._texts.append(delta.text)
         for call in delta.tool_calls:
             if schema := self._tools.get(call.name):

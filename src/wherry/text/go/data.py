@@ -42,7 +42,7 @@ def _tool_record(tool: Json) -> Record:
 
 
 def _record(fields: dict[str, object] | Json, *always: str) -> Record:
-    """In JSON its keys are in lower case, and empty fields are left out unless named."""
+    """A record whose JSON has its keys in lower case, and no empty fields but those named."""
     keys = {"ToolName": "tool_name", "ToolCallID": "tool_call_id", "ToolCalls": "tool_calls"}
     kept = {keys.get(k, k.lower()): v for k, v in fields.items() if v or k in always}
     return Record(fields, kept)

@@ -1,4 +1,4 @@
-"""What a template shows of its model: whether it calls tools and thinks, and with which tags."""
+"""Finds in a template whether its model calls tools and thinks, and with which tags."""
 
 import re
 

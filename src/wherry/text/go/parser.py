@@ -43,7 +43,10 @@ class _Parser:
         return Tree(self._nodes("")[0], self._definitions)
 
     def _nodes(self, *enders: str) -> tuple[tuple[Node, ...], str]:
-        """Up to one of the keywords, which is returned too. The empty one is the text's end."""
+        """The nodes up to one of the keywords, which is returned too.
+
+        The empty one is the text's end.
+        """
         nodes: list[Node] = []
         while True:
             token = self._tokens.popleft()

@@ -50,7 +50,7 @@ class GoTemplate:
 
 
 def _turns(messages: tuple[Message, ...]) -> Iterator[dict[str, str]]:
-    """For a template that knows only one exchange. A tool's result is given as the user's text."""
+    """The turns for a template that knows one exchange. A tool's result is given as the user's."""
     turn: dict[str, str] = {}
     for message in messages:
         field = {"system": "System", "assistant": "Response"}.get(message.role, "Prompt")
@@ -62,7 +62,7 @@ def _turns(messages: tuple[Message, ...]) -> Iterator[dict[str, str]]:
 
 
 def _up_to_response(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    """Without what follows the first place where the response is written."""
+    """The nodes without what follows the first place where the response is written."""
     for index, node in enumerate(nodes):
         if _writes_response((node,)):
             if isinstance(node, Block) and _writes_response(node.body):

@@ -45,7 +45,7 @@ def field_of(value: object, name: str) -> object:
 
 
 def shown(value: object) -> str:
-    """As Go's %v."""
+    """A value as Go's %v prints it."""
     match value:
         case str():
             return value

@@ -41,7 +41,10 @@ class CallReader:
         self._trailing = Markers(syntax.trailing_words)
 
     def read(self, is_first: bool = True) -> Reading[bool]:
-        """Whether there was a call. If not, the cursor has passed only text."""
+        """Reads a call, and returns whether there was one.
+
+        If not, the cursor has passed only text.
+        """
         count, cursor = self.count, self._cursor
         self._is_marked &= not is_first
         try:

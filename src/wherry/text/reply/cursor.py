@@ -19,7 +19,7 @@ _SPACE = re.compile(r"\s*")
 
 
 class MalformedError(Exception):
-    """What began like a call is none."""
+    """A text that began like a call is none."""
 
 
 class Markers:
@@ -42,7 +42,7 @@ class Cursor:
         self.stops: StopScanner | None = None
 
     def end_at(self, stops: StopScanner) -> None:
-        """From here on, the text ends at the first stop string."""
+        """Makes the text end at the first stop string from here on."""
         if not self.stops:
             unread, self._text, self._at, self.stops = self._text[self._at :], "", 0, stops
             self.feed(unread, self._is_closed)
@@ -56,11 +56,11 @@ class Cursor:
 
     @property
     def position(self) -> int:
-        """In a text that was fed at once."""
+        """The position in a text that was fed at once."""
         return self._at
 
     def passed(self) -> str:
-        """All that was read since this was last asked."""
+        """All the text that was read since this was last asked."""
         passed, self._passed = self._passed, []
         return "".join(passed)
 

@@ -76,7 +76,7 @@ class Document:
 
 
 class CallInProgress(Document):
-    """Its values are given the types that the tool's schema has for them, where that is exact."""
+    """A call whose values get their types from the tool's schema, where that is exact."""
 
     def __init__(self, name: str, schema: Json, emit: Callable[[Delta], None]) -> None:
         super().__init__()

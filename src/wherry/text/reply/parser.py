@@ -16,7 +16,7 @@ from wherry.text.stops import StopScanner
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What one request's reply may hold."""
+    """The parts that one request's reply may hold."""
 
     thinking: Tags | None = None
     # Whether the prompt ends with the opening tag.
@@ -42,12 +42,12 @@ class ReplyParser:
 
     @property
     def is_done(self) -> bool:
-        """Whether the reply has made the only call that it may."""
+        """True if the reply has made the only call that it may."""
         return bool(self._reply_format.one_call and self._calls and self._calls.count)
 
     @property
     def has_own_stops(self) -> bool:
-        """Whether the answer has begun, and is being searched for its stop strings."""
+        """True if the answer has begun, and is being searched for its stop strings."""
         return self._cursor.stops is not None
 
     def feed(self, text: str, is_last: bool = False, is_cut: bool = False) -> list[Delta]:

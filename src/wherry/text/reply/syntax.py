@@ -36,7 +36,7 @@ class Head(NamedTuple):
 
     @property
     def only_first(self) -> bool:
-        """These are too common in prose to count anywhere but at its start."""
+        """True if the triggers are too common in prose to count anywhere but at a reply's start."""
         return self.trigger in (*BRACKETS, "to=")
 
 
@@ -62,7 +62,7 @@ class CallSyntax:
 
     @property
     def words_before_names(self) -> set[str]:
-        """Whatever follows one of these is a name, even that of no tool."""
+        """The words after which anything is a name, even that of no tool."""
         starts = (h.trigger + h.before_name for h in self.all_heads)
         return {start.split()[-1] for start in starts if "{" not in start}
 
@@ -81,6 +81,6 @@ class CallSyntax:
 
 
 def _words(texts: list[str]) -> set[str]:
-    """Those outside the JSON object that some formats put around a name and its arguments."""
+    """The words outside the JSON object that some formats put around a name and its arguments."""
     outside = (re.sub(r'^.*\}|\{.*$|^".*$', " ", text, flags=re.DOTALL) for text in texts)
     return {word for text in outside for word in text.split()}

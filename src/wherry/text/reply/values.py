@@ -42,7 +42,10 @@ def read_value(cursor: Cursor, document: Document) -> Reading[None]:
 
 
 def read_members(cursor: Cursor, read: Callable[[str], Reading[None]]) -> Reading[None]:
-    """From after an object's opening brace. `read` is given each key, and reads its value."""
+    """Reads an object from after its opening brace.
+
+    `read` is given each key, and reads its value.
+    """
 
     def member() -> Reading[None]:
         parts: list[str] = []

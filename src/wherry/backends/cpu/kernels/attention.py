@@ -4,7 +4,7 @@ The past is cut into segments at absolute positions. Each segment gets a softmax
 segments are merged first to last, so a query's result does not depend on the queries beside it.
 
 When a step has too few heads and tokens for its threads, each segment is an item of its own. It
-then leaves a *partial* (its mix, peak and sum), and `merge_splits` joins those by the same arithmetic.
+then leaves a *partial* (its mix, peak and sum), which `merge_splits` joins by the same arithmetic.
 """
 
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def paged_attention(isa: Isa, heads: Heads) -> Kernel:
 
 
 def merge_splits(isa: Isa, heads: Heads) -> Kernel:
-    """An item is one query head of one token."""
+    """Joins the partials of split attention. An item is one query head of one token."""
     k = Kernel("merge_splits")
     out, partials, splits, sinks = k.pointers("out", "partials", "splits", "sinks")
     query_heads, count, size = heads.count * heads.gqa_ratio, splits.load(I64), 4 * heads.size
@@ -120,7 +120,7 @@ class _Attention:
         return (span.start + row // self._heads.gqa_ratio + 1 + self._ahead).min(span.chunk_end)
 
     def _place(self, span: Span, row: Value) -> Value:
-        """Of a row's query in the input, and of its result in the output."""
+        """The offset of a row's query in the input, and of its result in the output."""
         heads = self._heads
         stride = row_stride(heads.count * heads.gqa_ratio * heads.size)
         head = span.head * heads.gqa_ratio + row % heads.gqa_ratio
@@ -168,7 +168,7 @@ class _Attention:
             self._mix(span, first_row, rows, keys)
 
     def _vectors(self, rows: int, most: int) -> int:
-        """How many vectors each row can keep in registers, as a power of two."""
+        """The number of vectors that each row can keep in registers, as a power of two."""
         return 1 << min(most, self._accumulators // rows).bit_length() - 1
 
     def _score(self, span: Span, first_row: Value, rows: int, keys: _Keys) -> None:
@@ -200,7 +200,7 @@ class _Attention:
         first: Value,
         count: int,
     ) -> None:
-        """For `count` numbers of each key, from `first` on. A column is a page and a slot."""
+        """Scores `count` numbers of each key, from `first` on. A column is a page and a slot."""
         isa, heads = self._isa, self._heads
         step = PAGE_TOKENS * heads.number.size
         scales = [self._scales(heads.key_scale(*column, first), isa.lanes) for column in columns]
@@ -214,7 +214,7 @@ class _Attention:
                 self._accumulate(totals, keys, queries + (first + offset + n) * 4, self._row_bytes)
 
     def _weigh(self, span: Span, first_row: Value, row: Value, keys: _Keys) -> None:
-        """Turn a row's scores into weights, and merge its peak and sum."""
+        """Turns a row's scores into weights, and merges its peak and sum."""
         isa, k = self._isa, self._k
         scores = self._scores + (row * SEGMENT - keys.segment) * 4
         lanes = k.constant(I32, range(isa.lanes))
@@ -278,7 +278,7 @@ class _Attention:
     def _accumulate(
         self, totals: list[list[Variable]], vectors: list[Value], factors: Pointer, stride: int
     ) -> None:
-        """Add to each row's totals its factor times the stored vectors."""
+        """Adds to each row's totals its factor times the stored vectors."""
         for row, row_totals in enumerate(totals):
             factor = factors.load(F32, row * stride)
             for vector, total in zip(vectors, row_totals, strict=True):

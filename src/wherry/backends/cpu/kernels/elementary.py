@@ -19,7 +19,7 @@ _ERFC_TERMS = [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429
 
 
 def _nearest_integer(x: Value) -> Value:
-    """For magnitudes below 2 ** 22."""
+    """Rounds numbers whose magnitudes are below 2 ** 22."""
     return (x + _ROUNDER_32).view(I32) - x.like(_ROUNDER_32).view(I32)
 
 
@@ -37,7 +37,7 @@ def to_bytes(values: Value, limits_pairs: bool = False) -> tuple[Value, Value]:
 
 
 def exp(isa: Isa, x: Value) -> Value:
-    """Exactly 1 at 0, exactly 0 below -60, and constant above 80."""
+    """The result is exactly 1 at 0, exactly 0 below -60, and constant above 80."""
     bounded = x.min(_EXP_CEILING).max(_EXP_FLOOR)
     rounded = isa.fma(bounded, x.like(1 / math.log(2)), x.like(_ROUNDER_32))
     twos = rounded - _ROUNDER_32
@@ -81,7 +81,7 @@ def gelu(isa: Isa, x: Value) -> Value:
 
 
 def cos_and_sin(isa: Isa, angle: Value) -> tuple[Value, Value]:
-    """Worked out in double precision, since a rotary angle grows as large as the position."""
+    """Both are worked out in double precision, since a rotary angle grows with the position."""
     wide = angle.to(F64)
     rounded = wide * (1 / math.pi) + _ROUNDER_64
     rest = wide - (rounded - _ROUNDER_64) * math.pi

@@ -1,7 +1,7 @@
 """Sends tokens to their experts, and brings the results back.
 
-A *pick* is one expert for one token. Picks are sorted by expert, so that each expert's rows lie
-together and its weights are read once, and not at all if no token chose it.
+An *assignment* is one expert for one token. Assignments are sorted by expert, so that each expert's
+rows lie together and its weights are read once, and not at all if no token chose it.
 """
 
 from wherry.backends.cpu.isa import Isa
@@ -9,7 +9,7 @@ from wherry.backends.cpu.kernels.elementary import exp
 from wherry.backends.cpu.kernels.rows import copy_row, row_stride
 from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Variable
 
-# A pick's record, in the order of the tokens: its expert, its weight, and its row once sorted.
+# An assignment's record, in the tokens' order: its expert, its weight, and its row once sorted.
 EXPERT, WEIGHT, ROW, ASSIGNMENT_BYTES = 0, 4, 8, 12
 # After their number, a record for each expert in use: itself, its first row, its count of rows,
 # and its first row among tiles, where each expert starts a new one.
@@ -49,7 +49,7 @@ def route(isa: Isa, experts: int, used: int, normalizes: bool) -> Kernel:
 
 
 def sort_by_expert(isa: Isa, experts: int, used: int) -> Kernel:
-    """Its one item gives each sorted row its token in `out`, and its row among tiles."""
+    """The kernel's one item gives each sorted row its token in `out`, and its row among tiles."""
     k = Kernel("sort_by_expert")
     out, assignments, count, groups, tile_rows = k.pointers(
         "out", "assignments", "count", "groups", "tile_rows"

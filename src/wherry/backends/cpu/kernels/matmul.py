@@ -144,7 +144,7 @@ class _Matmul:
                 self._packed(panel, [item], start, size)
 
     def _packed(self, panel: IntegerPanel, items: list[Value], start: Index, size: int) -> None:
-        """Whole panels side by side, times one tile."""
+        """Multiplies whole panels, side by side, with one tile."""
         isa, k, ahead = self._isa, self._k, _AHEAD // len(items)
         strip_share = ceil_div(panel.part_bytes, self._block_strips)
         totals = [self._zeros(size) for _ in items]
@@ -231,7 +231,7 @@ class _Matmul:
         ]
 
     def _records(self, start: Index, strip: Value, size: int) -> list[Pointer]:
-        """Of the tile whose first token is `start`."""
+        """The records of the tile whose first token is `start`."""
         record_bytes, strips = self._panel.activations.size, self._blocks * self._block_strips
         first = self._job.tiles + (strips * start + strip * self._isa.tile) * record_bytes
         return [first + token * record_bytes for token in range(size)]

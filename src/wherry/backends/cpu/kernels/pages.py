@@ -1,4 +1,4 @@
-"""How keys and values lie in their pages.
+"""The layout of keys and values in their pages.
 
 For each head, a page holds its 16 keys transposed (number by number, with the tokens in the lanes)
 and then its 16 values. In q8_0, each of those two halves ends with its scales, in the same order.
@@ -104,7 +104,7 @@ class Spans:
 
 
 def store_kv(isa: Isa, heads: Heads) -> Kernel:
-    """Write the step's keys and values to their pages."""
+    """Writes the step's keys and values to their pages."""
     k = Kernel("store_kv")
     keys, values = k.pointers("keys", "values")
     spans = Spans(k, heads, "out")

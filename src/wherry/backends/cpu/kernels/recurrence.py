@@ -16,7 +16,7 @@ CHANNELS = 512
 
 
 class _Run(NamedTuple):
-    """A chunk. The state after its known tokens goes to `kept`, and after draft tokens to `tried`."""
+    """A chunk. The state after its known tokens goes to `kept`, and after drafts to `tried`."""
 
     first_row: Value
     length: Value

@@ -14,7 +14,10 @@ PADDING = 32
 
 
 def row_stride(width: int) -> int:
-    """In bytes. The extra cache line keeps neighbouring rows out of each other's cache sets."""
+    """The bytes between rows.
+
+    An extra cache line keeps neighbours out of each other's cache sets.
+    """
     return 4 * round_up(width, PADDING) + 64
 
 
@@ -107,7 +110,7 @@ def _total(
 
 
 def rope_table(isa: Isa, pairs: int) -> Kernel:
-    """For each token, a row with the cosines of its pairs and then their sines."""
+    """Each token gets a row with the cosines of its pairs and then their sines."""
     k = Kernel("rope_table")
     out, positions, long_rope = k.pointers("out", "positions", "long_rope")
     frequencies, scales = k.pointers("frequencies", "scales")

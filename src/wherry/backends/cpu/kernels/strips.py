@@ -15,7 +15,7 @@ Totals = list[list[Variable]]
 
 
 class Strip(NamedTuple):
-    """Both take a vector of rows and an index."""
+    """A strip's two readers, each of which takes a vector of rows and an index."""
 
     # Unsigned bytes, four to a lane.
     quad: Callable[[int, int], Value]
@@ -54,7 +54,7 @@ def add_strip(
 
 
 def _factor_count(panel: IntegerPanel) -> int:
-    """For one vector of rows, in one strip."""
+    """The number of factors for one vector of rows, in one strip."""
     return panel.activations.groups * (1 + panel.has_offsets)
 
 

@@ -1,7 +1,7 @@
 """Sends tokens to their experts, and brings the results back.
 
-A *pick* is one expert for one token. Picks are sorted by expert, and a matmul's tile of rows never
-spans two experts.
+An *assignment* is one expert for one token. Assignments are sorted by expert, and a matmul's tile
+of rows never spans two experts.
 """
 
 import math
@@ -28,7 +28,7 @@ def route(
     COLUMNS: tl.constexpr,
     RANKS: tl.constexpr,
 ) -> None:
-    """Of equal scores, the lower expert wins."""
+    """Chooses each token's experts. Of equal scores, the lower expert wins."""
     token, is_token = own_tokens(count, TOKENS)
     expert, rank = tl.arange(0, COLUMNS), tl.arange(0, RANKS)
     left = tl.where(
@@ -59,7 +59,7 @@ def sort_by_expert(
     BINS: tl.constexpr,
     ASSIGNMENTS: tl.constexpr,
 ) -> None:
-    """A program has one expert. It gives each of its picks a row, and each of its rows a token."""
+    """A program has one expert. It gives each assignment a row, and each row its token."""
     own, assignments, every = tl.program_id(0), tl.load(count), tl.arange(0, BINS)
     sizes = tl.full((BINS,), 0, tl.int32)
     for first in range(0, assignments, ASSIGNMENTS):

@@ -41,7 +41,7 @@ def matmul(
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """With `gating`, an activation's number, even rows are the gates of odd ones.
+    """`gating` is an activation's number, with which even rows are the gates of odd ones.
 
     If the matrix has more than `rows`, it holds experts, and `count` is their list of tiles.
     """
@@ -138,7 +138,7 @@ def embed(
     P: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Rows of a table. A token with its flag set gets its row of `given` instead."""
+    """Looks up rows of a table. A token with its flag set gets its row of `given` instead."""
     token, is_token = own_tokens(count, TOKENS)
     row, slab = tl.load(ids + token, is_token, other=0), tl.program_id(1)
     is_own = tl.load(has_embedding + token, is_token, other=0) * takes_given == 0

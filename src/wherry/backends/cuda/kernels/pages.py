@@ -33,7 +33,7 @@ def store_kv(
     INTERLEAVED: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Normalize and turn the queries and the keys, and write the keys and values to the cache.
+    """Normalizes and rotates queries and keys, and writes the keys and values to the cache.
 
     A program has one head: first those of the queries, then those of the keys and values.
     """
@@ -133,7 +133,7 @@ def read(
 def _places(
     cache: tl.tuple, page: tl.tensor, half: tl.tensor, slot: tl.tensor, H: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of a slot's numbers, and of its scales. `cache` is one address, as bytes and as floats."""
+    """The addresses of a slot's numbers and its scales. `cache` is one address, in two types."""
     as_bytes, as_floats = cache
     floats = as_floats + page.to(tl.int64) * (_PAGE_UNIT // 2) + half * (H.half_bytes // 2)
     if H.is_bytes:

@@ -15,7 +15,7 @@ _EPSILON = tl.constexpr(ops.DELTA_EPSILON)
 
 @triton.jit
 def _run(runs: tl.tensor, states: tl.tensor) -> tl.tuple:
-    """Its first row, its length, its known tokens, whether it has a past, and its two states."""
+    """A chunk's first row, length, known tokens, whether it has a past, and its two states."""
     run = runs + tl.program_id(0) * _RUN_FIELDS
     kept = states + tl.load(run + 4).to(tl.int64) * _PAGE_FLOATS
     tried = states + tl.load(run + 5).to(tl.int64) * _PAGE_FLOATS

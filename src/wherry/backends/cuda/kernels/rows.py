@@ -79,7 +79,7 @@ def rope_table(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """For each token, the cosines of its pairs and then their sines."""
+    """Each token gets the cosines of its pairs and then their sines."""
     token, is_token = own_tokens(count, TOKENS)
     pair = tl.arange(0, COLUMNS)
     position = tl.load(positions + token, is_token, other=0)

@@ -44,7 +44,7 @@ def get(buffer: tl.tuple, token: tl.tensor, column: tl.tensor, mask: tl.tensor) 
 
 @triton.jit
 def _places(buffer: tl.tuple, token: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """A wide buffer goes row by row. A narrow one goes strip by strip, as a matmul reads it."""
+    """An f32 buffer goes row by row. An f16 one goes strip by strip, as a matmul reads it."""
     start, stride = buffer
     if start.dtype.element_ty == tl.float16:
         places = start + column // STRIP * stride + token * STRIP + column % STRIP
@@ -85,7 +85,7 @@ def activated(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def factor(times: tl.tensor, kind: tl.tensor) -> tl.tensor:
-    """What an activation of that kind is multiplied by."""
+    """The value by which an activation of that kind is multiplied."""
     capped = tl.clamp(times, -_CAP, _CAP, tl.PropagateNan.ALL) + 1
     return tl.where(kind == _CAPPED_SILU, capped, times)
 

@@ -49,11 +49,11 @@ class LoweringContext:
         return torch.empty(shape, dtype=dtype, device=self.in_order.device)
 
     def pages_of(self, cache: Cache) -> torch.Tensor:
-        """Its part of the first page."""
+        """The cache's part of the first page."""
         return self.arena.memory[self.layout.offsets[cache] :]
 
     def each_row(self, kernel: object, kind: Rows, parts: int = 1, /, **given: Any) -> Launcher:
-        """For a kernel whose program has one of the `parts` of a few rows."""
+        """The launcher for a kernel whose program has one of the `parts` of a few rows."""
         gpu, columns, count = self.gpu, given.get("COLUMNS", SLAB), self.inputs[kind]
 
         def launcher(bucket: BatchBucket) -> Iterator[Launch]:
@@ -66,7 +66,7 @@ class LoweringContext:
         return launcher
 
     def elementwise(self, made: Tensor, x: Buffer, **given: object) -> Launcher:
-        """With no more arguments, a copy."""
+        """The launcher of an elementwise op, which with no more arguments is a copy."""
         usual = {"out": self.buffers.written(made), "x": x, "other": x, "sources": self.in_order}
         plain = {"activation": 0, "before": 1.0, "after": 1.0, "HOW": "alone", "BROADCASTS": False}
         sizes = {"width": made.width, "COLUMNS": PART_COLUMNS}

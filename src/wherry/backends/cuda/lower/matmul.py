@@ -24,7 +24,7 @@ class MatmulLowering:
     def __init__(self, context: LoweringContext, uploader: Uploader) -> None:
         self._context, self._uploader = context, uploader
         assignments = context.graph.max_rows(Rows.EXPERT_TOKENS, context.capacity)
-        # By pick: its expert, its weight, and its row once sorted. By row: its token.
+        # By assignment: its expert, its weight, and its row once sorted. By row: its token.
         self._chosen, self._rows, self._tokens = (
             context.empty(assignments, dtype=torch.int32) for _ in range(3)
         )
@@ -126,5 +126,5 @@ class MatmulLowering:
 
 
 def _expert_tokens(routing: Routing, assignments: int) -> int:
-    """About as many as one expert gets."""
+    """The number of tokens that one expert gets, roughly."""
     return ceil_div(assignments, routing.experts)
