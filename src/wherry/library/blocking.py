@@ -5,9 +5,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import closing
 from contextvars import ContextVar
 from functools import wraps
+from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from warnings import warn
 
@@ -36,8 +38,11 @@ class _LoopThread:
         # A stream can still be read after its model has been closed.
         weakref.finalize(self, loop.call_soon_threadsafe, loop.stop)
 
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = self.start(work)
         try:
             return future.result()
         finally:
@@ -45,26 +50,43 @@ class _LoopThread:
             future.cancel()
 
 
+async def _forward(stream: AsyncStream, texts: SimpleQueue[str]) -> None:
+    try:
+        async for text in stream:
+            texts.put(text)
+    finally:
+        texts.put("")
+
+
 class Stream:
     """A reply under way. Iterate for its text as it comes, or call `result` for all of it."""
 
     def __init__(self, stream: AsyncStream, loop: _LoopThread) -> None:
-        self._stream, self._loop = stream, loop
-        weakref.finalize(self, stream.cancel)
+        self._stream, self._loop, self._texts = stream, loop, SimpleQueue[str]()
+        self._cancel = weakref.finalize(self, stream.cancel)
+        self._forwarding: Future[None] | None = None
 
     def __iter__(self) -> Iterator[str]:
-        async def next_text() -> str:
-            return await anext(self._stream, "")
-
-        while text := self._loop.run(next_text()):
-            yield text
+        # One task serves the whole reply, since a task for each token slows a small model.
+        self._forwarding = self._forwarding or self._loop.start(_forward(self._stream, self._texts))
+        try:
+            while self._cancel.alive and (text := self._texts.get()):
+                yield text
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        # Whoever iterates again finds the same end.
+        self._texts.put("")
+        self._forwarding.result()
 
     def result(self) -> Reply:
+        for _ in self if self._forwarding else ():
+            pass
         return self._loop.run(self._stream.result())
 
     def cancel(self) -> None:
         """Stops the work, as dropping the stream does."""
-        self._stream.cancel()
+        self._cancel()
 
 
 def _streaming(method: _Method[P, AsyncStream]) -> Callable[Concatenate["Model", P], Stream]:
