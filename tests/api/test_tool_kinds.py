@@ -225,6 +225,12 @@ def test_neither_a_screenshot_nor_a_cut_off_call_ends_a_run(server, talker, path
         assert '{"path": "a' in prompt
 
 
+def test_a_picture_from_another_agent_is_named_in_a_warning(server, talker):
+    item = {"type": "agent_message", "author": "scout", "content": [{"type": "input_image"}]}
+    prompt, reply = shown(server, "/v1/responses", model=talker, stream=False, input=[item])
+    assert "From scout" in prompt and "(image)" in reply["warnings"][0]
+
+
 def test_chat_takes_custom_tools_and_the_older_functions(server):
     body = {"model": caller(server, "p", {"input": "go"}), "messages": HELLO}
     tools = [{"type": "custom", "custom": {"name": "p"}}]

@@ -64,7 +64,7 @@ class PromptMaker:
         elif length > most and not request.render_only:
             raise context.too_long("prompt", length, may_cut=request.truncate is None)
         warnings += [
-            f"a tool's result holds something that the model cannot read ({kind}); it was told so"
+            f"a message holds something that the model cannot read ({kind}); it was told so"
             for kind in sorted({kind for message in request.messages for kind in message.unread})
         ]
         lost = len(whole.tokens) - len(prompt.tokens)
