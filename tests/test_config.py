@@ -1,15 +1,17 @@
 import math
 import os
 import re
+import struct
 from pathlib import Path
 
 import pytest
 
 import wherry
+from wherry.backends.cpu.tuning import thread_counts
 from wherry.config import ClientConfig, Config, EngineConfig
 from wherry.errors import RequestError, WherryError
 from wherry.protocol.options import resolve_options
-from wherry.system import machine
+from wherry.system import cores, machine
 from wherry.units import parse_keep_alive, parse_size
 
 
@@ -107,7 +109,7 @@ def described_machine(root, files):
 
 
 @pytest.mark.parametrize(
-    ("files", "cores"),
+    ("files", "count"),
     [
         ({}, 8),
         (
@@ -130,9 +132,71 @@ def described_machine(root, files):
         ),
     ],
 )
-def test_threads_follow_affinity_physical_cores_and_quota(files, cores, tmp_path, monkeypatch):
+def test_threads_follow_affinity_physical_cores_and_quota(files, count, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert machine.usable_cores(described_machine(tmp_path, files)) == cores
+    assert cores.cores(described_machine(tmp_path, files)).physical == count
+
+
+def topology(siblings, capacities=(), atoms=None):
+    """The files in which Linux describes a processor."""
+    folder = "sys/devices/system/cpu/cpu{}/"
+    files = {folder.format(n) + "topology/thread_siblings_list": s for n, s in enumerate(siblings)}
+    files |= {folder.format(n) + "cpu_capacity": str(c) for n, c in enumerate(capacities)}
+    return files | ({"sys/devices/cpu_atom/cpus": atoms} if atoms else {})
+
+
+def pairs(count):
+    return [f"{n // 2 * 2}-{n // 2 * 2 + 1}" for n in range(2 * count)]
+
+
+I9_12900K = topology([*pairs(8), *map(str, range(16, 24))], atoms="16-23")
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "found", "tried"),
+    [
+        pytest.param(I9_12900K, range(24), (8, 16, 24), [8, 16, 24], id="Core i9-12900K"),
+        pytest.param(I9_12900K, range(16, 24), (8, 8, 8), [8, 4], id="only its efficiency cores"),
+        pytest.param(I9_12900K, [0, 1, 2, 20], (2, 3, 4), [3, 2, 4], id="some of each"),
+        pytest.param(
+            topology([*pairs(2), *map(str, range(4, 12))], atoms="4-11"),
+            *(range(12), (2, 10, 12), [10, 2, 12, 5]),
+            id="Core i5-1235U",
+        ),
+        pytest.param(
+            topology([f"{n % 16},{n % 16 + 16}" for n in range(32)]),
+            *(range(32), (16, 16, 32), [16, 32, 8]),
+            id="Ryzen 9 7950X",
+        ),
+        pytest.param(
+            topology(list("01234567"), [414] * 4 + [1024] * 4),
+            *(range(8), (4, 8, 8), [4, 8]),
+            id="RK3588",
+        ),
+        pytest.param(
+            topology(list("01234567"), [280] * 3 + [855] * 4 + [1024]),
+            *(range(8), (5, 8, 8), [5, 8, 4]),
+            id="Snapdragon 8 Gen 2",
+        ),
+        pytest.param(
+            topology([str(n) for n in range(64)], [1024] * 64),
+            *(range(64), (64, 64, 64), [64, 32]),
+            id="Graviton 3",
+        ),
+    ],
+)
+def test_kinds_of_cores_are_told_apart(files, allowed, found, tried, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
+    assert (counts := cores.cores(described_machine(tmp_path, files))) == found
+    assert thread_counts(counts) == tried
+
+
+def test_windows_classes_of_cores_are_read():
+    def core(efficiency_class, has_smt):
+        return struct.pack("<IIBB20xH16x", 0, 48, has_smt, efficiency_class, 1)
+
+    assert cores.top_class_cores(core(1, True) * 6 + core(0, False) * 8) == 6
+    assert cores.top_class_cores(core(0, True) * 4) == 4
 
 
 def test_memory_follows_the_cgroup(tmp_path):

@@ -214,9 +214,9 @@ def test_a_model_that_cannot_run_gets_one_sentence_and_the_server_lives(server, 
 
 
 def test_a_load_says_that_it_widened_a_format(server, tmp_path):
-    model = server.create(random_llama(tmp_path / "m.gguf", Kind.IQ2_XS))
+    model = server.create(random_llama(tmp_path / "m.gguf", Kind.TQ2_0))
     first, second = (server.generate(model, options={"num_predict": 1}) for _ in range(2))
-    assert "IQ2_XS" in first["warnings"][0] and "IQ2_XS" in server.log and "warnings" not in second
+    assert "TQ2_0" in first["warnings"][0] and "TQ2_0" in server.log and "warnings" not in second
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What only the processor's kernels promise."""
 
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -15,8 +16,10 @@ from gguf import GGMLQuantizationType as Kind
 
 import wherry
 from wherry.backends.cpu.processor import host_isas
+from wherry.backends.cpu.tuning import Choices
 from wherry.graph import ops
 from wherry.models import build_graph
+from wherry.protocol.step import Chunk, PageTable, Step
 from wherry.weights.gguf_file import open_gguf
 
 from support.families import FAMILIES
@@ -59,6 +62,19 @@ def test_many_threads_share_one_tokens_attention_and_change_no_bit(window, tmp_p
     backend = cpu_backend(graph, roomy_capacity(graph), threads=64)
     assert np.array_equal(all_outputs(backend, graph, tokens, 15), wanted)
     assert backend._lowered.inputs.queries[ops.Rows.TOKENS].splits.memory.bytes[0] == 4
+    backend.close()
+
+
+def test_any_number_of_threads_may_come_and_go_between_steps(tmp_path):
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.Q8_0, 1056, (3, 3)))
+    wanted, chance = cpu_outputs(graph, tokens := list(range(200)), threads=1), random.Random(5)
+    backend = cpu_backend(graph, roomy_capacity(graph), threads=19)
+    start, tables = 0, [PageTable(0, range(13))]
+    while part := tokens[start : start + chance.choice([1, 1, 2, 9])]:
+        backend.choose(Choices(chance.randint(1, 19), chance.randint(1, 19)))
+        backend.submit(Step([Chunk(part, start, tables, len(part))]))
+        assert np.array_equal(backend.collect(), wanted[start : start + len(part)])
+        start += len(part)
     backend.close()
 
 

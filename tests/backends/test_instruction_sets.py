@@ -1,5 +1,7 @@
 """Instruction sets that the machine at hand may lack."""
 
+import re
+from collections import Counter
 from dataclasses import replace
 
 import llvmlite.binding as llvm
@@ -8,17 +10,20 @@ import pytest
 from gguf import GGMLQuantizationType as Kind
 
 from wherry.backends.cpu import jit
-from wherry.backends.cpu.isa import Isa, PairedX86, Reading
+from wherry.backends.cpu.isa import Isa, PairedX86
 from wherry.backends.cpu.kernels.attention import paged_attention
 from wherry.backends.cpu.kernels.matmul import matmul
+from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.kernels.pages import Heads
 from wherry.backends.cpu.panels import panel_for
 from wherry.backends.cpu.processor import chosen_isa, host_isas, isa_named
 from wherry.backends.reference import ReferenceBackend
 from wherry.errors import WherryError
-from wherry.weights.formats import F16, IQ4_NL, Q5_K, Q8_0
+from wherry.weights.formats import F16, IQ2_XS, IQ4_NL, Q4_K, Q5_K, Q6_K, Q8_0
 
+from support.amx import emulated_amx, emulator
 from support.ggufs import random_llama
+from support.graphs import experts_graph
 from support.matmuls import MatmulCase
 from support.stepping import all_outputs, cpu_outputs, engine_config, graph_of, relative_error
 
@@ -44,8 +49,8 @@ def test_they_compile_to_the_intended_instructions(name, triple, cpu, multiply, 
     isa = isa_named(name, triple, cpu)
     lines = jit.assembly(matmul(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
     products = [line for line in lines if multiply in line]
-    # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for Zen 3's pairs.
-    assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2 * (cpu == "znver3"))
+    # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for pairs of panels.
+    assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2)
     assert all(register in line for line in products) and any(look_up in line for line in lines)
     text = jit.assembly(paged_attention(isa, Heads(8, 128, 4, "f16")), isa.target)
     assert "fmla" in text or any("vfmadd" in x and register in x for x in text.splitlines())
@@ -90,27 +95,58 @@ def test_matmuls_are_right_at_their_width(stand_in, format):
         assert np.array_equal(cpu_outputs(case.graph, case.tokens, size, isa=stand_in), together)
 
 
-@pytest.mark.parametrize("format", [F16, Q5_K], ids=lambda format: format.name)
-@pytest.mark.parametrize("reading", [Reading(pairs_panels=True), Reading(prefetches_from=3)])
-def test_the_way_of_reading_changes_no_bit(reading, format):
-    plain = replace(chosen_isa(), reading=Reading())
-    case, isa = MatmulCase(plain, format), replace(plain, reading=reading)
-    together = cpu_outputs(case.graph, case.tokens, isa=plain)
-    case.check(together)
-    # At AVX-512's width, only a lone thread's share has several pairs of panels.
-    for threads in (1, 2):
-        alone = cpu_outputs(case.graph, case.tokens, 1, isa=isa, threads=threads)
-        assert np.array_equal(alone, together)
+@pytest.mark.parametrize(
+    ("name", "triple", "cpu", "instructions"),
+    [
+        (
+            "amx",
+            X86,
+            "sapphirerapids",
+            "ldtilecfg tilezero tileloadd tdpbssd tilestored tilerelease",
+        ),
+        ("i8mm", ARM, "generic", "smmla"),
+        ("i8mm", "arm64-apple-darwin", "apple-m2", "smmla"),
+    ],
+)
+def test_matrix_units_compile_to_their_instructions(name, triple, cpu, instructions):
+    if triple.startswith("x86") and not llvm.get_process_triple().startswith("x86"):
+        pytest.skip("llvmlite parses inline assembly only for the processor that it runs on")
+    isa = isa_named(name, triple, cpu)
+    text = jit.assembly(matmul(isa, panel_for(Q8_0, isa)), isa.target)
+    used = Counter(re.findall(r"^\s+([a-z]+)", text, re.MULTILINE))
+    assert all(used[instruction] for instruction in instructions.split())
+    if name == "amx":
+        assert used["tdpbssd"] == used["tilezero"] == used["tilestored"] == used["tileloadd"] // 2
+        assert {*re.findall(r"tdpbssd\s+(.*)", text)} == {
+            f"%tmm{6 + n % 2}, %tmm{4 + n % 2}, %tmm{n}" for n in range(4)
+        }
 
 
-@pytest.mark.skipif(not llvm.get_process_triple().startswith("x86"), reason="compiles for x86")
-@pytest.mark.parametrize("format", [F16, Q8_0], ids=lambda format: format.name)
-def test_zen_4_prefetches_for_fewer_tiles(format):
-    def prefetches(cpu):
-        isa = isa_named("avx512-vnni", X86, cpu)
-        return matmul(isa, panel_for(format, isa)).text("matmul").count("@llvm.prefetch")
+@pytest.fixture
+def amx(monkeypatch):
+    yield emulated_amx(monkeypatch)
+    assert not emulator.faults
 
-    assert 0 < prefetches("znver4") < prefetches("icelake-server")
+
+@pytest.mark.parametrize("format", [Q8_0, Q4_K, Q6_K, IQ2_XS], ids=lambda format: format.name)
+def test_emulated_amx_changes_no_bit(amx, format):
+    case, before = MatmulCase(amx, format, rows=70), emulator.multiplies
+    case.check(wanted := cpu_outputs(case.graph, case.tokens, isa=amx))
+    assert emulator.multiplies == before
+    for size, unpacked_bytes in ((29, 12 << 10), (16, 1), (3, 1 << 20)):
+        tuning = Tuning(unit_tokens=3, unpacked_bytes=unpacked_bytes)
+        assert np.array_equal(
+            cpu_outputs(case.graph, case.tokens, size, isa=amx, tuning=tuning), wanted
+        )
+    assert emulator.multiplies > before
+
+
+def test_emulated_amx_serves_experts(amx):
+    graph, tokens, before = experts_graph(128, 9, Q4_K), list(range(128)), emulator.multiplies
+    found = cpu_outputs(graph, tokens, isa=amx, tuning=Tuning(unit_tokens=8))
+    assert emulator.multiplies > before and np.array_equal(
+        found, cpu_outputs(graph, tokens, isa=amx)
+    )
 
 
 def test_a_whole_model_is_right_at_their_width(stand_in, tmp_path):

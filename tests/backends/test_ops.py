@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
 from wherry.engine.scheduler import Scheduler
@@ -18,16 +19,16 @@ from wherry.graph import ops
 from wherry.protocol.step import Capacity, Chunk, PageTable, Step
 from wherry.weights.formats import F16, Q4_K
 from wherry.weights.tensor import Weight
-from wherry.weights.widen import widened
 
 from support.ggufs import decoded, random_llama, random_rows
 from support.gpus import backend_on
 from support.graphs import experts_graph, three_group_graph
-from support.matmuls import FORMATS, MatmulCase, floats, lookup_graph
+from support.matmuls import FORMATS, MatmulCase, floats, lookup_graph, runnable
 from support.stepping import (
     agree,
     all_outputs,
     cpu_backend,
+    cpu_outputs,
     graph_from,
     graph_of,
     graph_up_to,
@@ -87,12 +88,19 @@ def test_matmul_of_activations_that_bytes_can_hold(target, format):
     case.check(together := target.outputs(case.graph, case.tokens))
     for size in (1, 2, 3, 4, 5, 7, 13):
         assert np.array_equal(target.outputs(case.graph, case.tokens, size), together)
+    for size, tuning in (
+        (1, Tuning(pairs_panels=1, prefetch_bytes=0)),
+        (7, Tuning(packed_tiles=0, unpacked_bytes=1)),
+        (29, Tuning(unit_tokens=2, unpacked_bytes=1 << 20)),
+    ):
+        found = cpu_outputs(case.graph, case.tokens, size, isa=target.isa, threads=1, tuning=tuning)
+        assert np.array_equal(found, together)
 
 
 @each_format
 def test_embed_gives_what_the_gguf_package_decodes(target, format):
     stored = random_rows(np.random.default_rng(1), format.type_id, 9, 512)
-    graph = lookup_graph(widened(Weight("table", format, (9, 512), stored.tobytes())))
+    graph = lookup_graph(runnable(Weight("table", format, (9, 512), stored.tobytes())))
     wanted = decoded(stored, format.type_id)[[8, 0, 3]]
     assert relative_error(target.outputs(graph, [8, 0, 3]), wanted) < (1e-6 if target.isa else 1e-3)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGMLQuantizationType as Kind
 
+from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.processor import host_isas
 from wherry.models import build_graph
 from wherry.protocol.step import Capacity
@@ -52,14 +53,22 @@ def run(path, at_end, shortfall, cache="f16"):
     for isa in host_isas().values():
         # Exactly enough of everything, so that the last row and the last page are used.
         stride = max(group.page_bytes for group in graph.cache_groups)
-        backend = cpu_backend(graph, Capacity(41, 41, 1, 287, 18 * stride), 3, isa)
+        backend = cpu_backend(
+            graph, Capacity(41, 41, 1, 287, 18 * stride), 3, isa, Tuning(unit_tokens=20)
+        )
         for chunk_size in (41, 16):
             assert np.isfinite(all_outputs(backend, graph, [259] * 287, chunk_size)).all()
         backend.close()
 
 
 if __name__ == "__main__":
-    for kind, width in ((Kind.F16, 72), (Kind.Q8_0, 96), (Kind.Q4_K, 256), (Kind.NVFP4, 192)):
+    for kind, width in (
+        (Kind.F16, 72),
+        (Kind.Q8_0, 96),
+        (Kind.Q4_K, 256),
+        (Kind.NVFP4, 192),
+        (Kind.IQ2_S, 256),
+    ):
         model = random_llama(Path(sys.argv[1]) / f"{kind.name}.gguf", kind, width)
         for at_end, cache in ((True, "f16"), (True, "q8_0"), (False, "f16")):
             run(model, at_end, 64 * ("overrun" in sys.argv), cache)

@@ -7,12 +7,12 @@ from wherry.backends.cpu.panels import panel_for
 from wherry.graph import ops
 from wherry.weights.formats import F32, RUNNABLE, format_with_id
 from wherry.weights.tensor import Weight
-from wherry.weights.widen import WIDER, widened
+from wherry.weights.widen import widened
 
 from support.ggufs import decoded, random_rows
 from support.stepping import graph_from
 
-FORMATS = [*RUNNABLE, *(format_with_id(Kind[name]) for name in WIDER)]
+FORMATS = [*RUNNABLE, format_with_id(Kind.TQ1_0), format_with_id(Kind.TQ2_0)]
 
 
 def lookup_graph(table, *later):
@@ -21,6 +21,10 @@ def lookup_graph(table, *later):
     for make in later:
         made.append(make(made[-1].out))
     return graph_from(made)
+
+
+def runnable(weight):
+    return weight if weight.format in RUNNABLE else widened(weight)
 
 
 def floats(array):
@@ -35,7 +39,7 @@ class MatmulCase:
         columns = columns if format.block > 1 else 70
         stored = random_rows(random, format.type_id, rows, columns)
         self._weights = decoded(stored, format.type_id).astype(np.float64) * 0.5
-        matrix = widened(Weight("matrix", format, (rows, columns), stored.tobytes()))
+        matrix = runnable(Weight("matrix", format, (rows, columns), stored.tobytes()))
         x = random.integers(-127, 128, (29, columns))
         # These make the largest sums that a row can reach, where 16-bit ones would overflow.
         x[0], x[1], x[2] = 127, -127, np.where(self._weights[0] > 0, 127, -127)

@@ -6,8 +6,9 @@ import numpy as np
 
 from wherry.backends.cpu.backend import CpuBackend
 from wherry.backends.cpu.jit import Compiler
-from wherry.backends.cpu.processor import chosen_isa, thread_count
+from wherry.backends.cpu.processor import chosen_isa
 from wherry.backends.cpu.thread_pool import ThreadPool
+from wherry.backends.cpu.tuning import Choices
 from wherry.backends.reference import ReferenceBackend
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
@@ -15,6 +16,7 @@ from wherry.graph.ops import Rows
 from wherry.graph.stages import Stage
 from wherry.models import build_graph
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, PageTable, Step, whole_row
+from wherry.system.cores import cores
 from wherry.weights.gguf_file import open_gguf
 
 
@@ -38,10 +40,13 @@ def graph_up_to(graph, kind):
     return graph_from(graph.ops[: end + 1], graph.cache_groups[:1])
 
 
-def cpu_backend(graph, capacity, threads=None, isa=None):
+def cpu_backend(graph, capacity, threads=None, isa=None, tuning=None):
     compiler = Compiler(isa or chosen_isa(), engine_config().cache_folder)
-    pool = ThreadPool(compiler, thread_count(threads))
-    return CpuBackend(graph, capacity, pool, [Stage("cpu", graph.ops)])
+    pool = ThreadPool(compiler, [threads or cores().physical])
+    backend = CpuBackend(graph, capacity, pool, [Stage("cpu", graph.ops)])
+    if tuning:
+        backend.choose(Choices(pool.threads, pool.threads, tuning))
+    return backend
 
 
 def roomy_capacity(graph, context=1024, step_tokens=128):

@@ -8,13 +8,16 @@ from wherry.backends.devices import CPU, DeviceError, DeviceFullError, FreeMemor
 from wherry.backends.drivers import drivers_for, require_fallback
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, Placement, devices_of_ops, place
-from wherry.backends.split import SplitBackend, StageBackend
+from wherry.backends.split import SplitBackend, StageBackend, Tunable
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.stages import Stage, stages_of
 from wherry.protocol.step import Backend, Capacity
+from wherry.system.cores import cores
 from wherry.system.disk_cache import source_digest
 from wherry.units import format_size
+from wherry.weights.tensor import Weight
+from wherry.weights.widen import widened, widening_notes
 
 # After a GPU has run out, it is asked for this much of what it could not give.
 _RETREAT = 0.8
@@ -24,7 +27,13 @@ _ARITHMETIC = ("backends/**/*.py", "graph/*.py", "models/*.py", "weights/*.py", 
 class LoadedGraph(NamedTuple):
     backend: Backend
     placement: Placement
-    draft: Backend | None = None
+    draft: Backend | None
+    tunables: list[Tunable]
+
+    def tune(self, config: EngineConfig) -> int:
+        """Gives the number of threads. Back ends time themselves, so the process must be idle."""
+        counts = [backend.tune(config.cache_folder) for backend in self.tunables]
+        return max(counts, default=config.threads or cores().physical)
 
     def close(self) -> None:
         for backend in filter(None, (self.backend, self.draft)):
@@ -57,7 +66,9 @@ def load_graph(
             memory = replace(memory, gpus=())
             setbacks = {CPU: f"the GPU is not used, since {error}"}
         else:
-            notes = (*setbacks.values(), *placement.notes)
+            homes = zip(graph.ops, devices_of_ops(graph, placement), strict=True)
+            on_gpus = {weight for op, home in homes if home != CPU for weight in op.parts(Weight)}
+            notes = (*setbacks.values(), *placement.notes, *widening_notes(map(widened, on_gpus)))
             return loaded._replace(placement=replace(placement, notes=notes))
 
 
@@ -87,9 +98,14 @@ def load_placed(
         if draft and draft_capacity:
             small = load(last, draft, [Stage(last, draft.ops)], draft_capacity)
         loaded.pop_all()
-    if len(backends) == 1:
-        return LoadedGraph(backends[last], placement, small)
-    return LoadedGraph(SplitBackend(graph, placement.capacity, stages, backends), placement, small)
+    whole = (
+        backends[last]
+        if len(backends) == 1
+        else SplitBackend(graph, placement.capacity, stages, backends)
+    )
+    parts: list[object] = [*backends.values(), small]
+    tunables = [part for part in parts if isinstance(part, Tunable)]
+    return LoadedGraph(whole, placement, small, tunables)
 
 
 def numerics(placement: Placement, memory: FreeMemory, config: EngineConfig) -> str:

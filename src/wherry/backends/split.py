@@ -1,7 +1,8 @@
 """Runs a graph on several devices in turn. What one needs of another goes through the host."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from wherry.backends.batch import Batch
 from wherry.graph.graph import Graph
@@ -22,6 +23,12 @@ class StageBackend(Backend, Protocol):
     def read(self, tensor: Tensor) -> Floats: ...
 
     def write(self, tensor: Tensor, rows: Floats) -> None: ...
+
+
+@runtime_checkable
+class Tunable(Protocol):
+    def tune(self, cache_folder: Path) -> int:
+        """Finds its fastest way to run, and gives the most of the host's threads that it uses."""
 
 
 class SplitBackend:

@@ -26,6 +26,7 @@ from wherry.config import Config, EngineConfig, node_env
 from wherry.errors import WherryError
 from wherry.runner.protocol import SECONDS_TO_FINISH
 from wherry.system import machine
+from wherry.system.cores import cores
 from wherry.system.logs import log_to_stderr
 from wherry.version import VERSION
 
@@ -92,7 +93,7 @@ class _Served:
 def _within_share(config: EngineConfig, node: dict[str, Any], setup: _Setup) -> EngineConfig:
     """Replicas on one node divide its cores and its memory, unless the settings say otherwise."""
     whole = _resources(node, config)
-    threads = max(1, int(machine.usable_cores() * setup.share.cpus / whole.cpus))
+    threads = max(1, int(cores().physical * setup.share.cpus / whole.cpus))
     count = most_on(whole, setup.share, setup.replicas)
     memory = machine.available_memory() // count if count > 1 else None
     return replace(config, threads=config.threads or threads, memory=config.memory or memory)

@@ -6,7 +6,7 @@ import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.weights.derived import Indexes, outputs_of
-from wherry.weights.formats import RUNNABLE, BlockFormat, FloatFormat
+from wherry.weights.formats import RUNNABLE, Runnable
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
@@ -18,7 +18,10 @@ _OTHER_MODELS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.", "model.audio_
 class FileTensors:
     def __init__(self, file: GgufFile) -> None:
         self.metadata = file.metadata.under(file.architecture)
-        self._weights = {name: widened(weight) for name, weight in file.weights.items()}
+        self._weights = {
+            name: weight if isinstance(weight.format, Runnable) else widened(weight)
+            for name, weight in file.weights.items()
+        }
         self._unused = {name for name in file.weights if not name.startswith(_OTHER_MODELS)}
 
     def has(self, name: str) -> bool:
@@ -83,7 +86,7 @@ class FileTensors:
     def _runnable(self, name: str) -> Weight:
         if (weight := self._weights.get(name)) is None:
             raise self.metadata.damaged(f"it lacks the tensor {name}")
-        if not isinstance(weight.format, FloatFormat | BlockFormat):
+        if not isinstance(weight.format, Runnable):
             raise ModelFileError(
                 f"{self.metadata.source} stores {name} as {weight.format.name}, which wherry "
                 f"cannot run; use a file in {', '.join(format.name for format in RUNNABLE)}"

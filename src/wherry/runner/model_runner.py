@@ -4,7 +4,7 @@ import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from wherry.backends.cpu.processor import chosen_isa, thread_count
+from wherry.backends.cpu.processor import chosen_isa
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.loading import load_graph, numerics
 from wherry.backends.placement import Placement, place
@@ -85,6 +85,7 @@ class ModelRunner:
             if capacity.context != context:
                 self._processor = InputProcessor(file.metadata, graph, capacity.context, config)
             page_files = _page_files(command, placement) if config.disk_cache_bytes else None
+            threads = devices.tune(config)
         except BaseException:
             devices.close()
             raise
@@ -101,7 +102,7 @@ class ModelRunner:
                 cost_model=CostModel(graph.ops),
             )
 
-        threads, isa = thread_count(config.threads), chosen_isa(config.cpu_isa).name
+        isa = chosen_isa(config.cpu_isa).name
         notes += placement.notes
         self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), notes, [])
         self._engine = EngineThread(make_engine)

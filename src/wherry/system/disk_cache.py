@@ -1,4 +1,4 @@
-"""Keeps on disk what is slow to make: compiled kernels, headers, merges, digests and KV pages.
+"""Keeps on disk what is slow to make: kernels, tunings, headers, merges, digests and KV pages.
 
 One rule holds for every kind. Each file has a checksum, and one that is missing or damaged is made
 again. A folder has a cap, and its least recently used files go first. Only the owner may read it.
@@ -36,8 +36,12 @@ class DiskCache:
     def __contains__(self, name: str) -> bool:
         return os.access(self._folder / name, os.R_OK)
 
+    @staticmethod
+    def name_of(key: str) -> str:
+        return hashlib.sha256(key.encode()).hexdigest()
+
     def get_or_make(self, key: str, make: Callable[[], bytes]) -> bytes:
-        name = hashlib.sha256(key.encode()).hexdigest()
+        name = self.name_of(key)
         if (stored := self.get(name)) is not None:
             self.touch([name])
             return bytes(stored)

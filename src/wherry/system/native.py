@@ -11,7 +11,10 @@ from wherry.errors import NoRoomError
 from wherry.units import format_size, round_up
 
 _HUGE_PAGE = 2 << 20
-_LINUX_CAPABILITIES, _LINUX_DOT_PRODUCT, _WINDOWS_DOT_PRODUCT = 16, 1 << 20, 43
+# ARM's dot product and i8mm: as bits of AT_HWCAP and AT_HWCAP2, and as Windows numbers them.
+_LINUX_FEATURES, _WINDOWS_FEATURES = ((16, 1 << 20), (26, 1 << 13)), (43, 66)
+# arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+_AMX_REQUEST = tuple(map(ctypes.c_long, (158, 0x1023, 18)))
 
 
 class Memory:
@@ -66,10 +69,25 @@ def _address(function: "ctypes._NamedFuncPointer") -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def has_arm_dot_product() -> bool:
-    """True if this 64-bit ARM processor has the feature, which LLVM does not report."""
+def arm_features() -> dict[str, bool]:
+    """The features of this 64-bit ARM processor, which LLVM does not report."""
     if sys.platform == "win32":
-        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(_WINDOWS_DOT_PRODUCT))
-    if sys.platform == "linux":
-        return bool(ctypes.CDLL(None).getauxval(_LINUX_CAPABILITIES) & _LINUX_DOT_PRODUCT)
-    return sys.platform == "darwin"
+        found = map(ctypes.windll.kernel32.IsProcessorFeaturePresent, _WINDOWS_FEATURES)
+    elif sys.platform == "linux":
+        found = (ctypes.CDLL(None).getauxval(word) & bit for word, bit in _LINUX_FEATURES)
+    else:
+        found = (sysctl(f"hw.optional.arm.FEAT_{name}") for name in ("DotProd", "I8MM"))
+    return {"neon": True, **dict(zip(("dotprod", "i8mm"), map(bool, found), strict=True))}
+
+
+def sysctl(name: str) -> int:
+    """One of macOS's numbers, or 0 if it has none of that name."""
+    number, size = ctypes.c_int32(), ctypes.c_size_t(4)
+    ask = ctypes.CDLL(None).sysctlbyname
+    ask(name.encode(), ctypes.byref(number), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return number.value
+
+
+def request_amx() -> bool:
+    """Asks Linux for AMX's tile registers, without which their instructions kill the process."""
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*_AMX_REQUEST)

@@ -103,6 +103,39 @@ class BlockFormat(Format):
         return [real for real in (*self.scales, self.offset, self.offset_scale) if real]
 
 
+@dataclass(frozen=True)
+class GridFormat(Format):
+    """A format whose weights come in entries of a codebook, which llama.cpp calls a grid.
+
+    The codebook gives a weight a rank from 0 to 7, and its flag adds 8. It then stands for
+
+        scale * unit * (2 * group_scales[g] + 1) * levels[rank]
+
+    A field's bits may run on past their byte, but not past a word of four bytes after `head`.
+    """
+
+    indexes: Field
+    # A number for each eight weights: a bit for each, one for all, or seven and their parity.
+    flags: Field
+    group_scales: Field
+    levels: tuple[int, ...]
+    unit: float
+    # The bits of a 16-bit float.
+    scale: Field = Field(1, lambda _: (Bits(0, 0, 16),))
+
+    @property
+    def head(self) -> int:
+        return self.block_bytes % 4
+
+    @property
+    def entry_size(self) -> int:
+        return self.block // self.indexes.count
+
+    @property
+    def group(self) -> int:
+        return self.block // self.group_scales.count
+
+
 def _slices(start: int, width: int, run: int) -> Callable[[int], Bits]:
     """`run` codes fill the low bits of `run` bytes, the next ones the bits above, and so on."""
     per_byte = 8 // width
@@ -203,6 +236,80 @@ NVFP4 = BlockFormat(
     scales=tuple(Real(byte, "e4m3") for byte in range(4)),
 )
 
+
+def _packed(
+    start: int, width: int, count: int, stride: int, shift: int = 0
+) -> Callable[[int], Bits]:
+    """`count` numbers lie side by side from bit `shift` on, and the next `stride` bytes on."""
+    return lambda n: Bits(start + n // count * stride, shift + n % count * width, width)
+
+
+def _signed(*magnitudes: int) -> tuple[int, ...]:
+    return tuple(sign * n for sign in (1, -1) for n in (*magnitudes, *[0] * 8)[:8])
+
+
+_IQ2_LEVELS = _signed(8, 25, 43)
+# -1, 0 and 1 in eighths, moved up by an eighth, or with the flag down.
+_IQ1_LEVELS = (-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0)
+IQ1_S = GridFormat(
+    *("IQ1_S", 19, 256, 50),
+    indexes=_field(32, _slices(2, 8, 1), _packed(34, 3, 4, 2)),
+    flags=_field(32, lambda n: Bits(34 + n // 4 * 2, 15, 1)),
+    group_scales=_field(8, _packed(34, 3, 1, 2, 12)),
+    levels=_IQ1_LEVELS,
+    unit=1 / 8,
+)
+IQ1_M = GridFormat(
+    *("IQ1_M", 29, 256, 56),
+    indexes=_field(32, _slices(0, 8, 1), lambda n: Bits(32 + n // 2, n % 2 * 4, 3)),
+    flags=_field(32, lambda n: Bits(32 + n // 2, n % 2 * 4 + 3, 1)),
+    group_scales=_field(16, _packed(48, 3, 4, 2)),
+    levels=_IQ1_LEVELS,
+    unit=1 / 8,
+    scale=Field(1, lambda _: tuple(Bits(byte, 4, 4) for byte in (49, 51, 53, 55))),
+)
+IQ2_XXS = GridFormat(
+    *("IQ2_XXS", 16, 256, 66),
+    indexes=_field(32, _packed(2, 8, 4, 8)),
+    flags=_field(32, _packed(6, 7, 4, 8)),
+    group_scales=_field(8, _packed(6, 4, 1, 8, 28)),
+    levels=_IQ2_LEVELS,
+    unit=1 / 8,
+)
+IQ2_XS = GridFormat(
+    *("IQ2_XS", 17, 256, 74),
+    indexes=_field(32, _packed(2, 9, 1, 2)),
+    flags=_field(32, _packed(2, 7, 1, 2, 9)),
+    group_scales=_field(16, _slices(66, 4, 1)),
+    levels=_IQ2_LEVELS,
+    unit=1 / 8,
+)
+IQ2_S = GridFormat(
+    *("IQ2_S", 22, 256, 82),
+    indexes=_field(32, _slices(2, 8, 1), _slices(66, 2, 1)),
+    flags=_field(32, _slices(34, 8, 1)),
+    group_scales=_field(16, _slices(74, 4, 1)),
+    levels=_IQ2_LEVELS,
+    unit=1 / 8,
+)
+IQ3_XXS = GridFormat(
+    *("IQ3_XXS", 18, 256, 98),
+    indexes=_field(64, _slices(2, 8, 1)),
+    flags=_field(32, _packed(66, 7, 4, 4)),
+    group_scales=_field(8, _packed(66, 4, 1, 4, 28)),
+    levels=_signed(4, 12, 20, 28, 36, 44, 52, 62),
+    unit=1 / 4,
+)
+IQ3_S = GridFormat(
+    *("IQ3_S", 21, 256, 110),
+    indexes=_field(64, _slices(2, 8, 1), _slices(66, 1, 1)),
+    flags=_field(32, _slices(74, 8, 1)),
+    group_scales=_field(8, _slices(106, 4, 1)),
+    levels=_signed(*range(1, 16, 2)),
+    unit=1,
+)
+GRIDS = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
+
 # GGUF has no type for these, so the id is ours, far above those in use. A block of 64 divides the
 # usual widths, and the blocks of 128 by which checkpoints scale them.
 FP8 = FloatFormat("FP8", 1000, 64, 68, "e4m3", Real(64, "float32"))
@@ -217,11 +324,13 @@ def table_format(name: str, group: int, numbers: Sequence[int]) -> BlockFormat:
     return BlockFormat(name, -1, 32, 4 * (bits + groups), codes, scales)
 
 
-RUNNABLE: tuple[FloatFormat | BlockFormat, ...] = (
+Runnable = FloatFormat | BlockFormat | GridFormat
+RUNNABLE: tuple[Runnable, ...] = (
     *(F32, F16, BF16, FP8),
     *(Q4_0, Q4_1, Q5_0, Q5_1, Q8_0),
     *(Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
     *(IQ4_NL, IQ4_XS, MXFP4, NVFP4),
+    *GRIDS,
 )
 # Ollama's first files of gpt-oss took a retired id, and kept neighbours in one byte.
 PAIRED_MXFP4 = Format("paired MXFP4", 4, MXFP4.block, MXFP4.block_bytes)

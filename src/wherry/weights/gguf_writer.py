@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from wherry.errors import ModelFileError
-from wherry.system import machine
+from wherry.system.cores import cores
 from wherry.weights.formats import Format
 from wherry.weights.quantize import SLAB, encode
 from wherry.weights.tensor import Bytes, Weight, decode
@@ -57,7 +57,7 @@ def write_gguf(
     finally:
         writer.close()
     # The package would write these through NumPy, whose errors do not say that a disk is full.
-    with path.open("ab") as file, ThreadPoolExecutor(machine.usable_cores()) as pool:
+    with path.open("ab") as file, ThreadPoolExecutor(cores().physical) as pool:
         file.write(bytes(-file.tell() % writer.data_alignment))
         for tensor in tensors:
             report(done, total)

@@ -1,4 +1,4 @@
-"""Runs formats that have no kernel, by writing their values out in a plainer and wider layout."""
+"""Writes a format's values out in a plainer and wider one, where a device has no kernel for it."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,30 +9,20 @@ import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.protocol.step import Floats
-from wherry.system import machine
+from wherry.system.cores import cores
 from wherry.units import format_size
 from wherry.weights.derived import derived
-from wherry.weights.formats import MXFP4, PAIRED_MXFP4, BlockFormat, table_format
+from wherry.weights.formats import GRIDS, MXFP4, PAIRED_MXFP4, BlockFormat, table_format
 from wherry.weights.quantize import SLAB, pack
 from wherry.weights.scaled import halves_paired
 from wherry.weights.tensor import Bytes, Weight
 
-# For each: how many weights share a scale, and the magnitudes that the scale multiplies.
-_GRIDS = {
-    "IQ1_S": (32, (1, 7, 9)),
-    "IQ1_M": (16, (1, 7, 9)),
-    "IQ2_XXS": (32, (8, 25, 43)),
-    "IQ2_XS": (16, (8, 25, 43)),
-    "IQ2_S": (16, (8, 25, 43)),
-    "IQ3_XXS": (32, (4, 12, 20, 28, 36, 44, 52, 62)),
-    "IQ3_S": (32, (1, 3, 5, 7, 9, 11, 13, 15)),
-    "TQ1_0": (32, (0, 1)),
-    "TQ2_0": (32, (0, 1)),
+# For each: how many weights share a scale, and the numbers that the scale multiplies.
+_TABLES = {
+    **{format.name: (format.group, sorted({*format.levels} - {0})) for format in GRIDS},
+    **dict.fromkeys(("TQ1_0", "TQ2_0"), (32, [-1, 0, 1])),
 }
-WIDER = {
-    name: table_format(f"wide_{name}", group, sorted({*magnitudes, *(-m for m in magnitudes)}))
-    for name, (group, magnitudes) in _GRIDS.items()
-}
+WIDER = {name: table_format(f"wide_{name}", *table) for name, table in _TABLES.items()}
 _NO_CODE = 255
 
 
@@ -49,7 +39,7 @@ class WidenedWeight(Weight):
             rows = slice(start, start + step)
             result[rows] = self._encoded(self.source.rows_at(rows))
 
-        with ThreadPoolExecutor(machine.usable_cores()) as pool:
+        with ThreadPoolExecutor(cores().physical) as pool:
             list(pool.map(convert, range(0, self.rows, step)))
         self.source.release(range(self.rows))
         return result

@@ -1,18 +1,22 @@
 """Runs a graph, or some stages of one, on this machine's processor."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from wherry.backends.batch import Batch
 from wherry.backends.cpu.inputs import float_rows
+from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.thread_pool import ThreadPool
+from wherry.backends.cpu.tuning import Choices, tuned, tuning_memory
 from wherry.backends.cpu.weights import load_matrices
 from wherry.backends.profiler import KernelProfiler
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Tensor
 from wherry.graph.stages import Stage
+from wherry.protocol.phases import timed
 from wherry.protocol.step import Capacity, CopyPage, Floats, PageEdit, Step
 
 
@@ -23,13 +27,24 @@ class CpuBackend:
         """The back end closes the pool when it is closed itself, or fails to load."""
         self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
         self._profilers: dict[Stage, KernelProfiler] = {}
+        self.choices, self._tuning = Choices(pool.threads, pool.threads), tuning_memory(Tuning())
         try:
             weights = (op.weight for stage in stages for op in stage.ops if isinstance(op, Linear))
-            self._lowered = Lowering(graph, stages, capacity, load_matrices(weights, pool), pool)
+            self._matrices = load_matrices(weights, pool)
+            self._lowered = Lowering(graph, stages, capacity, self._matrices, pool, self._tuning)
         except BaseException:
             pool.close()
             raise
         self._output = float_rows(self._lowered.buffers[graph.output], graph.output.width)
+
+    def tune(self, cache_folder: Path) -> int:
+        with timed("tune"):
+            self.choose(tuned(self._pool, self._matrices.values(), cache_folder))
+        return max(self.choices.decode_threads, self.choices.prefill_threads)
+
+    def choose(self, choices: Choices) -> None:
+        self.choices = choices
+        tuning_memory(choices.matmul, self._tuning)
 
     def submit(self, step: Step) -> None:
         self.begin(Batch(step, self._graph, self._capacity))
@@ -65,14 +80,15 @@ class CpuBackend:
 
     def run(self, stage: Stage) -> None:
         commands, step = self._lowered.commands[stage], self._batch.step
+        threads = self.choices.threads(len(self._batch.ids))
         if step.kernels is None:
-            self._pool.run(commands)
+            self._pool.run(commands, threads)
             return
         if stage not in self._profilers:
             ops = self._lowered.main_ops[stage]
             calls = ((call.code.name, ops.get(n, [])) for n, call in enumerate(commands.calls))
             self._profilers[stage] = KernelProfiler(calls)
-        self._profilers[stage].record(step, self._pool.time(commands))
+        self._profilers[stage].record(step, self._pool.time(commands, threads))
 
     def read(self, tensor: Tensor) -> Floats:
         return self._rows(tensor).copy()

@@ -9,9 +9,9 @@ import numpy as np
 from wherry.backends.cpu.jit import Code
 from wherry.system.native import Memory
 
-# An entry's fields, as byte offsets. Each counter that threads write has a cache line pair alone.
-CODE, ARGUMENTS, COUNT, PER_COUNT, MOST_AT_ONCE, WAIT_FROM, ITEMS = range(0, 56, 8)
-TAKEN, FINISHED, ENTRY_BYTES = 128, 256, 384
+# An entry's fields, as byte offsets. FUSED counts the entries, from this one on, that its items go
+# through, and WAITS tells whether threads wait after it for all that has been begun.
+CODE, ARGUMENTS, COUNT, PER_COUNT, LEAST, MOST, FUSED, WAITS, ENTRY_BYTES = range(0, 72, 8)
 
 Argument = Memory | int | float | None
 
@@ -30,11 +30,14 @@ class Count:
 
 @dataclass(frozen=True)
 class Work:
-    """`count` times `each` items, of which a thread takes no more than `most_at_once`."""
+    """`count` times `each` items, of which a thread takes from `least` to `most` at once."""
 
     count: Count
     each: int = 1
-    most_at_once: int = 1 << 30
+    least: int = 1
+    most: int = 1 << 30
+    # Whether an item reads and writes only its own part of the step's buffers.
+    is_local: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ def _word(value: Argument) -> bytes:
 class CommandList:
     """Kernel calls in order.
 
-    Threads wait between two calls only where the later one needs an earlier one.
+    Threads wait between two calls only where the later one needs an earlier one. If that need is
+    only from item to item, the two are fused: one thread takes an item through both.
     """
 
     def __init__(self, calls: list[Call]) -> None:
@@ -79,14 +83,28 @@ class CommandList:
         self.memory = Memory(table_bytes + sum(map(len, records)))
         self.memory.bytes[table_bytes:] = np.frombuffer(b"".join(records), np.uint8)
         entries = self.memory.bytes[:table_bytes].view(np.int64).reshape(len(calls), -1)
-        record_address, stage_start = self.memory.address + table_bytes, 0
-        for index, call in enumerate(calls):
-            stage, following = calls[stage_start : index + 1], calls[index + 1 : index + 2]
-            wait_from = index + 1
-            if not following or any(map(following[0].depends_on, stage)):
-                wait_from, stage_start = stage_start, index + 1
-            entries[index, : ITEMS // 8] = (
-                *(call.code.address, record_address, call.work.count.memory.address),
-                *(call.work.each, call.work.most_at_once, wait_from),
+        record_address = self.memory.address + table_bytes
+        for entry, call, record in zip(entries, calls, records, strict=True):
+            entry[: COUNT // 8 + 1] = (
+                call.code.address,
+                record_address,
+                call.work.count.memory.address,
             )
-            record_address += len(records[index])
+            record_address += len(record)
+        # The first call since threads last waited, and the first of those that are being fused.
+        unawaited = head = 0
+        for index, call in enumerate(calls):
+            needed = [n for n in range(unawaited, index) if call.depends_on(calls[n])]
+            if (
+                needed
+                and needed[0] >= head
+                and call.work.is_local
+                and call.work == calls[head].work
+            ):
+                entries[head, FUSED // 8] += 1
+                continue
+            if needed:
+                entries[index - 1, WAITS // 8], unawaited = True, index
+            head, work = index, call.work
+            entries[head, PER_COUNT // 8 : WAITS // 8] = work.each, work.least, work.most, 1
+        entries[-1, WAITS // 8] = True

@@ -13,6 +13,7 @@ from wherry.graph.ops import Embed, Op
 from wherry.graph.stages import Stage
 from wherry.protocol.step import Capacity
 from wherry.system import machine
+from wherry.system.cores import cores
 from wherry.weights.tensor import Weight
 
 if TYPE_CHECKING:
@@ -58,9 +59,10 @@ class CpuDriver:
     def _pool(self) -> "ThreadPool":
         """A model and its draft model share one pool, since two would compete for cores."""
         from wherry.backends.cpu.jit import Compiler
-        from wherry.backends.cpu.processor import chosen_isa, thread_count
+        from wherry.backends.cpu.processor import chosen_isa
         from wherry.backends.cpu.thread_pool import ThreadPool
+        from wherry.backends.cpu.tuning import thread_counts
 
         config = self._config
         compiler = Compiler(chosen_isa(config.cpu_isa), config.cache_folder)
-        return ThreadPool(compiler, thread_count(config.threads))
+        return ThreadPool(compiler, [config.threads] if config.threads else thread_counts(cores()))

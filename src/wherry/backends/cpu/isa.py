@@ -1,8 +1,9 @@
 """Instruction sets: each gives its vector width, its tile sizes and its integer dot product."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -38,15 +39,6 @@ class Codes(NamedTuple):
     zero: int
 
 
-class Reading(NamedTuple):
-    """The way in which a matmul gets the most from memory. It changes no result."""
-
-    # Whether a lone token is multiplied with two panels at a time, which doubles the streams.
-    pairs_panels: bool = False
-    # The smallest tile of tokens for which weights are prefetched.
-    prefetches_from: int = 1
-
-
 @dataclass(frozen=True)
 class Isa:
     """Portable vectors: plain LLVM operations, which compile for any processor."""
@@ -60,7 +52,21 @@ class Isa:
     tile: int = 2
     has_fma: bool = False
     has_half: bool = False
-    reading: Reading = field(default_factory=Reading)
+    matrix_unit: Literal["amx", "i8mm"] | None = None
+
+    @property
+    def stored_tile(self) -> int:
+        """How many tokens' activations lie together, as bytes. AMX multiplies 16 at once."""
+        return 16 if self.matrix_unit == "amx" else self.tile
+
+    @property
+    def float_tile(self) -> int:
+        """Floats need no registers for integer sums, which leaves 16 registers room for more."""
+        return 6 if (self.registers, self.tile) == (16, 4) else self.tile
+
+    @property
+    def common_tile(self) -> int:
+        return math.lcm(self.stored_tile, self.float_tile)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         if not self.has_fma:

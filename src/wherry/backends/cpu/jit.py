@@ -56,14 +56,18 @@ class Compiler:
         with timed("compile"), _lock:
             if key not in _linked:
                 # Writing a kernel out takes longer than loading it, so its source stands for it.
-                toolchain = llvm.llvm_version_info, source_digest(_KERNEL_SOURCES)
-                identity = (write.__module__, write.__name__, isa, details, toolchain)
+                identity = (write.__module__, write.__name__, isa, details, kernel_sources())
                 symbol = f"kernel_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
                 stored = self._cache.get_or_make(
                     symbol, lambda: _compile(write(isa, *details), symbol, isa.target)
                 )
                 _linked[key] = _link(stored, symbol, isa.target)
             return _linked[key]
+
+
+def kernel_sources() -> str:
+    """A text that changes whenever a kernel's code may."""
+    return f"{llvm.llvm_version_info} {source_digest(_KERNEL_SOURCES)}"
 
 
 def assembly(function: Function, target: Target) -> str:

@@ -8,6 +8,7 @@ Arithmetic wraps and is never reordered or fused, so the source fixes each float
 from __future__ import annotations
 
 import struct
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -187,6 +188,10 @@ class Pointer:
     def store(self, value: Value, offset: Index = 0) -> None:
         self._function.statement(f"store {value}, {(self + offset).address}, align 1")
 
+    def opaque(self) -> Pointer:
+        """The same address in a register, of which LLVM knows nothing that it could act on."""
+        return Pointer(self._function.emit(POINTER, f'call ptr asm "", "=r,0"({self.address})'))
+
     def follow(self, offset: Index = 0) -> Pointer:
         return Pointer(self.load(POINTER, offset))
 
@@ -205,6 +210,11 @@ class Pointer:
         """Returns the number that was there before."""
         amount = self._function.index(amount)
         return self._function.emit(I64, f"atomicrmw add {self.address}, {amount} seq_cst")
+
+    def compare_exchange(self, old: Value, new: Value) -> Value:
+        """Stores `new` if `old` is there, and tells whether it was."""
+        pair = self._function.emit(I64, f"cmpxchg {self.address}, {old}, {new} seq_cst seq_cst")
+        return self._function.emit(BOOL, f"extractvalue {{i64, i1}} {pair.name}, 1")
 
     def call(self, *arguments: Value) -> None:
         self._function.statement(f"call void {self.address.name}({', '.join(map(str, arguments))})")
@@ -278,6 +288,14 @@ class Function:
         name = self._fresh("%s")
         alignment = ", align 64" if count > 1 else ""
         self._stack.append(f"{name} = alloca {type}, i32 {count}{alignment}")
+        return Pointer(Value(self, POINTER, name))
+
+    def table(self, data: bytes) -> Pointer:
+        """Constant bytes, which are stored with the code."""
+        name, text = f"@table{zlib.crc32(data)}", "".join(f"\\{byte:02x}" for byte in data)
+        self._declarations[name] = (
+            f'{name} = private constant [{len(data)} x i8] c"{text}", align 64'
+        )
         return Pointer(Value(self, POINTER, name))
 
     def call(self, intrinsic: str, result: Type | None, *arguments: Value) -> Value:

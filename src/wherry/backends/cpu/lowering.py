@@ -13,7 +13,7 @@ from wherry.backends.cpu.kernels.matmul import experts_matmul, matmul
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, store_kv
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.panels import Activations, FloatPanel, IntegerPanel
+from wherry.backends.cpu.panels import Activations
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
@@ -25,10 +25,6 @@ from wherry.protocol.step import Capacity
 from wherry.system.native import Memory
 from wherry.units import ceil_div
 from wherry.weights.tensor import Bytes, Weight
-
-# The most weights that a thread takes at once. Floats are read again for each tile of tokens, so
-# they must stay in its second-level cache. Integers are read once, and long streams are faster.
-_SHARE_BYTES = {FloatPanel: 256 << 10, IntegerPanel: 4 << 20}
 
 
 class _Assignments:
@@ -48,7 +44,9 @@ class Lowering:
         capacity: Capacity,
         matrices: dict[Weight, Matrix],
         pool: ThreadPool,
+        tuning: Memory,
     ) -> None:
+        self._tuning = tuning
         self._graph, self._capacity, self._matrices = graph, capacity, matrices
         self._code, self._isa = pool.compiler.compiled, pool.compiler.isa
         own = [op for stage in stages for op in stage.ops]
@@ -57,7 +55,11 @@ class Lowering:
         span_tokens = min((heads.span_tokens for heads in shapes), default=1)
         fewest_heads = min((heads.count for heads in shapes), default=1)
         self.inputs = StepInputs(
-            graph, self._layout, capacity, span_tokens, ceil_div(2 * pool.threads - 1, fewest_heads)
+            graph,
+            self._layout,
+            capacity,
+            span_tokens,
+            ceil_div(2 * max(pool.sizes) - 1, fewest_heads),
         )
         partials = SPLIT_TOKENS * ceil_div(capacity.context, SEGMENT)
         self._partials = {
@@ -166,19 +168,19 @@ class Lowering:
 
     def _linear(self, op: ops.Linear) -> None:
         matrix = self._matrices[op.weight]
-        share = max(1, _SHARE_BYTES[type(matrix.layout)] // matrix.panel_bytes)
         arguments: dict[str, Argument | Tensor] = {
-            "weights": matrix.address,
+            **matrix.arguments,
             "tiles": self._tiles_of(op, matrix),
             "bias": _vector(op.bias) if op.bias else None,
             "residual": op.residual,
-            "blocks": matrix.blocks,
-            "panels": matrix.panels,
+            "count": self.inputs.counts[op.out.rows].memory,
+            "scale": float(op.scale),
+            "tuning": self._tuning,
             "stride": row_stride(op.out.width),
         }
         if routing := op.routing:
             each, kernel = matrix.panels // routing.experts, experts_matmul
-            work = Work(self.inputs.experts_in_use[routing.experts], each, share)
+            work = matrix.work(self.inputs.experts_in_use[routing.experts], each)
             scales = (
                 op.expert_scales.floats()
                 if op.expert_scales
@@ -190,8 +192,7 @@ class Lowering:
             }
             arguments["expert_panels"] = each
         else:
-            work, kernel = Work(self.inputs.any[op.out.rows], matrix.panels, share), matmul
-            arguments |= {"count": self.inputs.counts[op.out.rows].memory, "scale": float(op.scale)}
+            work, kernel = matrix.work(self.inputs.any[op.out.rows], matrix.panels), matmul
         self._call(self._code(kernel, matrix.layout), work, self.buffers[op.out], **arguments)
 
     def _tiles_of(self, op: ops.Linear, matrix: Matrix) -> Memory:
@@ -201,18 +202,23 @@ class Lowering:
             count = self._graph.max_rows(
                 Rows.EXPERT_TOKENS if routing else Rows.TOKENS, self._capacity
             )
-            count += self._isa.tile * (routing.experts if routing else 1)
+            count += self._isa.common_tile * (routing.experts if routing else 1)
             self._tiles[shape] = Memory(count * strips * layout.size)
         tiles, x = self._tiles[shape], op.x
         if self._tiled.get(tiles) is not x:
             self._tiled[tiles] = x
+            # With the same items as the call that wrote the tensor, the two can be fused.
+            last, work = self._calls[-1:], self._row_work(x, in_pieces=True)
+            if last and last[0].out is self.buffers[x] and last[0].work.is_local:
+                work = last[0].work
             self._call(
                 self._code(quantize, layout),
-                Work(self.inputs.counts[x.rows]),
+                work,
                 tiles,
                 x=x,
                 places=self._assignments[routing].tile_rows if routing else None,
                 strips=strips,
+                pieces=work.each,
                 stride=row_stride(x.width),
             )
         return tiles
@@ -295,7 +301,16 @@ class Lowering:
         self._call(self._code(attention.merge_splits, heads), work, out, **splitting)
 
     def _each_row(self, op: Op, code: Code, /, **arguments: Argument | Tensor) -> None:
-        self._call(code, Work(self.inputs.counts[op.out.rows]), self.buffers[op.out], **arguments)
+        work = self._row_work(op.out, in_pieces=isinstance(op, ops.Activation))
+        if isinstance(op, ops.SelectRows | ops.MoeDispatch | ops.MoeCombine):
+            work = Work(work.count)
+        self._call(code, work, self.buffers[op.out], **arguments)
+
+    def _row_work(self, x: Tensor, in_pieces: bool) -> Work:
+        pieces = ceil_div(x.width, rows.PIECE) if in_pieces else 1
+        # Two threads that wrote one tile's records would contend for its cache lines.
+        least = self._isa.tile if pieces == 1 else 1
+        return Work(self.inputs.counts[x.rows], pieces, least, is_local=True)
 
     def _call(self, code: Code, work: Work, out: Memory, /, **arguments: Argument | Tensor) -> None:
         bound = {n: self.buffers[a] if isinstance(a, Tensor) else a for n, a in arguments.items()}

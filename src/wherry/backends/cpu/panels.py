@@ -4,13 +4,14 @@ A panel is a few rows of a matrix, interleaved so that each row has one lane of 
 is a vector with four small integers of each row, one to a byte of the row's 32-bit lane.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from wherry.backends.cpu.isa import Codes, Isa
 from wherry.backends.cpu.lang import Index, Pointer, Value
 from wherry.units import ceil_div
-from wherry.weights.formats import BlockFormat, Field, FloatFormat, Format, Real
+from wherry.weights.formats import BlockFormat, Field, FloatFormat, Format, GridFormat, Real
 
 # Columns that one round of a matmul's inner loop covers.
 STRIP = 32
@@ -82,6 +83,8 @@ class Activations:
     integer that its sums start from, and the scaled sum that a weight's offset multiplies.
     """
 
+    # How many tokens' records lie together.
+    tile: int
     codes: Codes | None = None
     has_offsets: bool = False
 
@@ -110,7 +113,11 @@ class FloatPanel:
 
     format: FloatFormat
     lanes: int
-    activations = Activations()
+    tile: int
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.tile)
 
     @property
     def rows(self) -> int:
@@ -126,11 +133,24 @@ class FloatPanel:
 
 
 @dataclass(frozen=True)
-class IntegerPanel:
-    """A block has a part for each vector of rows: floats, groups' numbers, then strips of codes."""
+class IntegerPanel(ABC):
+    """A block has a part for each vector of rows."""
 
-    format: BlockFormat
+    format: BlockFormat | GridFormat
     lanes: int
+    tile: int
+
+    @property
+    @abstractmethod
+    def codes(self) -> Codes: ...
+
+    @property
+    @abstractmethod
+    def part_bytes(self) -> int: ...
+
+    @property
+    def has_offsets(self) -> bool:
+        return False
 
     @property
     def rows(self) -> int:
@@ -139,6 +159,64 @@ class IntegerPanel:
     @property
     def columns(self) -> int:
         return self.format.block
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.tile, self.codes, self.has_offsets)
+
+    @property
+    def factors(self) -> int:
+        """The number of scales and offsets that a row has in a strip."""
+        return self.activations.groups * (1 + self.has_offsets)
+
+    def factors_of(self, group: int) -> range:
+        return range(group * (1 + self.has_offsets), (group + 1) * (1 + self.has_offsets))
+
+    @property
+    def vector_bytes(self) -> int:
+        return 4 * self.lanes
+
+    @property
+    def block_bytes(self) -> int:
+        return VECTORS * self.part_bytes
+
+    def part(
+        self,
+        matrix: Pointer,
+        panels: Value,
+        blocks: Value,
+        vector: Index,
+        panel: Value,
+        block: Value,
+    ) -> Pointer:
+        """Each vector has a half of the matrix, since a core reads two streams faster than one."""
+        return matrix + ((panels * vector + panel) * blocks + block) * self.part_bytes
+
+
+@dataclass(frozen=True)
+class GridPanel(IntegerPanel):
+    """A part holds words in each row's lane, as `kernels/grids.py` describes."""
+
+    format: GridFormat
+
+    @property
+    def levels(self) -> list[int]:
+        return [level - min(self.format.levels) for level in self.format.levels]
+
+    @property
+    def codes(self) -> Codes:
+        return Codes(self.format.group, max(self.levels), -min(self.format.levels))
+
+    @property
+    def part_bytes(self) -> int:
+        return self.lanes * self.format.block_bytes
+
+
+@dataclass(frozen=True)
+class BlockPanel(IntegerPanel):
+    """A part holds floats, groups' numbers, and then strips of codes."""
+
+    format: BlockFormat
 
     @property
     def has_offsets(self) -> bool:
@@ -150,10 +228,6 @@ class IntegerPanel:
         # Five-bit codes have sums that fit 16 bits only if they are counted from their middle.
         middle = 16 if self.has_offsets and field.top > 15 else 0
         return Codes(self.format.group, field.top, field.zero + middle)
-
-    @property
-    def activations(self) -> Activations:
-        return Activations(self.codes, self.has_offsets)
 
     def real_at(self, real: Real) -> int:
         reals = self.format.reals
@@ -173,10 +247,6 @@ class IntegerPanel:
         return Planes(self.format.codes.bits, STRIP_QUADS)
 
     @property
-    def vector_bytes(self) -> int:
-        return 4 * self.lanes
-
-    @property
     def groups_at(self) -> int:
         return self.lanes * sum(real.size for real in self.format.reals)
 
@@ -192,28 +262,14 @@ class IntegerPanel:
     def part_bytes(self) -> int:
         return self.codes_at + self.columns // STRIP * self.strip_bytes
 
-    @property
-    def block_bytes(self) -> int:
-        return VECTORS * self.part_bytes
-
-    def part(
-        self,
-        matrix: Pointer,
-        panels: Value,
-        blocks: Value,
-        vector: Index,
-        panel: Value,
-        block: Value,
-    ) -> Pointer:
-        """Each vector has a half of the matrix, since a core reads two streams faster than one."""
-        return matrix + ((panels * vector + panel) * blocks + block) * self.part_bytes
-
 
 Panel = FloatPanel | IntegerPanel
 
 
 def panel_for(format: Format, isa: Isa) -> Panel:
     if isinstance(format, FloatFormat):
-        return FloatPanel(format, isa.lanes)
+        return FloatPanel(format, isa.lanes, isa.float_tile)
+    if isinstance(format, GridFormat):
+        return GridPanel(format, isa.lanes, isa.stored_tile)
     assert isinstance(format, BlockFormat), "the graph admits only formats that can be run"
-    return IntegerPanel(format, isa.lanes)
+    return BlockPanel(format, isa.lanes, isa.stored_tile)

@@ -9,7 +9,7 @@ import numpy as np
 from wherry.backends.cpu.commands import Call, CommandList, Count, Work
 from wherry.backends.cpu.kernels.repack import repack
 from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.panels import STRIP, Panel, panel_for
+from wherry.backends.cpu.panels import STRIP, FloatPanel, Panel, panel_for
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.protocol.phases import timed
 from wherry.protocol.step import Floats
@@ -19,6 +19,11 @@ from wherry.weights.tensor import Weight
 
 # No more than this much of the file is in memory beside its repacked copy.
 _SLICE_BYTES = 16 << 20
+# The most weights that a thread takes at once. Floats are read again for each tile of tokens, so
+# they must stay in its L2 cache. Integers are read once, and long streams are faster.
+_MOST_FLOAT_BYTES, _MOST_INTEGER_BYTES = 256 << 10, 4 << 20
+# Fewer take hardly longer than claiming them does.
+_LEAST_BYTES = 16 << 10
 
 
 class Matrix(NamedTuple):
@@ -39,6 +44,16 @@ class Matrix(NamedTuple):
     @property
     def address(self) -> int:
         return self.memory.address + self.offset
+
+    @property
+    def arguments(self) -> dict[str, int]:
+        """The matrix as a matmul's arguments."""
+        return {"weights": self.address, "blocks": self.blocks, "panels": self.panels}
+
+    def work(self, count: Count, panels: int) -> Work:
+        most = _MOST_FLOAT_BYTES if isinstance(self.layout, FloatPanel) else _MOST_INTEGER_BYTES
+        least, most = (max(1, size // self.panel_bytes) for size in (_LEAST_BYTES, most))
+        return Work(count, panels, least, most)
 
 
 def load_matrices(weights: Iterable[Weight], pool: ThreadPool) -> dict[Weight, Matrix]:

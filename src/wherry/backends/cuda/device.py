@@ -18,7 +18,7 @@ import triton
 from wherry.backends.devices import DeviceError, DeviceInfo
 from wherry.config import EngineConfig
 from wherry.graph.ops import Op
-from wherry.system import machine
+from wherry.system.cores import cores
 
 _THREAD_REGISTERS, _PROGRAM_REGISTERS = 255, 65536
 # Of a GPU's clock: more than the host takes to launch a kernel.
@@ -149,7 +149,7 @@ class CudaDevice:
 
 
 def compile_together(launches: Sequence[Launch]) -> None:
-    with ThreadPoolExecutor(machine.usable_cores()) as pool, triton.AsyncCompileMode(pool):
+    with ThreadPoolExecutor(cores().physical) as pool, triton.AsyncCompileMode(pool):
         for launch in launches:
             launch.compile()
 

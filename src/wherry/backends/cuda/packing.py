@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from wherry.units import ceil_div, power_of_two
 from wherry.weights.formats import E2M1, BlockFormat, FloatFormat, Format
+from wherry.weights.widen import WIDER
 
 STRIP, SLAB_STRIPS = 16, 8
 SLAB = STRIP * SLAB_STRIPS
@@ -77,6 +78,7 @@ class Packing:
 
 
 def packing_for(format: Format) -> Packing:
+    format = WIDER.get(format.name, format)
     if isinstance(format, FloatFormat):
         if format.scale is None:
             return Packing(16)

@@ -11,6 +11,7 @@ from wherry.backends.cuda.packing import Packing, packing_for
 from wherry.backends.cuda.repack import repack
 from wherry.protocol.phases import timed
 from wherry.weights.tensor import Bytes, Weight
+from wherry.weights.widen import widened
 
 # Weights that go up at once. Repacking takes about a dozen bytes for each.
 _SLICE = 1 << 23
@@ -67,6 +68,7 @@ class Uploader:
         return values
 
     def _upload(self, weight: Weight, arrays: list[torch.Tensor], scales: torch.Tensor) -> None:
+        weight = widened(weight)
         stored, at_once = weight.raw(), max(1, _SLICE // weight.columns)
         for start in range(0, weight.rows, at_once):
             rows = slice(start, min(start + at_once, weight.rows))

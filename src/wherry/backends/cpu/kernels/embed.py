@@ -1,5 +1,7 @@
 """Looks tokens up in a table that stays in the file's own format."""
 
+import struct
+
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.blocks import (
     E4M3_SHORTFALL,
@@ -9,12 +11,14 @@ from wherry.backends.cpu.kernels.blocks import (
     load_floats,
     real_value,
 )
+from wherry.backends.cpu.kernels.grids import FileBlock
 from wherry.backends.cpu.kernels.rows import copy_row, row_stride
-from wherry.backends.cpu.lang import F32, I32, I64, U8, Kernel, Pointer, Value
-from wherry.weights.formats import BlockFormat, Field, FloatFormat, Real
+from wherry.backends.cpu.lang import F32, I32, I64, U8, U32, Kernel, Pointer, Value
+from wherry.backends.cpu.panels import STRIP
+from wherry.weights.formats import BlockFormat, Field, FloatFormat, GridFormat, Real, Runnable
 
 
-def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int, is_scaled: bool) -> Kernel:
+def embed(isa: Isa, format: Runnable, width: int, is_scaled: bool) -> Kernel:
     """An item is a token. Where its `has_embedding` flag is set, its row comes from `given`."""
     k = Kernel(f"embed_{format.name}")
     out, table, ids, has_embedding, given = k.pointers(
@@ -37,6 +41,8 @@ def embed(isa: Isa, format: FloatFormat | BlockFormat, width: int, is_scaled: bo
                     )
                     if isinstance(format, FloatFormat):
                         _decode_floats(isa, k, format, block, target, format.block)
+                    elif isinstance(format, GridFormat):
+                        _decode_grid(isa, format, block, target)
                     else:
                         _decode_block(isa, format, block, target)
             for at, lanes in k.strips(width, isa.lanes) if is_scaled else ():
@@ -52,6 +58,19 @@ def _decode_floats(
         if format.scale:
             floats = floats * E4M3_SHORTFALL * source.load(F32, format.scale.byte)
         target.store(floats, at * 4)
+
+
+def _decode_grid(isa: Isa, format: GridFormat, block: Pointer, target: Pointer) -> None:
+    grid = FileBlock(format, lambda at, size: block.load(bits_type(size)[1], at))
+    f = block.address.function
+    levels = f.table(struct.pack("16f", *format.levels))
+    for strip, (quads, scales) in enumerate(grid.strips(isa)):
+        ranks = f.stack(U32, len(quads))
+        ranks.store(f.vector([quad[0] for quad in quads]))
+        for group, scale in enumerate(scales):
+            for n in f.loop(group * format.group, (group + 1) * format.group):
+                level = levels.load(F32, ranks.load(U8, n).to(I64) * 4)
+                target.store(level * scale[0], (n + strip * STRIP) * 4)
 
 
 def _decode_block(isa: Isa, format: BlockFormat, block: Pointer, target: Pointer) -> None:

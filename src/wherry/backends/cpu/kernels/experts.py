@@ -71,7 +71,7 @@ def sort_by_expert(isa: Isa, experts: int, used: int) -> Kernel:
             gaps.store(tile_row.value - row.value, expert * 8)
             in_use.value += 1
             row.value += size
-            tile_row.value += (size + (isa.tile - 1)) // isa.tile * isa.tile
+            tile_row.value += (size + (isa.common_tile - 1)) // isa.common_tile * isa.common_tile
     groups.store(in_use.value)
     for assignment in k.loop(0, count.load(I64)):
         at = assignments.load(I32, assignment * ASSIGNMENT_BYTES + EXPERT).to(I64) * 8

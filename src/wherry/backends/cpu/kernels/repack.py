@@ -2,8 +2,17 @@
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.blocks import BlockReader, bits_type
+from wherry.backends.cpu.kernels.grids import FileBlock
 from wherry.backends.cpu.lang import U32, Kernel, Pointer, Value
-from wherry.backends.cpu.panels import STRIP, STRIP_QUADS, VECTORS, FloatPanel, IntegerPanel, Panel
+from wherry.backends.cpu.panels import (
+    STRIP,
+    STRIP_QUADS,
+    VECTORS,
+    BlockPanel,
+    FloatPanel,
+    GridPanel,
+    Panel,
+)
 
 
 def repack(isa: Isa, panel: Panel) -> Kernel:
@@ -29,9 +38,11 @@ def repack(isa: Isa, panel: Panel) -> Kernel:
                 sources = starts(first_row + vector * isa.lanes, isa.lanes)
                 for block in k.loop(0, blocks):
                     reader = BlockReader([row + block * block_bytes for row in sources])
-                    _write_part(
-                        panel, reader, panel.part(out, panels, blocks, vector, start + item, block)
-                    )
+                    part = panel.part(out, panels, blocks, vector, start + item, block)
+                    if isinstance(panel, BlockPanel):
+                        _write_part(panel, reader, part)
+                    elif isinstance(panel, GridPanel):
+                        _write_grid(panel, reader, part)
     return k
 
 
@@ -53,7 +64,11 @@ def _write_floats(
             move(block + format.scale.byte, U32.size)
 
 
-def _write_part(panel: IntegerPanel, reader: BlockReader, target: Pointer) -> None:
+def _write_grid(panel: GridPanel, reader: BlockReader, target: Pointer) -> None:
+    FileBlock(panel.format, lambda at, size: reader.gather(bits_type(size), at)).repack(target)
+
+
+def _write_part(panel: BlockPanel, reader: BlockReader, target: Pointer) -> None:
     parts = [reader.gather(bits_type(real.size), real.byte) for real in panel.format.reals]
     groups = [reader.quad(f, index) for f in panel.group_fields for index in range(f.count // 4)]
     parts += panel.group_planes.pack(groups) if groups else []

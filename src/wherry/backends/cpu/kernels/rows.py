@@ -1,16 +1,18 @@
-"""Kernels that work on one row at a time. In each, an item is a row."""
+"""Kernels that work on one row at a time. An item is a row, or a piece of one."""
 
 from collections.abc import Callable
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels import elementary
 from wherry.backends.cpu.kernels.elementary import cos_and_sin, sqrt
-from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value
+from wherry.backends.cpu.lang import F32, I32, I64, Index, Kernel, Pointer, Value
 from wherry.graph.ops import SILU_CAP
-from wherry.units import round_up
+from wherry.units import ceil_div, round_up
 
 # The widest panel. A matmul writes whole panels, so rows are padded to a multiple of it.
 PADDING = 32
+# The columns in a piece. Several threads can then share a lone token's wide row.
+PIECE = 1024
 
 
 def row_stride(width: int) -> int:
@@ -56,21 +58,31 @@ def slice_columns(isa: Isa, width: int, whole_width: int) -> Kernel:
 
 
 def activation(isa: Isa, width: int, kind: str, is_gated: bool, is_one_column: bool) -> Kernel:
+    """An item is a piece."""
     k = Kernel(kind)
     out, x, times = k.pointers("out", "x", "times")
     before, after = k.real("before"), k.real("after")
-    for row in k.items():
-        for at, lanes in k.strips(width, isa.lanes):
-            place = row * row_stride(width) + at * 4
-            if is_one_column:
-                value = x.load(F32, row * row_stride(1)).splat(lanes) * before
-            else:
-                value = x.load(F32[lanes], place) * before
-            value = value if kind == "identity" else getattr(elementary, kind)(isa, value)
-            if is_gated:
-                other = times.load(F32[lanes], place)
-                value *= other.min(SILU_CAP).max(-SILU_CAP) + 1 if kind == "capped_silu" else other
-            out.store(value * after, place)
+
+    def activate(row: Value, at: Index, lanes: int) -> None:
+        place = row * row_stride(width) + at * 4
+        if is_one_column:
+            value = x.load(F32, row * row_stride(1)).splat(lanes) * before
+        else:
+            value = x.load(F32[lanes], place) * before
+        value = value if kind == "identity" else getattr(elementary, kind)(isa, value)
+        if is_gated:
+            other = times.load(F32[lanes], place)
+            value *= other.min(SILU_CAP).max(-SILU_CAP) + 1 if kind == "capped_silu" else other
+        out.store(value * after, place)
+
+    pieces, rest = ceil_div(width, PIECE), width % isa.lanes
+    for item in k.items():
+        row, first = item // pieces, item % pieces * PIECE
+        for at in k.loop(first, (first + PIECE).min(width - rest), isa.lanes):
+            activate(row, at, isa.lanes)
+        if rest:
+            with k.when(first + PIECE >= width):
+                activate(row, width - rest, rest)
     return k
 
 

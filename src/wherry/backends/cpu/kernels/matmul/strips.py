@@ -6,12 +6,17 @@ from typing import NamedTuple
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.blocks import bits_type, group_factors, real_value
+from wherry.backends.cpu.kernels.matmul.job import Totals
 from wherry.backends.cpu.lang import F32, I32, U8, U32, Index, Kernel, Pointer, Value, Variable
-from wherry.backends.cpu.panels import SCALE_AT, STRIP, STRIP_QUADS, VECTORS, IntegerPanel
+from wherry.backends.cpu.panels import (
+    SCALE_AT,
+    STRIP,
+    STRIP_QUADS,
+    VECTORS,
+    BlockPanel,
+    IntegerPanel,
+)
 from wherry.weights.formats import Field, Real
-
-# By token, and then by vector of rows.
-Totals = list[list[Variable]]
 
 
 class Strip(NamedTuple):
@@ -19,8 +24,8 @@ class Strip(NamedTuple):
 
     # Unsigned bytes, four to a lane.
     quad: Callable[[int, int], Value]
-    # The groups' scales, and then any offsets.
-    factor: Callable[[int, int], Value]
+    # A group's scale, and any offset.
+    factors: Callable[[Index, int], list[Value]]
 
 
 def add_strip(
@@ -36,34 +41,38 @@ def add_strip(
         ]
         for step in range(group * steps, (group + 1) * steps):
             weights = [strip.quad(vector, step) for vector in range(VECTORS)]
-            for record, token_sums in zip(records, sums, strict=True):
+            for record, own in zip(records, sums, strict=True):
                 activations = isa.spread(record, step)
                 for vector, quad in enumerate(weights):
-                    token_sums[vector] = isa.add_products(
-                        codes, token_sums[vector], quad, activations
-                    )
+                    own[vector] = isa.add_products(codes, own[vector], quad, activations)
         for record, token_sums, token_totals in zip(records, sums, totals, strict=True):
             for vector, total in enumerate(token_totals):
-                dots = isa.finished(codes, token_sums[vector]).to(F32) * strip.factor(vector, group)
-                total.value = isa.fma(dots, record.load(F32, SCALE_AT), total.value)
-                if layout.has_offsets:
-                    offset = strip.factor(vector, layout.groups + group)
-                    total.value = isa.fma(
-                        offset, record.load(F32, layout.scaled_sum_at(group)), total.value
-                    )
+                dots = isa.finished(codes, token_sums[vector])
+                add_dots(isa, panel, total, dots, strip.factors(vector, group), record, group)
 
 
-def _factor_count(panel: IntegerPanel) -> int:
-    """The number of factors for one vector of rows, in one strip."""
-    return panel.activations.groups * (1 + panel.has_offsets)
+def add_dots(
+    isa: Isa,
+    panel: IntegerPanel,
+    total: Variable,
+    dots: Value,
+    factors: list[Value],
+    record: Pointer,
+    group: int,
+) -> None:
+    """Adds a group's integer sums to a total."""
+    total.value = isa.fma(dots.to(F32) * factors[0], record.load(F32, SCALE_AT), total.value)
+    for offset in factors[1:]:
+        scaled_sum = record.load(F32, panel.activations.scaled_sum_at(group))
+        total.value = isa.fma(offset, scaled_sum, total.value)
 
 
 class PackedBlock:
     """A block as it lies in its panel. Making one works out its groups' scales and offsets."""
 
-    def __init__(self, isa: Isa, k: Kernel, panel: IntegerPanel, parts: list[Pointer]) -> None:
+    def __init__(self, isa: Isa, k: Kernel, panel: BlockPanel, parts: list[Pointer]) -> None:
         self._isa, self._panel, self._parts = isa, panel, parts
-        count = panel.columns // STRIP * VECTORS * _factor_count(panel)
+        count = panel.columns // STRIP * VECTORS * panel.factors
         self._factors = k.stack(F32[isa.lanes], count)
         for vector, part in enumerate(self._parts):
             self._work_out_factors(vector, part)
@@ -76,7 +85,13 @@ class PackedBlock:
             codes = panel.code_planes.unpack(partial(self._vector, planes), step)
             return self._isa.look_up(levels, codes.view(U8)).view(U32) if levels else codes
 
-        return Strip(quad, lambda vector, n: self._factor(index, vector, n).load(F32[panel.lanes]))
+        def factors(vector: Index, group: int) -> list[Value]:
+            return [
+                self._factor(index, vector, n).load(F32[panel.lanes])
+                for n in panel.factors_of(group)
+            ]
+
+        return Strip(quad, factors)
 
     def _work_out_factors(self, vector: int, part: Pointer) -> None:
         isa, panel = self._isa, self._panel
@@ -100,16 +115,17 @@ class PackedBlock:
         for group in range(panel.format.groups):
             scale, offset = group_factors(panel.format, group, real, number)
             strip, index = divmod(group, groups)
-            self._factor(strip, vector, index).store(scale)
+            places = [self._factor(strip, vector, n) for n in panel.factors_of(index)]
+            places[0].store(scale)
             if offset is not None:
                 offset = isa.fma(scale, scale.like(middle), offset) if middle else offset
-                self._factor(strip, vector, groups + index).store(offset)
+                places[1].store(offset)
 
-    def _factor(self, strip: Index, vector: int, index: int) -> Pointer:
+    def _factor(self, strip: Index, vector: Index, index: int) -> Pointer:
         size = self._panel.vector_bytes
         return (
             self._factors
-            + strip * (VECTORS * _factor_count(self._panel) * size)
+            + strip * (VECTORS * self._panel.factors * size)
             + (index * VECTORS + vector) * size
         )
 
@@ -120,28 +136,24 @@ class PackedBlock:
 class Unpacked:
     """Strips with a byte for each weight, for many tiles of tokens to read."""
 
-    def __init__(self, k: Kernel, panel: IntegerPanel, strips: int) -> None:
-        self._panel = panel
-        self._memory = k.stack(U8, strips * self.strip_bytes(panel))
+    def __init__(self, k: Kernel, panel: IntegerPanel, size: int) -> None:
+        self._panel, self._memory = panel, k.stack(U8, size)
+        self.strip_bytes = (STRIP_QUADS + panel.factors) * VECTORS * panel.vector_bytes
 
-    @staticmethod
-    def strip_bytes(panel: IntegerPanel) -> int:
-        return (STRIP_QUADS + _factor_count(panel)) * VECTORS * panel.vector_bytes
-
-    def keep(self, index: Value, strip: Strip) -> None:
-        for vector in range(VECTORS):
-            values = [strip.quad(vector, step) for step in range(STRIP_QUADS)]
-            values += [strip.factor(vector, n) for n in range(_factor_count(self._panel))]
-            for slot, value in enumerate(values):
-                self._slot(index, vector, slot).store(value)
+    def keep(self, strip: Value, vector: Index, quads_and_factors: list[Value]) -> None:
+        for slot, value in enumerate(quads_and_factors):
+            self.slot(strip, vector, slot).store(value)
 
     def strip(self, index: Value) -> Strip:
-        lanes = self._panel.lanes
+        panel, slot = self._panel, partial(self.slot, index)
         return Strip(
-            lambda vector, step: self._slot(index, vector, step).load(U32[lanes]),
-            lambda vector, n: self._slot(index, vector, STRIP_QUADS + n).load(F32[lanes]),
+            lambda vector, step: slot(vector, step).load(U32[panel.lanes]),
+            lambda vector, group: [
+                slot(vector, STRIP_QUADS + n).load(F32[panel.lanes])
+                for n in panel.factors_of(group)
+            ],
         )
 
-    def _slot(self, index: Value, vector: int, slot: int) -> Pointer:
-        start = self._memory + index * self.strip_bytes(self._panel)
-        return start + (slot * VECTORS + vector) * self._panel.vector_bytes
+    def slot(self, strip: Value, vector: Index, slot: int) -> Pointer:
+        size = self._panel.vector_bytes
+        return self._memory + strip * self.strip_bytes + vector * size + slot * VECTORS * size

@@ -1,0 +1,121 @@
+"""Self-tuning. Its trials really run, but their times are made up, so that no test is timed."""
+
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Kind
+
+from wherry.backends.cpu import tuning
+from wherry.backends.cpu.backend import CpuBackend
+from wherry.backends.cpu.jit import Compiler
+from wherry.backends.cpu.kernels.matmul.job import NEVER, Tuning
+from wherry.backends.cpu.kernels.matmul.units import UNITS, MatrixUnit
+from wherry.backends.cpu.processor import chosen_isa
+from wherry.backends.cpu.thread_pool import ThreadPool
+from wherry.backends.cpu.tuning import Choices
+from wherry.graph.stages import Stage
+from wherry.system.cores import OtherWork
+
+from support.amx import emulated_amx
+from support.ggufs import random_llama
+from support.stepping import all_outputs, engine_config, graph_of, roomy_capacity
+
+TOKENS = list(range(40))
+
+
+@pytest.fixture
+def world(monkeypatch):
+    """A machine where a trial takes `cost(choices)` seconds, and others `busy` of the cores."""
+    world = SimpleNamespace(now=0.0, busy=0.0, cost=lambda _: 1e-3)
+    run = tuning._Trials.seconds
+
+    def seconds(trials, choices, tokens):
+        run(trials, choices, tokens)
+        world.now += world.cost(choices)
+        return world.cost(choices)
+
+    monkeypatch.setattr(tuning._Trials, "seconds", seconds)
+    monkeypatch.setattr(
+        tuning, "time", SimpleNamespace(monotonic=lambda: world.now, perf_counter=float)
+    )
+    monkeypatch.setattr(OtherWork, "share", lambda _: world.busy)
+    for name in ("_LEAST_BYTES", "_TRIAL_BYTES"):
+        monkeypatch.setattr(tuning, name, 1)
+    return world
+
+
+@pytest.fixture
+def tune(tmp_path):
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.Q8_0, 96))
+
+    def tune(isa=None):
+        pool = ThreadPool(Compiler(isa or chosen_isa(), engine_config().cache_folder), [2, 1, 5])
+        stages = [Stage("cpu", graph.ops)]
+        with closing(CpuBackend(graph, roomy_capacity(graph), pool, stages)) as backend:
+            before = all_outputs(backend, graph, TOKENS)
+            backend.tune(tmp_path / "cache")
+            for size in (1, 40):
+                assert np.array_equal(all_outputs(backend, graph, TOKENS, size), before)
+            return backend.choices
+
+    return tune
+
+
+def likes(wanted):
+    def cost(choices):
+        own = zip(
+            *((c.decode_threads, c.prefill_threads, *c.matmul) for c in (choices, wanted)),
+            strict=True,
+        )
+        return 1e-3 * 1.1 ** sum(a != b for a, b in own)
+
+    return cost
+
+
+def test_the_fastest_choices_are_found_and_kept(world, tune):
+    best = Choices(1, 5, Tuning(1, 0, 1, 28 << 10))
+    world.cost = likes(best)
+    assert tune() == best
+    world.cost, spent = likes(Choices(2, 2)), world.now
+    assert tune() == best and world.now == spent
+
+
+def test_choices_from_a_busy_machine_are_neither_used_nor_kept(world, tune):
+    world.cost, world.busy = likes(Choices(1, 1)), 0.5
+    assert tune() == Choices(2, 2) and world.now < 0.25
+    world.cost, world.busy = likes(Choices(5, 5)), 0.0
+    assert tune() == Choices(5, 5)
+
+
+def test_a_slow_machine_is_held_up_for_a_second_at_most(world, tune):
+    world.cost = lambda _: 0.03
+    assert tune() == Choices(2, 2) and 0.5 < world.now < 1
+
+
+@pytest.mark.parametrize(("factor", "is_taken"), [(0.5, True), (1.2, False)])
+def test_a_matrix_unit_is_taken_only_if_it_is_faster(world, tune, factor, is_taken, monkeypatch):
+    world.cost = lambda choices: 1e-3 * (factor if choices.matmul.unit_tokens < NEVER else 1)
+    monkeypatch.setattr(tuning, "_ROUNDS", 3)
+    assert (tune(emulated_amx(monkeypatch)).matmul.unit_tokens < NEVER) == is_taken
+
+
+def test_a_matrix_unit_that_gives_other_bits_is_refused(world, tune, monkeypatch):
+    class Idle(MatrixUnit):
+        def multiply(self, *_):
+            pass
+
+    monkeypatch.setitem(UNITS, "i8mm", Idle)
+    world.cost = lambda choices: 1e-3 * (0.5 if choices.matmul.unit_tokens < NEVER else 1)
+    isa = replace(chosen_isa(), name="idle unit", matrix_unit="i8mm")
+    assert tune(isa).matmul.unit_tokens == NEVER
+
+
+def test_another_programs_work_is_noticed():
+    other_work = OtherWork()
+    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"])
+    assert 0 < other_work.share() <= 1
