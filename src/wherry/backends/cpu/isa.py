@@ -122,6 +122,14 @@ class Isa:
         """A whole group's sums as 32-bit integers."""
         return sums
 
+    def scales(self, codes: Codes) -> bool:
+        """True if `scaled` may stand in for `finished`, at no more cost."""
+        return False
+
+    def scaled(self, sums: Value, scales: Value) -> Value:
+        """A whole group's sums times scales, each of which is in both halves of its lane."""
+        raise NotImplementedError
+
     def pause(self, function: Function) -> None:
         """Tells the core that this is a waiting loop."""
         if self.target.triple.startswith("x86"):
@@ -172,9 +180,15 @@ class PairedX86(X86):
     def finished(self, codes: Codes, sums: Value) -> Value:
         return self._widened(sums.view(I16)) if _fits_16_bits(codes) else sums
 
-    def _widened(self, pairs: Value) -> Value:
+    def scales(self, codes: Codes) -> bool:
+        return _fits_16_bits(codes)
+
+    def scaled(self, sums: Value, scales: Value) -> Value:
         names = "avx2.pmadd.wd", "avx512.pmaddw.d.512"
-        return self._call(*names, I32[self.lanes], pairs, pairs.like(1))
+        return self._call(*names, I32[self.lanes], sums.view(I16), scales.view(I16))
+
+    def _widened(self, pairs: Value) -> Value:
+        return self.scaled(pairs, pairs.like(1))
 
 
 def _fits_16_bits(codes: Codes) -> bool:

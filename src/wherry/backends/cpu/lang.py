@@ -154,13 +154,16 @@ class Value:
         text = f"shufflevector {self}, {self if more is None else more}, {order}"
         return self.function.emit(self.type[len(lanes)], text)
 
+    def halved(self, combine: Callable[[Value, Value], Value]) -> Value:
+        half = self.type.lanes // 2
+        return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half)))
+
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """One scalar from all the lanes, by halves."""
         lanes = self.type.lanes
         if lanes == 1:
             return self[0]
-        half = lanes // 2
-        rest = combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+        rest = self.halved(combine).fold(combine)
         return combine(rest, self[lanes - 1]) if lanes % 2 else rest
 
     def sum(self) -> Value:

@@ -6,7 +6,7 @@ is a vector with four small integers of each row, one to a byte of the row's 32-
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from wherry.backends.cpu.isa import Codes, Isa
 from wherry.backends.cpu.lang import Index, Pointer, Value
@@ -139,6 +139,8 @@ class IntegerPanel(ABC):
     format: BlockFormat | GridFormat
     lanes: int
     tile: int
+    # Whether a group's scale is applied to its sums while they are integers.
+    has_integer_scales: bool = False
 
     @property
     @abstractmethod
@@ -272,4 +274,5 @@ def panel_for(format: Format, isa: Isa) -> Panel:
     if isinstance(format, GridFormat):
         return GridPanel(format, isa.lanes, isa.stored_tile)
     assert isinstance(format, BlockFormat), "the graph admits only formats that can be run"
-    return BlockPanel(format, isa.lanes, isa.stored_tile)
+    panel = BlockPanel(format, isa.lanes, isa.stored_tile)
+    return replace(panel, has_integer_scales=bool(format.group_scales) and isa.scales(panel.codes))

@@ -128,6 +128,7 @@ def _knobs(trials: "_Trials", threads: Sequence[int]) -> Iterator[_Knob]:
         yield _Knob("unpacked_bytes", [6 << 10, 18 << 10, 28 << 10], _PREFILL_TOKENS)
     if isinstance(layout, BlockPanel):
         yield _Knob("packed_tiles", [1], 2 * isa.tile)
+        yield _Knob("packed_tiles", [4], 4 * isa.tile)
 
 
 def _gains(

@@ -10,12 +10,12 @@ then leaves a *partial* (its mix, peak and sum), which `merge_splits` joins by t
 from typing import NamedTuple
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.elementary import exp
+from wherry.backends.cpu.kernels.elementary import decay
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, Span, Spans
 from wherry.backends.cpu.kernels.rows import copy_row, row_stride
 from wherry.backends.cpu.lang import F32, I32, I64, U16, Kernel, Pointer, Value, Variable
 from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS
-from wherry.units import round_up
+from wherry.units import ceil_div, round_up
 
 # Finite, so that the difference of two such scores is zero and not NaN.
 _HIDDEN = -1e30
@@ -55,7 +55,7 @@ def partial_bytes(heads: Heads) -> int:
 def _shares(isa: Isa, old_peak: Value, peak: Value) -> tuple[Value, Value, Value]:
     """The peak of two softmaxes, and what each one's weights must be multiplied by."""
     new_peak = old_peak.max(peak)
-    shares = exp(isa, peak.function.vector([old_peak, peak]) - new_peak)
+    shares = decay(isa, peak.function.vector([old_peak, peak]) - new_peak)
     return new_peak, shares[0], shares[1]
 
 
@@ -87,6 +87,8 @@ class _Attention:
         # largest score and its sum of weights.
         self._queries, self._mixes = (k.stack(F32, rows * heads.size) for _ in range(2))
         self._peaks, self._sums = k.stack(F32, rows), k.stack(F32, rows)
+        self._blocks = ceil_div(heads.size, CACHE_BLOCK)
+        self._value_scales = k.stack(F32, SEGMENT * self._blocks)
         # For each row of a tile: a segment's scores, and the shares of the old mix and the new.
         self._scores = k.stack(F32, self._tile * SEGMENT)
         self._old_shares, self._new_shares = k.stack(F32, self._tile), k.stack(F32, self._tile)
@@ -102,6 +104,8 @@ class _Attention:
             for segment in k.loop(
                 first, is_split.select(first + 1, self._end_of_keys(span, rows - 1)), SEGMENT
             ):
+                if self._heads.format != "f16":
+                    self._widen_value_scales(span, segment)
                 for row in k.loop(0, rows, self._tile):
                     count = (rows - row).min(self._tile)
                     start = self._earliest(span.start + row // gqa_ratio).max(segment)
@@ -217,26 +221,27 @@ class _Attention:
         """Turns a row's scores into weights, and merges its peak and sum."""
         isa, k = self._isa, self._k
         scores = self._scores + (row * SEGMENT - keys.segment) * 4
-        lanes = k.constant(I32, range(isa.lanes))
-        first = keys.start // isa.lanes * isa.lanes
-        earliest = self._earliest(span.start + (first_row + row) // self._heads.gqa_ratio).to(I32)
-        end = self._end_of_keys(span, first_row + row).to(I32)
-
-        def visible(start: Value) -> Value:
-            indexes = lanes + start.to(I32)
-            return (indexes >= earliest) & (indexes < end)
-
+        # Several vectors at once, since each step of an exponential waits for the last.
+        type = F32[4 * isa.lanes]
+        first = keys.start // type.lanes * type.lanes
+        earliest = self._earliest(span.start + (first_row + row) // self._heads.gqa_ratio)
+        end = self._end_of_keys(span, first_row + row).min(keys.stop)
         peaks = Variable(k.constant(F32[isa.lanes], _HIDDEN))
-        for start in k.loop(first, keys.stop, isa.lanes):
-            score = scores.load(F32[isa.lanes], start * 4)
-            peaks.value = peaks.value.max(visible(start).select(score, _HIDDEN))
+        for start in k.loop(first, keys.stop, type.lanes):
+            own = Variable(scores.load(type, start * 4))
+            with k.when((start < earliest) | (start + type.lanes > end)):
+                indexes = k.constant(I32, range(type.lanes)) + start.to(I32)
+                is_visible = (indexes >= earliest.to(I32)) & (indexes < end.to(I32))
+                own.value = is_visible.select(own.value, _HIDDEN)
+                scores.store(own.value, start * 4)
+            peaks.value = peaks.value.max(own.value.halved(Value.max).halved(Value.max))
         peak, sums = peaks.value.fold(Value.max), k.zero(F32[isa.lanes])
-        for start in k.loop(first, keys.stop, isa.lanes):
-            weights = visible(start).select(
-                exp(isa, scores.load(F32[isa.lanes], start * 4) - peak), 0
-            )
+        # Hidden scores get no weight even where there are no others.
+        top = peak.max(_HIDDEN / 2)
+        for start in k.loop(first, keys.stop, type.lanes):
+            weights = decay(isa, scores.load(type, start * 4) - top)
             scores.store(weights, start * 4)
-            sums.value += weights
+            sums.value += weights.halved(Value.__add__).halved(Value.__add__)
 
         place = (first_row + row) * 4
         new_peak, old, new = _shares(isa, self._peaks.load(F32, place), peak)
@@ -262,7 +267,7 @@ class _Attention:
                         heads.value(coming, slot, at).prefetch(line - heads.half_bytes, near=False)
                     for n, lanes in parts:
                         if n % CACHE_BLOCK == 0:
-                            scale = self._scales(heads.value_scale(page, slot, at + n), 0)
+                            scale = self._value_scale(index - keys.segment, at + n)
                         numbers = heads.value(page, slot, at) + n * heads.number.size
                         stored.append(heads.floats(isa, numbers, lanes, scale))
                     self._accumulate(totals, stored, weights + index * 4, SEGMENT * 4)
@@ -271,6 +276,22 @@ class _Attention:
                 old, new = (s.load(F32, row * 4) for s in (self._old_shares, self._new_shares))
                 for (n, lanes), total in zip(parts, totals[row], strict=True):
                     mix.store(mix.load(F32[lanes], 4 * n) * old + total.value * new, 4 * n)
+
+    def _widen_value_scales(self, span: Span, segment: Value) -> None:
+        """Makes floats of them once, for all tiles of rows."""
+        k, count = self._k, PAGE_TOKENS * self._blocks
+        start, end = self._earliest(span.start).max(segment), span.chunk_end.min(segment + SEGMENT)
+        for index in k.loop(start // PAGE_TOKENS * PAGE_TOKENS, end, PAGE_TOKENS):
+            stored = self._heads.value_scale(
+                span.page(index // PAGE_TOKENS), k.index(0), k.index(0)
+            )
+            floats = self._value_scales + (index - segment) * (4 * self._blocks)
+            for at, lanes in k.strips(count, self._isa.lanes):
+                floats.store(self._isa.from_half(stored.load(U16[lanes], at * 2)), at * 4)
+
+    def _value_scale(self, index: Value, at: Value) -> Value | None:
+        place = (index * self._blocks + at // CACHE_BLOCK) * 4
+        return None if self._heads.format == "f16" else self._value_scales.load(F32, place)
 
     def _scales(self, place: Pointer, lanes: int) -> Value | None:
         return None if self._heads.format == "f16" else self._isa.from_half(place.load(U16[lanes]))

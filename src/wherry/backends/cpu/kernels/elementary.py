@@ -38,11 +38,17 @@ def to_bytes(values: Value, limits_pairs: bool = False) -> tuple[Value, Value]:
 
 def exp(isa: Isa, x: Value) -> Value:
     """The result is exactly 1 at 0, exactly 0 below -60, and constant above 80."""
-    bounded = x.min(_EXP_CEILING).max(_EXP_FLOOR)
-    rounded = isa.fma(bounded, x.like(1 / math.log(2)), x.like(_ROUNDER_32))
-    twos = rounded - _ROUNDER_32
+    return decay(isa, x.min(_EXP_CEILING))
+
+
+def decay(isa: Isa, x: Value) -> Value:
+    """`exp` of numbers that are known to be below its ceiling."""
+    bounded = x.max(_EXP_FLOOR)
+    # The lowest bits become the exponent of a float, with its bias.
+    rounded = isa.fma(bounded, x.like(1 / math.log(2)), x.like(_ROUNDER_32 + 127))
+    twos = rounded - (_ROUNDER_32 + 127)
     rest = isa.fma(twos, x.like(-_LN2_LOW), isa.fma(twos, x.like(-_LN2_HIGH), bounded))
-    power = ((rounded.view(I32) << 23) + (127 << 23)).view(F32)
+    power = (rounded.view(I32) << 23).view(F32)
     result = _polynomial(isa, rest, [1 / math.factorial(n) for n in range(7)]) * power
     return (x < _EXP_FLOOR).select(x.like(0), result)
 

@@ -75,11 +75,13 @@ def activation(isa: Isa, width: int, kind: str, is_gated: bool, is_one_column: b
             value *= other.min(SILU_CAP).max(-SILU_CAP) + 1 if kind == "capped_silu" else other
         out.store(value * after, place)
 
-    pieces, rest = ceil_div(width, PIECE), width % isa.lanes
+    # Several vectors at once, since each step of an exponential waits for the last.
+    wide = 4 * isa.lanes
+    pieces, rest = ceil_div(width, PIECE), width % wide
     for item in k.items():
         row, first = item // pieces, item % pieces * PIECE
-        for at in k.loop(first, (first + PIECE).min(width - rest), isa.lanes):
-            activate(row, at, isa.lanes)
+        for at in k.loop(first, (first + PIECE).min(width - rest), wide):
+            activate(row, at, wide)
         if rest:
             with k.when(first + PIECE >= width):
                 activate(row, width - rest, rest)

@@ -4,22 +4,24 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from wherry.backends.cpu.kernels.grids import PanelBlock
-from wherry.backends.cpu.kernels.matmul.job import LINE, Job, prefetch, prefetch_ahead
-from wherry.backends.cpu.kernels.matmul.strips import PackedBlock, Unpacked, add_strip
+from wherry.backends.cpu.kernels.matmul.job import LINE, Job, Tile, prefetch, prefetch_ahead
+from wherry.backends.cpu.kernels.matmul.strips import BlockProduct, PackedBlock, Unpacked
 from wherry.backends.cpu.kernels.matmul.units import UNITS, MatrixUnit
 from wherry.backends.cpu.lang import U8, U32, Index, Pointer, Value
 from wherry.backends.cpu.panels import STRIP_QUADS, VECTORS, BlockPanel, GridPanel, IntegerPanel
 from wherry.units import ceil_div
 
 MAX_UNPACKED_BYTES = 32 << 10
+# Prefetching is spread over this many tiles, since a burst of it would stall them.
+_FETCHING_TILES = 3
 
 
 class _Run(NamedTuple):
-    """Some strips of one panel, which have been unpacked."""
+    """Some blocks of one panel, which have been unpacked."""
 
     item: Value
     first: Value
-    strips: Value
+    blocks: Value
     # The packed weights that are unpacked next.
     coming: list[Pointer]
 
@@ -60,14 +62,24 @@ def _packed(job: Job, panel: BlockPanel, items: list[Value], start: Index, size:
     tile, totals = job.tile(start, size), [job.zeros(size) for _ in items]
     for index in job.k.loop(0, job.blocks):
         parts = [_parts(job, panel, item, index) for item in items]
-        blocks = [PackedBlock(job.isa, job.k, panel, own) for own in parts]
+        products = [
+            BlockProduct(
+                job,
+                panel,
+                PackedBlock(job.isa, job.k, panel, own).block,
+                _from_block(job, tile, index),
+                sums,
+            )
+            for own, sums in zip(parts, totals, strict=True)
+        ]
         for strip in _each_strip(job):
-            records = tile(index * job.block_strips + strip)
             prefetch_ahead(
                 job, size, [part + strip * share for own in parts for part in own], share
             )
-            for block, own_totals in zip(blocks, totals, strict=True):
-                add_strip(job.isa, panel, block.strip(strip), records, own_totals)
+            for product in products:
+                product.add(strip)
+        for product in products:
+            product.finish()
     for item, own_totals in zip(items, totals, strict=True):
         job.store(own_totals, item, start)
 
@@ -78,20 +90,26 @@ def _many_tiles(job: Job, panel: IntegerPanel, unpacked: Unpacked) -> None:
             tile, totals = job.tile(start, size), job.zeros(size)
             with job.k.when(run.first > 0):
                 job.load(totals, run.item, start)
-            for strip in job.k.loop(0, run.strips):
-                _prefetch_coming(job, panel, run, start, strip)
-                records = tile(run.first + strip)
-                add_strip(job.isa, panel, unpacked.strip(strip), records, totals)
+            for index in job.k.loop(0, run.blocks):
+                own = _from_block(job, tile, run.first + index)
+                product = BlockProduct(job, panel, unpacked.block(index), own, totals)
+                turn = start // job.isa.tile * run.blocks + index
+                _prefetch_coming(job, panel, run, turn, _FETCHING_TILES)
+                for strip in _each_strip(job):
+                    product.add(strip)
+                product.finish()
             job.store(totals, run.item, start)
 
 
 def _on_unit(job: Job, panel: IntegerPanel, unpacked: Unpacked, unit: MatrixUnit) -> None:
     unit.begin()
     for run in _runs(job, panel, unpacked, unit):
-        for strip in job.k.loop(0, run.strips):
-            _prefetch_coming(job, panel, run, job.k.index(0), strip)
         for start in job.k.loop(0, job.tokens, panel.activations.tile):
-            unit.multiply(run.item, start, run.first, run.strips)
+            for index in job.k.loop(0, run.blocks):
+                _prefetch_coming(job, panel, run, start // panel.tile * run.blocks + index, 2)
+            unit.multiply(
+                run.item, start, run.first * job.block_strips, run.blocks * job.block_strips
+            )
     unit.end()
 
 
@@ -106,15 +124,10 @@ def _runs(
         for item in job.items():
             for index in k.loop(0, blocks):
                 parts = _parts(job, panel, item, first + index)
-                _unpack(job, panel, parts, unpacked, index * job.block_strips, unit)
+                _unpack(job, panel, parts, unpacked, index, unit)
             is_last = (item + 1).equals(job.last)
             coming = is_last.select(job.first, item + 1), is_last.select(first + length, first)
-            yield _Run(
-                item,
-                first * job.block_strips,
-                blocks * job.block_strips,
-                _parts(job, panel, *coming),
-            )
+            yield _Run(item, first, blocks, _parts(job, panel, *coming))
 
 
 def _unpack(
@@ -122,42 +135,45 @@ def _unpack(
     panel: IntegerPanel,
     parts: list[Pointer],
     unpacked: Unpacked,
-    first: Value,
+    index: Value,
     unit: MatrixUnit | None,
 ) -> None:
     def keep(strip: Index, vector: Index, quads: list[Value], factors: list[Value]) -> None:
         if unit:
             quads = unit.arranged([quad.view(U8) - panel.codes.zero for quad in quads])
-        unpacked.keep(first + strip, vector, [*quads, *factors])
+        unpacked.keep(index * job.block_strips + strip, vector, [*quads, *factors])
 
     if isinstance(panel, BlockPanel):
-        block = PackedBlock(job.isa, job.k, panel, parts)
-        for index in _each_strip(job):
-            strip = block.strip(index)
+        block, groups = PackedBlock(job.isa, job.k, panel, parts).block, panel.activations.groups
+        for vector in range(VECTORS * panel.has_integer_scales):
+            unpacked.keep_scale(index, vector, block.scale(vector))
+        for at in _each_strip(job):
+            strip = block.strip(at)
             for vector in range(VECTORS):
                 quads = [strip.quad(vector, n) for n in range(STRIP_QUADS)]
                 keep(
-                    index,
-                    vector,
-                    quads,
-                    [x for g in range(panel.activations.groups) for x in strip.factors(vector, g)],
+                    at, vector, quads, [x for n in range(groups) for x in strip.factors(vector, n)]
                 )
         return
     assert isinstance(panel, GridPanel)
     for number in job.k.loop(0, VECTORS):
         part = Pointer(number.equals(0).select(parts[0].address, parts[1].address))
         grid = PanelBlock(panel.format, part, panel.lanes)
-        for at, (ranks, scales) in enumerate(grid.strips(job.isa)):
+        for n, (ranks, scales) in enumerate(grid.strips(job.isa)):
             quads = [job.isa.look_up(panel.levels, quad.view(U8)).view(U32) for quad in ranks]
-            keep(at, number, quads, scales)
+            keep(n, number, quads, scales)
 
 
-def _prefetch_coming(job: Job, panel: IntegerPanel, run: _Run, start: Value, strip: Value) -> None:
-    """Fetches the next run's weights during this one's first tile."""
-    size = LINE * ceil_div(panel.part_bytes, LINE * job.block_strips)
-    with job.k.when(start.equals(0)):
+def _prefetch_coming(job: Job, panel: IntegerPanel, run: _Run, turn: Value, tiles: int) -> None:
+    """Fetches a part of the next run's weights, which takes `tiles` turns for each block."""
+    size = LINE * ceil_div(panel.part_bytes, tiles * LINE)
+    with job.k.when(turn * size < run.blocks * panel.part_bytes):
         for part in run.coming:
-            prefetch(part + strip * size, size, near=False)
+            prefetch(part + turn * size, size, near=False)
+
+
+def _from_block(job: Job, tile: Tile, block: Value) -> Tile:
+    return lambda strip: tile(block * job.block_strips + strip)
 
 
 def _each_strip(job: Job) -> Iterator[Index]:

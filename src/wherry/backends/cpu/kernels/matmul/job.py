@@ -13,7 +13,7 @@ NEVER = 1 << 30
 # By token, and then by vector of rows.
 Totals = list[list[Variable]]
 # Gives some tokens' records for a strip.
-Tile = Callable[[Value], list[Pointer]]
+Tile = Callable[[Index], list[Pointer]]
 
 
 class Tuning(NamedTuple):
@@ -74,7 +74,7 @@ class Job:
         member, strips = token % layout.tile, self.blocks * self.block_strips
         first = self.tiles + (strips * (token - member) + member) * layout.size
 
-        def records(strip: Value) -> list[Pointer]:
+        def records(strip: Index) -> list[Pointer]:
             # LLVM would otherwise give each record a counter, and spill them.
             own = (first + strip * (layout.tile * layout.size)).opaque()
             return [own + n * layout.size for n in range(size)]

@@ -1,4 +1,4 @@
-"""A strip of a panel of integer weights: how it is read, and its product with a tile of tokens."""
+"""Blocks and strips of integer weights: how they are read, and their product with a tile."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -6,8 +6,20 @@ from typing import NamedTuple
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.kernels.blocks import bits_type, group_factors, real_value
-from wherry.backends.cpu.kernels.matmul.job import Totals
-from wherry.backends.cpu.lang import F32, I32, U8, U32, Index, Kernel, Pointer, Value, Variable
+from wherry.backends.cpu.kernels.matmul.job import Job, Tile, Totals
+from wherry.backends.cpu.lang import (
+    F32,
+    I16,
+    I32,
+    U8,
+    U32,
+    Index,
+    Kernel,
+    Pointer,
+    Type,
+    Value,
+    Variable,
+)
 from wherry.backends.cpu.panels import (
     SCALE_AT,
     STRIP,
@@ -28,27 +40,82 @@ class Strip(NamedTuple):
     factors: Callable[[Index, int], list[Value]]
 
 
-def add_strip(
-    isa: Isa, panel: IntegerPanel, strip: Strip, records: list[Pointer], totals: Totals
-) -> None:
-    layout, codes = panel.activations, panel.codes
-    steps, zero = codes.size // 4, totals[0][0].value.view(I32).like(0)
-    for group in range(layout.groups):
-        sums = [
-            [record.load(I32, layout.first_sum_at(group)).splat(isa.lanes) if codes.zero else zero]
-            * VECTORS
-            for record in records
-        ]
+class Block(NamedTuple):
+    strip: Callable[[Index], Strip]
+    # By vector of rows, the float that multiplies integer scales.
+    scale: Callable[[int], Value]
+
+
+class BlockProduct:
+    """Adds a block times a tile to the tile's totals: `add` for each strip, and then `finish`.
+
+    Where the instruction that widens a group's sums can also multiply them by its integer scale,
+    the block's own scale and the offsets are left to the end. That saves a multiplication a group.
+    """
+
+    def __init__(
+        self, job: Job, panel: IntegerPanel, block: Block, tile: Tile, totals: Totals
+    ) -> None:
+        """`tile` counts strips from the block's first."""
+        self._job, self._panel, self._block, self._tile = job, panel, block, tile
+        self._totals = totals
+        self._unscaled = job.zeros(len(totals)) if panel.has_integer_scales else totals
+
+    def add(self, index: Index) -> None:
+        isa, panel = self._job.isa, self._panel
+        strip, records, groups = (
+            self._block.strip(index),
+            self._tile(index),
+            panel.activations.groups,
+        )
+        scaled: dict[tuple[int, int], Value] = {}
+        for group in range(groups):
+            for token, own in enumerate(self._sums(strip, records, group)):
+                for vector, sums in enumerate(own):
+                    total, factors = self._unscaled[token][vector], strip.factors(vector, group)
+                    if not panel.has_integer_scales:
+                        dots = isa.finished(panel.codes, sums)
+                        add_dots(isa, panel, total, dots, factors, records[token], group)
+                        continue
+                    dots = isa.scaled(sums, factors[0])
+                    scaled[token, vector] = dots = dots + scaled[token, vector] if group else dots
+                    if group == groups - 1:
+                        scale = records[token].load(F32, SCALE_AT)
+                        total.value = isa.fma(dots.to(F32), scale, total.value)
+
+    def finish(self) -> None:
+        job, panel, layout = self._job, self._panel, self._panel.activations
+        if not panel.has_integer_scales:
+            return
+        for unscaled, totals in zip(self._unscaled, self._totals, strict=True):
+            for vector, (part, total) in enumerate(zip(unscaled, totals, strict=True)):
+                total.value = job.isa.fma(part.value, self._block.scale(vector), total.value)
+        first = self._tile(0)
+        for index in range(job.block_strips * panel.has_offsets):
+            for group in range(layout.groups):
+                offsets = [self._block.strip(index).factors(v, group)[1] for v in range(VECTORS)]
+                at = index * layout.tile * layout.size + layout.scaled_sum_at(group)
+                for record, totals in zip(first, self._totals, strict=True):
+                    scaled_sum = record.load(F32, at)
+                    for offset, total in zip(offsets, totals, strict=True):
+                        total.value = job.isa.fma(offset, scaled_sum, total.value)
+
+    def _sums(self, strip: Strip, records: list[Pointer], group: int) -> list[list[Value]]:
+        """A group's integer sums, by token and vector."""
+        isa, codes, at = (
+            self._job.isa,
+            self._panel.codes,
+            self._panel.activations.first_sum_at(group),
+        )
+        starts = (r.load(I32, at) if codes.zero else self._job.k.constant(I32, 0) for r in records)
+        sums, steps = [[start.splat(isa.lanes)] * VECTORS for start in starts], codes.size // 4
         for step in range(group * steps, (group + 1) * steps):
             weights = [strip.quad(vector, step) for vector in range(VECTORS)]
             for record, own in zip(records, sums, strict=True):
                 activations = isa.spread(record, step)
                 for vector, quad in enumerate(weights):
                     own[vector] = isa.add_products(codes, own[vector], quad, activations)
-        for record, token_sums, token_totals in zip(records, sums, totals, strict=True):
-            for vector, total in enumerate(token_totals):
-                dots = isa.finished(codes, token_sums[vector])
-                add_dots(isa, panel, total, dots, strip.factors(vector, group), record, group)
+        return sums
 
 
 def add_dots(
@@ -74,10 +141,15 @@ class PackedBlock:
         self._isa, self._panel, self._parts = isa, panel, parts
         count = panel.columns // STRIP * VECTORS * panel.factors
         self._factors = k.stack(F32[isa.lanes], count)
+        self._scales: list[Value] = []
         for vector, part in enumerate(self._parts):
             self._work_out_factors(vector, part)
 
-    def strip(self, index: Index) -> Strip:
+    @property
+    def block(self) -> Block:
+        return Block(self._strip, self._scales.__getitem__)
+
+    def _strip(self, index: Index) -> Strip:
         panel, levels = self._panel, self._panel.format.codes.levels
 
         def quad(vector: int, step: int) -> Value:
@@ -105,18 +177,25 @@ class PackedBlock:
         def quad(index: int) -> Value:
             return panel.group_planes.unpack(partial(self._vector, part + panel.groups_at), index)
 
-        def number(field: Field, group: int) -> Value:
+        def integers(field: Field, group: int, type: Type) -> Value:
             index, byte = divmod(panel.group_fields.index(field) * field.count + group, 4)
             numbers, count = quad(index).view(U8), 4 * isa.lanes
-            order = [count if lane % 4 else lane + byte for lane in range(count)]
-            return (numbers.shuffle(order, numbers.like(0)).view(I32) - field.zero).to(F32)
+            order = [count if n % type.size else n // 4 * 4 + byte for n in range(count)]
+            return numbers.shuffle(order, numbers.like(0)).view(type) - field.zero
 
+        def number(field: Field, group: int) -> Value:
+            return integers(field, group, I32).to(F32)
+
+        self._scales.append(real(panel.format.scales[0]))
         groups, middle = panel.activations.groups, panel.codes.zero - panel.format.codes.zero
         for group in range(panel.format.groups):
             scale, offset = group_factors(panel.format, group, real, number)
             strip, index = divmod(group, groups)
             places = [self._factor(strip, vector, n) for n in panel.factors_of(index)]
-            places[0].store(scale)
+            field = panel.format.group_scales
+            places[0].store(
+                integers(field, group, I16) if field and panel.has_integer_scales else scale
+            )
             if offset is not None:
                 offset = isa.fma(scale, scale.like(middle), offset) if middle else offset
                 places[1].store(offset)
@@ -139,10 +218,24 @@ class Unpacked:
     def __init__(self, k: Kernel, panel: IntegerPanel, size: int) -> None:
         self._panel, self._memory = panel, k.stack(U8, size)
         self.strip_bytes = (STRIP_QUADS + panel.factors) * VECTORS * panel.vector_bytes
+        self._block_strips = panel.columns // STRIP
+        self._scales = k.stack(F32[panel.rows], size // (self.strip_bytes * self._block_strips) + 1)
 
     def keep(self, strip: Value, vector: Index, quads_and_factors: list[Value]) -> None:
         for slot, value in enumerate(quads_and_factors):
             self.slot(strip, vector, slot).store(value)
+
+    def keep_scale(self, block: Value, vector: int, scale: Value) -> None:
+        self._scale(block, vector).store(scale)
+
+    def block(self, index: Value) -> Block:
+        return Block(
+            lambda strip: self.strip(index * self._block_strips + strip),
+            lambda vector: self._scale(index, vector).load(F32[self._panel.lanes]),
+        )
+
+    def _scale(self, block: Value, vector: int) -> Pointer:
+        return self._scales + (block * VECTORS + vector) * self._panel.vector_bytes
 
     def strip(self, index: Value) -> Strip:
         panel, slot = self._panel, partial(self.slot, index)
