@@ -3,7 +3,8 @@
 import hashlib
 import math
 import secrets
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -15,7 +16,7 @@ from wherry.protocol.options import Options
 from wherry.protocol.step import Floats, Logits, TopLogits
 
 Ids = NDArray[np.intp]
-_COLUMNS = 512
+_COLUMNS, _FEW = 512, 128
 _NO_IDS: Ids = np.arange(0)
 
 
@@ -75,6 +76,8 @@ class Sampler:
         ids = best(logits, options.top_k) if options.top_k > 0 else np.arange(len(logits))
         if 0 < options.typical_p < 1:
             ids = ids[_typical(_weights(logits[ids]), options.typical_p)]
+        elif 0 < options.top_k <= _FEW:
+            return int(ids[self._draw_among_few(logits[ids].tolist(), position)])
         if options.top_p < 1:
             ids = ids[_nucleus(_weights(logits[ids]), options.top_p)]
         scores = logits[ids]
@@ -83,6 +86,18 @@ class Sampler:
             ids, scores = ids[kept], scores[kept]
         ladder = _weights(scores, options.temperature).cumsum(dtype=np.float64)
         return int(ids[ladder.searchsorted(self._uniform(position) * ladder[-1], "right")])
+
+    def _draw_among_few(self, scores: list[float], position: int) -> int:
+        """The rest of `_draw` for a short falling list, where NumPy's calls would cost the most."""
+        options, top = self._options, scores[0]
+        if options.top_p < 1:
+            ladder = list(accumulate([math.exp(score - top) for score in scores]))
+            least = scores[bisect_left(ladder, options.top_p * ladder[-1])]
+            scores = [score for score in scores if score >= least]
+        floor = top + math.log(options.min_p) if options.min_p > 0 else -math.inf
+        divisor = options.temperature
+        ladder = list(accumulate([math.exp((s - top) / divisor) for s in scores if s >= floor]))
+        return bisect_right(ladder, self._uniform(position) * ladder[-1])
 
     def _repeats(self, history: list[int]) -> dict[int, int]:
         options, window = self._options, self._options.repeat_last_n

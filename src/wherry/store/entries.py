@@ -20,11 +20,13 @@ def old_entry(root: Path, name: ModelName) -> Path:
     return _as_spelt(root / OLD_TREE, name)
 
 
-def entries_of(root: Path, name: ModelName) -> list[Path]:
+def entries_of(root: Path, name: ModelName) -> Iterator[Path]:
     """All entries that may hold the name. The first that exists counts."""
-    others = [host for host in PUBLIC_HOSTS if name.is_public and host != name.host.lower()]
-    aliases = (old_entry(root, name._replace(host=host)) for host in others)
-    return [new_entry(root, name), old_entry(root, name), *aliases]
+    yield new_entry(root, name)
+    yield old_entry(root, name)
+    for host in PUBLIC_HOSTS:
+        if name.is_public and host != name.host.lower():
+            yield old_entry(root, name._replace(host=host))
 
 
 def entries_under(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterator[Path]:
@@ -54,13 +56,15 @@ def is_new(entry: Path) -> bool:
 
 def _as_spelt(tree: Path, name: ModelName) -> Path:
     """Names ignore case, and each part keeps the spelling that it was first stored with."""
-    path = tree
-    for part in name:
+    # Every request comes here, and pathlib would take most of the time.
+    path = str(tree)
+    for done, part in enumerate(name):
         try:
-            spellings = [
-                entry.name for entry in path.iterdir() if entry.name.lower() == part.lower()
-            ]
-        except (*ABSENT, PermissionError):
-            spellings = []
-        path /= part if part in spellings or not spellings else spellings[0]
-    return path
+            listed = os.listdir(path)
+        except ABSENT:
+            return Path(path, *name[done:])
+        except PermissionError:
+            listed = []
+        others = (entry for entry in listed if entry.lower() == part.lower())
+        path += os.sep + (part if part in listed else next(others, part))
+    return Path(path)

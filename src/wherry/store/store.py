@@ -107,7 +107,7 @@ class Store:
                 )
             with self._lock:
                 digests = self._digests_of(name)
-                _remove(entries_of(self.root, name))
+                _remove(list(entries_of(self.root, name)))
                 self.blobs.release(digests, self._used_digests())
 
     def tidy(self, finished_with: Collection[str] = ()) -> None:
