@@ -15,13 +15,13 @@ from gguf import LlamaFileType
 from wherry.models import checkpoint_family
 from wherry.store.tensor_import import imported
 from wherry.text.vocabulary import Kind, Vocabulary, byte_alphabet
-from wherry.weights.formats import F32, RUNNABLE, BlockFormat
+from wherry.weights.formats import F32, RUNNABLE, BlockFormat, GridFormat
 from wherry.weights.gguf_file import GgufFile, open_gguf
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.metadata import Metadata
 from wherry.weights.quantize import encode
 from wherry.weights.recipes import RECIPES, Recipe, recipe_named
-from wherry.weights.tensor import Bytes, Weight
+from wherry.weights.tensor import Bytes, Weight, decode
 
 # A tensor's blocks are drawn from this many, since quantizing billions of weights takes minutes.
 _POOL_WEIGHTS = 1 << 20
@@ -66,6 +66,8 @@ class RandomWeight(Weight):
         format, spread = self.format, self.columns**-0.5
         if isinstance(format, BlockFormat) and format.codes.levels:
             pool = _random_codes(random, format, spread)
+        elif isinstance(format, GridFormat):
+            pool = _random_entries(random, format, spread)
         else:
             floats = random.normal(0, spread, (_POOL_WEIGHTS // 256, 256))
             pool = encode(floats.astype(np.float32), format)
@@ -86,6 +88,15 @@ def _random_codes(random: np.random.Generator, format: BlockFormat, spread: floa
         }
         blocks[:, real.byte : real.byte + real.size] = list(stored[real.kind].tobytes())
     return blocks.reshape(-1, format.row_bytes(256))
+
+
+def _random_entries(random: np.random.Generator, format: GridFormat, spread: float) -> Bytes:
+    """Random blocks, of which those are kept whose scales happen to suit."""
+    blocks = random.integers(0, 256, (1 << 15, format.block_bytes), np.uint8)
+    with np.errstate(all="ignore"):
+        spreads = decode(blocks, format).std(1)
+    kept: Bytes = blocks[(spreads > spread / 2) & (spreads < 1.5 * spread)]
+    return kept
 
 
 def _recipe(name: str) -> Recipe:

@@ -50,7 +50,7 @@ def test_they_compile_to_the_intended_instructions(name, triple, cpu, multiply, 
     lines = jit.assembly(matmul(isa, panel_for(IQ4_NL, isa)), isa.target).splitlines()
     products = [line for line in lines if multiply in line]
     # 8 steps for 2 vectors of rows: on both paths for each size of tile, and for pairs of panels.
-    assert len(products) == 16 * (2 * sum(range(isa.tile + 1)) + 2)
+    assert len(products) == 16 * (2 * sum(range(isa.widest_tile + 1)) + 2)
     assert all(register in line for line in products) and any(look_up in line for line in lines)
     text = jit.assembly(paged_attention(isa, Heads(8, 128, 4, "f16")), isa.target)
     assert "fmla" in text or any("vfmadd" in x and register in x for x in text.splitlines())

@@ -86,7 +86,7 @@ def test_matmul_of_activations_that_bytes_can_hold(target, format):
         return
     case = MatmulCase(target.isa, format)
     case.check(together := target.outputs(case.graph, case.tokens))
-    for size in (1, 2, 3, 4, 5, 7, 13):
+    for size in (1, 2, 3, 4, 5, 6, 7, 13):
         assert np.array_equal(target.outputs(case.graph, case.tokens, size), together)
     for size, tuning in (
         (1, Tuning(pairs_panels=1, prefetch_bytes=0)),

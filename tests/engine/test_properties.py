@@ -9,7 +9,8 @@ from gguf import GGMLQuantizationType as Kind
 
 from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.engine import Engine
-from wherry.engine.scheduler import Scheduler
+from wherry.engine.prefill_budget import PrefillBudget
+from wherry.engine.scheduler import Plan, Scheduler
 from wherry.protocol.messages import CacheScope
 from wherry.protocol.step import Capacity
 
@@ -111,6 +112,26 @@ def test_short_prompts_are_paced_only_beside_a_stream_that_is_under_way():
         engine.scheduler.add(Follower([2] * 40, 40))
         engine.scheduler.admit()
         assert len(engine.scheduler.plan(prefill_budget=10).step.chunks[1].tokens) == read
+
+
+@pytest.mark.parametrize(("count", "is_burst"), [(5, True), (30, False)])
+def test_a_burst_of_short_prompts_is_prefilled_before_any_reply_streams(count, is_burst):
+    engine = toy_engine()
+    length = engine.scheduler._capacity.step_tokens // 2
+    sequences = [Follower([n] * (length + 9), length) for n in range(count)]
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    for _ in range(3):
+        engine.step()
+    assert all(len(s.tokens) > length for s in sequences) == is_burst
+    assert (len(sequences[0].tokens) == length + 2) == is_burst
+
+
+def test_more_streams_leave_a_longer_prefill_budget():
+    budget = PrefillBudget()
+    budget.record(Plan(None, [], 1.0, is_decode_only=True), 0.03)
+    budget.record(Plan(None, [], 100.0, is_decode_only=False), 1.0)
+    assert budget.tokens(1) == pytest.approx(6.5) and budget.tokens(12) == pytest.approx(18)
 
 
 def test_prompts_that_arrive_together_compute_their_shared_start_once():

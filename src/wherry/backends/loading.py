@@ -16,6 +16,7 @@ from wherry.protocol.step import Backend, Capacity
 from wherry.system.cores import cores
 from wherry.system.disk_cache import source_digest
 from wherry.units import format_size
+from wherry.weights.formats import GRIDS
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened, widening_notes
 
@@ -68,7 +69,8 @@ def load_graph(
         else:
             homes = zip(graph.ops, devices_of_ops(graph, placement), strict=True)
             on_gpus = {weight for op, home in homes if home != CPU for weight in op.parts(Weight)}
-            notes = (*setbacks.values(), *placement.notes, *widening_notes(map(widened, on_gpus)))
+            grids = (widened(weight) for weight in on_gpus if weight.format in GRIDS)
+            notes = (*setbacks.values(), *placement.notes, *widening_notes(grids))
             return loaded._replace(placement=replace(placement, notes=notes))
 
 

@@ -92,7 +92,8 @@ class Engine:
         drafts = self._speculator.drafts()
         if prepared and is_undisturbed and not drafts and scheduler.confirm(prepared):
             return prepared
-        return scheduler.plan(self._prefill_budget.tokens, drafts)
+        streams = sum(scheduler.token_cost(s) for s in scheduler.running if s.is_decoding)
+        return scheduler.plan(self._prefill_budget.tokens(streams), drafts)
 
     def _account(self, plan: Plan, costs: list[float], planning: int, duration: int) -> None:
         scheduler, step = self.scheduler, plan.step

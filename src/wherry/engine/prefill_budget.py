@@ -16,17 +16,18 @@ class PrefillBudget:
     def __init__(self) -> None:
         self._gap: float | None = None
         self._seconds_per_cost: float | None = None
-        self._stream_cost = 0.0
 
-    @property
-    def tokens(self) -> float:
+    def tokens(self, stream_cost: float) -> float:
+        """The budget beside streams whose tokens have that cost."""
         if not self._gap or not self._seconds_per_cost:
             return _FIRST_BUDGET
-        return max(_LEAST_BUDGET, _GAPS * self._gap / self._seconds_per_cost - self._stream_cost)
+        # Streams that have joined since the gap was measured have made it longer.
+        gap = max(self._gap / self._seconds_per_cost, stream_cost)
+        return max(_LEAST_BUDGET, _GAPS * gap - stream_cost)
 
     def record(self, plan: Plan, seconds: float) -> None:
         if plan.is_decode_only:
-            self._gap, self._stream_cost = _smoothed(self._gap, seconds), plan.cost
+            self._gap = _smoothed(self._gap, seconds)
         else:
             self._seconds_per_cost = _smoothed(self._seconds_per_cost, seconds / plan.cost)
 

@@ -4,9 +4,9 @@ import hashlib
 import math
 import secrets
 from bisect import bisect_left, bisect_right
-from itertools import accumulate
 from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray

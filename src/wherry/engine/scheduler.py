@@ -12,6 +12,9 @@ from wherry.graph.graph import Graph
 from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, Step
 
+# Short prompts are prefilled at once, before any reply streams, if this many steps will do.
+_BURST_STEPS = 4
+
 
 class Plan(NamedTuple):
     step: Step
@@ -198,11 +201,16 @@ class Scheduler:
         prompts = [sequence for sequence in self.running if sequence not in shares]
         if not prompts:
             return shares
-        room = self._capacity.step_tokens - sum(shares.values())
         # Requests sent together arrive a moment apart, and the first should not slow the others.
-        is_burst = sum(len(s.tokens) for s in prompts) <= room and not any(
-            s.is_streaming for s in shares
+        step_tokens = self._capacity.step_tokens
+        is_burst = (
+            all(len(s.tokens) <= step_tokens and not s.is_streaming for s in self.running)
+            and sum(len(s.tokens) for s in self.running) <= _BURST_STEPS * step_tokens
         )
+        if is_burst and sum(s.backlog for s in self.running) > step_tokens:
+            # A second token would make a stream of it, and the rest would then be paced.
+            shares = {}
+        room = step_tokens - sum(shares.values())
         budget = float("inf") if is_burst or not shares else prefill_budget
         turns = [(prompts[0], 2), *((s, 1) for s in sorted(prompts, key=lambda s: s.backlog))]
         for sequence, divisor in turns:

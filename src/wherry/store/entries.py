@@ -60,7 +60,7 @@ def _as_spelt(tree: Path, name: ModelName) -> Path:
     path = str(tree)
     for done, part in enumerate(name):
         try:
-            listed = os.listdir(path)
+            listed = os.listdir(path)  # noqa: PTH208
         except ABSENT:
             return Path(path, *name[done:])
         except PermissionError:

@@ -10,7 +10,8 @@ from wherry.backends.cpu.inputs import float_rows
 from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.thread_pool import ThreadPool
-from wherry.backends.cpu.tuning import Choices, tuned, tuning_memory
+from wherry.backends.cpu.trials import words
+from wherry.backends.cpu.tuning import Choices, tuned
 from wherry.backends.cpu.weights import load_matrices
 from wherry.backends.profiler import KernelProfiler
 from wherry.graph.graph import Graph
@@ -27,11 +28,12 @@ class CpuBackend:
         """The back end closes the pool when it is closed itself, or fails to load."""
         self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
         self._profilers: dict[Stage, KernelProfiler] = {}
-        self.choices, self._tuning = Choices(pool.threads, pool.threads), tuning_memory(Tuning())
+        self.choices, self._tuning = Choices(pool.threads, pool.threads), words(Tuning())
         try:
-            weights = (op.weight for stage in stages for op in stage.ops if isinstance(op, Linear))
-            self._matrices = load_matrices(weights, pool)
-            self._lowered = Lowering(graph, stages, capacity, self._matrices, pool, self._tuning)
+            linears = [op for stage in stages for op in stage.ops if isinstance(op, Linear)]
+            matrices = load_matrices((op.weight for op in linears), pool)
+            self._matrices = {matrices[op.weight]: bool(op.routing) for op in linears}
+            self._lowered = Lowering(graph, stages, capacity, matrices, pool, self._tuning)
         except BaseException:
             pool.close()
             raise
@@ -39,12 +41,12 @@ class CpuBackend:
 
     def tune(self, cache_folder: Path) -> int:
         with timed("tune"):
-            self.choose(tuned(self._pool, self._matrices.values(), cache_folder))
+            self.choose(tuned(self._pool, self._matrices, cache_folder))
         return max(self.choices.decode_threads, self.choices.prefill_threads)
 
     def choose(self, choices: Choices) -> None:
         self.choices = choices
-        tuning_memory(choices.matmul, self._tuning)
+        self._tuning.bytes.view(np.int64)[:] = choices.matmul
 
     def submit(self, step: Step) -> None:
         self.begin(Batch(step, self._graph, self._capacity))

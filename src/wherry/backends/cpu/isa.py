@@ -60,13 +60,13 @@ class Isa:
         return 16 if self.matrix_unit == "amx" else self.tile
 
     @property
-    def float_tile(self) -> int:
-        """Floats need no registers for integer sums, which leaves 16 registers room for more."""
+    def widest_tile(self) -> int:
+        """The most tokens whose sums fit the registers. Floats always use tiles of this size."""
         return 6 if (self.registers, self.tile) == (16, 4) else self.tile
 
     @property
     def common_tile(self) -> int:
-        return math.lcm(self.stored_tile, self.float_tile)
+        return math.lcm(self.stored_tile, self.widest_tile)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         if not self.has_fma:

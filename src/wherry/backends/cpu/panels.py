@@ -270,7 +270,7 @@ Panel = FloatPanel | IntegerPanel
 
 def panel_for(format: Format, isa: Isa) -> Panel:
     if isinstance(format, FloatFormat):
-        return FloatPanel(format, isa.lanes, isa.float_tile)
+        return FloatPanel(format, isa.lanes, isa.widest_tile)
     if isinstance(format, GridFormat):
         return GridPanel(format, isa.lanes, isa.stored_tile)
     assert isinstance(format, BlockFormat), "the graph admits only formats that can be run"

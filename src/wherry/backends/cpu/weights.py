@@ -38,6 +38,10 @@ class Matrix(NamedTuple):
         return self.blocks * self.layout.block_bytes
 
     @property
+    def size(self) -> int:
+        return self.panels * self.panel_bytes
+
+    @property
     def strips(self) -> int:
         return self.blocks * self.layout.columns // STRIP
 

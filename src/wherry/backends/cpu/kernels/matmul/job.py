@@ -65,19 +65,25 @@ class Job:
 
     def each_tile(self, tile: int) -> Iterator[tuple[Value, int]]:
         """Yields each tile's first token, and its size in a branch of its own."""
-        for start in self.k.loop(0, self.tokens, tile):
-            yield from ((start, n) for n in self.k.cases((self.tokens - start).min(tile), tile))
+        # A short tile is slow, so the last whole one takes it in where there are registers.
+        widest = self.isa.widest_tile
+        for start in self.k.loop(0, (self.tokens - (widest - tile)).max(self.tokens.min(1)), tile):
+            left = self.tokens - start
+            yield from (
+                (start, n) for n in self.k.cases((left <= widest).select(left, tile), widest)
+            )
 
     def tile(self, start: Index, size: int) -> Tile:
-        """`size` tokens from `start` on, which lie in one stored tile."""
+        """`size` tokens from `start` on. They lie in one stored tile, or begin one."""
         layout, token = self.panel.activations, self.k.index(start)
         member, strips = token % layout.tile, self.blocks * self.block_strips
         first = self.tiles + (strips * (token - member) + member) * layout.size
 
         def records(strip: Index) -> list[Pointer]:
+            starts = (first + strips * (n * layout.size) for n in range(0, size, layout.tile))
             # LLVM would otherwise give each record a counter, and spill them.
-            own = (first + strip * (layout.tile * layout.size)).opaque()
-            return [own + n * layout.size for n in range(size)]
+            own = [(at + strip * (layout.tile * layout.size)).opaque() for at in starts]
+            return [own[n // layout.tile] + n % layout.tile * layout.size for n in range(size)]
 
         return records
 
