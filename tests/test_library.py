@@ -25,7 +25,8 @@ def test_generate_and_chat_agree(model):
     question = "What is the capital of France?"
     stream = model.generate(question, options=GREEDY)
     pieces, reply = list(stream), stream.result()
-    assert "Paris" in "".join(pieces) == reply.text and len(pieces) == reply.output_tokens - 1
+    assert "Paris" in "".join(pieces) == reply.text
+    assert len(pieces) == reply.output_tokens - (reply.done_reason == "stop")
     again = model.chat(
         [{"role": "user", "content": question}], options=GREEDY | {"odd": 1}
     ).result()

@@ -76,7 +76,7 @@ def likes(wanted):
 
 
 def test_the_fastest_choices_are_found_and_kept(world, tune):
-    best = Choices(1, 5, Tuning(1, 0, 1, 28 << 10))
+    best = Choices(1, 5, Tuning(1, 0, 1, 24 << 10))
     world.cost = likes(best)
     assert tune() == best
     world.cost, spent = likes(Choices(2, 2)), world.now
@@ -96,7 +96,7 @@ def test_a_choice_that_wins_only_now_and_then_is_not_taken(world, tune):
 
 def test_choices_from_a_busy_machine_are_neither_used_nor_kept(world, tune):
     world.cost, world.busy = likes(Choices(1, 1)), 0.5
-    assert tune() == Choices(2, 2) and world.now < 0.25
+    assert tune() == Choices(2, 2) and world.now < 0.35
     world.cost, world.busy = likes(Choices(5, 5)), 0.0
     assert tune() == Choices(5, 5)
 

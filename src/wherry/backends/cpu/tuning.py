@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ _DECODE_TOKENS = 2
 _BATCH_TOKENS = 10
 # A smaller model is read from the processor's caches, and its steps are too short to time.
 _LEAST_BYTES = 32 << 20
-_ROUNDS, _LEAST_ROUNDS, _SECONDS = 15, 3, 0.75
+_ROUNDS, _LEAST_ROUNDS, _SECONDS = 21, 3, 0.75
 # A choice must be this much faster than the one that it replaces.
 _GAIN = 1.015
 # The machine is busy if other programs take this share of the cores. The system counts in ticks of
@@ -39,17 +40,16 @@ class Choices(msgspec.Struct, frozen=True):
     def threads(self, tokens: int) -> int:
         return self.decode_threads if tokens <= _DECODE_TOKENS else self.prefill_threads
 
-    def but(self, name: str, value: int) -> "Choices":
-        if name in Tuning._fields:
-            return msgspec.structs.replace(self, matmul=self.matmul._replace(**{name: value}))
-        return msgspec.structs.replace(self, **{name: value})
+    def but(self, **changes: int) -> "Choices":
+        own = {name: changes.pop(name) for name in Tuning._fields if name in changes}
+        return msgspec.structs.replace(self, matmul=self.matmul._replace(**own), **changes)
 
 
 class _Knob(NamedTuple):
-    name: str
-    values: Sequence[int]
     # The size of the step on which it is timed.
     tokens: int
+    # Values by name. Every combination of them is timed.
+    values: dict[str, Sequence[int]]
 
 
 def thread_counts(cores: Cores) -> list[int]:
@@ -88,7 +88,7 @@ def tuned(pool: ThreadPool, matrices: Mapping[Matrix, bool], cache_folder: Path)
             break
     if other_work.share() > _BUSY:
         # Only the matrix unit's gain does not depend on what else is running.
-        return usual.but("unit_tokens", best.matmul.unit_tokens)
+        return usual.but(unit_tokens=best.matmul.unit_tokens)
     cache.put(name, msgspec.json.encode(best))
     return best
 
@@ -101,24 +101,24 @@ def _knobs(pool: ThreadPool, layout: Panel, has_unit: bool) -> Iterator[_Knob]:
     """Those that can gain the most come first, since time may run out."""
     tile = pool.compiler.isa.tile
     if has_unit and isinstance(layout, IntegerPanel):
-        yield _Knob("unit_tokens", [2 * layout.tile], MAX_TOKENS)
-        yield _Knob("unit_tokens", [_BATCH_TOKENS], _BATCH_TOKENS)
-    yield _Knob("decode_threads", pool.sizes, 1)
-    yield _Knob("prefill_threads", pool.sizes, MAX_TOKENS)
-    if isinstance(layout, BlockPanel):
-        yield _Knob("pairs_panels", [1], 1)
+        yield _Knob(MAX_TOKENS, {"unit_tokens": [2 * layout.tile]})
+        yield _Knob(_BATCH_TOKENS, {"unit_tokens": [_BATCH_TOKENS]})
+    yield _Knob(1, {"decode_threads": pool.sizes})
+    yield _Knob(MAX_TOKENS, {"prefill_threads": pool.sizes})
     if not isinstance(layout, GridPanel):
-        yield _Knob("prefetch_bytes", [0, 512, 1024, 4096], 1)
-    if isinstance(layout, IntegerPanel):
-        yield _Knob("unpacked_bytes", [6 << 10, 18 << 10, 28 << 10], MAX_TOKENS)
+        pairs = [0, 1] if isinstance(layout, BlockPanel) else [0]
+        yield _Knob(1, {"pairs_panels": pairs, "prefetch_bytes": [0, 512, 2048]})
     if isinstance(layout, BlockPanel):
-        yield _Knob("packed_tiles", [1], 2 * tile)
-        yield _Knob("packed_tiles", [4], 4 * tile)
+        yield _Knob(2 * tile, {"packed_tiles": [1]})
+        yield _Knob(4 * tile, {"packed_tiles": [4]})
+    if isinstance(layout, IntegerPanel):
+        yield _Knob(MAX_TOKENS, {"unpacked_bytes": [6 << 10, 24 << 10]})
 
 
 def _fastest(trials: Trials, best: Choices, knob: _Knob, deadline: float) -> Choices:
     """Times a knob's values in alternating rounds, each beside the best choices so far."""
-    candidates = list(dict.fromkeys((best, *(best.but(knob.name, n) for n in knob.values))))
+    changes = (dict(zip(knob.values, each, strict=True)) for each in product(*knob.values.values()))
+    candidates = list(dict.fromkeys((best, *(best.but(**change) for change in changes))))
     rounds: list[list[float]] = []
     while len(candidates) > 1 and len(rounds) < _ROUNDS and time.monotonic() < deadline:
         rounds.append(
