@@ -109,11 +109,14 @@ def _cases(servers: list[Server]) -> dict[str, list[Callable[[int], float]]]:
     )
     story = "Write a long story about a ferryman."
     free, short = {"temperature": 1, "repeat_penalty": 1.1, "num_predict": 96}, {"num_predict": 96}
+    code = "Write a Python class for an LRU cache, with docstrings."
     person = "Describe Mozart as JSON on one line, with name, born, and a list of 30 works."
     return {
         "conversations": [partial(conversations, server) for server in servers],
         "rewrite": [partial(ours, rewrite, {"num_predict": 300} | more) for more in ({}, off)],
         "story": [partial(ours, story, free | more) for more in ({}, off)],
+        "prose": [partial(ours, story, short | more) for more in ({}, off)],
+        "code": [partial(ours, code, short | more) for more in ({}, off)],
         "schema": [partial(ours, person, short | off, format=form) for form in (_PERSON, None)],
     }
 
@@ -122,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a name that each server has")
     parser.add_argument("urls", nargs="+", help="wherry's, and for the conversations a peer's")
-    parser.add_argument("--cases", default="conversations,rewrite,story,schema")
+    parser.add_argument("--cases", default="conversations,rewrite,story,prose,code,schema")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     servers = [Server(url, given.model) for url in given.urls]

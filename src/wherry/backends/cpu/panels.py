@@ -268,6 +268,11 @@ class BlockPanel(IntegerPanel):
 Panel = FloatPanel | IntegerPanel
 
 
+def panel_step(panel: Panel) -> int:
+    """The bytes from one panel to the next, for each of their blocks."""
+    return panel.block_bytes if isinstance(panel, FloatPanel) else panel.part_bytes
+
+
 def panel_for(format: Format, isa: Isa) -> Panel:
     if isinstance(format, FloatFormat):
         return FloatPanel(format, isa.lanes, isa.widest_tile)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from itertools import cycle, islice
+from itertools import cycle
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from wherry.backends.cpu.kernels.matmul import experts_matmul, matmul
 from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
-from wherry.backends.cpu.panels import STRIP
+from wherry.backends.cpu.panels import STRIP, panel_step
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.system.native import Memory
@@ -31,11 +31,12 @@ def words(numbers: Sequence[int]) -> Memory:
 
 
 class Trials:
-    """The matrices have one shape. Each trial takes the next ones, which no cache holds."""
+    """The matrices have one shape. Each trial takes the next weights, which no cache holds."""
 
     def __init__(self, pool: ThreadPool, matrices: list[Matrix], of_experts: bool) -> None:
         self._pool, self._first, self._of_experts = pool, matrices[0], of_experts
         self._matrices, self.layout = cycle(matrices), self._first.layout
+        self._current, self._read = next(self._matrices), 0
         self._outputs: dict[tuple[int, int], Memory] = {}
         self._last_threads = 0
         strips, layout = self._first.strips, self.layout.activations
@@ -56,8 +57,8 @@ class Trials:
         if threads != self._last_threads:
             # Threads take a while to wake, and to go to sleep.
             self._last_threads = threads
-            self._pool.run(self._commands(tuning, tokens, [next(self._matrices)], panels), threads)
-        matrices = list(islice(self._matrices, ceil_div(self._pool.threads * each, first.panels)))
+            self._pool.run(self._commands(tuning, tokens, [self._next(panels)], panels), threads)
+        matrices = [self._next(panels) for _ in range(ceil_div(self._pool.threads * each, panels))]
         commands, start = self._commands(tuning, tokens, matrices, panels), time.perf_counter()
         self._pool.run(commands, threads)
         return time.perf_counter() - start
@@ -69,6 +70,13 @@ class Trials:
         commands.calls[0].out.bytes[:] = 0
         self._pool.run(commands)
         return commands.calls[0].out.bytes.tobytes()
+
+    def _next(self, panels: int) -> Matrix:
+        if self._read + panels > self._current.panels:
+            self._current, self._read = next(self._matrices), 0
+        skipped, self._read = self._read, self._read + panels
+        size = self._current.blocks * panel_step(self.layout)
+        return self._current._replace(offset=self._current.offset + skipped * size)
 
     def _commands(
         self, tuning: Tuning, tokens: int, matrices: list[Matrix], panels: int

@@ -112,7 +112,8 @@ def _knobs(pool: ThreadPool, layout: Panel, has_unit: bool) -> Iterator[_Knob]:
         yield _Knob(2 * tile, {"packed_tiles": [1]})
         yield _Knob(4 * tile, {"packed_tiles": [4]})
     if isinstance(layout, IntegerPanel):
-        yield _Knob(MAX_TOKENS, {"unpacked_bytes": [6 << 10, 24 << 10]})
+        tokens = 1 if isinstance(layout, GridPanel) else MAX_TOKENS
+        yield _Knob(tokens, {"unpacked_bytes": [6 << 10, 24 << 10]})
 
 
 def _fastest(trials: Trials, best: Choices, knob: _Knob, deadline: float) -> Choices:

@@ -11,15 +11,17 @@ is no larger than the file.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.lang import F32, I32, I64, U16, U32, Pointer, Value
 from wherry.backends.cpu.panels import STRIP, byte_mask, shifted
 from wherry.weights.formats import Field, GridFormat
 
-_OCTETS = STRIP // 8
+_OCTETS, _UNROLLED = STRIP // 8, 16
 # Four bits times this lie at the bottoms of four bytes, with no carry.
 _SPREAD = 0x00204081
 _BOTH_FLAGS = byte_mask(1, 3) | byte_mask(1, 7)
@@ -41,7 +43,7 @@ class GridBlock(ABC):
         """Yields each strip's quads of indexes into the format's levels, and its groups' scales."""
         format, groups = self.format, STRIP // self.format.group
         scale = isa.from_half(self.number(format.scale, 0).to(U16)) * format.unit
-        entries = self._entries()
+        entries = self._ranks()
         for strip in range(format.block // STRIP):
             word = self.flag_word(strip) if format.flags.bits > 1 else None
             quads = []
@@ -51,27 +53,38 @@ class GridBlock(ABC):
                 else:
                     flags = shifted(word, 3 - octet) & _BOTH_FLAGS
                 ranks = next(entries) | flags
-                ranks = ranks if format.entry_size == 8 else ranks | next(entries) << 4
                 quads += [ranks & byte_mask(4), ranks >> 4 & byte_mask(4)]
             numbers = (self.number(format.group_scales, strip * groups + n) for n in range(groups))
             yield quads, [scale * (2 * number + 1).view(I32).to(F32) for number in numbers]
 
-    def _entries(self) -> Iterator[Value]:
-        """Yields the codebook's entries in order. Gather instructions would be slower."""
-        field = self.format.indexes
-        first = self.number(field, 0)
-        f, size = first.function, first.type.size
-        codebook, indexes = (
-            f.table(_codebook(self.format)),
-            f.stack(first.type, field.count).opaque(),
-        )
-        # Lanes are read quickest from memory, once they have been there for a while.
-        for n in range(field.count):
-            indexes.store(self.number(field, n) if n else first, n * size)
-        indexes = indexes.opaque()
-        for start in range(0, field.count * size, size):
-            lanes = (indexes.load(U32, at).to(I64) for at in range(start, start + size, 4))
-            yield f.vector([codebook.load(U32, 4 * index) for index in lanes])
+    def _ranks(self) -> Iterator[Value]:
+        """Yields the ranks of each eight weights, the first four in the low halves of the bytes.
+
+        Indexes go through memory, from which lanes are read quickest. Gather instructions are slower.
+        """
+        format, codebook = self.format, _codebook(self.format)
+        indexes = (self.number(format.indexes, n) for n in range(format.indexes.count))
+        words = (low if format.entry_size == 8 else low | next(indexes) << 16 for low in indexes)
+        first = next(words)
+        f, type, octets = first.function, first.type, format.block // 8
+        memory, entries = f.stack(type, octets).opaque(), f.table(codebook.tobytes()).opaque()
+        for n, word in enumerate(chain([first], words)):
+            memory.store(word, n * type.size)
+        memory, starts = memory.opaque(), range(0, octets * type.size, type.size)
+        if format.entry_size == 8:
+            for start in starts:
+                lanes = (memory.load(U32, start + 4 * n).to(I64) for n in range(type.lanes))
+                yield f.vector([entries.load(U32, 4 * index) for index in lanes])
+            return
+        # Two short entries are joined as scalars, in place.
+        raised = f.table((codebook << 4).tobytes()).opaque()
+        for at in f.loop(0, starts.stop, 4 * _UNROLLED):
+            for place in (memory + at + 4 * n for n in range(_UNROLLED)):
+                both = place.load(U32).to(I64)
+                place.store(
+                    entries.load(U32, (both & 0xFFFF) * 4) | raised.load(U32, (both >> 16) * 4)
+                )
+        yield from (memory.load(type, start) for start in starts)
 
 
 class FileBlock(GridBlock):
@@ -186,11 +199,12 @@ def _places(format: GridFormat) -> dict[tuple[Field, int], list[tuple[int, int, 
 
 
 @cache
-def _codebook(format: GridFormat) -> bytes:
+def _codebook(format: GridFormat) -> NDArray[np.uint32]:
     """An entry is four bytes, with its first four ranks in their low halves and any more above."""
     import gguf  # Slow to import, and needed only while such a kernel is written.
 
     source = getattr(gguf.quants, format.name)
     source.init_grid()
     ranks = np.searchsorted(source.grid_map, source.grid.reshape(-1, format.entry_size // 4, 4))
-    return bytes((ranks << 4 * np.arange(ranks.shape[1])[:, None]).sum(1).astype(np.uint8).data)
+    entries = (ranks << 4 * np.arange(ranks.shape[1])[:, None]).sum(1).astype(np.uint8)
+    return np.frombuffer(entries.tobytes(), np.uint32)

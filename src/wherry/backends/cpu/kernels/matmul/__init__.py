@@ -12,7 +12,7 @@ from wherry.backends.cpu.kernels.matmul.floats import multiply_floats
 from wherry.backends.cpu.kernels.matmul.integers import multiply_integers
 from wherry.backends.cpu.kernels.matmul.job import Job
 from wherry.backends.cpu.lang import F32, I64, Kernel
-from wherry.backends.cpu.panels import FloatPanel, Panel
+from wherry.backends.cpu.panels import FloatPanel, Panel, panel_step
 
 
 def matmul(isa: Isa, panel: Panel) -> Kernel:
@@ -28,7 +28,6 @@ def experts_matmul(isa: Isa, panel: Panel) -> Kernel:
     whole = _whole_job(isa, k, panel)
     groups, expert_scales = k.pointers("groups", "expert_scales")
     (each,) = k.integers("expert_panels")
-    stored = panel.block_bytes if isinstance(panel, FloatPanel) else panel.part_bytes
     row_bytes = whole.blocks * (whole.block_strips * panel.activations.size)
     for index in k.loop(k.first // each, ((k.last - 1) // each + 1).min(groups.load(I64))):
         record = groups + index * GROUP_BYTES + 8
@@ -36,7 +35,7 @@ def experts_matmul(isa: Isa, panel: Panel) -> Kernel:
         job = replace(
             whole,
             out=whole.out + row * whole.stride,
-            weights=whole.weights + expert * each * whole.blocks * stored,
+            weights=whole.weights + expert * each * whole.blocks * panel_step(panel),
             tiles=whole.tiles + tile_row * row_bytes,
             tokens=count,
             bias=whole.bias + whole.bias.is_set().select(expert * each * (panel.rows * 4), 0),

@@ -12,8 +12,7 @@ from wherry.backends.cpu.panels import STRIP_QUADS, VECTORS, BlockPanel, GridPan
 from wherry.units import ceil_div
 
 MAX_UNPACKED_BYTES = 32 << 10
-# Prefetching is spread over this many tiles, since a burst of it would stall them.
-_FETCHING_TILES = 3
+_FETCHING_TILES = 2
 
 
 class _Run(NamedTuple):
@@ -85,6 +84,8 @@ def _packed(job: Job, panel: BlockPanel, items: list[Value], start: Index, size:
 
 
 def _many_tiles(job: Job, panel: IntegerPanel, unpacked: Unpacked) -> None:
+    # Prefetching is spread over some tiles, where there are sure to be several.
+    fetching = _FETCHING_TILES if isinstance(panel, BlockPanel) else 1
     for run in _runs(job, panel, unpacked, None):
         for start, size in job.each_tile(job.isa.tile):
             tile, totals = job.tile(start, size), job.zeros(size)
@@ -94,7 +95,7 @@ def _many_tiles(job: Job, panel: IntegerPanel, unpacked: Unpacked) -> None:
                 own = _from_block(job, tile, run.first + index)
                 product = BlockProduct(job, panel, unpacked.block(index), own, totals)
                 turn = start // job.isa.tile * run.blocks + index
-                _prefetch_coming(job, panel, run, turn, _FETCHING_TILES)
+                _prefetch_coming(job, panel, run, turn, fetching)
                 for strip in _each_strip(job):
                     product.add(strip)
                 product.finish()

@@ -130,14 +130,8 @@ class Amx(MatrixUnit):
 
     def _instruction(self, name: str, *operands: int | Pointer | Value) -> None:
         """An integer among the operands names a tile register."""
-        values = (
-            self._k.constant(I8, x)
-            if isinstance(x, int)
-            else x.address
-            if isinstance(x, Pointer)
-            else x
-            for x in operands
-        )
+        plain = (x.address if isinstance(x, Pointer) else x for x in operands)
+        values = (self._k.constant(I8, x) if isinstance(x, int) else x for x in plain)
         self._k.call(f"llvm.x86.{name}", None, *values)
 
 
