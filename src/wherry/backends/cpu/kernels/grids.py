@@ -60,7 +60,7 @@ class GridBlock(ABC):
     def _ranks(self) -> Iterator[Value]:
         """Yields the ranks of each eight weights, the first four in the low halves of the bytes.
 
-        Indexes go through memory, from which lanes are read quickest. Gather instructions are slower.
+        Indexes go through memory, where lanes are read quickest. Gather instructions are slower.
         """
         format, codebook = self.format, _codebook(self.format)
         indexes = (self.number(format.indexes, n) for n in range(format.indexes.count))
