@@ -1,13 +1,14 @@
 """Self-tuning. Its trials really run, but their times are made up, so that no test is timed."""
 
-import subprocess
-import sys
+import os
+from collections import namedtuple
 from contextlib import closing
 from dataclasses import replace
 from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
@@ -20,6 +21,7 @@ from wherry.backends.cpu.processor import chosen_isa
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.tuning import Choices
 from wherry.graph.stages import Stage
+from wherry.system import cores
 from wherry.system.cores import OtherWork
 from wherry.weights.formats import Q4_K
 
@@ -113,7 +115,7 @@ def test_a_matrix_unit_is_taken_only_if_it_is_faster(world, tune, factor, is_tak
     assert (tune(emulated_amx(monkeypatch)).matmul.unit_tokens < NEVER) == is_taken
 
 
-def test_a_matrix_unit_that_gives_other_bits_is_refused(world, tune, monkeypatch):
+def test_a_matrix_unit_that_gives_other_bits_is_refused(world, tune, monkeypatch, caplog):
     class Idle(MatrixUnit):
         def multiply(self, *_):
             pass
@@ -121,10 +123,23 @@ def test_a_matrix_unit_that_gives_other_bits_is_refused(world, tune, monkeypatch
     monkeypatch.setitem(UNITS, "i8mm", Idle)
     world.cost = lambda matmul, *_: 1e-3 * (0.5 if matmul.unit_tokens < NEVER else 1)
     isa = replace(chosen_isa(), name="idle unit", matrix_unit="i8mm")
-    assert tune(isa).matmul.unit_tokens == NEVER
+    assert tune(isa).matmul.unit_tokens == NEVER and "other results for Q8_0" in caplog.text
 
 
-def test_another_programs_work_is_noticed():
-    other_work = OtherWork()
-    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.3: pass"])
-    assert 0 < other_work.share() <= 1
+@pytest.mark.parametrize(
+    ("busy", "process", "thread", "share"),
+    [(2, 2, 1, 0), (3, 2, 1, 0.25), (4, 4, 0.6, 0.4)],
+    ids=["idle", "another program", "another thread"],
+)
+def test_other_work_is_told_from_ours(busy, process, thread, share, monkeypatch):
+    """Four cores are watched for a second."""
+    times, now = namedtuple("times", "user idle"), 0
+    clocks = {"monotonic": 1, "process_time": process, "thread_time": thread}
+    time = SimpleNamespace(**{name: lambda rate=rate: now * rate for name, rate in clocks.items()})
+    monkeypatch.setattr(cores, "time", time)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    monkeypatch.setattr(
+        psutil, "cpu_times", lambda percpu: [times(now * busy / 4, now * (1 - busy / 4))] * 4
+    )
+    other_work, now = OtherWork(), 1
+    assert other_work.share() == pytest.approx(share)

@@ -96,22 +96,23 @@ def _quotas(root: Path) -> Iterator[float]:
 
 
 class OtherWork:
-    """Watches how much of our cores other programs take, or a hypervisor."""
+    """Watches how much of our cores is lost to other programs, other threads or a hypervisor."""
 
     def __init__(self) -> None:
         self._start = self._read()
 
     def share(self) -> float:
-        """The share of the cores' time since this was made."""
-        busy, whole, own = (now - then for now, then in zip(self._read(), self._start, strict=True))
-        return max(0.0, busy - own) / whole if whole else 0.0
+        """The share since this was made. The calling thread must have been at work throughout."""
+        spans = (now - then for now, then in zip(self._read(), self._start, strict=True))
+        busy, whole, process, thread, wall = spans
+        return max(0.0, (busy - process) / whole, 1 - thread / wall) if whole and wall else 0.0
 
     @staticmethod
-    def _read() -> tuple[float, float, float]:
+    def _read() -> tuple[float, ...]:
         times = psutil.cpu_times(percpu=True)
         # A container's list may hold only its own cores, numbered afresh.
         if hasattr(os, "sched_getaffinity") and max(ours := os.sched_getaffinity(0)) < len(times):
             times = [times[cpu] for cpu in ours]
         whole = sum(map(sum, times))
         idle = sum(cpu.idle + getattr(cpu, "iowait", 0) for cpu in times)
-        return whole - idle, whole, time.process_time()
+        return whole - idle, whole, time.process_time(), time.thread_time(), time.monotonic()

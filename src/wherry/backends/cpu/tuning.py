@@ -1,5 +1,6 @@
 """Times the choices that change no result on a model's own weights, and keeps the fastest."""
 
+import logging
 import statistics
 import time
 from collections import defaultdict
@@ -19,6 +20,7 @@ from wherry.backends.cpu.weights import Matrix
 from wherry.system.cores import Cores, OtherWork
 from wherry.system.disk_cache import DiskCache
 
+_log = logging.getLogger(__name__)
 # A step of up to this many tokens is bound by memory, and a longer one by arithmetic.
 _DECODE_TOKENS = 2
 _BATCH_TOKENS = 10
@@ -94,7 +96,13 @@ def tuned(pool: ThreadPool, matrices: Mapping[Matrix, bool], cache_folder: Path)
 
 
 def _unit_agrees(trials: Trials) -> bool:
-    return trials.result(Tuning(unit_tokens=1)) == trials.result(Tuning())
+    agrees = trials.result(Tuning(unit_tokens=1)) == trials.result(Tuning())
+    if not agrees:
+        name = trials.layout.format.name
+        _log.warning(
+            "the matrix unit gives other results for %s, so it is not used; report this", name
+        )
+    return agrees
 
 
 def _knobs(pool: ThreadPool, layout: Panel, has_unit: bool) -> Iterator[_Knob]:
