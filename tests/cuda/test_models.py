@@ -166,7 +166,7 @@ def test_a_gpu_that_runs_out_at_load_gets_a_smaller_share(tmp_path, monkeypatch)
         for n, layer in enumerate(estimate.layers)
     )
     estimate = replace(estimate, layers=large)
-    backend, placement, _ = load_graph(
+    backend, placement, *_ = load_graph(
         graph, estimate, FreeMemory(8 * GIB, (gpu_for(),)), LoadOptions(), "m", engine_config()
     )
     assert placement.devices == (CPU, GPU)
@@ -187,7 +187,9 @@ def test_a_pytorch_without_cuda_leaves_the_model_on_the_cpu(tmp_path, monkeypatc
         LoadOptions(),
         "m",
     )
-    backend, placement, _ = load_graph(*asked, engine_config(triton_interprets=False, backend=None))
+    backend, placement, *_ = load_graph(
+        *asked, engine_config(triton_interprets=False, backend=None)
+    )
     backend.close()
     assert placement.devices == (CPU, CPU) and "install a build of PyTorch" in placement.notes[0]
     with pytest.raises(wherry.WherryError, match="WHERRY_BACKEND is cuda, but PyTorch"):
