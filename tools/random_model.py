@@ -64,6 +64,12 @@ class RandomWeight(Weight):
             return encode(np.ones((1, self.columns), np.float32), self.format)
         random = np.random.default_rng(list(self.name.encode()))
         format, spread = self.format, self.columns**-0.5
+        if self.name.endswith("ffn_gate_inp.weight"):
+            # As in a trained router, some experts are chosen far more often than others.
+            spreads = spread / (1 + 4 / 3 * random.permutation(self.rows) / self.rows)
+            return encode(
+                random.normal(0, spreads, self.shape[::-1]).T.astype(np.float32, order="C"), format
+            )
         if isinstance(format, BlockFormat) and format.codes.levels:
             pool = _random_codes(random, format, spread)
         elif isinstance(format, GridFormat):

@@ -29,7 +29,7 @@ _WITHOUT_EFFECT = (
 _FOR_REPLICAS = (
     *("KEEP_ALIVE", "LOAD_TIMEOUT", "STALL_TIMEOUT", "CONTEXT_LENGTH", "NUM_PARALLEL", "MAX_QUEUE"),
     *("MAX_LOADED_MODELS", "MEMORY", "DISK_CACHE", "THREADS", "KV_CACHE_TYPE", "BACKEND", "DEBUG"),
-    *("GPU_OVERHEAD", "CPU_ISA"),
+    *("GPU_OVERHEAD", "CPU_ISA", "WEIGHT_CACHE"),
 )
 
 
@@ -62,6 +62,7 @@ class EngineConfig:
     kv_format: CacheFormat
     gpu_overhead: int
     disk_cache_bytes: int
+    weight_cache_bytes: int
     debug: bool
     # Each is None if the choice is left to wherry.
     backend: str | None
@@ -81,6 +82,7 @@ class EngineConfig:
             kv_format="f16" if _kv_cache_type(env) == "f16" else "q8_0",
             gpu_overhead=_read(env, "GPU_OVERHEAD", parse_size, 0),
             disk_cache_bytes=_read(env, "DISK_CACHE", parse_size, 0),
+            weight_cache_bytes=_read(env, "WEIGHT_CACHE", parse_size, 32 * 10**9),
             debug=_read(env, "DEBUG", _flag, False),
             backend=_read(env, "BACKEND", _one_of("cpu", "cuda"), None),
             cpu_isa=_read(env, "CPU_ISA", str.lower, None),

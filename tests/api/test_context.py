@@ -83,7 +83,7 @@ def test_no_turn_leaves_for_lack_of_memory(tmp_path):
         server.generate(model)
         held = server.loaded()[model]["context_length"]
         messages = [user("x " * (held // 2)), {"role": "assistant", "content": "y"}, user("z")]
-        assert "more free memory" in server.refusal("/api/chat", model=model, messages=messages)
+        assert "free some memory" in server.refusal("/api/chat", model=model, messages=messages)
 
 
 def test_a_reply_ends_with_the_context_unless_a_shift_is_asked_for(server, short):

@@ -14,6 +14,7 @@ from wherry.protocol.messages import Message, Request
 from wherry.runner.model_runner import ModelRunner
 from wherry.runner.model_spec import ModelSpec
 from wherry.runner.protocol import Load
+from wherry.service.reply import MAX_UNREAD_DELTAS
 from wherry.text.budget import Budget
 
 from support.ggufs import scripted_llama
@@ -88,6 +89,15 @@ def test_a_client_that_stops_reading_holds_no_page_and_can_read_on(own_server):
     assert "".join(replies) == "a" * 5000 * count
 
 
+def test_several_choices_wait_for_a_slow_reader_but_not_for_each_other(own_server):
+    model, count = own_server.scripted("a" * 20_000, loops=True), 4 * MAX_UNREAD_DELTAS
+    body = {"model": model, "prompt": "x", "n": 2, "max_tokens": count}
+    with own_server.http.stream("POST", "/v1/completions", json=body | {"stream": True}):
+        wait_until(lambda: running(own_server) == 0)
+        assert 0 < own_server.loaded()[model]["output_tokens"] < 1.5 * count
+    assert own_server.ok("/v1/completions", **body)["usage"]["completion_tokens"] == 2 * count
+
+
 def test_a_client_that_does_not_read_on_lets_the_model_go_and_is_told_why(tmp_path):
     program = (
         "from wherry.api import backpressure; backpressure.UNREAD_SECONDS = 1; "
@@ -130,10 +140,12 @@ def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
     steps, step = itertools.count(), Budget.step
     monkeypatch.setattr(Budget, "step", lambda budget: (next(steps), step(budget)))
     spec = ModelSpec.of_file(path, "m", engine_config(threads=1))
-    runner = ModelRunner(Load(spec.files, spec.config, FreeMemory(10**9), LoadOptions()))
+    runner = ModelRunner(
+        Load(spec.files, spec.config, FreeMemory(10**9), LoadOptions()), lambda _: None
+    )
     events, request = [], spec.apply_defaults(Request(messages=(Message("user", "x"),)))
     steps = itertools.count()
-    for handle in [runner.submit(request, events.append) for _ in range(16)]:
+    for handle in [runner.submit(request, events.append, "", False) for _ in range(16)]:
         handle.cancel()
     runner.close()
     assert next(steps) < 1_500_000 and not events

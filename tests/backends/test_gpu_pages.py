@@ -15,7 +15,7 @@ from wherry.protocol.step import CacheGroup, Capacity, CopyPage, SlidingWindow
 def test_pages_keep_their_contents_as_groups_trade_their_memory(units, seed):
     chance, sizes = random.Random(seed), [n * PAGE_UNIT for n in units]
     groups = [CacheGroup(SlidingWindow(n), size or 999) for n, size in enumerate(sizes)]
-    capacity, copies = Capacity(1, 1, 1, 1, 60 * PAGE_UNIT), []
+    capacity, copies = Capacity(1, 1, 1, 1, 60 * PAGE_UNIT, 120 * PAGE_UNIT), []
 
     def copy(source, target, length):
         assert abs(source - target) >= length
@@ -27,10 +27,21 @@ def test_pages_keep_their_contents_as_groups_trade_their_memory(units, seed):
         assert 0 <= start <= len(block) - units[page.group]
         return block[start : start + units[page.group]]
 
+    def reallocate(units):
+        nonlocal block
+        block = np.concatenate([block, np.zeros(units, int)])[:units]
+        return True
+
     allocator = PageAllocator(groups, sizes, capacity, copy)
     block = np.zeros(allocator.units, int)
     pool, held, made = PagePool(groups, capacity.cache_bytes), {}, 0
     for turn in range(2000):
+        if seed and turn % 50 == 0:
+            pool.resize(max(pool.held_bytes, chance.randint(40, 120) * PAGE_UNIT))
+            for edit in pool.take_edits():
+                allocator.apply(edit)
+            assert allocator.resize(pool.budget, reallocate)
+            assert len(block) <= pool.budget // PAGE_UNIT + sum(units)
         # Each group in turn wants most of the memory.
         group = turn // 70 % len(groups) if chance.random() < 0.8 else chance.randrange(len(groups))
         if groups[group].page_bytes > pool.available_bytes:
@@ -49,4 +60,4 @@ def test_pages_keep_their_contents_as_groups_trade_their_memory(units, seed):
             view(page)[:] = turn
         held[page] = held[source] if source else turn
         assert all((view(page) == mark).all() for page, mark in held.items())
-    assert len(copies) > made + 50 if len(units) > 1 else len(copies) == made
+    assert len(copies) > made + 50 if len(units) > 1 else seed or len(copies) == made

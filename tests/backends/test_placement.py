@@ -1,7 +1,7 @@
 """Placement, with described GPUs and the header of Llama 3.1 8B."""
 
+import dataclasses
 import random
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from wherry.backends.devices import CPU, FreeMemory
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, place
 from wherry.errors import NoRoomError, RequestError
-from wherry.hosting.budget import Budget
+from wherry.hosting.budget import Account, Budget
 from wherry.models import build_graph
 from wherry.weights.recipes import RECIPES
 
@@ -38,23 +38,29 @@ def placed(estimate, *gpus, host=32 * GIB, **load_options):
     return place(estimate, FreeMemory(host, gpus), LoadOptions(**load_options), "llama")
 
 
+def on_host(placement):
+    return placement.pools[CPU].total(placement.capacity.cache_bytes)
+
+
 def test_a_model_that_fits_is_all_on_the_gpu(estimate):
     small, large = placed(estimate, RTX_3060), placed(estimate, H100)
     for placement in (small, large):
         assert (
-            placement.devices == (GPU,) * 32 and not placement.grants[CPU] and not placement.notes
+            placement.devices == (GPU,) * 32
+            and not placement.least_bytes[CPU]
+            and not placement.notes
         )
-    assert 8192 < small.capacity.context < large.capacity.context == 131072
-    weights = small.gpu_bytes - small.capacity.cache_bytes
+    assert 8192 < small.longest_context < large.longest_context == 131072
+    weights = small.gpu_bytes(0)
     assert 4.92e9 < weights < 5.8e9
-    assert placed(estimate, RTX_3060, context=40_000).capacity.context >= 40_000
+    assert small.longest_context >= 40_000 and small.capacity.cache_bytes < 300e6
 
 
 def test_one_that_does_not_is_split_with_its_last_layers_on_the_gpu(estimate):
     placement = placed(estimate, gpu(4))
     count = placement.gpu_layers
     assert 15 < count < 22 and placement.devices == (CPU,) * (32 - count) + (GPU,) * count
-    assert placement.capacity.context >= 8192 and f"{count} of the 32 layers" in placement.notes[0]
+    assert placement.longest_context >= 8192 and f"{count} of the 32 layers" in placement.notes[0]
     assert placed(estimate, gpu(4), context=32768).gpu_layers < count
     assert "only 0 of the 32" in placed(estimate, gpu(0.5)).notes[0]
     with pytest.raises(NoRoomError, match=r"needs 3.* only 2.0 GB"):
@@ -88,34 +94,43 @@ def test_no_device_is_ever_granted_more_than_it_has(estimate):
         asked = chance.choice([None, None, chance.randint(0, 40)])
         host = chance.randint(7 * GIB, 20 * GIB)
         placement = placed(estimate, *gpus, host=host, context=context, gpu_layers=asked)
-        assert placement.host_bytes <= host and placement.capacity.context >= 2048
-        assert all(placement.grants.get(c.id, c.free_bytes) <= c.free_bytes for c in gpus)
+        assert on_host(placement) <= host and placement.longest_context >= 2048
+        assert all(placement.least_bytes.get(c.id, c.free_bytes) <= c.free_bytes for c in gpus)
         kinds.add(frozenset(placement.devices))
     assert len(kinds) > 10
 
 
 def test_a_model_on_the_gpu_makes_way_rather_than_force_a_split(estimate):
-    class Tenant(SimpleNamespace):
-        held_bytes, __hash__ = 0, object.__hash__
+    for size, fits in ((9, False), (30, True)):
+        budget, on_gpu = Budget(), Account(placed(estimate, gpu(size)), 64 * GIB, lambda: 0)
+        budget.offer(FreeMemory(0, (gpu(size),)), 64 * GIB, asked := (estimate, LoadOptions(), "m"))
+        budget.open(on_gpu)
+        budget.open(Account(placed(estimate), 64 * GIB, lambda: 0))
+        found = FreeMemory(0, (gpu(size - on_gpu.placement.least_bytes[GPU] / 1e9),))
+        _, placement, rivals = budget.offer(found, 64 * GIB, asked)
+        assert placement.gpu_layers == 32 if fits else (placement, rivals) == (None, [on_gpu])
 
-    on_gpu, on_host = (
-        Tenant(placement=placed(estimate, gpu(11))),
-        Tenant(placement=placed(estimate)),
-    )
-    for size, wanted in ((11, [on_gpu]), (30, None)):
-        found = FreeMemory(64 * GIB, (gpu(size - on_gpu.placement.gpu_bytes / 1e9),))
-        budget = Budget([on_gpu, on_host], found, is_fixed=True)
-        placement, rivals = budget.offer(estimate, LoadOptions(), "llama")
-        assert (placement, rivals) == (None, wanted) if wanted else placement.gpu_layers == 32
+
+def test_experts_that_do_not_fit_are_paged_if_the_weight_cache_can_hold_them():
+    estimate = estimate_of("qwen3-30b-a3b")
+    assert not placed(estimate, host=21 * 10**9).capacity.pages_experts
+    for context in (None, 30_000):
+        paged = placed(estimate, host=11 * 10**9, context=context)
+        assert paged.capacity.pages_experts and "read from disk" in paged.notes[0]
+        assert 7e9 < on_host(paged) <= 11e9 and paged.longest_context >= (context or 8192)
+    with pytest.raises(NoRoomError, match=r"needs 3\.. GB.* a smaller model"):
+        placed(estimate, host=2 * 10**9)
+    with pytest.raises(NoRoomError, match=r"raise WHERRY_WEIGHT_CACHE above 18 GB"):
+        placed(dataclasses.replace(estimate, weight_cache_bytes=10**10), host=11 * 10**9)
 
 
 def test_experts_are_the_first_to_stay_on_the_cpu():
     estimate = estimate_of("qwen3-30b-a3b")
     whole, half, least, tiny = (placed(estimate, gpu(size)) for size in (24, 11, 2.7, 1.5))
-    assert (whole.reach, whole.grants[CPU]) == ((48, 0), 0)
+    assert (whole.reach, whole.least_bytes[CPU]) == ((48, 0), 0)
     assert half.gpu_layers == 48 and 22 < half.experts_on_host < 30
     assert f"the experts of {half.experts_on_host} of its 48" in half.notes[0]
-    assert half.gpu_bytes <= 11e9 and 18.5e9 < half.gpu_bytes + half.grants[CPU] < 21.5e9
+    assert half.least_bytes[GPU] <= 11e9 and 18.5e9 < sum(half.least_bytes.values()) < 21.5e9
     assert least.gpu_layers == 48 and least.experts_on_host > 45
     assert 0 < tiny.gpu_layers < 48 == tiny.experts_on_host
     assert placed(estimate, gpu(11), gpu_layers=10).reach == (10, 0)
@@ -133,6 +148,7 @@ def test_a_gpu_with_the_hosts_memory_does_not_count_it_twice(estimate):
     unified = replace(gpu(9), is_unified=True)
     apart, shared = (placed(estimate, g, host=7_700_000_000) for g in (gpu(9), unified))
     assert apart.devices == shared.devices == (GPU,) * 32
-    assert apart.host_bytes + apart.gpu_bytes > 7.7e9 >= shared.host_bytes > shared.gpu_bytes
+    assert on_host(shared) == on_host(apart) + apart.least_bytes[GPU]
+    assert 2048 < shared.longest_context < apart.longest_context
     with pytest.raises(NoRoomError):
         placed(estimate, unified, host=5 * 10**9)

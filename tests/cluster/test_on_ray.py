@@ -7,9 +7,11 @@ from secrets import token_hex
 import psutil
 import pytest
 
+from wherry.service.reply import MAX_UNREAD_DELTAS
+
 from support.rays import ON_LOOPBACK, Nodes, kill_tree, ray_environment, server_on_own_ray
 from support.replicas import a_stream_on_each, ask, replica_of, replicas
-from support.requests import abandoned
+from support.requests import ENDLESS, abandoned
 from support.server import WHERRY, Server, is_gone, user, wait_until
 
 pytestmark = pytest.mark.ray
@@ -81,6 +83,18 @@ def test_a_crowd_gets_every_reply_and_a_bad_request_its_error(cluster):
         used = pool.map(lambda number: ask(cluster, model, str(number)), range(100))
         error = cluster.refusal("/api/detokenize", model=model, tokens=[10**8])
         assert "100000000" in error and set(used) == {0, 1}
+
+
+def test_a_replica_waits_for_a_reader_that_has_fallen_behind(cluster):
+    # The connection's buffers hold no more than a few hundred such tokens.
+    model = cluster.scripted("a" * 50_000, loops=True)
+    body = {"model": model, "prompt": "x"} | ENDLESS
+    with cluster.http.stream("POST", "/api/generate", json=body) as response:
+        lines = response.iter_lines()
+        for read in (100, 1100):
+            assert len(list(islice(lines, min(read, 1000)))) == min(read, 1000)
+            state = wait_until(lambda: (m := cluster.loaded()[model]).get("running") == 0 and m)
+            assert state["output_tokens"] - read < MAX_UNREAD_DELTAS + 700
 
 
 def test_new_requests_pass_a_silent_replica_by(cluster):

@@ -20,6 +20,7 @@ from wherry.backends.placement import LoadOptions
 from wherry.backends.reference import ReferenceBackend
 from wherry.engine.scheduler import Scheduler
 from wherry.graph.stages import Stage
+from wherry.protocol.cache_budget import CacheGrant
 from wherry.protocol.step import (
     Capacity,
 )
@@ -116,16 +117,44 @@ def test_traffic_through_the_engine(devices, tmp_path):
     keys = {"attention.sliding_window": 20, "attention.sliding_window_pattern": [False, True]}
     graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 32, (1, 1), **keys))
     least = sum(g.most_pages(70, 64) * g.page_bytes for g in graph.cache_groups)
-    capacity = Capacity(64, 4, 4, 70, least)
+    capacity = Capacity(64, 4, 4, 70, least, 3 * least)
     backend = backend_on(graph, devices, capacity)
     engine, chance = engine_on(backend, Scheduler.for_graph(graph, capacity)), random.Random(3)
-    sequences = traffic(engine, chance, related_scripts(chance, 5, 70), longest_reply=2)
+    scripts, budgets = related_scripts(chance, 5, 70), [least // 2, least, 3 * least]
+    sequences = traffic(engine, chance, scripts, longest_reply=2, budgets=budgets)
     backend.close()
     assert any(sequence.cached_tokens for sequence in sequences)
     for sequence in sequences:
         wanted = all_outputs(ReferenceBackend(graph), graph, sequence.script)
         for length, row in sequence.outputs.items():
             assert relative_error(row, wanted[length - 1]) < 5e-3
+
+
+@pytest.mark.parametrize("room", ["for both", "for one", "for the old one"])
+def test_a_cache_that_is_resized_keeps_its_pages_and_its_answers(room, tmp_path, monkeypatch):
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 32, (1, 1)))
+    page = graph.cache_groups[0].page_bytes
+    capacity = Capacity(64, 4, 4, 64, 4 * page, 40 * page)
+    backend, sequence = backend_on(graph, capacity=capacity), Follower(list(range(26)), 20)
+    engine, arena = engine_on(backend, Scheduler.for_graph(graph, capacity)), backend._lowered.arena
+    storage, try_size = arena._storage, arena._try_size
+    most = {"for both": 99, "for one": 40, "for the old one": 4}[room] * page
+    monkeypatch.setattr(
+        arena, "_try_size", lambda n: (not n or n + len(storage) <= most) and try_size(n)
+    )
+    engine.scheduler.add(sequence)
+    for _ in range(3):
+        engine.step()
+    engine.resize_cache(CacheGrant(40 * page, 40 * page))
+    size = (4 if room == "for the old one" else 40) * page
+    assert len(storage) == engine.scheduler.cache.pool.budget == size and not backend._captures
+    while engine.has_work:
+        engine.step()
+    engine.resize_cache(CacheGrant(page, page))
+    assert len(storage) == page and not sequence.preemptions
+    backend.close()
+    wanted = all_outputs(ReferenceBackend(graph), graph, sequence.script)[19:]
+    assert max(map(relative_error, sequence.outputs.values(), wanted)) < 5e-3
 
 
 def test_decoding_is_prepared_ahead_and_replays_one_capture(tmp_path, monkeypatch):

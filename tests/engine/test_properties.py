@@ -50,9 +50,9 @@ def test_every_output_is_right_and_the_books_balance(groups, toy):
         )
         scripts, pauses = related_scripts(chance, 14, 120), 0.05 * (seed >= 25)
         scopes = [CacheScope("ann"), CacheScope("all", is_shared=True)] * (seed % 3 == 2)
-        for sequence in traffic(
-            engine, chance, scripts, cancels=0.02, pauses=pauses, scopes=scopes
-        ):
+        budgets = [least // 3, least, 2 * least, 5 * least] * (seed % 2)
+        sharing = {"scopes": scopes, "budgets": budgets, "requests": 4 * (seed % 4 > 1)}
+        for sequence in traffic(engine, chance, scripts, cancels=0.02, pauses=pauses, **sharing):
             seen += sequence.events()
             for length, row in sequence.outputs.items():
                 assert list(row) == [summary(g.kind, sequence.script[:length]) for g in groups]
@@ -72,12 +72,13 @@ def test_logits_are_bit_identical_however_they_are_reached(kind, window, tmp_pat
     seen = Counter()
     for threads, step_tokens, room in ((1, 128, 9), (2, 19, 1.2), (5, 64, 1)):
         least = sum(g.most_pages(330, step_tokens) * g.page_bytes for g in graph.cache_groups)
-        capacity = Capacity(step_tokens, 16, 8, 330, int(least * room))
+        capacity = Capacity(step_tokens, 16, 8, 330, int(least * room), 9 * least)
         backend = cpu_backend(graph, capacity, threads)
         for sequence in traffic(
             engine_on(backend, Scheduler.for_graph(graph, capacity)),
             random.Random(threads),
             scripts,
+            budgets=[least // 2, least, 9 * least] * (threads == 2),
         ):
             seen += sequence.events()
             for length, row in sequence.outputs.items():

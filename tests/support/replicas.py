@@ -12,7 +12,7 @@ def replica_of(server, response):
 
 
 def replicas(server, model, numbers=(0, 1)):
-    """Behind a flood of scripted tokens, a report can come too late to be listed."""
+    """On a busy machine, a report can come too late to be listed."""
 
     def once_all_report():
         entries = server.loaded().get(model, {}).get("replicas", ())
@@ -33,12 +33,10 @@ def ask(server, model, prompt="x"):
 @contextmanager
 def a_stream_on_each(server, model):
     """By replica."""
-    # With draft tokens, a looping model writes in seconds what takes a test minutes to read.
-    options = ENDLESS["options"] | {"draft_num_predict": 0}
     with ExitStack() as stack:
         streams = {}
         for prompt in "yz":
-            body = {"model": model, "prompt": prompt, "options": options, "shift": True}
+            body = {"model": model, "prompt": prompt} | ENDLESS
             response = stack.enter_context(server.http.stream("POST", "/api/generate", json=body))
             streams[replica_of(server, response)] = map(json.loads, response.iter_lines())
         assert set(streams) == {0, 1}

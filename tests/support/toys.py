@@ -12,6 +12,7 @@ from wherry.protocol.step import (
     Capacity,
     CopyPage,
     FullHistory,
+    MovePage,
     RecurrentState,
     SlidingWindow,
 )
@@ -41,8 +42,8 @@ class ToyBackend:
         for edit in edits:
             if isinstance(edit, CopyPage):
                 self.pages[edit.group, edit.target] = dict(self.pages[edit.group, edit.source])
-            else:
-                self.pages.pop(tuple(edit), None)
+            elif (page := self.pages.pop(edit[:2], None)) and isinstance(edit, MovePage):
+                self.pages[edit.group, edit.target] = page
 
     def submit(self, step):
         self.edit(step.edits)
@@ -51,6 +52,10 @@ class ToyBackend:
             found = list(zip(*(self._run(n, chunk) for n in range(len(self.groups))), strict=True))
             rows += found[len(found) - chunk.outputs :]
         self.rows = np.array(rows)
+
+    def resize_cache(self, cache_bytes):
+        assert sum(self.groups[group].page_bytes for group, _ in self.pages) <= cache_bytes
+        return True
 
     def read_page(self, group, page):
         return json.dumps(list(self.pages[group, page].items())).encode()

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 
 from wherry.engine.engine import Engine
-from wherry.engine.sequence import Sequence
+from wherry.engine.sequence import Sequence, SequenceGroup
+from wherry.protocol.cache_budget import CacheGrant
 from wherry.protocol.messages import CacheScope
 from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import whole_row
@@ -84,8 +85,21 @@ def engine_on(backend, scheduler, balance=12, **parts):
     return Engine(backend, scheduler, clock=StepClock(backend, balance), **parts)
 
 
-def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**6, scopes=()):
-    """Runs each script from a random point on. Returns the sequences that were not cancelled."""
+def traffic(
+    engine,
+    chance,
+    scripts,
+    cancels=0.0,
+    pauses=0.0,
+    longest_reply=10**6,
+    scopes=(),
+    budgets=(),
+    requests=0,
+):
+    """Runs each script from a random point on. Returns the sequences that were not cancelled.
+
+    The cache keeps changing among the `budgets`. With `requests`, that many share the scripts.
+    """
     coming = [
         Follower(
             script,
@@ -96,6 +110,9 @@ def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**
         for script in scripts
     ]
     kept, scheduler = list(coming), engine.scheduler
+    groups = [SequenceGroup(str(n), chance.choice([0, 0, 1, -1])) for n in range(requests)]
+    for sequence in coming if requests else ():
+        sequence.group = chance.choice(groups)
     for _ in range(20_000):
         while coming and (chance.random() < 0.3 or not engine.has_work):
             scheduler.add(coming.pop())
@@ -107,7 +124,8 @@ def traffic(engine, chance, scripts, cancels=0.0, pauses=0.0, longest_reply=10**
             assert scheduler.cache.pool.held_bytes == 0
             assert all(len(sequence.script) in sequence.outputs for sequence in kept)
             return kept
-        engine.step()
+        if not engine.step() or (budgets and chance.random() < 0.1):
+            engine.resize_cache(CacheGrant(chance.choice(budgets), max(budgets)))
         if engine.has_work and chance.random() < cancels:
             kept.remove(victim := chance.choice([*scheduler.running, *scheduler.waiting]))
             scheduler.remove(victim)

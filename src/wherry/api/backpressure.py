@@ -12,30 +12,26 @@ UNREAD_SECONDS = 30.0
 
 
 class Backpressure:
-    def __init__(self, state: RequestState, timeout: asyncio.Timeout) -> None:
-        self._state, self._timeout = state, timeout
-        self._loop = asyncio.get_running_loop()
+    def __init__(self, timeout: asyncio.Timeout) -> None:
+        self._timeout, self._loop = timeout, asyncio.get_running_loop()
 
     async def give(self, writing: Awaitable[None]) -> None:
         # The loop gets a turn during a write only if the buffers are full.
-        blocked = self._loop.call_soon(self._set_paused, True)
+        blocked = self._loop.call_soon(self._timeout.reschedule, self._loop.time() + UNREAD_SECONDS)
         try:
             await writing
         finally:
             blocked.cancel()
         if self._timeout.when():
-            self._set_paused(False)
-
-    def _set_paused(self, is_paused: bool) -> None:
-        self._timeout.reschedule(self._loop.time() + UNREAD_SECONDS if is_paused else None)
-        self._state.pause(is_paused)
+            self._timeout.reschedule(None)
 
 
 @asynccontextmanager
 async def backpressure(state: RequestState) -> AsyncIterator[Backpressure]:
+    state.pace()
     try:
         async with asyncio.timeout(None) as timeout:
-            yield Backpressure(state, timeout)
+            yield Backpressure(timeout)
     except TimeoutError:
         # The model is let go now, and the error waits for as long as the client stays.
         state.release()

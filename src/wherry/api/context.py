@@ -14,7 +14,7 @@ from wherry.api.observability.trace import HttpTrace
 from wherry.api.observability.tracer import Tracer
 from wherry.api.shutdown import Shutdown
 from wherry.hosting.host import ServerHost
-from wherry.protocol.conversation import read
+from wherry.protocol.conversation import read, read_priority
 from wherry.protocol.messages import Json
 from wherry.service.handle import ModelHandle
 from wherry.service.service import Service
@@ -75,8 +75,10 @@ class RequestContext:
             key
             for key, value in given.items()
             if value
-            and key not in (*type.__struct_encode_fields__, *callers.FIELDS, *_WITHOUT_EFFECT)
+            and key
+            not in (*type.__struct_encode_fields__, *callers.FIELDS, *_WITHOUT_EFFECT, "priority")
         )
         self.state.warnings += [f"field {key} was not used" for key in unknown]
         self.state.cache_scope = callers.cache_scope(self.request.headers, given)
+        self.state.priority = read_priority(given.get("priority", 0))
         return read(given, type)

@@ -44,11 +44,14 @@ class DeviceInfo(msgspec.Struct, frozen=True):
 class FreeMemory:
     host_bytes: int
     gpus: tuple[DeviceInfo, ...] = ()
+    # The most that could ever be free on the host, if that is more.
+    host_total: int = 0
 
     @property
     def devices(self) -> dict[str, DeviceInfo]:
         """Every device by its id, the processor last."""
-        processor = DeviceInfo(CPU, 0, "CPU", self.host_bytes, self.host_bytes, is_unified=True)
+        total = max(self.host_total, self.host_bytes)
+        processor = DeviceInfo(CPU, 0, "CPU", total, self.host_bytes, is_unified=True)
         return {device.id: device for device in (*self.gpus, processor)}
 
 
@@ -81,6 +84,9 @@ class Driver(Protocol):
 
     def discover(self) -> tuple[list[DeviceInfo], list[str]]:
         """Gives the usable devices, and a note for each that is left out. May raise DeviceError."""
+
+    def free_bytes(self, device: DeviceInfo) -> int:
+        """Measures a device that has been opened. It is quick, since a runner keeps asking."""
 
     def weight_bytes(self, weight: Weight, op: Op) -> int: ...
 

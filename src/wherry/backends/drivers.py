@@ -27,7 +27,7 @@ def discover(config: EngineConfig) -> tuple[FreeMemory, list[str]]:
         gpus += (gpu.with_free(gpu.free_bytes - config.gpu_overhead) for gpu in found)
         notes += unused
     (processor,), _ = drivers[CPU].discover()
-    return FreeMemory(processor.free_bytes, tuple(gpus)), notes
+    return FreeMemory(processor.free_bytes, tuple(gpus), processor.total_bytes), notes
 
 
 def require_fallback(config: EngineConfig, error: DeviceError) -> None:

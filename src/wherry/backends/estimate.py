@@ -12,7 +12,14 @@ from wherry.graph.graph import Graph
 from wherry.graph.memory import workspace_bytes
 from wherry.graph.ops import Op
 from wherry.graph.stages import is_experts, page_layout, placed_layers
-from wherry.protocol.step import MAX_DRAFT_TOKENS, PAGE_TOKENS, CacheGroup, Capacity, RecurrentState
+from wherry.protocol.step import (
+    MAX_DRAFT_TOKENS,
+    PAGE_TOKENS,
+    CacheGroup,
+    Capacity,
+    RecurrentState,
+    cache_bytes_for,
+)
 from wherry.units import ceil_div
 from wherry.weights.tensor import Weight
 
@@ -44,7 +51,7 @@ class Layer(NamedTuple):
 
 
 class Stepping(NamedTuple):
-    # All but the context and the cache, which depend on the grant.
+    # With no cache, and the longest context.
     capacity: Capacity
     workspace_bytes: int
 
@@ -83,6 +90,8 @@ class MemoryEstimate:
     # One holds if the processor runs any of the model, and the other if GPUs run all of it.
     host_stepping: Stepping
     gpu_stepping: Stepping
+    # The cap on repacked weights on disk.
+    weight_cache_bytes: int
     # A draft model runs where the last layer does, and counts as a part of it.
     draft_capacity: Capacity | None = None
 
@@ -105,6 +114,7 @@ class MemoryEstimate:
             drivers,
             _stepping(graph, config.max_sequences, _HOST_STEP_TOKENS),
             _stepping(graph, config.max_sequences, _GPU_STEP_TOKENS),
+            config.weight_cache_bytes,
             capacity,
         )
 
@@ -132,8 +142,8 @@ class MemoryEstimate:
 
     def cache_bytes(self, context: int, stepping: Stepping) -> int:
         """The smallest cache that can serve one request of that length."""
-        context, step_tokens = min(context, self.trained_context), stepping.capacity.step_tokens
-        return sum(g.most_pages(context, step_tokens) * g.page_bytes for g in self.groups)
+        context = min(context, self.trained_context)
+        return cache_bytes_for(self.groups, context, stepping.capacity.step_tokens)
 
     @property
     def ample_cache_bytes(self) -> int:
@@ -156,8 +166,9 @@ def _layer(graph: Graph, ops: list[Op], drivers: Mapping[str, Driver]) -> Layer:
 
 def _stepping(graph: Graph, sequences: int, tokens: int) -> Stepping:
     if graph.reads_whole_texts:
-        tokens = outputs = max(tokens, graph.context_length)
+        most = outputs = max(tokens, graph.context_length)
     else:
-        tokens, outputs = max(tokens, 2 * sequences), sequences + MAX_DRAFT_TOKENS
-    capacity = Capacity(tokens, outputs, sequences, context=0, cache_bytes=0)
+        most = tokens = max(tokens, 2 * sequences)
+        outputs = sequences + MAX_DRAFT_TOKENS
+    capacity = Capacity(most, outputs, sequences, graph.context_length, 0, batch_tokens=tokens)
     return Stepping(capacity, workspace_bytes(graph, capacity))

@@ -1,14 +1,16 @@
 """Loads a graph onto the devices where it is placed."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from wherry.backends.devices import CPU, DeviceError, DeviceFullError, FreeMemory
 from wherry.backends.drivers import drivers_for, require_fallback
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, Placement, devices_of_ops, place
-from wherry.backends.split import SplitBackend, StageBackend, Tunable
+from wherry.backends.split import SplitBackend, StageBackend, Tunable, WeightMapper
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.stages import Stage, stages_of
@@ -30,6 +32,12 @@ class LoadedGraph(NamedTuple):
     placement: Placement
     draft: Backend | None
     tunables: list[Tunable]
+    mappers: list[WeightMapper]
+    # For each device with memory of its own, a function that gives its free bytes.
+    gauges: dict[str, Callable[[], int]]
+
+    def free_bytes(self) -> dict[str, int]:
+        return {id: measure() for id, measure in self.gauges.items()}
 
     def tune(self, config: EngineConfig) -> int:
         """Gives the number of threads. Back ends time themselves, so the process must be idle."""
@@ -58,7 +66,7 @@ def load_graph(
             loaded = load_placed(graph, placement, memory, config, draft, estimate.draft_capacity)
         except DeviceFullError as error:
             full = error.gpu
-            free = int(_RETREAT * placement.grants[full.id])
+            free = int(_RETREAT * placement.least_bytes[full.id])
             gpus = (gpu.with_free(free) if gpu == full else gpu for gpu in memory.gpus)
             memory = replace(memory, gpus=tuple(gpus))
             setbacks[full.id] = f"{error} at load, so it gives no more than {format_size(free)}"
@@ -107,7 +115,10 @@ def load_placed(
     )
     parts: list[object] = [*backends.values(), small]
     tunables = [part for part in parts if isinstance(part, Tunable)]
-    return LoadedGraph(whole, placement, small, tunables)
+    mappers = [part for part in parts if isinstance(part, WeightMapper)]
+    apart = (gpu for gpu in memory.gpus if gpu.id in backends and not gpu.is_unified)
+    gauges = {gpu.id: partial(drivers[gpu.driver].free_bytes, gpu) for gpu in apart}
+    return LoadedGraph(whole, placement, small, tunables, mappers, {**gauges})
 
 
 def numerics(placement: Placement, memory: FreeMemory, config: EngineConfig) -> str:

@@ -1,28 +1,32 @@
-"""Decides which device runs each layer, and how large the cache is. It touches no device."""
+"""Decides which device runs each layer, and how large the cache can be. It touches no device."""
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, reduce
 from itertools import count, takewhile
-from typing import NamedTuple
 
 from wherry.backends.devices import CPU, DeviceInfo, FreeMemory
-from wherry.backends.estimate import Cost, MemoryEstimate, Stepping
+from wherry.backends.estimate import Cost, Layer, MemoryEstimate, Stepping
 from wherry.config import EngineConfig
 from wherry.errors import NoRoomError, RequestError
 from wherry.graph.graph import Graph
 from wherry.graph.stages import is_experts, placed_layers
 from wherry.protocol.options import Options
-from wherry.protocol.step import Capacity
+from wherry.protocol.step import Capacity, context_within
 from wherry.units import format_size
 
 # A model that cannot hold this much of its context is not worth loading.
 _LEAST_CONTEXT = 2048
 # A model runs whole on GPUs if this much of its context fits beside it.
 _WHOLE_CONTEXT = 4096
-# A GPU's memory is taken at load. A split leaves room for this much, and so does any placement
-# on a GPU that can.
+# A split leaves room for this much.
 _USUAL_CONTEXT = 8192
+# Experts that do not fit get this part of the memory that is spare, and the cache gets the rest.
+_FOR_EXPERTS = 0.85
+# With a smaller part of them in memory, every token would wait for all of its experts' reads.
+_LEAST_RESIDENT = 1 / 8
+# A system refuses a mapping that is as large as its memory.
+_MAPPABLE = 0.9
 
 
 @dataclass(frozen=True)
@@ -38,36 +42,36 @@ class LoadOptions:
         return cls(options.num_ctx or config.context_length, layers, main)
 
 
-class Use(NamedTuple):
-    """The bytes that a device gives to its layers."""
-
-    weights: int
-    workspace: int
-    cache: int
-
-
 @dataclass(frozen=True)
 class Placement:
     # For each layer.
     devices: tuple[str, ...]
     capacity: Capacity
-    uses: dict[str, Use]
+    costs: dict[str, Cost]
     notes: tuple[str, ...] = ()
     # The experts of this many of the first layers run on the processor, wherever the rest does.
     experts_on_host: int = 0
     runtime_bytes: int = 0
-    # The context that there would be if the cache took all that is spare on these devices.
-    longest_possible: int = 0
-    # The devices whose grants come out of the host's memory.
+    # The cache and the context that there would be with all that is spare on these devices.
+    spare_cache_bytes: int = 0
+    longest_context: int = 0
+    # The devices whose memory is the host's.
     unified: tuple[str, ...] = (CPU,)
 
     @property
-    def grants(self) -> dict[str, int]:
-        return {device: sum(use) for device, use in self.uses.items()}
+    def least_bytes(self) -> dict[str, int]:
+        return {id: cost.total(self.capacity.cache_bytes) for id, cost in self.costs.items()}
+
+    @cached_property
+    def pools(self) -> dict[str, Cost]:
+        """The costs by the memory that they come out of, with the runtime's on the host."""
+        on_host = (self.costs[id] for id in self.unified)
+        apart = {id: cost for id, cost in self.costs.items() if id not in self.unified}
+        return apart | {CPU: reduce(Cost.plus, on_host, Cost(0, self.runtime_bytes, 0.0))}
 
     @property
     def devices_in_use(self) -> list[str]:
-        return [device for device, size in self.grants.items() if size]
+        return [device for device, size in self.least_bytes.items() if size]
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -78,13 +82,8 @@ class Placement:
     def gpu_layers(self) -> int:
         return len(self.devices) - self.devices.count(CPU)
 
-    @property
-    def gpu_bytes(self) -> int:
-        return sum(self.grants.values()) - self.grants[CPU]
-
-    @property
-    def host_bytes(self) -> int:
-        return sum(self.grants[device] for device in self.unified) + self.runtime_bytes
+    def gpu_bytes(self, cache_bytes: int) -> int:
+        return sum(cost.total(cache_bytes) for id, cost in self.costs.items() if id != CPU)
 
 
 def place(
@@ -102,39 +101,63 @@ def place(
     costs = {id: estimate.cost(own[id], stepping, device.driver) for id, device in used.items()}
     runtime = estimate.runtime_bytes(device.driver for device in used.values())
     unified = tuple(id for id, device in used.items() if device.is_unified)
-    on_host = reduce(Cost.plus, (costs[id] for id in unified))
-    least = on_host.total(estimate.cache_bytes(_LEAST_CONTEXT, stepping)) + runtime
-    if least > memory.host_bytes:
-        raise NoRoomError(
-            f"{label} needs {format_size(least)} of memory and only "
-            f"{format_size(memory.host_bytes)} is available; use a smaller model or "
-            "quantization, or free some memory"
-        )
-    spare = min(
-        on_host.cache_within(memory.host_bytes - runtime),
-        *(costs[id].cache_within(device.free_bytes) for id, device in used.items()),
-    )
-    context = max(load_options.context or 0, _USUAL_CONTEXT if len(used) > 1 else _LEAST_CONTEXT)
-    # Unless the context needs it, half of what is spare stays free for other models.
-    wanted = max(
-        min(estimate.ample_cache_bytes, spare / 2), estimate.cache_bytes(context, stepping)
-    )
-    cache = int(min(spare, wanted))
-    lengths, size_of = (
-        range(1, estimate.trained_context + 1),
-        partial(estimate.cache_bytes, stepping=stepping),
-    )
-    return Placement(
-        devices,
-        replace(
-            stepping.capacity, context=bisect_right(lengths, cache, key=size_of), cache_bytes=cache
-        ),
-        {d: Use(c.weights, c.workspace, c.total(cache) - c.fixed_bytes) for d, c in costs.items()},
+    least, notes = (
+        estimate.cache_bytes(_LEAST_CONTEXT, stepping),
         _notes(devices, left, memory, load_options),
-        left,
-        runtime,
-        bisect_right(lengths, spare, key=size_of),
-        unified,
+    )
+    capacity = replace(stepping.capacity, cache_bytes=least)
+    placement = Placement(devices, capacity, costs, notes, left, runtime, unified=unified)
+    if placement.pools[CPU].total(least) > memory.host_bytes:
+        wanted = estimate.cache_bytes(max(load_options.context or 0, _LEAST_CONTEXT), stepping)
+        placement = _with_paged_experts(placement, estimate, own[CPU], wanted, memory, label)
+    pools = [(cost, used[id]) for id, cost in (*placement.pools.items(), *placement.costs.items())]
+    spare = min(cost.cache_within(device.free_bytes) for cost, device in pools)
+    ever = _MAPPABLE * min(cost.cache_within(device.total_bytes) for cost, device in pools)
+    spare, most = (
+        max(least, int(min(n, estimate.ample_cache_bytes))) for n in (spare, max(spare, ever))
+    )
+    context = context_within(estimate.groups, capacity, most)
+    return replace(
+        placement,
+        capacity=replace(placement.capacity, context=context, max_cache_bytes=most),
+        spare_cache_bytes=spare,
+        longest_context=context_within(estimate.groups, capacity, spare),
+    )
+
+
+def _with_paged_experts(
+    placement: Placement,
+    estimate: MemoryEstimate,
+    layers: list[Layer],
+    cache_bytes: int,
+    memory: FreeMemory,
+    label: str,
+) -> Placement:
+    """The placement with only some of the host's experts in memory. Raises if that cannot be."""
+    cost, host = placement.costs[CPU], placement.pools[CPU]
+    experts = sum(sum(layer.part(of_experts=True).weights[CPU].values()) for layer in layers)
+    whole, fewest = host.total(placement.capacity.cache_bytes), int(_LEAST_RESIDENT * experts)
+    spare, remedy = memory.host_bytes - whole + experts, "use a smaller model or quantization"
+    if spare >= fewest and cost.weights > estimate.weight_cache_bytes:
+        size = format_size(cost.weights)
+        remedy = f"raise WHERRY_WEIGHT_CACHE above {size} to have its experts read from disk"
+    elif spare >= fewest:
+        beside_cache = memory.host_bytes - host.total(cache_bytes) + experts
+        resident = max(fewest, min(int(_FOR_EXPERTS * spare), beside_cache))
+        note = (
+            f"only about {format_size(resident)} of its {format_size(experts)} of experts fit in "
+            "memory, and the others are read from disk; a smaller quantization would be faster"
+        )
+        return replace(
+            placement,
+            capacity=replace(placement.capacity, pages_experts=True),
+            costs=placement.costs | {CPU: cost._replace(weights=cost.weights - experts + resident)},
+            notes=(*placement.notes, note),
+        )
+    needed = whole if spare >= fewest else whole - experts + fewest
+    raise NoRoomError(
+        f"{label} needs {format_size(needed)} of memory and only "
+        f"{format_size(max(0, memory.host_bytes))} is available; {remedy}, or free some memory"
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from wherry.graph import ops
 from wherry.graph.graph import Graph
 from wherry.graph.ops import KeyValueCache, Op, Tensor
-from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, Step
+from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, Chunk, CopyPage, Floats, MovePage, Step
 from wherry.weights.tensor import Weight
 
 _erf = np.vectorize(math.erf, [np.float32])
@@ -42,8 +42,8 @@ class ReferenceBackend:
             if isinstance(edit, CopyPage):
                 source = self._pages[edit.group, edit.source]
                 self._pages[edit.group, edit.target] = {k: v.copy() for k, v in source.items()}
-            else:
-                self._pages.pop((edit.group, edit.page), None)
+            elif (page := self._pages.pop(edit[:2], None)) and isinstance(edit, MovePage):
+                self._pages[edit.group, edit.target] = page
         self._output = np.concatenate([self._run(chunk) for chunk in step.chunks])
 
     def collect(self) -> Floats:

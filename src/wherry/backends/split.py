@@ -9,6 +9,7 @@ from wherry.graph.graph import Graph
 from wherry.graph.ops import Tensor
 from wherry.graph.stages import Stage
 from wherry.protocol.step import Backend, Capacity, Floats, Outputs, PageEdit, Step
+from wherry.system.weight_cache import MayGoOn
 
 
 class StageBackend(Backend, Protocol):
@@ -31,6 +32,20 @@ class Tunable(Protocol):
         """Finds its fastest way to run, and gives the most of the host's threads that it uses."""
 
 
+@runtime_checkable
+class WeightMapper(Protocol):
+    """A back end whose weights can be mapped from the weight cache."""
+
+    @property
+    def mapped_bytes(self) -> int: ...
+
+    @property
+    def is_unsaved(self) -> bool:
+        """True if a later load would gain by `save`."""
+
+    def save(self, may_go_on: MayGoOn) -> None: ...
+
+
 class SplitBackend:
     def __init__(
         self,
@@ -45,6 +60,7 @@ class SplitBackend:
             stages,
             backends,
         )
+        self._cache_bytes = capacity.cache_bytes
 
     def submit(self, step: Step) -> None:
         batch = Batch(step, self._graph, self._capacity)
@@ -65,6 +81,15 @@ class SplitBackend:
     def edit(self, edits: Sequence[PageEdit]) -> None:
         for backend in self._backends.values():
             backend.edit(edits)
+
+    def resize_cache(self, cache_bytes: int) -> bool:
+        backends = self._backends.values()
+        if is_done := all(backend.resize_cache(cache_bytes) for backend in backends):
+            self._cache_bytes = cache_bytes
+        else:
+            for backend in backends:
+                backend.resize_cache(self._cache_bytes)
+        return is_done
 
     def read_page(self, group: int, page: int) -> bytes:
         return b"".join(backend.read_page(group, page) for backend in self._backends.values())

@@ -154,9 +154,9 @@ class _RoutedLease:
 
         lease.submit(job, noting, request_id, times_kernels)
 
-    def pause(self, is_paused: bool) -> None:
+    def allow(self, deltas: int) -> None:
         for lease in self._leases:
-            lease.pause(is_paused)
+            lease.allow(deltas)
 
     def release(self) -> None:
         for lease in self._leases:

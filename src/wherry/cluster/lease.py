@@ -11,7 +11,7 @@ from wherry.cluster.replica_client import LostError, ReplicaClient
 from wherry.errors import WherryError
 from wherry.hosting.host import LeaseInfo, LeaseRequest
 from wherry.protocol.messages import Event, Failed, Job, is_last
-from wherry.runner.protocol import Cancel, Pause, Submit
+from wherry.runner.protocol import Allow, Cancel, Submit
 
 
 class ReplicaLease:
@@ -44,8 +44,9 @@ class ReplicaLease:
         else:
             self._hear(self._early.get_nowait())
 
-    def pause(self, is_paused: bool) -> None:
-        self._client.send(Pause(self._id, is_paused))
+    def allow(self, deltas: int) -> None:
+        if self._is_open:
+            self._client.send(Allow(self._id, deltas))
 
     def release(self) -> None:
         if self._is_open:

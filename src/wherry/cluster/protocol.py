@@ -6,7 +6,7 @@ from msgspec import Struct
 from wherry.hosting.host import LeaseInfo, ModelStatus
 from wherry.protocol.messages import Event
 from wherry.protocol.options import Options
-from wherry.runner.protocol import Cancel, Pause, Report, Submit
+from wherry.runner.protocol import Allow, Cancel, Report, Submit
 from wherry.store.names import ModelName
 
 # Each side sends at least an empty list this often, and gives the other up after a silence.
@@ -64,7 +64,7 @@ class LoadTimed(Struct, tag=True):
     seconds: float
 
 
-Command = Ask | Submit | Pause | Cancel | Report | Unload | Keep | Receipt
+Command = Ask | Submit | Allow | Cancel | Report | Unload | Keep | Receipt
 Response = Event | LeaseInfo | MissingBlobs | Statuses | Greeting | LoadTimed
 # The id of answers that nothing asked for.
 UNASKED = 0

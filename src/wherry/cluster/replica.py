@@ -29,7 +29,7 @@ from wherry.hosting.host import Lease, LeaseRequest
 from wherry.hosting.process_host import ProcessHost
 from wherry.protocol.messages import Event, Failed, is_last
 from wherry.runner.model_spec import ModelSpec
-from wherry.runner.protocol import Cancel, Pause, Report, Submit
+from wherry.runner.protocol import Allow, Cancel, Report, Submit
 from wherry.store.stored import StoredModel
 from wherry.units import parse_keep_alive
 
@@ -112,9 +112,9 @@ class _Connection:
                 self._leases[command.id].submit(
                     command.job, sink, command.request_id, command.times_kernels
                 )
-            case Pause():
+            case Allow():
                 if lease := self._leases.get(command.id):
-                    lease.pause(command.is_paused)
+                    lease.allow(command.deltas)
             case Cancel():
                 self._end(command.id)
             case Unload():

@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from typing import TypeVar
 
 from wherry.engine.cache.disk import DiskPrefixCache, PageFileStore
+from wherry.engine.elastic_cache import ElasticCache
 from wherry.engine.prefill_budget import PrefillBudget
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
@@ -17,7 +18,9 @@ from wherry.engine.spec.proposer import Proposer
 from wherry.engine.spec.speculator import Speculator
 from wherry.errors import WherryError
 from wherry.graph.cost import CostModel
+from wherry.protocol.cache_budget import CacheGrant
 from wherry.protocol.phases import Clock
+from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import AsynchronousBackend, Backend, Outputs
 
 T = TypeVar("T")
@@ -42,6 +45,7 @@ class Engine:
         self.disk_cache = (
             DiskPrefixCache(page_files, backend, scheduler.cache) if page_files else None
         )
+        self.elastic_cache = ElasticCache(scheduler, backend)
         self.prompt_tokens = self.output_tokens = 0
         self._backend, self._cost_model, self._clock = backend, cost_model or CostModel(()), clock
         self._prefill_budget = PrefillBudget()
@@ -53,9 +57,24 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def step(self) -> None:
+    def resize_cache(self, grant: CacheGrant) -> None:
+        if grant.cache_bytes != self.scheduler.cache.pool.budget:
+            self._prepared = None
+        self.elastic_cache.resize(grant)
+
+    def discard_pages(self) -> None:
+        """Gives the cache's memory back, after which this engine is of no use."""
+        # A device that has failed a step may fail at this too.
+        with suppress(Exception):
+            self._backend.edit(self.scheduler.cache.pool.discard_all())
+
+    def step(self) -> bool:
+        """Returns False if nothing can run until the cache is granted more."""
         scheduler, admitted = self.scheduler, self._clock()
         plan = self._plan()
+        if not plan.sequences:
+            self._backend.edit(plan.step.edits)
+            return not scheduler.blocked
         started = self._clock()
         for sequence in plan.sequences:
             sequence.started_ns = sequence.started_ns or admitted
@@ -83,23 +102,33 @@ class Engine:
         self._speculator.record(plan, seconds)
         if self.disk_cache:
             self.disk_cache.save(may_wait=False)
+        return True
 
     def _plan(self) -> Plan:
         scheduler, prepared, self._prepared = self.scheduler, self._prepared, None
         # Before any admission, since a sequence that has been restarted has other pages.
         is_undisturbed = prepared and prepared.sequences == scheduler.running
-        scheduler.admit(self.disk_cache.restore if self.disk_cache else None)
+        self._admit()
         drafts = self._speculator.drafts()
         if prepared and is_undisturbed and not drafts and scheduler.confirm(prepared):
             return prepared
         streams = sum(scheduler.token_cost(s) for s in scheduler.running if s.is_decoding)
         return scheduler.plan(self._prefill_budget.tokens(streams), drafts)
 
+    def _admit(self) -> None:
+        scheduler, restore = self.scheduler, self.disk_cache.restore if self.disk_cache else None
+        scheduler.admit(restore)
+        while scheduler.blocked:
+            sequence, _ = scheduler.blocked
+            if scheduler.cache.most_bytes(sequence) <= self.elastic_cache.most_bytes:
+                return
+            self._go_on(sequence, _guarded(sequence, sequence.outgrow))
+            scheduler.admit(restore)
+
     def _account(self, plan: Plan, costs: list[float], planning: int, duration: int) -> None:
         scheduler, step = self.scheduler, plan.step
         step_cost = self._cost_model.of(step.chunks)
-        preempted = takewhile(lambda sequence: sequence.started_ns, scheduler.waiting)
-        for sequence in (*scheduler.running, *preempted):
+        for sequence in (*scheduler.running, *scheduler.waiting.preempted):
             if sequence.started_ns:
                 sequence.current_stats.others += duration
                 sequence.current_stats.planning += planning
@@ -136,10 +165,13 @@ class Engine:
         if plan.drafts:
             self.scheduler.commit(plan)
         for sequence, input in changes.items():
-            if input is None:
-                self.scheduler.remove(sequence)
-            elif input is not sequence.input:
-                self.scheduler.restart(sequence, input)
+            self._go_on(sequence, input)
+
+    def _go_on(self, sequence: Sequence, input: SequenceInput | None) -> None:
+        if input is None:
+            self.scheduler.remove(sequence)
+        elif input is not sequence.input:
+            self.scheduler.restart(sequence, input)
 
     def _emit(self) -> None:
         for sequence in list(self.scheduler.running):

@@ -1,7 +1,7 @@
 """A sequence that grows by sampling."""
 
 from collections.abc import Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from wherry.engine.sampler import Sampler, best, log_softmax
@@ -72,6 +72,10 @@ class Generation(Sequence):
         self._constraint, self._top_logprobs = constraint, top_logprobs
 
     @property
+    def context(self) -> int:
+        return self._stop.context
+
+    @property
     def max_draft_tokens(self) -> int:
         stop = self._stop
         left = min(stop.max_tokens - self._sampled - 1, stop.context - len(self.tokens))
@@ -107,6 +111,16 @@ class Generation(Sequence):
                 self._finish("stop")
                 return False
         return True
+
+    def outgrow(self) -> SequenceInput | None:
+        """A reply that has begun has reached the end of its context, which has shrunk."""
+        if not self._sampled:
+            return super().outgrow()
+        if not self.emit():
+            return None
+        stop = self._stop = replace(self._stop, context=len(self.tokens) - 1)
+        can_shift = stop.keep_on_shift is not None and stop.keep_on_shift < stop.context
+        return self._shifted() if can_shift else self._finish("length")
 
     def fail(self, error: Exception) -> None:
         if self.emit():

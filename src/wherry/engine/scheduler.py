@@ -1,19 +1,23 @@
 """Decides what each step computes. It touches no device and no clock."""
 
-from collections import deque
+import heapq
+from collections import Counter
 from collections.abc import Callable, Mapping
+from itertools import chain
 from types import MappingProxyType
 from typing import NamedTuple
 
 from wherry.engine.cache.manager import KVCacheManager
-from wherry.engine.cache.prefix import common_length
-from wherry.engine.sequence import Sequence
+from wherry.engine.cache.prefix import Hit, common_length
+from wherry.engine.sequence import Sequence, SequenceGroup
+from wherry.engine.token_shares import TokenShares
+from wherry.engine.waiting import WaitingQueue
 from wherry.graph.graph import Graph
 from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, Step
 
-# Short prompts are prefilled at once, before any reply streams, if this many steps will do.
-_BURST_STEPS = 4
+# A priority, the number of its request's sequences that come before it, and a time of arrival.
+_Place = tuple[int, int, int]
 
 
 class Plan(NamedTuple):
@@ -29,7 +33,7 @@ class Plan(NamedTuple):
 class Scheduler:
     """A scheduler for continuous batching.
 
-    Cost is counted in tokens at the start of a context. Later ones cost more, for attention.
+    Places and pages go by priority, then to each request in turn, and then by age.
     """
 
     def __init__(
@@ -42,13 +46,16 @@ class Scheduler:
         """A sequence that grows beyond `long_after` tokens is computed afresh, as a long one."""
         self._long_after = long_after
         self.cache = cache
-        # Both in the order in which they would be given memory.
+        # The first would be the last to be preempted.
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
+        # The next sequence to start, if only pages are lacking, and the bytes that it needs.
+        self.blocked: tuple[Sequence, int] | None = None
         # They hold no pages and no place, until they are resumed.
         self.paused: set[Sequence] = set()
         self._capacity = capacity
-        self._attention_cost = attention_cost
+        self._shares = TokenShares(cache, capacity, attention_cost)
+        self.token_cost = self._shares.token_cost
 
     @classmethod
     def for_graph(cls, graph: Graph, capacity: Capacity) -> "Scheduler":
@@ -56,15 +63,17 @@ class Scheduler:
         return cls(cache, capacity, graph.attention_cost, graph.long_after)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
+        if sequence.is_running:
             self.running.remove(sequence)
             self.cache.detach(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         self.paused.discard(sequence)
+        if self.blocked and self.blocked[0] is sequence:
+            self.blocked = None
 
     def pause(self, sequence: Sequence) -> None:
         if sequence.is_running or sequence in self.waiting:
@@ -76,10 +85,21 @@ class Scheduler:
             self.restart(sequence, sequence.input)
 
     def restart(self, sequence: Sequence, input: SequenceInput) -> None:
-        """Queues a sequence to go on with another input, ahead of those that are waiting."""
+        """Queues a sequence to go on with another input, ahead of its request's others."""
         self.remove(sequence)
         sequence.input, sequence.repeats = input, 0
-        self.waiting.appendleft(sequence)
+        self.waiting.add(sequence)
+
+    def resize(self, cache_bytes: int) -> None:
+        """Sets the cache's budget. Cached pages go first, and then sequences are preempted."""
+        while self.cache.pool.held_bytes > cache_bytes:
+            self._preempt()
+        self.cache.pool.resize(cache_bytes)
+
+    @property
+    def promised_bytes(self) -> int:
+        """The further bytes that the running sequences need for their prompts."""
+        return sum(self.cache.bytes_to_finish(s) for s in self.running if not s.is_decoding)
 
     @property
     def draft_token_budget(self) -> int:
@@ -95,7 +115,7 @@ class Scheduler:
 
         Draft tokens are for a step in which every sequence is decoding.
         """
-        shares = self._share_out(prefill_budget)
+        shares = self._shares.share_out(self.running, self.waiting, prefill_budget)
         # Preemption shortens this list from its end, where nothing is planned yet.
         sequences = [s for s in self.running if shares.get(s) and self._reserve(s, shares[s])]
         # They get only the pages that are left over.
@@ -156,33 +176,69 @@ class Scheduler:
                 self.cache.commit(sequence, count)
 
     def admit(self, restore: Callable[[Sequence, int], None] | None = None) -> None:
-        """Starts sequences in order, as long as each can be prefilled without preempting.
+        """Starts sequences in order, as long as each can be prefilled.
 
         `restore` may add to the cache first, within the bytes that it is given.
         """
-        cache = self.cache
-        for sequence in [s for s in self.running if self._is_long(s) and not s.long_rope]:
-            self.restart(sequence, sequence.input)
-        for sequence in list(self.waiting):
-            if len(self.running) == self._capacity.sequences:
-                return
+        for grown in [s for s in self.running if self._is_long(s) and not s.long_rope]:
+            self.restart(grown, grown.input)
+        self.blocked = None
+        if not self.waiting:
+            return
+        places = self._sort_running()
+        counts = Counter(sequence.group for sequence in self.running)
+        turns = [(_place(g, counts[g]), n, g) for n, g in enumerate(self.waiting.groups)]
+        heapq.heapify(turns)
+        promised = sum(map(self.cache.bytes_to_finish, self.running))
+        # Those that start here come before all that still wait, so none of them is preempted here.
+        started: list[Sequence] = []
+        while turns:
+            (priority, turn, _), order, group = heapq.heappop(turns)
+            if not (sequence := self.waiting.first_of(group)):
+                continue
+            yields = bool(self.running) and places[self.running[-1]][:2] > (priority, turn)
+            is_full = len(self.running) + len(started) == self._capacity.sequences
+            if is_full and not yields:
+                break
             if self._long_after:
                 sequence.long_rope = self._is_long(sequence)
-            hit = cache.find(sequence)
-            if any(self._will_compute(other, sequence, hit.tokens) for other in self.running):
+            hit = self.cache.find(sequence)
+            others = chain(self.running, started)
+            if any(self._will_compute(other, sequence, hit.tokens) for other in others):
                 continue
-            promised = sum(map(cache.bytes_to_finish, self.running))
-            if promised + cache.bytes_to_start(sequence, hit) > cache.pool.available_bytes:
-                return
-            if restore and not sequence.needs_single_chunk:
-                restore(sequence, cache.pool.available_bytes - promised)
-                hit = cache.find(sequence)
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            cache.attach(sequence, hit)
-            if sequence.cached_tokens is None:
-                unit = PAGE_TOKENS if sequence.input.scope.is_shared else 1
-                sequence.cached_tokens = hit.tokens // unit * unit
+            size = self.cache.bytes_to_start(sequence, hit)
+            room = self.cache.pool.available_bytes - promised
+            if not is_full and size <= room:
+                if restore and not sequence.needs_single_chunk:
+                    restore(sequence, room)
+                    hit = self.cache.find(sequence)
+                self._start(sequence, hit)
+                started.append(sequence)
+                promised, turn = promised + self.cache.bytes_to_finish(sequence), turn + 1
+            elif yields:
+                promised -= self.cache.bytes_to_finish(self.running[-1])
+                self._preempt()
+            else:
+                self.blocked = sequence, size
+                break
+            heapq.heappush(turns, (_place(group, turn), order, group))
+        self.running += started
+        self._sort_running()
+
+    def _sort_running(self) -> dict[Sequence, _Place]:
+        counts, places = Counter[SequenceGroup](), {}
+        for sequence in self.running:
+            places[sequence] = _place(sequence.group, counts[sequence.group])
+            counts[sequence.group] += 1
+        self.running = sorted(self.running, key=places.__getitem__)
+        return places
+
+    def _start(self, sequence: Sequence, hit: Hit) -> None:
+        self.waiting.remove(sequence)
+        self.cache.attach(sequence, hit)
+        if sequence.cached_tokens is None:
+            unit = PAGE_TOKENS if sequence.input.scope.is_shared else 1
+            sequence.cached_tokens = hit.tokens // unit * unit
 
     def _chunk(self, sequence: Sequence, tokens: list[int], outputs: int, drafts: int = 0) -> Chunk:
         return Chunk(
@@ -195,56 +251,35 @@ class Scheduler:
             drafts=drafts,
         )
 
-    def _share_out(self, prefill_budget: float) -> dict[Sequence, int]:
-        """Each decode gets its token. The oldest prefill gets half the rest, then short ones."""
-        shares = {sequence: sequence.backlog for sequence in self.running if sequence.is_decoding}
-        prompts = [sequence for sequence in self.running if sequence not in shares]
-        if not prompts:
-            return shares
-        # Requests sent together arrive a moment apart, and the first should not slow the others.
-        step_tokens = self._capacity.step_tokens
-        is_burst = (
-            all(len(s.tokens) <= step_tokens and not s.is_streaming for s in self.running)
-            and sum(len(s.tokens) for s in self.running) <= _BURST_STEPS * step_tokens
-        )
-        if is_burst and sum(s.backlog for s in self.running) > step_tokens:
-            # A second token would make a stream of it, and the rest would then be paced.
-            shares = {}
-        room = step_tokens - sum(shares.values())
-        budget = float("inf") if is_burst or not shares else prefill_budget
-        turns = [(prompts[0], 2), *((s, 1) for s in sorted(prompts, key=lambda s: s.backlog))]
-        for sequence, divisor in turns:
-            affordable = int(min(room, budget / self.token_cost(sequence))) // divisor
-            wanted = self.cache.until_checkpoint(sequence) - shares.get(sequence, 0)
-            count = min(wanted, max(affordable, divisor - 1))
-            if sequence.needs_single_chunk:
-                count = wanted if wanted <= room else 0
-            shares[sequence] = shares.get(sequence, 0) + count
-            room -= count
-            budget = max(0, budget - count * self.token_cost(sequence))
-        return shares
-
     def _reserve(self, sequence: Sequence, count: int) -> bool:
-        """Finds pages by preempting the newest sequences, this one last of all."""
+        """Finds pages by preempting the sequences that follow this one, and at last itself."""
         while not self.cache.reserve(sequence, count):
-            newest = self.running[-1]
-            newest.preemptions += 1
-            self.restart(newest, newest.input)
-            if newest is sequence:
+            if self._preempt() is sequence:
                 return False
         return True
 
-    def token_cost(self, sequence: Sequence) -> float:
-        return 1 + sequence.computed * self._attention_cost
+    def _preempt(self) -> Sequence:
+        last = self.running[-1]
+        last.preemptions += 1
+        self.restart(last, last.input)
+        return last
 
     def _is_long(self, sequence: Sequence, more: int = 0) -> bool:
         return len(sequence.tokens) + more > (self._long_after or self._capacity.context + 1)
 
     def _will_compute(self, running: Sequence, waiting: Sequence, cached: int) -> bool:
         """True if more of what `waiting` needs is about to be cached, so that it should wait."""
-        if waiting.needs_single_chunk or running.namespace != waiting.namespace:
+        if (
+            waiting.needs_single_chunk
+            or running.namespace != waiting.namespace
+            or running.group.priority > waiting.group.priority
+        ):
             return False
         end = self.cache.next_reusable(running, cached) or 0
         return running.computed < end < len(waiting.tokens) and (
             running.input.keys[:end] == waiting.input.keys[:end]
         )
+
+
+def _place(group: SequenceGroup, turn: int) -> _Place:
+    return group.priority, turn, group.arrived_ns

@@ -1,11 +1,25 @@
 """A run of tokens that the engine works through."""
 
+import time
 from abc import ABC, abstractmethod
 
 from wherry.engine.cache.sequence import CachedSequence
 from wherry.engine.stats import SequenceStats
+from wherry.errors import NoRoomError
 from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import Outputs
+
+
+class SequenceGroup:
+    """A request's sequences. They share its turns, however many they are."""
+
+    def __init__(self, id: str = "", priority: int = 0) -> None:
+        """A lower `priority` goes first."""
+        self.id, self.priority, self.arrived_ns = id, priority, time.monotonic_ns()
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.arrived_ns
 
 
 class Sequence(CachedSequence, ABC):
@@ -16,8 +30,7 @@ class Sequence(CachedSequence, ABC):
         self.started_ns: int | None = None
         self.first_output_ns = 0
         self.preemptions = 0
-        # The id of its request, and whether that wants its kernels timed.
-        self.owner, self.times_kernels = "", False
+        self.group, self.times_kernels = SequenceGroup(), False
         # Until its first output, and after it.
         self.stats = SequenceStats(), SequenceStats()
         # Accepted tokens that a recurrent state has yet to take in, since a rejected one followed.
@@ -60,6 +73,13 @@ class Sequence(CachedSequence, ABC):
         Returns whether to go on.
         """
         return True
+
+    def outgrow(self) -> SequenceInput | None:
+        """Memory no longer holds the sequence. Returns None to end, or a shorter input."""
+        raise NoRoomError(
+            f"memory ran short while the request waited, and no longer holds its "
+            f"{len(self.tokens)} tokens; free some memory, or shorten it"
+        )
 
     @abstractmethod
     def fail(self, error: Exception) -> None: ...

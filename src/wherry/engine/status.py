@@ -27,7 +27,7 @@ class Pages(Struct):
     @classmethod
     def of(cls, cache: KVCacheManager, running: list[Sequence]) -> "Pages":
         pool, sizes = cache.pool, [group.page_bytes for group in cache.groups]
-        requests, shared = {sequence.owner: 0 for sequence in running}, 0
+        requests, shared = {sequence.group.id: 0 for sequence in running}, 0
         for page, owners in _owners(running).items():
             if len(owners) > 1:
                 shared += sizes[page.group]
@@ -45,7 +45,7 @@ def _owners(running: list[Sequence]) -> dict[Page, set[str]]:
     for sequence in running:
         for table in list(sequence.block_tables):
             for page in list(table.pages):
-                owners[page].add(sequence.owner)
+                owners[page].add(sequence.group.id)
     return owners
 
 

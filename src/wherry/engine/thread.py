@@ -3,22 +3,35 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
 from wherry.engine.sequence import Sequence
 from wherry.engine.status import Status
 from wherry.errors import WherryError
+from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport
 
 _log = logging.getLogger(__name__)
+# A claim is repeated this often, so that the host looks at free memory again.
+_CLAIM_SECONDS = 0.5
 
 
 class EngineThread:
     """Keeps an engine stepping. Its methods may be called from any thread."""
 
-    def __init__(self, make_engine: Callable[[], Engine]) -> None:
-        self._make_engine = make_engine
+    def __init__(
+        self,
+        make_engine: Callable[[], Engine],
+        on_claim: Callable[[CacheReport], None],
+        measure_gpus: Callable[[], dict[str, int]],
+    ) -> None:
+        self._make_engine, self._on_claim, self._measure_gpus = make_engine, on_claim, measure_gpus
+        self._grant: CacheGrant | None = None
+        self._claim: CacheClaim | None = None
+        self._claim_due, self._stepped_ns, self._is_blocked = 0.0, time.monotonic_ns(), False
         self._engine = make_engine()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="wherry-engine", daemon=True)
@@ -33,6 +46,20 @@ class EngineThread:
 
     def pause(self, sequences: list[Sequence], is_paused: bool) -> None:
         self._send(Scheduler.pause if is_paused else Scheduler.resume, sequences)
+
+    def grant(self, grant: CacheGrant) -> None:
+        def resize() -> None:
+            self._grant = grant
+            self._engine.resize_cache(grant)
+
+        self._commands.put(resize)
+
+    @property
+    def committed_bytes(self) -> int:
+        return self._engine.scheduler.cache.pool.committed_bytes
+
+    def idle_seconds(self) -> float:
+        return 0 if self._engine.has_work else (time.monotonic_ns() - self._stepped_ns) / 1e9
 
     def status(self) -> Status:
         return Status.of(self._engine)
@@ -49,29 +76,46 @@ class EngineThread:
         self._commands.put(handle)
 
     def _run(self) -> None:
-        while self._handle_commands():
+        while True:
             try:
-                self._engine.step()
+                if not self._handle_commands():
+                    break
+                self._is_blocked = not self._engine.step()
+                self._stepped_ns = time.monotonic_ns()
             except Exception as error:
                 _log.exception("a step failed")
                 # Pages may be half written, so nothing that is cached can be trusted.
                 self._fail_all(error)
+                self._engine.discard_pages()
                 self._engine = self._make_engine()
+                if self._grant:
+                    self.grant(self._grant)
         self._fail_all(WherryError("the model was closed before it could finish"))
         if self._engine.disk_cache:
             self._engine.disk_cache.close()
 
     def _handle_commands(self) -> bool:
         """Returns once there is a step to run, or with False once closed."""
-        while not (self._commands.empty() and self._engine.has_work):
-            disk_cache = self._engine.disk_cache
-            if disk_cache and disk_cache.is_behind and self._commands.empty():
-                disk_cache.save(may_wait=True)
-            elif (command := self._commands.get()) is None:
-                return False
-            else:
+        while True:
+            if self._commands.empty():
+                self._send_claim()
+                if self._engine.has_work and not self._is_blocked:
+                    return True
+                if (disk_cache := self._engine.disk_cache) and disk_cache.is_behind:
+                    disk_cache.save(may_wait=True)
+                    continue
+            with suppress(queue.Empty):
+                if (command := self._commands.get(timeout=_CLAIM_SECONDS)) is None:
+                    return False
+                self._is_blocked = False
                 command()
-        return True
+
+    def _send_claim(self) -> None:
+        cache, now = self._engine.elastic_cache, time.monotonic()
+        if (claim := cache.claim()) != self._claim or now >= self._claim_due:
+            self._claim, self._claim_due = claim, now + _CLAIM_SECONDS
+            rank = first.group.rank if (first := cache.first) else (0, self._stepped_ns)
+            self._on_claim(CacheReport(claim, rank, self._measure_gpus()))
 
     def _fail_all(self, error: Exception) -> None:
         scheduler = self._engine.scheduler

@@ -7,6 +7,7 @@ from typing import Literal
 
 from wherry.graph.ops import Attention, Cache, Embed, Linear, MoeDispatch, Op, Rope, Rows, Tensor
 from wherry.protocol.step import CacheGroup, Capacity
+from wherry.system.files import FileStamp
 
 Pooling = Literal["mean", "first", "last", "rank"]
 
@@ -25,6 +26,8 @@ class Graph:
     pooling: Pooling | None = None
     # What whoever loads the model should know.
     notes: tuple[str, ...] = ()
+    # The files that hold its weights.
+    sources: tuple[FileStamp, ...] = ()
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:

@@ -1,45 +1,236 @@
-"""The memory that there is for a model that is about to be loaded."""
+"""The one budget of memory from which all of a host's models draw.
 
+Weights and workspaces are fixed at load. What is left of each device is the caches' room, which is
+shared out again whenever an engine claims a part, and so follows the memory that is free.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import starmap
+from dataclasses import replace
 
 from wherry.backends.devices import CPU, FreeMemory
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, Placement, place
 from wherry.errors import NoRoomError
-from wherry.hosting.loaded_model import LoadedModel
+from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport
+from wherry.system import machine
+
+# These parts of a device's memory stay free: of all pages, and of those that are only cached.
+_MARGIN, _CACHED_MARGIN = 1 / 64, 1 / 16
+# Changes smaller than this part of a cache are not worth a resize, or a message.
+_STEADY = 8
+_FRESH_SECONDS = 0.1
+# Caches shrink between steps. A load waits this long for that, and looks this often.
+_SHRINK_SECONDS, POLL_SECONDS = 30, 0.005
+# Paged experts are placed well enough with this part of the memory that they would have alone.
+_NEARLY = 0.8
+
+
+class Account:
+    """One model's part of the budget, from the start of its load until its memory is free."""
+
+    def __init__(self, placement: Placement, limit: int | None, taken: Callable[[], int]) -> None:
+        """`limit` is the setting for all models. `taken` gives what free memory now lacks."""
+        self.limit, self.taken, self.rank = limit, taken, (0, 0)
+        self.start(placement)
+        # It is set once the model is loaded.
+        self.send: Callable[[CacheGrant], None] | None = None
+
+    def start(self, placement: Placement) -> None:
+        self.placement, least = placement, placement.capacity.cache_bytes
+        self.claim, self.grant = CacheClaim(*[least] * 7), CacheGrant(least, least)
+
+    @property
+    def least(self) -> int:
+        return self.placement.capacity.cache_bytes
+
+    @property
+    def is_settled(self) -> bool:
+        """True if the cache has taken up its last grant."""
+        return self.claim.granted == self.grant.cache_bytes
+
+    @property
+    def lacks_memory(self) -> bool:
+        return self.grant.cache_bytes < min(self.claim.first, self.grant.most_bytes)
+
+
+Sizes = dict[Account, int]
 
 
 class Budget:
-    def __init__(self, others: list[LoadedModel], found: FreeMemory, is_fixed: bool) -> None:
-        """`is_fixed` says that the host's bytes are a setting, which loads have not lowered."""
-        self._placed = {other: other.placement for other in others if other.placement}
-        placements = self._placed.values()
-        host = found.host_bytes + (0 if is_fixed else sum(starmap(_taken, self._placed.items())))
-        # A GPU's memory is taken at load, so what its driver calls free allows for the others.
-        self.free = FreeMemory(host - sum(own.host_bytes for own in placements), found.gpus)
-        emptied = (
-            gpu.with_free(gpu.free_bytes + sum(p.grants.get(gpu.id, 0) for p in placements))
-            for gpu in found.gpus
+    """Its caller sees to it that only one thread uses it at a time."""
+
+    def __init__(self) -> None:
+        self._accounts: list[Account] = []
+        self._totals = {CPU: machine.total_memory()}
+        # By GPU, what would be free with none of these models on it.
+        self._gpus: dict[str, int] = {}
+        self._measured = self._opened = -math.inf
+
+    @property
+    def is_shrinking(self) -> bool:
+        """True while the last load has to wait for other caches to make room."""
+        return time.monotonic() < self._opened + _SHRINK_SECONDS and any(
+            account.claim.budget > account.grant.cache_bytes for account in list(self._accounts)
         )
-        self._whole = FreeMemory(host, tuple(emptied))
+
+    def open(self, account: Account) -> None:
+        self._accounts.append(account)
+        self._opened = time.monotonic()
+        self.share_out()
+
+    def activate(
+        self, account: Account, placement: Placement, send: Callable[[CacheGrant], None]
+    ) -> None:
+        """The model has been loaded, perhaps with another placement than was planned."""
+        account.start(placement)
+        account.send = send
+        self.share_out()
+
+    def close(self, account: Account) -> None:
+        account.send = None
+        self._accounts.remove(account)
+        self.share_out()
+
+    def hear(self, account: Account, report: CacheReport) -> None:
+        account.claim, account.rank = report.claim, report.rank
+        # Otherwise a GPU's free memory may have been measured in the middle of a change.
+        if all(other.send and other.is_settled for other in self._accounts):
+            self._note_gpus(report.gpus)
+        self.share_out()
+
+    def refresh(self) -> None:
+        if time.monotonic() > self._measured + _FRESH_SECONDS:
+            self.share_out()
 
     def offer(
-        self, estimate: MemoryEstimate, load_options: LoadOptions, label: str
-    ) -> tuple[Placement | None, list[LoadedModel]]:
-        """A placement in what is free, if it is as good as one alone, and those worth evicting."""
-        alone, everyone = place(estimate, self._whole, load_options, label), list(self._placed)
-        on_gpus = [entry for entry, own in self._placed.items() if own.gpu_bytes]
+        self, found: FreeMemory, limit: int | None, asked: tuple[MemoryEstimate, LoadOptions, str]
+    ) -> tuple[FreeMemory, Placement | None, list[Account]]:
+        """Gives the memory that there is for a load, once the others' caches have shrunk.
+
+        With it come a placement, if that is as good as one alone, and the models worth evicting.
+        """
+        estimate, options, label = asked
+        self._totals |= {gpu.id: gpu.total_bytes for gpu in found.gpus}
+        self._note_gpus({gpu.id: gpu.free_bytes for gpu in found.gpus})
+        whole = self._gpus | {CPU: limit or self._whole_host()}
+        free = self._left(whole, {account: account.claim.first for account in self._accounts})
+        now, alone = (
+            _as_memory(found, free),
+            place(estimate, _as_memory(found, whole), options, label),
+        )
         with suppress(NoRoomError):
-            now = place(estimate, self.free, load_options, label)
-            if now.reach < alone.reach:
-                return None, on_gpus
-            if now.capacity.context >= min(alone.capacity.context, load_options.context or 0):
-                return now, everyone
-        return None, everyone
+            beside = place(estimate, now, options, label)
+            if beside.reach < alone.reach:
+                return now, None, [a for a in self._accounts if a.placement.gpu_layers]
+            if (
+                beside.longest_context >= min(alone.longest_context, options.context or 0)
+                and beside.capacity.pages_experts == alone.capacity.pages_experts
+                and not (
+                    alone.capacity.pages_experts
+                    and beside.costs[CPU].weights < _NEARLY * alone.costs[CPU].weights
+                )
+            ):
+                return now, beside, list(self._accounts)
+        return now, None, list(self._accounts)
+
+    def share_out(self) -> None:
+        """Grants each level of the claims to all models before the next level to any."""
+        if not (accounts := self._accounts):
+            return
+        self._measured = time.monotonic()
+        room, cached_room = self._rooms()
+        sizes = {account: account.least for account in accounts}
+        most = {account: self._within(account, room, sizes) for account in accounts}
+        oldest_first = sorted(accounts, key=lambda account: account.rank)
+        newest_first = sorted(accounts, key=lambda account: -account.rank[1])
+        for level, order, bound in (
+            ("first", oldest_first, room),
+            ("needed", oldest_first, room),
+            ("committed", newest_first, cached_room),
+            ("wanted", newest_first, cached_room),
+        ):
+            for account in order:
+                possible = self._within(account, bound, sizes)
+                sizes[account] = max(sizes[account], min(getattr(account.claim, level), possible))
+        for account in accounts:
+            # Memory is granted only once another cache has given it up.
+            taken = {a: max(a.claim.budget, a.grant.cache_bytes) for a in accounts}
+            free = max(account.grant.cache_bytes, self._within(account, room, taken))
+            self._grant(account, min(sizes[account], free), most[account])
+
+    def _grant(self, account: Account, size: int, most: int) -> None:
+        before = account.grant
+        if (
+            account.claim.needed
+            <= before.cache_bytes
+            < size
+            < before.cache_bytes * (1 + 1 / _STEADY)
+        ):
+            size = before.cache_bytes
+        if (
+            0 <= most - before.most_bytes < account.least // _STEADY
+            and most < account.placement.capacity.max_cache_bytes
+        ):
+            most = before.most_bytes
+        if account.send and (grant := CacheGrant(size, max(size, most))) != before:
+            account.grant = grant
+            account.send(grant)
+
+    def _rooms(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The models' bytes of each memory: with the pages that are needed, and with all others."""
+        whole = self._gpus | {CPU: self._whole_host()}
+        room, cached_room = (
+            {id: size - int(margin * self._totals[id]) for id, size in whole.items()}
+            for margin in (_MARGIN, _CACHED_MARGIN)
+        )
+        if limit := min(filter(None, (account.limit for account in self._accounts)), default=0):
+            # Whoever sets more than the machine has means to swap.
+            room[CPU] = limit if limit > self._totals[CPU] else min(limit, room[CPU])
+            cached_room[CPU] = min(limit, cached_room[CPU])
+        # Other programs can stop a cache from growing, but take no page from a running request.
+        held = _used((account, account.claim.held) for account in self._accounts)
+        return {id: max(size, held[id]) for id, size in room.items()}, cached_room
+
+    def _whole_host(self) -> int:
+        """What would be free on the host with none of these models."""
+        return machine.available_memory() + sum(
+            min(account.taken(), account.placement.pools[CPU].total(account.claim.budget))
+            for account in self._accounts
+        )
+
+    def _note_gpus(self, free: dict[str, int]) -> None:
+        used = _used((account, account.claim.budget) for account in self._accounts)
+        self._gpus |= {id: size + used[id] for id, size in free.items()}
+
+    def _within(self, account: Account, room: dict[str, int], sizes: Sizes) -> int:
+        """The largest cache that a model can have beside the others' caches of those sizes."""
+        left = self._left(room, {other: n for other, n in sizes.items() if other is not account})
+        most = (
+            cost.cache_within(left[id])
+            for id, cost in account.placement.pools.items()
+            if cost.cache_share
+        )
+        return max(account.least, int(min([account.placement.capacity.max_cache_bytes, *most])))
+
+    @staticmethod
+    def _left(room: dict[str, int], sizes: Sizes) -> dict[str, int]:
+        used = _used(sizes.items())
+        return {id: size - used[id] for id, size in room.items()}
 
 
-def _taken(model: LoadedModel, placement: Placement) -> int:
-    """The part of a model's grant that the host's free memory already lacks."""
-    on_gpus = sum(placement.grants[device] for device in placement.unified if device != CPU)
-    return min(model.held_bytes + on_gpus, placement.host_bytes)
+def _used(sizes: Iterable[tuple[Account, int]]) -> defaultdict[str, int]:
+    used = defaultdict[str, int](int)
+    for account, cache_bytes in sizes:
+        for id, cost in account.placement.pools.items():
+            used[id] += cost.total(cache_bytes)
+    return used
+
+
+def _as_memory(found: FreeMemory, free: dict[str, int]) -> FreeMemory:
+    return replace(
+        found, host_bytes=free[CPU], gpus=tuple(gpu.with_free(free[gpu.id]) for gpu in found.gpus)
+    )

@@ -67,8 +67,8 @@ class Lease(Protocol):
         self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
     ) -> None: ...
 
-    def pause(self, is_paused: bool) -> None:
-        """The job gives up its pages and its place in the batch, or goes on."""
+    def allow(self, deltas: int) -> None:
+        """After that many deltas in all, the job gives up its pages and its place in the batch."""
 
     def release(self) -> None:
         """Cancels the job, if that is still under way. It may be called again."""

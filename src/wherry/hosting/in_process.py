@@ -1,21 +1,28 @@
 """Hosts one model in the caller's own process."""
 
 import asyncio
+import threading
+import time
 from collections.abc import Callable
 
 from wherry.backends.drivers import discover
-from wherry.backends.placement import LoadOptions
+from wherry.backends.placement import LoadOptions, place
 from wherry.errors import WherryError
+from wherry.hosting.budget import POLL_SECONDS, Account, Budget
 from wherry.hosting.host import LeaseInfo, LeaseRequest
 from wherry.hosting.load_options import option_warnings
+from wherry.protocol.cache_budget import CacheReport
 from wherry.protocol.messages import Event, Job
 from wherry.protocol.options import Options
-from wherry.runner.model_runner import JobHandle, ModelRunner
+from wherry.runner.job_handle import JobHandle
+from wherry.runner.model_runner import ModelRunner
 from wherry.runner.model_spec import ModelSpec
 from wherry.runner.protocol import Load
 
 CLOSED = "the model is closed; load it again"
 _REMEDY = "give `load` its threads, or the others in a Modelfile"
+# All of the process's models draw on it, each from its own threads.
+_budget, _lock = Budget(), threading.RLock()
 
 
 class InProcessHost:
@@ -25,14 +32,33 @@ class InProcessHost:
         """Loads the model, which blocks."""
         spec.require_runnable()
         config = spec.config.with_threads(options.num_thread)
-        memory, hints = discover(config)
-        runner = ModelRunner(Load(spec.files, config, memory, LoadOptions.of(options, config)))
-        self._runner: ModelRunner | None = runner
+        (found, hints), load_options = discover(config), LoadOptions.of(options, config)
+        self._runner: ModelRunner | None = None
+        with _lock:
+            memory, *_ = _budget.offer(
+                found, config.memory, (spec.estimate, load_options, spec.label)
+            )
+            placement = place(spec.estimate, memory, load_options, spec.label)
+            self._account = Account(placement, config.memory, self._taken_bytes)
+            _budget.open(self._account)
+        try:
+            while _budget.is_shrinking:
+                time.sleep(POLL_SECONDS)
+            runner = ModelRunner(Load(spec.files, config, memory, load_options), self._on_claim)
+        except BaseException:
+            with _lock:
+                _budget.close(self._account)
+            raise
+        with _lock:
+            self._runner = runner
+            _budget.activate(self._account, runner.loaded.placement, runner.grant)
         self._options, self.notes = options, [*hints, *runner.loaded.notes]
 
     def lease(self, request: LeaseRequest, job: Job | None) -> "_Lease":
         if not (runner := self._runner):
             raise WherryError(CLOSED)
+        with _lock:
+            _budget.refresh()
         warnings = option_warnings(request.options, self._options, runner.loaded, _REMEDY)
         return _Lease(runner, LeaseInfo(runner.loaded.placement.devices_in_use, warnings, None))
 
@@ -41,9 +67,20 @@ class InProcessHost:
 
     def unload(self) -> None:
         """Blocks until the memory is free. Replies that are under way fail."""
-        runner, self._runner = self._runner, None
+        with _lock:
+            runner, self._runner = self._runner, None
         if runner:
             runner.close()
+            with _lock:
+                _budget.close(self._account)
+
+    def _on_claim(self, report: CacheReport) -> None:
+        with _lock:
+            if self._runner:
+                _budget.hear(self._account, report)
+
+    def _taken_bytes(self) -> int:
+        return self._runner.private_bytes if self._runner else 0
 
 
 class _Lease:
@@ -71,9 +108,9 @@ class _Lease:
         except RuntimeError:  # Another thread has just closed the model.
             raise WherryError(CLOSED) from None
 
-    def pause(self, is_paused: bool) -> None:
+    def allow(self, deltas: int) -> None:
         for handle in self._handles:
-            handle.pause(is_paused)
+            handle.allow(deltas)
 
     def release(self) -> None:
         # A stream that is kept must not keep a closed model's memory.

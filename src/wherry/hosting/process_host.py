@@ -1,8 +1,8 @@
 """Loads models as requests need them, within a budget of memory, and unloads them again.
 
-Loads take turns, in the order of their arrival. A load that needs room tells the model that it
-evicts to take no new requests, so it waits only for those already there. New requests for that
-model start a load of their own, further back in the line.
+Loads take turns, in the order of their arrival. A load that needs room waits only for the requests
+that the model in its way is running. New requests for that model wait further back in the line, and
+load it again if it has gone by then.
 """
 
 import asyncio
@@ -14,10 +14,10 @@ from functools import partial
 
 from wherry.backends.devices import CPU, FreeMemory
 from wherry.backends.drivers import discover
-from wherry.backends.placement import LoadOptions
+from wherry.backends.placement import LoadOptions, Placement
 from wherry.config import HostingConfig
 from wherry.errors import BusyError, WherryError
-from wherry.hosting.budget import Budget
+from wherry.hosting.budget import POLL_SECONDS, Account, Budget
 from wherry.hosting.host import LeaseRequest, ModelStatus, OnLoaded
 from wherry.hosting.load_options import unmet_options
 from wherry.hosting.loaded_model import KeepAlive, LoadedModel, LocalLease
@@ -34,6 +34,7 @@ from wherry.units import format_size
 _log = logging.getLogger(__name__)
 # One request is often followed at once by another.
 _QUIET_SECONDS = 10
+_CLAIM_SECONDS = 0.05
 
 
 class ProcessHost:
@@ -44,6 +45,7 @@ class ProcessHost:
     def __init__(self, config: HostingConfig) -> None:
         self._config = config
         self._loaded_models: list[LoadedModel] = []
+        self._budget = Budget()
         self._turn_to_load = asyncio.Lock()
         self._spare: asyncio.Task[RunnerClient] | None = None
         self._quiet_timer: asyncio.TimerHandle | None = None
@@ -56,6 +58,7 @@ class ProcessHost:
     def lease(self, request: LeaseRequest, job: Job | None = None) -> LocalLease:
         model, (spec, options, keep_alive) = request.model, request
         self.require_place()
+        self._budget.refresh()
         entry, key = self._loaded_model_for(model, spec, options), model.name.key
         self.unload(model.name, except_in=entry)
         hold = entry.keep_alives.setdefault(key, KeepAlive(model, options, self._config.keep_alive))
@@ -85,6 +88,7 @@ class ProcessHost:
                 self._review(entry, hold)
 
     async def statuses(self) -> list[ModelStatus]:
+        self._budget.refresh()
         loaded = (entry for entry in self._loaded_models if entry.loaded)
         return await asyncio.gather(*(r.status(t) for r in loaded for t in r.keep_alives.values()))
 
@@ -123,8 +127,10 @@ class ProcessHost:
             is_unshared = not entry.requests and set(entry.keep_alives) == {model.name.key}
             if is_unshared and entry.loaded and unmet_options(options, entry.options, entry.loaded):
                 self._end(entry)
-            else:
-                return entry
+                continue
+            if entry.is_draining and entry.loading.done():
+                entry.loading = asyncio.create_task(self._load(entry))
+            return entry
         entry = LoadedModel(spec, options)
         entry.loading = asyncio.create_task(self._load(entry))
         self._loaded_models.append(entry)
@@ -148,9 +154,20 @@ class ProcessHost:
             self._end(entry)
 
     def _evict(self, entry: LoadedModel) -> None:
-        entry.is_leaving = True
-        for hold in list(entry.keep_alives.values()):
-            self._review(entry, hold)
+        """Unloads a model that runs no request. Those that wait for it will load it again."""
+        for hold in [hold for hold in entry.keep_alives.values() if not hold.requests]:
+            hold.stop_timer()
+            self._expire(entry, hold)
+        assert entry.runner
+        entry.runner.stop()
+        if entry.loaded and not entry.is_leaving:
+            _log.info("unloaded %s", entry.spec.label)
+            entry.runner = entry.loaded = None
+
+    def _on_ended(self, entry: LoadedModel, runner: RunnerClient, account: Account) -> None:
+        self._budget.close(account)
+        if entry.runner is runner:
+            self._forget(entry)
 
     def _end(self, entry: LoadedModel) -> None:
         entry.is_leaving = True
@@ -160,6 +177,7 @@ class ProcessHost:
         entry.keep_alives.clear()
         if entry.runner:
             entry.runner.stop()
+            self._prepare()
         else:
             self._forget(entry)
 
@@ -176,17 +194,22 @@ class ProcessHost:
         queued = time.monotonic_ns()
         try:
             async with self._turn_to_load:
+                if entry.loaded:
+                    entry.admit()
+                    return
                 load_options = LoadOptions.of(entry.options, spec.config)
-                memory, hints = await self._make_room(entry, load_options)
+                memory, placement, hints = await self._make_room(entry, load_options)
                 started = time.monotonic_ns()
                 runner = entry.runner = await self._take_spare()
-                runner.ended.add_done_callback(lambda _: self._forget(entry))
+                account = await self._open_account(entry, runner, placement)
                 config = spec.config.with_threads(entry.options.num_thread)
                 async with asyncio.timeout(timeout if timeout < math.inf else None):
                     command = Load(spec.files, config, memory, load_options)
                     entry.loaded = loaded = await runner.load(command)
-                entry.placement = loaded.placement
+                self._budget.activate(account, loaded.placement, runner.grant)
+                runner.on_claim = partial(self._budget.hear, account)
                 loaded.notes += hints
+                entry.admit()
         except TimeoutError:
             raise WherryError(
                 f"{spec.label} did not load within {timeout:g} s; raise WHERRY_LOAD_TIMEOUT"
@@ -201,6 +224,19 @@ class ProcessHost:
         _log.info("loaded %s in %.1f s: %s", spec.label, seconds, _described(loaded, memory))
         for note in loaded.notes:
             _log.warning("%s: %s", spec.label, note)
+
+    async def _open_account(
+        self, entry: LoadedModel, runner: RunnerClient, placement: Placement
+    ) -> Account:
+        """Returns once the other caches have made room."""
+        limit = entry.spec.config.memory
+        account = entry.account = Account(placement, limit, lambda: runner.private_bytes)
+        runner.lacks_memory = lambda: account.lacks_memory
+        runner.ended.add_done_callback(lambda _: self._on_ended(entry, runner, account))
+        self._budget.open(account)
+        while self._budget.is_shrinking:
+            await asyncio.sleep(POLL_SECONDS)
+        return account
 
     async def _take_spare(self) -> RunnerClient:
         self._spare = self._spare or asyncio.create_task(
@@ -218,22 +254,37 @@ class ProcessHost:
 
     async def _make_room(
         self, newcomer: LoadedModel, load_options: LoadOptions
-    ) -> tuple[FreeMemory, list[str]]:
+    ) -> tuple[FreeMemory, Placement, list[str]]:
         """Evicts until the newcomer is placed as well as it would be alone. Gives any hints too."""
-        while True:
-            others = [entry for entry in self._loaded_models if entry.runner]
-            config = newcomer.spec.config
-            found, hints = await asyncio.to_thread(discover, config)
-            budget = Budget(others, found, is_fixed=bool(config.memory))
-            asked = newcomer.estimate, load_options, newcomer.spec.label
-            newcomer.placement, rivals = budget.offer(*asked)
-            if newcomer.placement and len(others) < (self._config.max_loaded_models or math.inf):
-                return budget.free, hints
-            victim = min(rivals, key=LoadedModel.eviction_order)
+        config, asked = newcomer.spec.config, (newcomer.estimate, load_options, newcomer.spec.label)
+        try:
+            while True:
+                found, hints = await asyncio.to_thread(discover, config)
+                memory, placement, rivals = self._budget.offer(found, config.memory, asked)
+                others = [entry for entry in self._loaded_models if entry.runner]
+                if placement and len(others) < (self._config.max_loaded_models or math.inf):
+                    return memory, placement, hints
+                in_the_way = (entry for entry in others if entry.account in rivals)
+                if victim := min(in_the_way, key=LoadedModel.eviction_order, default=None):
+                    await self._make_way(victim)
+                else:  # The process of a model that has been evicted has yet to end.
+                    await asyncio.sleep(POLL_SECONDS)
+        finally:
+            for entry in self._loaded_models:
+                entry.is_draining = False
+
+    async def _make_way(self, victim: LoadedModel) -> None:
+        """Waits for a busy model's requests, whose pages may be all that is in the way."""
+        if victim.running:
+            victim.is_draining = True
+            await victim.is_idle.wait()
+            # Its claim falls a moment after its last answer.
+            await asyncio.sleep(_CLAIM_SECONDS)
+        else:
             assert victim.runner
+            ended = victim.runner.ended
             self._evict(victim)
-            await asyncio.shield(victim.runner.ended)
-            self._forget(victim)
+            await asyncio.shield(ended)
 
 
 def _described(loaded: Loaded, memory: FreeMemory) -> str:
@@ -241,8 +292,8 @@ def _described(loaded: Loaded, memory: FreeMemory) -> str:
     names = {gpu.id: gpu.name for gpu in memory.gpus}
     names[CPU] = f"{loaded.threads} threads, {loaded.isa}"
     parts = [
-        f"{placement.devices.count(device)} layers on {names[device]}, in up to {format_size(size)}"
-        for device, size in placement.grants.items()
+        f"{placement.devices.count(device)} layers on {names[device]}, in {format_size(size)}"
+        for device, size in placement.least_bytes.items()
         if size
     ]
-    return "; ".join([*parts, f"a context of up to {placement.capacity.context} tokens"])
+    return "; ".join([*parts, f"a context of up to {placement.longest_context} tokens"])

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,16 +14,17 @@ import psutil
 
 from wherry.engine.status import Status
 from wherry.errors import WherryError
-from wherry.protocol.messages import Event, Failed, Job, is_last
+from wherry.protocol.cache_budget import CacheGrant, CacheReport
+from wherry.protocol.messages import Delta, Event, Failed, Job, is_last
 from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
     SECONDS_TO_FINISH,
+    Allow,
     Cancel,
     Command,
     Load,
     Loaded,
-    Pause,
     Report,
     Submit,
     decode_responses,
@@ -42,12 +44,15 @@ class RunnerClient:
         self._process = process
         self._ids = itertools.count(1)
         self._sinks: dict[int, Callable[[Event], None]] = {}
-        self._paused: set[int] = set()
+        # By job: the deltas that it has sent, and any limit on them.
+        self._deltas, self._allowed = Counter[int](), dict[int, int]()
         self.pid = process.pid
         self._reports: dict[int, asyncio.Future[Status]] = {}
         self._loaded: asyncio.Queue[Loaded | Failed] = asyncio.Queue()
         self._events = 0
-        self._has_disk_cache = False
+        self._writes_files = False
+        self.on_claim: Callable[[CacheReport], None] = lambda _: None
+        self.lacks_memory: Callable[[], bool] = lambda: False
         self._stall: str | None = None
         self._watching = asyncio.create_task(self._watch(stall_timeout))
         # Done once the process has ended.
@@ -73,13 +78,24 @@ class RunnerClient:
             return int(psutil.Process(self._process.pid).memory_info().rss)
         return 0
 
+    @property
+    def private_bytes(self) -> int:
+        """The held bytes without those of mapped files, where the system counts those as free."""
+        with suppress(psutil.Error):
+            sizes = psutil.Process(self._process.pid).memory_info()
+            return int(sizes.rss - getattr(sizes, "shared", 0))
+        return 0
+
     async def load(self, command: Load) -> Loaded:
-        self._has_disk_cache = bool(command.config.disk_cache_bytes)
         self._send(command)
         response = await self._loaded.get()
         if isinstance(response, Failed):
             raise response.error()
+        self._writes_files = response.writes_files
         return response
+
+    def grant(self, grant: CacheGrant) -> None:
+        self._send(grant)
 
     def submit(
         self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
@@ -105,17 +121,18 @@ class RunnerClient:
             del self._reports[id]
         return response.result() if response.done() else None
 
-    def pause(self, id: int, is_paused: bool) -> None:
-        (self._paused.add if is_paused else self._paused.discard)(id)
-        self._send(Pause(id, is_paused))
+    def allow(self, id: int, deltas: int) -> None:
+        self._allowed[id] = deltas
+        self._send(Allow(id, deltas))
 
     def cancel(self, id: int) -> None:
-        self._paused.discard(id)
+        self._allowed.pop(id, None)
+        del self._deltas[id]
         if self._sinks.pop(id, None):
             self._send(Cancel(id))
 
     def stop(self) -> None:
-        if self._has_disk_cache and self._process.stdin:
+        if self._writes_files and self._process.stdin:
             self._process.stdin.close()
             asyncio.get_running_loop().call_later(SECONDS_TO_FINISH, self._kill)
         else:
@@ -143,7 +160,8 @@ class RunnerClient:
             status = await self.status() if self._sinks else None
             counts = (status.prompt_tokens, status.output_tokens) if status else last[1:]
             progress = (self._events, *counts)
-            has_work = self._sinks.keys() - self._paused
+            unpaused = (self._deltas[id] < self._allowed.get(id, math.inf) for id in self._sinks)
+            has_work = any(unpaused) and not self.lacks_memory()
             idle_checks = idle_checks + 1 if has_work and progress == last else 0
             last = progress
         self._stall = (
@@ -170,14 +188,17 @@ class RunnerClient:
             for id in list(self._sinks):
                 self._deliver(id, self._death())
 
-    def _deliver(self, id: int, response: Event | Loaded | Status) -> None:
-        if isinstance(response, Status):
+    def _deliver(self, id: int, response: Event | Loaded | Status | CacheReport) -> None:
+        if isinstance(response, CacheReport):
+            self.on_claim(response)
+        elif isinstance(response, Status):
             if id in self._reports:
                 self._reports[id].set_result(response)
         elif isinstance(response, Loaded) or (isinstance(response, Failed) and id == LOAD_ID):
             self._loaded.put_nowait(response)
         elif sink := self._sinks.pop(id, None) if is_last(response) else self._sinks.get(id):
             self._events += 1
+            self._deltas[id] += isinstance(response, Delta)
             sink(response)
 
     def _death(self) -> Failed:

@@ -15,7 +15,7 @@ from wherry.errors import RequestError, WherryError
 from wherry.library.opening import Opened, open_model
 from wherry.library.streams import AsyncStream
 from wherry.protocol.bodies import ChatBody, GenerateBody, RunBody
-from wherry.protocol.conversation import as_json, read, too_deep, within_depth
+from wherry.protocol.conversation import as_json, read, read_priority, too_deep, within_depth
 from wherry.protocol.messages import CacheScope, Json, Request
 from wherry.service.handle import ModelHandle
 from wherry.service.state import RequestState
@@ -49,11 +49,14 @@ class AsyncModel:
         logprobs: bool = False,
         top_logprobs: int = 0,
         cache_salt: str = "",
+        priority: int = 0,
     ) -> AsyncStream:
         """The arguments mean what they do in /api/generate."""
         body = _read(GenerateBody, locals())
         # Only HTTP's reply has a place for the context.
-        return await self._stream(replace(body.request(), context=None), body.options, cache_salt)
+        return await self._stream(
+            replace(body.request(), context=None), body.options, _state(cache_salt, priority)
+        )
 
     async def chat(
         self,
@@ -70,11 +73,12 @@ class AsyncModel:
         logprobs: bool = False,
         top_logprobs: int = 0,
         cache_salt: str = "",
+        priority: int = 0,
     ) -> AsyncStream:
         """The arguments mean what they do in /api/chat."""
         if not (body := _read(ChatBody, locals())).messages:
             raise RequestError("there are no messages; give at least one")
-        return await self._stream(body.request(), body.options, cache_salt)
+        return await self._stream(body.request(), body.options, _state(cache_salt, priority))
 
     async def embed(
         self,
@@ -84,9 +88,10 @@ class AsyncModel:
         dimensions: int | None = None,
         options: Mapping[str, object] | None = None,
         cache_salt: str = "",
+        priority: int = 0,
     ) -> list[list[float]]:
         """Gives unit vectors. The arguments mean what they do in /api/embed."""
-        vectors = await self._encode(texts, None, truncate, options, cache_salt)
+        vectors = await self._encode(texts, None, truncate, options, _state(cache_salt, priority))
         return unit_vectors(vectors, dimensions)
 
     async def rerank(
@@ -97,12 +102,15 @@ class AsyncModel:
         top_n: int | None = None,
         truncate: bool | None = None,
         options: Mapping[str, object] | None = None,
+        priority: int = 0,
     ) -> list[Ranked]:
         """Gives the best documents first. The arguments mean what they do in /api/rerank."""
         if top_n and top_n < 0:
             raise RequestError("top_n cannot be negative; leave it out to get every document")
         query = read(_as_json(query), str, "query")
-        return ranked(await self._encode(documents, query, truncate, options, ""), top_n)
+        return ranked(
+            await self._encode(documents, query, truncate, options, _state("", priority)), top_n
+        )
 
     async def close(self) -> None:
         """Frees the model's memory. Replies that are under way fail."""
@@ -118,8 +126,7 @@ class AsyncModel:
         opened = self._opened
         return await opened.service.model(opened.spec, state, opened.options | options)
 
-    async def _stream(self, request: Request, options: Json, cache_salt: str) -> AsyncStream:
-        state = RequestState(cache_scope=CacheScope(cache_salt))
+    async def _stream(self, request: Request, options: Json, state: RequestState) -> AsyncStream:
         try:
             return AsyncStream(await (await self._handle(state, options)).generate(request), state)
         except BaseException:
@@ -132,10 +139,10 @@ class AsyncModel:
         query: str | None,
         truncate: bool | None,
         options: Mapping[str, object] | None,
-        cache_salt: str,
+        state: RequestState,
     ) -> list[list[float]]:
         texts = [texts] if isinstance(texts, str) else list(texts)
-        state, vectors, warnings = RequestState(cache_scope=CacheScope(cache_salt)), [], []
+        vectors, warnings = [], []
         try:
             model = await self._handle(state, _read(RunBody, {"options": options}).options)
             for start in range(0, max(1, len(texts)), _TEXTS_AT_ONCE):
@@ -176,6 +183,10 @@ async def load_async(model: str | os.PathLike[str], *, threads: int | None = Non
         warn(note, stacklevel=2)
     # Between the caller and this lie `embed` or `rerank`, and `_encode`.
     return AsyncModel(opened, partial(warn, stacklevel=3))
+
+
+def _state(cache_salt: str, priority: int) -> RequestState:
+    return RequestState(cache_scope=CacheScope(cache_salt), priority=read_priority(priority))
 
 
 def _as_json(value: object) -> Any:

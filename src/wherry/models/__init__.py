@@ -40,7 +40,7 @@ def build_graph(file: GgufFile, kv_format: CacheFormat = "f16") -> Graph:
     weights = {family.usual_name(name): weight for name, weight in file.weights.items()}
     builder = GraphBuilder(replace(file, weights=weights), kv_format)
     family.build(builder)
-    return builder.finish()
+    return replace(builder.finish(), sources=file.sources)
 
 
 def family_named(architecture: str, source: str) -> Family:

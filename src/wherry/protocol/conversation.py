@@ -9,6 +9,7 @@ import msgspec
 from wherry.errors import RequestError
 from wherry.protocol.key_case import with_keys_of, with_tool_keys
 from wherry.protocol.messages import MAX_TOP_LOGPROBS, Json, Message, Request, Think, ToolCall
+from wherry.protocol.options import whole_if_possible
 
 T = TypeVar("T")
 
@@ -229,6 +230,14 @@ def read_format(format: object) -> Json | None:
     if format.get("type") == "grammar":
         return grammar_format(format.get("syntax", ""), format.get("definition"))
     return grammar_format(*next(iter(format.items()))) if set(format) in _SHORT_FORMS else format
+
+
+def read_priority(priority: object) -> int:
+    if type(priority := whole_if_possible(priority)) is not int or abs(priority) >= 2**63:
+        raise RequestError(
+            f"priority cannot be {priority!r}; give a whole number, which is lower for sooner"
+        )
+    return priority
 
 
 def read_logprobs(is_wanted: bool, alternatives: int) -> int | None:

@@ -111,6 +111,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     truncate: bool | None = None
     shift: bool = False
     cache_scope: CacheScope = CacheScope()
+    # A lower one goes first.
+    priority: int = 0
     render_only: bool = False
     # Whether `Started` is to hold the prompt.
     shows_prompt: bool = False
@@ -124,6 +126,7 @@ class EmbedRequest(Struct, frozen=True, tag=True):
     # With one, each text is read after it, and each vector is a reranker's one logit.
     query: str | None = None
     cache_scope: CacheScope = CacheScope()
+    priority: int = 0
 
 
 class Tokenize(Struct, frozen=True, tag=True):

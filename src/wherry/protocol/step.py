@@ -1,5 +1,6 @@
 """The engine's demand on a back end: one step over a flat batch of tokens."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -58,7 +59,7 @@ class CacheGroup:
 
     def pages_within(self, capacity: "Capacity") -> int:
         """The number below which the group's page numbers lie."""
-        return capacity.cache_bytes // self.page_bytes
+        return max(capacity.cache_bytes, capacity.max_cache_bytes) // self.page_bytes
 
     def most_pages(self, tokens: int, step_tokens: int) -> int:
         """The most pages that a sequence holds on its way to `tokens`, and one for a copy."""
@@ -67,6 +68,17 @@ class CacheGroup:
         if isinstance(self.kind, SlidingWindow):
             tokens = min(tokens, self.kind.tokens + step_tokens + PAGE_TOKENS)
         return ceil_div(tokens, PAGE_TOKENS) + 1
+
+
+def cache_bytes_for(groups: Sequence[CacheGroup], tokens: int, step_tokens: int) -> int:
+    """The smallest cache that can serve one sequence of that length."""
+    return sum(group.most_pages(tokens, step_tokens) * group.page_bytes for group in groups)
+
+
+def context_within(groups: Sequence[CacheGroup], capacity: "Capacity", cache_bytes: float) -> int:
+    """The longest sequence that a cache of that size can serve."""
+    lengths, step_tokens = range(1, capacity.context + 1), capacity.step_tokens
+    return bisect_right(lengths, cache_bytes, key=lambda n: cache_bytes_for(groups, n, step_tokens))
 
 
 class PageTable(NamedTuple):
@@ -116,7 +128,15 @@ class DiscardPage(NamedTuple):
     page: int
 
 
-PageEdit = CopyPage | DiscardPage
+class MovePage(NamedTuple):
+    """The page gets the number of one that was discarded, and its old number is discarded."""
+
+    group: int
+    page: int
+    target: int
+
+
+PageEdit = CopyPage | DiscardPage | MovePage
 
 
 @dataclass(frozen=True)
@@ -136,7 +156,13 @@ class Capacity:
     step_outputs: int
     sequences: int
     context: int
+    # The cache's size at first, and the most that it can be resized to, if that is more.
     cache_bytes: int
+    max_cache_bytes: int = 0
+    # A step is filled no further, if this is less. The rest is for a text that cannot be split.
+    batch_tokens: int = 1 << 30
+    # Whether the experts on the host are too many for its memory, and are read as they are used.
+    pages_experts: bool = False
 
 
 class TopLogits(NamedTuple):
@@ -170,6 +196,12 @@ class Backend(Protocol):
 
     def edit(self, edits: Sequence[PageEdit]) -> None:
         """Applies the edits now, between steps."""
+
+    def resize_cache(self, cache_bytes: int) -> bool:
+        """Gives the cache that size, between steps, or returns False if there is no memory for it.
+
+        The pages that are not discarded fit.
+        """
 
     def read_page(self, group: int, page: int) -> bytes: ...
 

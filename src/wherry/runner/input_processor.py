@@ -39,24 +39,23 @@ _MOST_CONTEXTS = 10
 class InputProcessor:
     """Turns jobs into sequences. Its methods may be called from any thread."""
 
-    def __init__(
-        self, metadata: Metadata, graph: Graph, most_context: int, config: EngineConfig
-    ) -> None:
+    def __init__(self, metadata: Metadata, graph: Graph, config: EngineConfig) -> None:
         self._tokenizer = Tokenizer(metadata, graph.vocabulary_size, config.cache_folder)
         self._prompts = PromptMaker(self._tokenizer)
         self._graph = graph
-        self._most_context, self._default_context = most_context, config.context_length
+        self._default_context = config.context_length
         self._grammars = Grammars(self._tokenizer)
 
-    def sequences(self, job: Job, sink: Sink) -> list[Sequence]:
-        """A job's sequences. A job that needs none is answered at once."""
+    def sequences(self, job: Job, sink: Sink, in_memory: int) -> list[Sequence]:
+        """A job's sequences, of up to `in_memory` tokens. A job that needs none is answered."""
         tokenizer = self._tokenizer
         match job:
             case Request():
-                return self._generate(job, sink)
+                return self._generate(job, self._context(job.options, in_memory), sink)
             case EmbedRequest():
                 assert self._graph.pooling, "the model's spec admits only jobs that it can do"
-                return encodings(job, tokenizer, self._graph, self._context(job.options), sink)
+                context = self._context(job.options, in_memory)
+                return encodings(job, tokenizer, self._graph, context, sink)
             case Tokenize():
                 tokens = tokenizer.encode(job.text)
                 if job.add_special:
@@ -66,9 +65,8 @@ class InputProcessor:
                 sink(Tokenized(tokenizer.decode(job.tokens), job.tokens))
         return []
 
-    def _generate(self, request: Request, sink: Sink) -> list[Sequence]:
+    def _generate(self, request: Request, context: Context, sink: Sink) -> list[Sequence]:
         options, tokenizer = request.options, self._tokenizer
-        context = self._context(options)
         tokenizer.check(request.logit_bias)
         template = build_template(request.template) if request.template else None
         prompt = self._prompts.make(request, template if request.raw is None else None, context)
@@ -110,9 +108,9 @@ class InputProcessor:
         sink(started)
         return [generation]
 
-    def _context(self, options: Options) -> Context:
+    def _context(self, options: Options, in_memory: int) -> Context:
         trained = self._graph.context_length
-        return Context.of(options, trained, self._most_context, self._default_context)
+        return Context.of(options, trained, in_memory, self._default_context)
 
 
 def _checkpoints(prompt: list[int], end_tokens: Set[int]) -> set[int]:

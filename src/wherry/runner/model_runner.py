@@ -1,89 +1,71 @@
 """One loaded model: text, engine and back end joined."""
 
 import logging
-import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from weakref import WeakValueDictionary
 
 from wherry.backends.cpu.processor import chosen_isa
+from wherry.backends.devices import CPU
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.loading import load_graph, numerics
-from wherry.backends.placement import Placement, place
+from wherry.backends.placement import Placement
 from wherry.engine.cache.disk import PageFileStore
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
-from wherry.engine.sequence import Sequence
+from wherry.engine.sequence import SequenceGroup
 from wherry.engine.spec.draft_model import DraftModelProposer
 from wherry.engine.status import Status
 from wherry.engine.thread import EngineThread
 from wherry.errors import WherryError
 from wherry.graph.cost import CostModel
-from wherry.protocol.messages import Failed, Job
+from wherry.protocol.cache_budget import CacheGrant, CacheReport
+from wherry.protocol.messages import EmbedRequest, Failed, Job, Request
 from wherry.protocol.phases import Stopwatch, timed
+from wherry.protocol.step import context_within
 from wherry.runner.input_processor import InputProcessor
+from wherry.runner.job_handle import JobHandle
 from wherry.runner.output_processor import Sink
 from wherry.runner.protocol import Load, Loaded
 from wherry.runner.timing import JobClock
+from wherry.runner.weight_saver import WeightSaver
 from wherry.store.local import known_digest
 from wherry.system import cancellation
 from wherry.system.disk_cache import DiskCache
+from wherry.system.weight_cache import WeightCache
 
 _log = logging.getLogger(__name__)
 # More than one, so that a slow template or schema holds up no other request.
 _PREPARERS = 4
 
 
-class JobHandle:
-    """A job under way."""
-
-    def __init__(self, engine: EngineThread) -> None:
-        self._engine = engine
-        self._lock = threading.Lock()
-        self._sequences: list[Sequence] = []
-        self.is_cancelled = threading.Event()
-
-    def start(self, sequences: list[Sequence]) -> None:
-        with self._lock:
-            if not self.is_cancelled.is_set():
-                self._sequences = sequences
-                self._engine.add(sequences)
-
-    def pause(self, is_paused: bool) -> None:
-        with self._lock:
-            self._engine.pause(self._sequences, is_paused)
-
-    def cancel(self) -> None:
-        with self._lock:
-            self.is_cancelled.set()
-            self._engine.cancel(self._sequences)
-            self._sequences = []
-
-
 class ModelRunner:
     """A loaded model, whose methods may be called from any thread."""
 
-    def __init__(self, command: Load) -> None:
+    def __init__(self, command: Load, on_claim: Callable[[CacheReport], None]) -> None:
+        """The cache stays at its least until more is granted in answer to its claims."""
+        self._groups = WeakValueDictionary[tuple[str, int], SequenceGroup]()
         with Stopwatch() as watch:
-            self._load(command)
+            self._load(command, on_claim)
         self.loaded.phases = watch.phases()
 
-    def _load(self, command: Load) -> None:
+    def _load(self, command: Load, on_claim: Callable[[CacheReport], None]) -> None:
         files, config, memory = command.files, command.config, command.memory
         with timed("header"):
             file, graph, draft, notes = files.open(config.kv_format)
         estimate = MemoryEstimate.of(graph, config, draft)
-        asked = estimate, memory, command.load_options, files.label
-        context = place(*asked).capacity.context
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
-        processor = self._preparers.submit(InputProcessor, file.metadata, graph, context, config)
+        processor = self._preparers.submit(InputProcessor, file.metadata, graph, config)
         with timed("buffers"):
-            self._devices = devices = load_graph(graph, *asked, config, draft)
+            self._devices = devices = load_graph(
+                graph, estimate, memory, command.load_options, files.label, config, draft
+            )
         placement, capacity = devices.placement, devices.placement.capacity
         try:
             with timed("tokenizer"):
                 self._processor = processor.result()
-            if capacity.context != context:
-                self._processor = InputProcessor(file.metadata, graph, capacity.context, config)
             page_files = _page_files(command, placement) if config.disk_cache_bytes else None
             threads = devices.tune(config)
         except BaseException:
@@ -104,17 +86,33 @@ class ModelRunner:
 
         isa = chosen_isa(config.cpu_isa).name
         notes += placement.notes
-        self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), notes, [])
-        self._engine = EngineThread(make_engine)
+        self._context_within = partial(context_within, graph.cache_groups, capacity)
+        self._context = self._context_within(capacity.cache_bytes)
+        self._engine = EngineThread(make_engine, on_claim, devices.free_bytes)
+        self._saver = WeightSaver(WeightCache(config), devices.mappers, self._engine.idle_seconds)
+        writes_files = bool(page_files or self._saver.unsaved)
+        self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), writes_files, notes, [])
 
-    def submit(
-        self, job: Job, sink: Sink, request_id: str = "", times_kernels: bool = False
-    ) -> JobHandle:
-        """`sink` is called from other threads, and must not block."""
-        handle = JobHandle(self._engine)
-        self._preparers.submit(
-            self._prepare, job, JobClock(sink), handle, request_id, times_kernels
+    def grant(self, grant: CacheGrant) -> None:
+        self._engine.grant(grant)
+        self._context = self._context_within(grant.most_bytes)
+
+    @property
+    def private_bytes(self) -> int:
+        """About how much of the host's memory it holds, but for files that it has mapped."""
+        placement, mapped = (
+            self.loaded.placement,
+            sum(m.mapped_bytes for m in self._devices.mappers),
         )
+        whole = placement.pools[CPU].total(self._engine.committed_bytes)
+        return whole - min(mapped, placement.costs[CPU].weights)
+
+    def submit(self, job: Job, sink: Sink, request_id: str, times_kernels: bool) -> JobHandle:
+        """`sink` is called from other threads, and must not block."""
+        handle = JobHandle(self._engine, sink)
+        key = request_id, job.priority if isinstance(job, Request | EmbedRequest) else 0
+        group = self._groups.setdefault(key, SequenceGroup(*key))
+        self._preparers.submit(self._prepare, job, JobClock(handle), handle, group, times_kernels)
         return handle
 
     def status(self) -> Status:
@@ -123,17 +121,18 @@ class ModelRunner:
     def close(self) -> None:
         self._preparers.shutdown()
         self._engine.close()
+        self._saver.close()
         self._devices.close()
 
     def _prepare(
-        self, job: Job, sink: JobClock, handle: JobHandle, request_id: str, times_kernels: bool
+        self, job: Job, sink: JobClock, handle: JobHandle, group: SequenceGroup, times_kernels: bool
     ) -> None:
         try:
             with cancellation.until(handle.is_cancelled), sink.preparation, timed("prepare"):
                 cancellation.check()
-                sink.sequences = self._processor.sequences(job, sink)
+                sink.sequences = self._processor.sequences(job, sink, self._context)
             for sequence in sink.sequences:
-                sequence.owner, sequence.times_kernels = request_id, times_kernels
+                sequence.group, sequence.times_kernels = group, times_kernels
             handle.start(sink.sequences)
         except Exception as error:
             if not isinstance(error, WherryError):

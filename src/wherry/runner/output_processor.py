@@ -45,6 +45,8 @@ class OutputProcessor:
         if self._check and reason == "stop":
             self._check.finish()
         warnings, context = list(self._prompt.warnings), self._context
+        if generation.context < context.tokens:
+            context = Context(generation.context, is_chosen=False, bound_by="memory")
         is_full = reason == "length" and len(generation.tokens) > context.tokens
         if generation.shifted_out:
             warnings.append(

@@ -26,8 +26,8 @@ class PlanRequest(msgspec.Struct, kw_only=True):
     vram: list[Annotated[int, msgspec.Meta(ge=0, le=2**50)]] | None = None
 
 
-def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
-    """A plan for the machine as it is now, with the memory that is free."""
+def make_plan(spec: ModelSpec, request: PlanRequest, cached_bytes: int = 0) -> Json:
+    """A plan for the memory that is free now, or that the host's cached pages would give up."""
     estimate, (options, _) = spec.estimate, spec.options({"num_ctx": request.num_ctx or None})
     config = spec.config
     if request.vram is None:
@@ -37,19 +37,21 @@ def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
         sizes = enumerate(request.vram)
         gpus = (DeviceInfo(USUAL_GPU_DRIVER, n, "a described GPU", size, size) for n, size in sizes)
         memory = replace(memory, gpus=tuple(gpus))
+    if not config.memory:
+        memory = replace(memory, host_bytes=memory.host_bytes + cached_bytes)
     placement = place(estimate, memory, LoadOptions.of(options, config), spec.label)
-    stepping = estimate.host_stepping if placement.grants[CPU] else estimate.gpu_stepping
+    stepping = estimate.host_stepping if placement.least_bytes[CPU] else estimate.gpu_stepping
     context = Context.of(
-        options, estimate.trained_context, placement.capacity.context, config.context_length
+        options, estimate.trained_context, placement.longest_context, config.context_length
     ).tokens
     each = estimate.cache_bytes(context, stepping)
-    in_use = min(1.0, request.parallel * each / max(1, placement.capacity.cache_bytes))
+    in_use = min(request.parallel * each, placement.spare_cache_bytes)
     graph = spec.files.open(config.kv_format).graph
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
     outputs = placement.capacity.step_outputs if graph.reads_whole_texts else request.parallel
     touched = workspace_bytes(graph, replace(placement.capacity, step_outputs=outputs))
     devices = {}
-    for device, use in placement.uses.items():
+    for device, use in placement.costs.items():
         cost_model = CostModel(
             op for op, home in zip(graph.ops, homes, strict=True) if home == device
         )
@@ -64,7 +66,7 @@ def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
             "weights": use.weights,
             # The host's rows of output and its pages take memory only once they are used.
             "workspace": min(use.workspace, touched) if device == CPU else use.workspace,
-            "cache": round(use.cache * (in_use if device == CPU else 1)),
+            "cache": round(use.cache_share * in_use),
             "runtime": placement.runtime_bytes if device == CPU else 0,
             "prompt_token": {
                 "bytes": sum(part.bytes for part in prompt) // (step * len(prompt)),
@@ -77,8 +79,8 @@ def make_plan(spec: ModelSpec, request: PlanRequest) -> Json:
         "devices": devices,
         "context": context,
         "parallel": request.parallel,
-        "full_contexts": placement.capacity.cache_bytes // max(1, each),
-        "longest_context": placement.longest_possible,
+        "full_contexts": placement.spare_cache_bytes // max(1, each),
+        "longest_context": placement.longest_context,
         "trained_context": estimate.trained_context,
         "warnings": [*notes, *graph.notes, *placement.notes],
     }

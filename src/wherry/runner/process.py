@@ -13,16 +13,18 @@ from functools import partial
 from typing import BinaryIO
 
 from wherry.errors import WherryError
+from wherry.protocol.cache_budget import CacheGrant
 from wherry.protocol.messages import Event, Failed, is_last
-from wherry.runner.model_runner import JobHandle, ModelRunner
+from wherry.runner.job_handle import JobHandle
+from wherry.runner.model_runner import ModelRunner
 from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
     SECONDS_TO_FINISH,
+    Allow,
     Cancel,
     Command,
     Load,
-    Pause,
     Report,
     Response,
     Submit,
@@ -39,7 +41,6 @@ class _Runner:
         self._output = output
         self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
         self._model_runner: ModelRunner | None = None
-        self._has_disk_cache = False
         self._handles: dict[int, JobHandle] = {}
         self._finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         threading.Thread(target=self._write, name="wherry-responses", daemon=True).start()
@@ -50,7 +51,6 @@ class _Runner:
         match command:
             case Load():
                 log_to_stderr(logging.WARNING, command.config.debug)
-                self._has_disk_cache = bool(command.config.disk_cache_bytes)
                 # On a thread, so that the end of the server is noticed during a long load too.
                 threading.Thread(target=self._load, args=(command,), daemon=True).start()
             case Submit():
@@ -59,19 +59,22 @@ class _Runner:
                 self._handles[command.id] = self._model_runner.submit(
                     command.job, sink, command.request_id, command.times_kernels
                 )
+            case CacheGrant():
+                assert self._model_runner
+                self._model_runner.grant(command)
             case Report():
                 assert self._model_runner
                 self._responses.put((command.id, self._model_runner.status()))
-            case Pause():
+            case Allow():
                 if handle := self._handles.get(command.id):
-                    handle.pause(command.is_paused)
+                    handle.allow(command.deltas)
             case Cancel():
                 if handle := self._handles.pop(command.id, None):
                     handle.cancel()
 
     def finish(self) -> None:
-        """Gives the cache's newest pages a while to reach the disk."""
-        if self._model_runner and self._has_disk_cache:
+        """Gives what is being written a while to reach the disk."""
+        if self._model_runner and self._model_runner.loaded.writes_files:
             closing = threading.Thread(target=self._model_runner.close, daemon=True)
             closing.start()
             closing.join(SECONDS_TO_FINISH)
@@ -80,7 +83,9 @@ class _Runner:
         # A load makes many objects that last, and collections would only walk over them.
         gc.disable()
         try:
-            self._model_runner = ModelRunner(command)
+            self._model_runner = ModelRunner(
+                command, lambda report: self._responses.put((LOAD_ID, report))
+            )
         except Exception as error:
             if not isinstance(error, WherryError):
                 _log.exception("the model could not be loaded")

@@ -11,14 +11,15 @@ from wherry.backends.devices import FreeMemory
 from wherry.backends.placement import LoadOptions, Placement
 from wherry.config import EngineConfig
 from wherry.engine.status import Status
+from wherry.protocol.cache_budget import CacheGrant, CacheReport
 from wherry.protocol.messages import Event, Job
 from wherry.protocol.phases import Phase
 from wherry.runner.model_files import ModelFiles
 
 HEADER_BYTES = 4
-# The id under which a load is answered.
+# The id under which a load is answered, and claims are made.
 LOAD_ID = 0
-# After its input has closed, for a runner that keeps its cache on disk.
+# After its input has closed, for a runner that writes files.
 SECONDS_TO_FINISH = 20
 
 
@@ -44,11 +45,11 @@ class Report(msgspec.Struct, tag=True):
     id: int
 
 
-class Pause(msgspec.Struct, tag=True):
-    """A paused job gives up its pages and its place in the batch."""
+class Allow(msgspec.Struct, tag=True):
+    """The job is paused whenever it has sent that many deltas in all."""
 
     id: int
-    is_paused: bool
+    deltas: int
 
 
 class Cancel(msgspec.Struct, tag=True):
@@ -60,12 +61,14 @@ class Loaded(msgspec.Struct, tag=True):
     isa: str
     placement: Placement
     had_gpus: bool
+    # Whether it may have files to finish when it is unloaded.
+    writes_files: bool
     notes: list[str]
     phases: list[Phase]
 
 
-Command = Load | Submit | Pause | Cancel | Report
-Response = tuple[int, Event | Loaded | Status]
+Command = Load | Submit | Allow | Cancel | Report | CacheGrant
+Response = tuple[int, Event | Loaded | Status | CacheReport]
 
 
 def _encode_path(path: Path) -> bytes:

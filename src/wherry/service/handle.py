@@ -65,6 +65,7 @@ class ModelHandle:
             options=options,
             shows_prompt="prompt" in self._trace.extras,
             cache_scope=self._state.cache_scope,
+            priority=self._state.priority,
         )
         events = await self._submit(await self._with_defaults(request))
         return AsyncReply(events, await events.expect(Started), self.warnings)
@@ -82,7 +83,8 @@ class ModelHandle:
         if not texts:
             await self.load()
             return Embedded([], 0, 0, self.warnings)
-        job = EmbedRequest(texts, self.options, truncate, query, self._state.cache_scope)
+        state = self._state
+        job = EmbedRequest(texts, self.options, truncate, query, state.cache_scope, state.priority)
         result = await (await self._submit(job)).expect(Embedded)
         return replace(result, warnings=self.warnings + result.warnings)
 
@@ -120,4 +122,5 @@ class ModelHandle:
         trace, on_gap = self._trace, partial(self._state.on_gap, self.spec.label)
         events = Events(lease, JobTrace(trace, self._phases_before), on_gap)
         lease.submit(job, events.put, trace.id, "kernels" in trace.extras)
+        self._state.add_job(events)
         return events

@@ -21,12 +21,19 @@ from wherry.protocol.messages import (
 from wherry.service.trace import JobTrace
 
 E = TypeVar("E", Started, Embedded, Tokenized)
+# A paced job is paused once this many of its deltas are unread. It hears of each so many reads.
+MAX_UNREAD_DELTAS, _READS_PER_MESSAGE = 256, 64
 
 
 class Events:
     def __init__(self, lease: Lease, job: JobTrace, note_gap: Callable[[float], None]) -> None:
         self._lease, self._job, self._note_gap = lease, job, note_gap
         self._queue: asyncio.Queue[Event] = asyncio.Queue()
+        self._read, self._is_paced = 0, False
+
+    def pace(self) -> None:
+        self._is_paced = True
+        self._lease.allow(self._read + MAX_UNREAD_DELTAS)
 
     def put(self, event: Event) -> None:
         if (gap := self._job.see(event)) is not None:
@@ -45,6 +52,10 @@ class Events:
             # Whoever asks again hears the same.
             self._queue.put_nowait(event)
             raise event.error()
+        if isinstance(event, Delta):
+            self._read += 1
+            if self._is_paced and not self._read % _READS_PER_MESSAGE:
+                self.pace()
         return event
 
     async def expect(self, kind: type[E]) -> E:

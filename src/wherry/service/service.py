@@ -12,6 +12,7 @@ from wherry.service.vendors import VendorFetcher
 from wherry.store.names import ModelName
 from wherry.store.store import Store
 from wherry.store.stored import StoredModel
+from wherry.system.weight_cache import WeightCache
 
 
 class Service:
@@ -21,6 +22,11 @@ class Service:
 
     def spec(self, model: StoredModel) -> ModelSpec:
         return ModelSpec.of(model, self._config)
+
+    def delete(self, name: ModelName) -> None:
+        """Removes a model, and any repacked copy of weights that no other has. It blocks."""
+        self.store.delete(name)
+        WeightCache(self._config).prune()
 
     def find(self, name: str) -> ModelSpec:
         """Reads files, so it is called off the event loop."""

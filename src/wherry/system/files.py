@@ -7,10 +7,32 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, Self
 
 from wherry.config import expand_home
 from wherry.errors import MAX_CHARACTERS, ModelFileError, RequestError, check_length
+
+
+class FileStamp(NamedTuple):
+    """A file as it was. Any write makes another stamp, since no program can set the ctime."""
+
+    path: bytes
+    size: int
+    inode: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> Self:
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(bytes(path.resolve()), status.st_size, status.st_ino, *times)
+
+    @property
+    def is_current(self) -> bool:
+        with suppress(OSError):
+            path = Path(os.fsdecode(self.path))
+            return self.of(path, path.stat()) == self
+        return False
 
 
 @contextmanager

@@ -6,22 +6,28 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+# The names of both versions of cgroups.
+_LIMITS, _NO_LIMIT = ("memory.max", "memory.high", "memory.limit_in_bytes"), 1 << 62
+_UNRECLAIMABLE = (("total_rss", "total_shmem"), ("anon", "shmem"))
 
 
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken now without swapping or passing the cgroup's limit."""
     room = [int(psutil.virtual_memory().available)]
-    for folder in cgroups(root, "memory"):
-        for limit_file, stat_key in (
-            ("memory.max", "anon"),
-            ("memory.limit_in_bytes", "total_rss"),
-        ):
-            if (limit := system_text(folder / limit_file)).isdecimal():
-                stats = dict(
-                    line.split() for line in system_text(folder / "memory.stat").splitlines()
-                )
-                room.append(int(limit) - int(stats.get(stat_key, 0)))
+    for folder, limit in _limits(root):
+        stats = dict(line.split() for line in system_text(folder / "memory.stat").splitlines())
+        room.append(limit - sum(int(stats.get(key, 0)) for key in _UNRECLAIMABLE["anon" in stats]))
     return max(0, min(room))
+
+
+def total_memory(root: Path = ROOT) -> int:
+    return min([int(psutil.virtual_memory().total), *(limit for _, limit in _limits(root))])
+
+
+def _limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for folder in cgroups(root, "memory"):
+        texts = (system_text(folder / name) for name in _LIMITS)
+        yield from ((folder, int(t)) for t in texts if t.isdecimal() and int(t) < _NO_LIMIT)
 
 
 def cgroups(root: Path, controller: str) -> Iterator[Path]:

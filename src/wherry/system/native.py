@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from contextlib import suppress
+from typing import BinaryIO
 
 import numpy as np
 
@@ -52,6 +53,20 @@ class Memory:
         if hasattr(mmap, advice):
             with suppress(OSError):  # Advice that a system does not take changes no result.
                 self._mapping.madvise(getattr(mmap, advice), start, size)
+
+
+class MappedFile(Memory):
+    """A file's bytes, which cannot be written. Processes that map one file share its pages."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._mapping, self._start = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0
+        self.bytes = np.frombuffer(self._mapping, np.uint8)
+        self.address = self.bytes.ctypes.data
+
+    def populate(self) -> None:
+        """Maps every page, and reads those that the system has not cached."""
+        self._advise("MADV_HUGEPAGE", 0, len(self.bytes))
+        self.bytes[:: mmap.PAGESIZE].max()
 
 
 def waiting_calls() -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from wherry.protocol.options import Options
 _REMEDIES = {
     "num_ctx": "raise num_ctx",
     "model": "choose a model with a longer context",
-    "memory": "load the model again with a larger num_ctx or more free memory",
+    "memory": "free some memory, such as by stopping other models",
 }
 
 

@@ -1,15 +1,16 @@
 """Reads a GGUF file's header, believing no length until it is checked against the file's size."""
 
 import mmap
+import os
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from wherry.errors import ModelFileError, out_of_files
-from wherry.system.files import refuse_lfs_pointer
+from wherry.system.files import FileStamp, refuse_lfs_pointer
 from wherry.units import format_size, round_up
 from wherry.weights.formats import Format, format_with_id
 from wherry.weights.metadata import Metadata
@@ -33,6 +34,8 @@ class GgufFile:
     # Each key's GGUF type id, and for an array its items' too.
     value_types: dict[str, tuple[int, ...]]
     weights: dict[str, Weight]
+    # The files, as they were when they were mapped.
+    sources: tuple[FileStamp, ...] = ()
 
     @property
     def architecture(self) -> str:
@@ -54,10 +57,11 @@ def open_gguf(path: Path, label: str | None = None) -> GgufFile:
                     f"{label} is not a GGUF file; give a .gguf file or a folder of safetensors"
                 )
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            stamp = FileStamp.of(path, os.fstat(file.fileno()))
     except OSError as error:
         failure = ModelFileError(f"{label} cannot be read: {error.strerror}")
         raise out_of_files(error) or failure from None
-    return _Header(data, label).read()
+    return replace(_Header(data, label).read(), sources=(stamp,))
 
 
 def open_parts(paths: Sequence[Path], label: str) -> GgufFile:
@@ -77,7 +81,8 @@ def joined(parts: Sequence[GgufFile]) -> GgufFile:
     weights = {name: weight for part in parts for name, weight in part.weights.items()}
     if len(weights) < sum(len(part.weights) for part in parts):
         raise first.damaged("two of its parts hold the same tensor")
-    return GgufFile(first, parts[0].value_types, weights)
+    sources = tuple(source for part in parts for source in part.sources)
+    return GgufFile(first, parts[0].value_types, weights, sources)
 
 
 def peek_header(start: bytes, label: str) -> tuple[Metadata, bool]:

@@ -59,7 +59,11 @@ async def readiness(context: RequestContext) -> Json:
 
 async def plan(context: RequestContext) -> Json:
     body = await context.body(_Plan)
-    return await asyncio.to_thread(lambda: make_plan(context.service.find(body.model), body))
+    local = (m for m in await context.host.statuses() if m.replica is None and not m.size_vram)
+    cached = sum({m.pid: m.status.pages.cached for m in local if m.status}.values())
+    return await asyncio.to_thread(
+        lambda: make_plan(context.service.find(body.model), body, cached)
+    )
 
 
 async def limits(context: RequestContext) -> Json:

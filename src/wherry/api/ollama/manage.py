@@ -107,7 +107,7 @@ async def copy(context: RequestContext) -> Response:
 
 async def delete(context: RequestContext) -> Response:
     name = ModelName.parse((await context.body(ModelBody)).model)
-    await asyncio.to_thread(context.store.delete, name)
+    await asyncio.to_thread(context.service.delete, name)
     context.host.unload(name)
     return Response()
 

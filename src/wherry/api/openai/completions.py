@@ -227,15 +227,16 @@ async def _interleaved(
     context: RequestContext, replies: list[AsyncReply]
 ) -> AsyncIterator[tuple[int, Delta | None]]:
     """Each reply's deltas as they come, and then None."""
-    arrivals: asyncio.Queue[tuple[int, Delta | None] | Exception] = asyncio.Queue()
+    # It is short, so that the replies run no further ahead of a slow client than a single one.
+    arrivals = asyncio.Queue[tuple[int, Delta | None] | Exception](len(replies))
 
     async def forward(index: int, reply: AsyncReply) -> None:
         try:
             async for delta in reply:
-                arrivals.put_nowait((index, delta))
-            arrivals.put_nowait((index, None))
+                await arrivals.put((index, delta))
+            await arrivals.put((index, None))
         except Exception as error:
-            arrivals.put_nowait(error)
+            await arrivals.put(error)
 
     for index, reply in enumerate(replies):
         context.resources.callback(asyncio.create_task(forward(index, reply)).cancel)

@@ -12,18 +12,24 @@ from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.trials import words
 from wherry.backends.cpu.tuning import Choices, tuned
-from wherry.backends.cpu.weights import load_matrices
+from wherry.backends.cpu.weights import Matrices
 from wherry.backends.profiler import KernelProfiler
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Tensor
 from wherry.graph.stages import Stage
 from wherry.protocol.phases import timed
-from wherry.protocol.step import Capacity, CopyPage, Floats, PageEdit, Step
+from wherry.protocol.step import Capacity, CopyPage, DiscardPage, Floats, PageEdit, Step
+from wherry.system.weight_cache import MayGoOn, WeightCache
 
 
 class CpuBackend:
     def __init__(
-        self, graph: Graph, capacity: Capacity, pool: ThreadPool, stages: Sequence[Stage]
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        pool: ThreadPool,
+        stages: Sequence[Stage],
+        weight_cache: WeightCache | None = None,
     ) -> None:
         """The back end closes the pool when it is closed itself, or fails to load."""
         self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
@@ -31,7 +37,11 @@ class CpuBackend:
         self.choices, self._tuning = Choices(pool.threads, pool.threads), words(Tuning())
         try:
             linears = [op for stage in stages for op in stage.ops if isinstance(op, Linear)]
-            matrices = load_matrices((op.weight for op in linears), pool)
+            weights = (op.weight for op in linears)
+            self._weights = Matrices(
+                weights, pool, graph.sources, weight_cache, capacity.pages_experts
+            )
+            matrices = self._weights.by_weight
             self._matrices = {matrices[op.weight]: bool(op.routing) for op in linears}
             self._lowered = Lowering(graph, stages, capacity, matrices, pool, self._tuning)
         except BaseException:
@@ -41,8 +51,21 @@ class CpuBackend:
 
     def tune(self, cache_folder: Path) -> int:
         with timed("tune"):
-            self.choose(tuned(self._pool, self._matrices, cache_folder))
+            self.choose(
+                tuned(self._pool, self._matrices, cache_folder, self._capacity.pages_experts)
+            )
         return max(self.choices.decode_threads, self.choices.prefill_threads)
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self._weights.mapped_bytes
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self._weights.is_unsaved
+
+    def save(self, may_go_on: MayGoOn) -> None:
+        self._weights.save(may_go_on)
 
     def choose(self, choices: Choices) -> None:
         self.choices = choices
@@ -61,10 +84,15 @@ class CpuBackend:
     def edit(self, edits: Sequence[PageEdit]) -> None:
         inputs = self._lowered.inputs
         for edit in edits:
-            if isinstance(edit, CopyPage):
-                inputs.groups[edit.group].copy(edit.source, edit.target)
-            else:
-                inputs.groups[edit.group].discard(edit.page)
+            group = inputs.groups[edit.group]
+            if not isinstance(edit, DiscardPage):
+                group.copy(*edit[1:])
+            if not isinstance(edit, CopyPage):
+                group.discard(edit.page)
+
+    def resize_cache(self, cache_bytes: int) -> bool:
+        """Pages take memory from their first use until they are discarded."""
+        return True
 
     def page_size(self, group: int) -> int:
         return int(self._lowered.inputs.groups[group].pages.shape[1])

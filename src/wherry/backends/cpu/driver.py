@@ -14,6 +14,7 @@ from wherry.graph.stages import Stage
 from wherry.protocol.step import Capacity
 from wherry.system import machine
 from wherry.system.cores import cores
+from wherry.system.weight_cache import WeightCache
 from wherry.weights.tensor import Weight
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ class CpuDriver:
 
     def discover(self) -> tuple[list[DeviceInfo], list[str]]:
         free = self._config.memory or machine.available_memory()
-        return [FreeMemory(free).devices[CPU]], []
+        return [
+            FreeMemory(free, (), self._config.memory or machine.total_memory()).devices[CPU]
+        ], []
+
+    def free_bytes(self, device: DeviceInfo) -> int:
+        return machine.available_memory()
 
     def weight_bytes(self, weight: Weight, op: Op) -> int:
         # Embedding tables stay in the file's mapping, which the system can reclaim.
@@ -42,7 +48,7 @@ class CpuDriver:
     ) -> StageBackend:
         from wherry.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(graph, capacity, self._pool, stages)
+        return CpuBackend(graph, capacity, self._pool, stages, WeightCache(self._config))
 
     def numerics(self, device: DeviceInfo) -> str:
         from wherry.backends.cpu.processor import chosen_isa

@@ -61,10 +61,15 @@ def thread_counts(cores: Cores) -> list[int]:
     return list(dict.fromkeys((usual, *cores, *[cores.physical // 2] * (cores.physical >= 8))))
 
 
-def tuned(pool: ThreadPool, matrices: Mapping[Matrix, bool], cache_folder: Path) -> Choices:
+def tuned(
+    pool: ThreadPool,
+    matrices: Mapping[Matrix, bool],
+    cache_folder: Path,
+    pages_experts: bool = False,
+) -> Choices:
     """The kept choices for such a model on this machine, or else new ones.
 
-    `matrices` tells of each whether it holds experts.
+    `matrices` tells of each whether it holds experts. Those are not timed if they are paged.
     """
     by_shape = defaultdict[tuple[Panel, int, int, bool], list[Matrix]](list)
     for matrix, of_experts in matrices.items():
@@ -72,7 +77,8 @@ def tuned(pool: ThreadPool, matrices: Mapping[Matrix, bool], cache_folder: Path)
     usual, size = Choices(pool.threads, pool.threads), sum(matrix.size for matrix in matrices)
     if size < _LEAST_BYTES:
         return usual
-    main = max(by_shape.values(), key=lambda alike: len(alike) * alike[0].size)
+    resident = (alike for alike in by_shape.values() if not (pages_experts and matrices[alike[0]]))
+    main = max(resident, key=lambda alike: len(alike) * alike[0].size)
     kernels = {(matrix.layout, of_experts): matrix for matrix, of_experts in matrices.items()}
     model = main[0].layout, sorted(map(repr, kernels)), size.bit_length() // 2
     cache = DiskCache(cache_folder / "tunings")

@@ -91,12 +91,20 @@ class CudaBackend:
                 self._prepared = None
                 self._lowered.arena.allocator.apply(edit)
 
+    def resize_cache(self, cache_bytes: int) -> bool:
+        with self._device.in_use():
+            self._wait()
+            # A capture holds the block's address.
+            self._captures.clear()
+            self._prepared = None
+            return self._lowered.arena.resize(cache_bytes)
+
     def page_size(self, group: int) -> int:
         return self._lowered.arena.page_bytes(group)
 
     def read_page(self, group: int, page: int) -> bytes:
         with self._device.in_use():
-            return self._lowered.arena.page(group, page).cpu().numpy().tobytes()
+            return self._lowered.arena.page(group, page).to("cpu", copy=True).numpy().tobytes()
 
     def write_page(self, group: int, page: int, data: memoryview) -> None:
         with self._writing, self._device.in_use():

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs as devices. Nothing here imports PyTorch."""
+"""NVIDIA GPUs as devices. PyTorch is imported only once one of them is opened."""
 
 import ctypes
 import subprocess
@@ -53,6 +53,11 @@ class CudaDriver:
         if notes and not usable:
             raise DeviceError(notes[0])
         return usable, notes
+
+    def free_bytes(self, device: DeviceInfo) -> int:
+        import torch
+
+        return torch.cuda.mem_get_info(device.index)[0] - self._config.gpu_overhead
 
     def weight_bytes(self, weight: Weight, op: Op) -> int:
         if isinstance(op, Embed) or (isinstance(op, Linear) and weight is op.weight):

@@ -1,8 +1,8 @@
 """Places the cache's pages in one block of a GPU's memory.
 
 The groups share one budget, and a GPU cannot commit memory page by page. So each group's pages lie
-packed in a region that grows and shrinks at its ends. The first region stays at the block's start,
-and the last at its end. Those between give way, by moving a page from one end to the other.
+packed in a region that grows and shrinks at its ends. The first region stays at the block's start.
+The others give way, by moving a page from one end to the other. So a block can be resized.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from wherry.protocol.step import CacheGroup, Capacity, CopyPage, PageEdit
+from wherry.protocol.step import CacheGroup, Capacity, CopyPage, MovePage, PageEdit
 from wherry.units import ceil_div
 
 # Places count in these many bytes, so that 32 bits reach any GPU's end.
@@ -66,15 +66,22 @@ class PageAllocator:
         `copy` takes a source, a target and a length, in units.
         """
         self._copy = copy
-        self.page_units = units = [ceil_div(size, PAGE_UNIT) for size in sizes]
-        pairs = list(zip(units, groups, strict=True))
-        most = max((capacity.cache_bytes * n // g.page_bytes for n, g in pairs), default=0)
-        # A region in between moves by whole pages, and so may leave a gap of nearly one.
-        self.units = most + sum(units[1:-1])
+        self.page_units = [ceil_div(size, PAGE_UNIT) for size in sizes]
+        self._pairs = pairs = list(zip(self.page_units, groups, strict=True))
+        self.units = self._units_for(capacity.cache_bytes)
         self._regions = [
             _Region(n, group.pages_within(capacity), self.units * index // max(1, len(pairs) - 1))
             for index, (n, group) in enumerate(pairs)
         ]
+
+    def resize(self, cache_bytes: int, reallocate: Callable[[int], bool]) -> bool:
+        """`reallocate` tries to give the block that many units, and keeps what its start holds."""
+        units = self._units_for(cache_bytes)
+        if not self._clear(len(self._regions) - 1, _DOWN, units):
+            raise ValueError("the cache has more pages than the budget holds")
+        if is_done := units == self.units or reallocate(units):
+            self.units = units
+        return is_done
 
     def places(self, tables: Sequence[Sequence[int]]) -> list[NDArray[np.int32]]:
         """Gives the places of each group's pages. A page gets one when it is first named."""
@@ -100,11 +107,20 @@ class PageAllocator:
         if isinstance(edit, CopyPage):
             target = self.place(edit.group, edit.target)
             self._copy(self.place(edit.group, edit.source), target, region.page_units)
+        elif isinstance(edit, MovePage):
+            if (place := int(region.places[edit.page])) != _ABSENT:
+                region.put(edit.target, place)
+                region.places[edit.page] = _ABSENT
         elif (gap := int(region.places[edit.page])) != _ABSENT:
             is_last = 0 < edit.group == len(self._regions) - 1
             if (outermost := region.shrink(_DOWN if is_last else _UP)) != edit.page:
                 self._move(region, outermost, gap)
             region.places[edit.page] = _ABSENT
+
+    def _units_for(self, cache_bytes: int) -> int:
+        most = max((cache_bytes * n // group.page_bytes for n, group in self._pairs), default=0)
+        # A region moves by whole pages, and so may leave a gap of nearly one.
+        return most + sum(self.page_units[1:])
 
     def _make_room(self, group: int, side: int) -> bool:
         """Tries to clear one page's room on that side of a group's region."""

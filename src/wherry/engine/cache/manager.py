@@ -16,6 +16,7 @@ from wherry.protocol.step import (
     PageTable,
     RecurrentState,
     SlidingWindow,
+    cache_bytes_for,
 )
 from wherry.units import ceil_div
 
@@ -64,6 +65,10 @@ class KVCacheManager:
             self.root_of(sequence), self.groups, sequence.input.keys[:-1], whole_pages
         )
 
+    def most_bytes(self, sequence: CachedSequence) -> int:
+        """The most bytes that a sequence holds until it has no backlog."""
+        return cache_bytes_for(self.groups, len(sequence.tokens), self._step_tokens)
+
     def bytes_to_start(self, sequence: CachedSequence, hit: Hit) -> int:
         """The further bytes that would be held by the time the sequence has no backlog."""
         shared = sum(
@@ -72,13 +77,13 @@ class KVCacheManager:
             for page in node.pages.values()
             if page.holders and isinstance(self.groups[page.group].kind, FullHistory)
         )
-        return self._most_bytes(sequence) - shared
+        return self.most_bytes(sequence) - shared
 
     def bytes_to_finish(self, sequence: CachedSequence) -> int:
         """The further bytes that a sequence which has started needs to clear its backlog."""
         pairs = zip(self.groups, sequence.block_tables, strict=True)
         held = sum(len(table.pages) * group.page_bytes for group, table in pairs)
-        return max(0, self._most_bytes(sequence) - held)
+        return max(0, self.most_bytes(sequence) - held)
 
     def attach(self, sequence: CachedSequence, hit: Hit) -> None:
         whole = hit.tokens // PAGE_TOKENS
@@ -207,10 +212,6 @@ class KVCacheManager:
         target = self.pool.take(source.group)
         self.pool.edits.append(CopyPage(source.group, source.number, target.number))
         return target
-
-    def _most_bytes(self, sequence: CachedSequence) -> int:
-        tokens = len(sequence.tokens)
-        return sum(g.most_pages(tokens, self._step_tokens) * g.page_bytes for g in self.groups)
 
 
 def _move_last_node(sequence: CachedSequence, node: PrefixNode | None) -> None:

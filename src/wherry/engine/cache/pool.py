@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from wherry.protocol.step import CacheGroup, DiscardPage, PageEdit
+from wherry.protocol.step import CacheGroup, DiscardPage, MovePage, PageEdit
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +30,8 @@ class PagePool:
         self.free: list[list[Page]] = [[] for _ in groups]
         self._sizes = [group.page_bytes for group in groups]
         self._discarded: list[list[Page]] = [[] for _ in groups]
-        self._made = [0] * len(groups)
+        # By number.
+        self._made: list[list[Page]] = [[] for _ in groups]
 
     @property
     def available_bytes(self) -> int:
@@ -43,11 +44,22 @@ class PagePool:
         while not self.free[group]:
             if self.committed_bytes + size <= self.budget:
                 self.free[group].append(self._commit(group))
-            elif spare := next((pages for pages in self.free if pages), None):
-                self._discard(spare.pop())
             else:
-                self._evict()
+                self._give_way()
         return self.hold(self.free[group].pop())
+
+    def resize(self, budget: int) -> None:
+        """Sets a budget that the held pages fit. Pages may get other numbers."""
+        assert budget >= self.held_bytes
+        self.budget = budget
+        if self.committed_bytes > budget:
+            while self.committed_bytes > budget:
+                self._give_way()
+            for group in range(len(self._sizes)):
+                self._compact(group)
+
+    def discard_all(self) -> list[PageEdit]:
+        return [DiscardPage(page.group, page.number) for pages in self._made for page in pages]
 
     def take_edits(self) -> list[PageEdit]:
         edits, self.edits = self.edits, []
@@ -73,8 +85,25 @@ class PagePool:
         self.committed_bytes += self._sizes[group]
         if self._discarded[group]:
             return self._discarded[group].pop()
-        self._made[group] += 1
-        return Page(group, self._made[group] - 1)
+        self._made[group].append(Page(group, len(self._made[group])))
+        return self._made[group][-1]
+
+    def _give_way(self) -> None:
+        if spare := next((pages for pages in self.free if pages), None):
+            self._discard(spare.pop())
+        else:
+            self._evict()
+
+    def _compact(self, group: int) -> None:
+        """Moves the last pages into the gaps, since a system frees no part of a huge page."""
+        made, gaps = self._made[group], {page.number for page in self._discarded[group]}
+        count = len(made) - len(gaps)
+        lasts = [page for page in made[count:] if page.number not in gaps]
+        for page, gap in zip(lasts, sorted(gaps), strict=False):
+            self.edits.append(MovePage(group, page.number, gap))
+            made[gap], page.number = page, gap
+        del made[count:]
+        self._discarded[group].clear()
 
     def _discard(self, page: Page) -> None:
         self.committed_bytes -= self._sizes[page.group]

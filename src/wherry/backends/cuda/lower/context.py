@@ -38,7 +38,7 @@ class LoweringContext:
         spans = tiles.span_tokens(device.gpu, own)
         self.inputs = StepInputs(StepLayout(graph, capacity, spans), device)
         self.buffers = Buffers(graph, BufferPlan(self.fused), capacity, place)
-        self.arena = Arena(graph.cache_groups, self.layout.sizes, capacity, place)
+        self.arena = Arena(graph.cache_groups, self.layout.sizes, capacity, device)
         width = graph.inputs["embeddings"].width
         self.given = torch.empty((capacity.step_tokens, width), device=place)
         most_rows = max(graph.max_rows(rows, capacity) for rows in Rows)
@@ -49,8 +49,8 @@ class LoweringContext:
         return torch.empty(shape, dtype=dtype, device=self.in_order.device)
 
     def pages_of(self, cache: Cache) -> torch.Tensor:
-        """The cache's part of the first page."""
-        return self.arena.memory[self.layout.offsets[cache] :]
+        """The start of the cache's part of the first page, which kernels take as a pointer."""
+        return self.arena.view(self.layout.offsets[cache], 4)
 
     def each_row(self, kernel: object, kind: Rows, parts: int = 1, /, **given: Any) -> Launcher:
         """The launcher for a kernel whose program has one of the `parts` of a few rows."""
