@@ -56,6 +56,7 @@ class Machine:
         self.total, self.elsewhere, self.models = total, 0, []
         monkeypatch.setattr(machine, "total_memory", lambda: total)
         monkeypatch.setattr(machine, "available_memory", lambda: max(0, self.free))
+        monkeypatch.setattr("wherry.hosting.budget._FRESH_SECONDS", -1)
         budget = Budget()
         for groups in kinds:
             self.models.append(Model(groups, budget))

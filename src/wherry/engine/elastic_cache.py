@@ -23,6 +23,10 @@ class ElasticCache:
         self._unit = max(1, self._least // _PARTS)
 
     @property
+    def is_least(self) -> bool:
+        return self._pool.committed_bytes <= self._least
+
+    @property
     def first(self) -> Sequence | None:
         """The sequence that comes first, of those that have or lack pages."""
         running, blocked = self._scheduler.running, self._scheduler.blocked

@@ -29,6 +29,7 @@ class EngineThread:
         measure_gpus: Callable[[], dict[str, int]],
     ) -> None:
         self._make_engine, self._on_claim, self._measure_gpus = make_engine, on_claim, measure_gpus
+        self._has_gpus = bool(measure_gpus())
         self._grant: CacheGrant | None = None
         self._claim: CacheClaim | None = None
         self._claim_due, self._stepped_ns, self._is_blocked = 0.0, time.monotonic_ns(), False
@@ -104,8 +105,11 @@ class EngineThread:
                 if (disk_cache := self._engine.disk_cache) and disk_cache.is_behind:
                     disk_cache.save(may_wait=True)
                     continue
+            # An idle cache that has nothing to give back lets the processor sleep.
+            is_resting = self._engine.elastic_cache.is_least and not self._engine.has_work
+            patience = None if is_resting and not self._has_gpus else _CLAIM_SECONDS
             with suppress(queue.Empty):
-                if (command := self._commands.get(timeout=_CLAIM_SECONDS)) is None:
+                if (command := self._commands.get(timeout=patience)) is None:
                     return False
                 self._is_blocked = False
                 command()

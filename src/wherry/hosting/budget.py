@@ -7,7 +7,7 @@ shared out again whenever an engine claims a part, and so follows the memory tha
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ from wherry.system import machine
 _MARGIN, _CACHED_MARGIN = 1 / 64, 1 / 16
 # Changes smaller than this part of a cache are not worth a resize, or a message.
 _STEADY = 8
-_FRESH_SECONDS = 0.1
+_FRESH_SECONDS = 0.2
 # Caches shrink between steps. A load waits this long for that, and looks this often.
 _SHRINK_SECONDS, POLL_SECONDS = 30, 0.005
 # Paged experts are placed well enough with this part of the memory that they would have alone.
@@ -57,7 +57,29 @@ class Account:
         return self.grant.cache_bytes < min(self.claim.first, self.grant.most_bytes)
 
 
-Sizes = dict[Account, int]
+class _Sizes:
+    """A size for each model's cache, and the bytes that the models then use of each memory."""
+
+    def __init__(self, sizes: dict[Account, int]) -> None:
+        self.of, self.used = sizes, defaultdict[str, int](int)
+        for account, size in sizes.items():
+            for id, cost in account.placement.pools.items():
+                self.used[id] += cost.total(size)
+
+    def most(self, account: Account, room: dict[str, int]) -> int:
+        """The largest cache that a model can have beside the others. It is no less than now."""
+        size, placement = self.of[account], account.placement
+        sharing = (
+            (id, cost.cache_share) for id, cost in placement.pools.items() if cost.cache_share
+        )
+        bounds = (size + int((room[id] - self.used[id]) / share) for id, share in sharing)
+        return max(size, min([placement.capacity.max_cache_bytes, *bounds]))
+
+    def raise_to(self, account: Account, wanted: int, room: dict[str, int]) -> None:
+        if wanted > (before := self.of[account]):
+            size = self.of[account] = min(wanted, self.most(account, room))
+            for id, cost in account.placement.pools.items():
+                self.used[id] += cost.total(size) - cost.total(before)
 
 
 class Budget:
@@ -96,11 +118,15 @@ class Budget:
         self.share_out()
 
     def hear(self, account: Account, report: CacheReport) -> None:
-        account.claim, account.rank = report.claim, report.rank
+        is_news, account.claim, account.rank = (
+            report.claim != account.claim,
+            report.claim,
+            report.rank,
+        )
         # Otherwise a GPU's free memory may have been measured in the middle of a change.
         if all(other.send and other.is_settled for other in self._accounts):
             self._note_gpus(report.gpus)
-        self.share_out()
+        (self.share_out if is_news else self.refresh)()
 
     def refresh(self) -> None:
         if time.monotonic() > self._measured + _FRESH_SECONDS:
@@ -117,7 +143,8 @@ class Budget:
         self._totals |= {gpu.id: gpu.total_bytes for gpu in found.gpus}
         self._note_gpus({gpu.id: gpu.free_bytes for gpu in found.gpus})
         whole = self._gpus | {CPU: limit or self._whole_host()}
-        free = self._left(whole, {account: account.claim.first for account in self._accounts})
+        used = _Sizes({account: account.claim.first for account in self._accounts}).used
+        free = {id: size - used[id] for id, size in whole.items()}
         now, alone = (
             _as_memory(found, free),
             place(estimate, _as_memory(found, whole), options, label),
@@ -143,8 +170,8 @@ class Budget:
             return
         self._measured = time.monotonic()
         room, cached_room = self._rooms()
-        sizes = {account: account.least for account in accounts}
-        most = {account: self._within(account, room, sizes) for account in accounts}
+        sizes = _Sizes({account: account.least for account in accounts})
+        most = {account: sizes.most(account, room) for account in accounts}
         oldest_first = sorted(accounts, key=lambda account: account.rank)
         newest_first = sorted(accounts, key=lambda account: -account.rank[1])
         for level, order, bound in (
@@ -154,13 +181,12 @@ class Budget:
             ("wanted", newest_first, cached_room),
         ):
             for account in order:
-                possible = self._within(account, bound, sizes)
-                sizes[account] = max(sizes[account], min(getattr(account.claim, level), possible))
-        for account in accounts:
-            # Memory is granted only once another cache has given it up.
-            taken = {a: max(a.claim.budget, a.grant.cache_bytes) for a in accounts}
-            free = max(account.grant.cache_bytes, self._within(account, room, taken))
-            self._grant(account, min(sizes[account], free), most[account])
+                sizes.raise_to(account, getattr(account.claim, level), bound)
+        # Memory is granted only once another cache has given it up.
+        taken = _Sizes({a: max(a.claim.budget, a.grant.cache_bytes) for a in accounts})
+        for account in oldest_first:
+            taken.raise_to(account, sizes.of[account], room)
+            self._grant(account, min(sizes.of[account], taken.of[account]), most[account])
 
     def _grant(self, account: Account, size: int, most: int) -> None:
         before = account.grant
@@ -192,7 +218,7 @@ class Budget:
             room[CPU] = limit if limit > self._totals[CPU] else min(limit, room[CPU])
             cached_room[CPU] = min(limit, cached_room[CPU])
         # Other programs can stop a cache from growing, but take no page from a running request.
-        held = _used((account, account.claim.held) for account in self._accounts)
+        held = _Sizes({account: account.claim.held for account in self._accounts}).used
         return {id: max(size, held[id]) for id, size in room.items()}, cached_room
 
     def _whole_host(self) -> int:
@@ -203,31 +229,8 @@ class Budget:
         )
 
     def _note_gpus(self, free: dict[str, int]) -> None:
-        used = _used((account, account.claim.budget) for account in self._accounts)
+        used = _Sizes({account: account.claim.budget for account in self._accounts}).used
         self._gpus |= {id: size + used[id] for id, size in free.items()}
-
-    def _within(self, account: Account, room: dict[str, int], sizes: Sizes) -> int:
-        """The largest cache that a model can have beside the others' caches of those sizes."""
-        left = self._left(room, {other: n for other, n in sizes.items() if other is not account})
-        most = (
-            cost.cache_within(left[id])
-            for id, cost in account.placement.pools.items()
-            if cost.cache_share
-        )
-        return max(account.least, int(min([account.placement.capacity.max_cache_bytes, *most])))
-
-    @staticmethod
-    def _left(room: dict[str, int], sizes: Sizes) -> dict[str, int]:
-        used = _used(sizes.items())
-        return {id: size - used[id] for id, size in room.items()}
-
-
-def _used(sizes: Iterable[tuple[Account, int]]) -> defaultdict[str, int]:
-    used = defaultdict[str, int](int)
-    for account, cache_bytes in sizes:
-        for id, cost in account.placement.pools.items():
-            used[id] += cost.total(cache_bytes)
-    return used
 
 
 def _as_memory(found: FreeMemory, free: dict[str, int]) -> FreeMemory:

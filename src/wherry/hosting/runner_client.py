@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 import psutil
 
@@ -72,17 +73,21 @@ class RunnerClient:
         )
         return cls(process, stall_timeout)
 
+    @cached_property
+    def _watched(self) -> psutil.Process:
+        return psutil.Process(self.pid)
+
     @property
     def held_bytes(self) -> int:
         with suppress(psutil.Error):
-            return int(psutil.Process(self._process.pid).memory_info().rss)
+            return int(self._watched.memory_info().rss)
         return 0
 
     @property
     def private_bytes(self) -> int:
         """The held bytes without those of mapped files, where the system counts those as free."""
         with suppress(psutil.Error):
-            sizes = psutil.Process(self._process.pid).memory_info()
+            sizes = self._watched.memory_info()
             return int(sizes.rss - getattr(sizes, "shared", 0))
         return 0
 
