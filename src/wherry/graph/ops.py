@@ -1,7 +1,7 @@
 """The ops. Each works on a flat batch: one row per token, from any number of sequences."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, Never, TypeVar
 
@@ -105,8 +105,7 @@ class BaseOp:
 
     def parts(self, kind: type[T]) -> Iterator[T]:
         """The op's inputs of one kind: tensors, weights or caches."""
-        values = (getattr(self, field.name) for field in fields(self) if field.name != "out")
-        return (value for value in values if isinstance(value, kind))
+        return (v for name, v in vars(self).items() if isinstance(v, kind) and name != "out")
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from typing import NamedTuple, Self
 import msgspec
 
 from wherry.backends.estimate import MemoryEstimate
-from wherry.config import CacheFormat, EngineConfig
+from wherry.config import EngineConfig
 from wherry.errors import ModelFileError
 from wherry.graph.graph import Graph
 from wherry.models import build_graph
+from wherry.system.disk_cache import DiskCache
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.vocabulary import check_same_tokens
 from wherry.weights.gguf_file import GgufFile, open_parts
@@ -46,13 +47,14 @@ class ModelFiles(msgspec.Struct, frozen=True):
     def open_weights(self) -> GgufFile:
         return open_parts(self.weights, self.label)
 
-    def open(self, kv_format: CacheFormat) -> OpenedModel:
+    def open(self, config: EngineConfig) -> OpenedModel:
         """An unusable draft model gives only a note, since the replies are the same without it."""
-        graph = build_graph(file := self.open_weights(), kv_format)
+        cache, kv_format = DiskCache(config.cache_folder / "vocabularies"), config.kv_format
+        graph = build_graph(file := open_parts(self.weights, self.label, cache), kv_format)
         draft, notes = None, list(graph.notes)
         try:
             if self.draft:
-                small = open_parts(self.draft, "its draft model")
+                small = open_parts(self.draft, "its draft model", cache)
                 check_same_tokens(small.metadata, file.metadata)
                 draft = build_graph(small, kv_format)
         except ModelFileError as error:
@@ -63,6 +65,6 @@ class ModelFiles(msgspec.Struct, frozen=True):
 @lru_cache(maxsize=64)
 def estimate_memory(files: ModelFiles, config: EngineConfig) -> MemoryEstimate:
     """The memory that a model needs. It raises if the model cannot run."""
-    file, graph, draft, _ = files.open(config.kv_format)
+    file, graph, draft, _ = files.open(config)
     JinjaSource.of(file.metadata)
     return MemoryEstimate.of(graph, config, draft)

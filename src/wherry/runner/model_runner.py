@@ -53,7 +53,7 @@ class ModelRunner:
     def _load(self, command: Load, on_claim: Callable[[CacheReport], None]) -> None:
         files, config, memory = command.files, command.config, command.memory
         with timed("header"):
-            file, graph, draft, notes = files.open(config.kv_format)
+            file, graph, draft, notes = files.open(config)
         estimate = MemoryEstimate.of(graph, config, draft)
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.

@@ -46,7 +46,7 @@ def make_plan(spec: ModelSpec, request: PlanRequest, cached_bytes: int = 0) -> J
     ).tokens
     each = estimate.cache_bytes(context, stepping)
     in_use = min(request.parallel * each, placement.spare_cache_bytes)
-    graph = spec.files.open(config.kv_format).graph
+    graph = spec.files.open(config).graph
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
     outputs = placement.capacity.step_outputs if graph.reads_whole_texts else request.parallel
     touched = workspace_bytes(graph, replace(placement.capacity, step_outputs=outputs))

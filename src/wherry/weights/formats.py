@@ -11,6 +11,7 @@ group.
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 
@@ -46,7 +47,7 @@ class Field:
     # If there are any, a code is an index into these.
     levels: tuple[int, ...] = ()
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return sum(piece.width for piece in self.locate(0))
 

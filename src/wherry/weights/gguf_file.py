@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from msgspec import msgpack
 
 from wherry.errors import ModelFileError, out_of_files
+from wherry.system.disk_cache import DiskCache
 from wherry.system.files import FileStamp, refuse_lfs_pointer
 from wherry.units import format_size, round_up
 from wherry.weights.formats import Format, format_with_id
@@ -22,6 +24,7 @@ MAX_TENSORS = 1 << 17
 MAX_ARRAY_ITEMS = 1 << 23
 MAX_HEADER_BYTES = 128_000_000
 _MAX_DIMENSIONS = 4
+_MANY_STRINGS = 10_000
 
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -46,8 +49,11 @@ class GgufFile:
         return sum(weight.rows * weight.columns for weight in self.weights.values())
 
 
-def open_gguf(path: Path, label: str | None = None) -> GgufFile:
-    """Maps a file. Errors call it `label`, since a stored blob's path means nothing to a user."""
+def open_gguf(path: Path, label: str | None = None, cache: DiskCache | None = None) -> GgufFile:
+    """Maps a file. Errors call it `label`, since a stored blob's path means nothing to a user.
+
+    `cache` keeps its long lists of strings, which take most of the time to read.
+    """
     label = label or str(path)
     try:
         with path.open("rb") as file:
@@ -61,12 +67,12 @@ def open_gguf(path: Path, label: str | None = None) -> GgufFile:
     except OSError as error:
         failure = ModelFileError(f"{label} cannot be read: {error.strerror}")
         raise out_of_files(error) or failure from None
-    return replace(_Header(data, label).read(), sources=(stamp,))
+    return replace(_Header(data, label, cache, repr(stamp)).read(), sources=(stamp,))
 
 
-def open_parts(paths: Sequence[Path], label: str) -> GgufFile:
+def open_parts(paths: Sequence[Path], label: str, cache: DiskCache | None = None) -> GgufFile:
     """A model in one file, or split into several of which the first has the metadata."""
-    first = open_gguf(paths[0], label)
+    first = open_gguf(paths[0], label, cache)
     if first.metadata.integer("split.count", 1) <= 1:
         return first
     return joined([first, *(open_gguf(path, label) for path in paths[1:])])
@@ -102,8 +108,10 @@ class _TruncatedError(ModelFileError):
 
 
 class _Header:
-    def __init__(self, data: mmap.mmap | bytes, label: str) -> None:
-        self._data = data
+    def __init__(
+        self, data: mmap.mmap | bytes, label: str, cache: DiskCache | None = None, key: str = ""
+    ) -> None:
+        self._data, self._cache, self._key = data, cache, key
         self._at, self._array_items = 4, 0
         self._values: dict[str, object] = {}
         self.metadata = Metadata(self._values, label)
@@ -161,11 +169,20 @@ class _Header:
 
     def _items(self, type_id: int, count: int) -> list[str] | list[object]:
         if type_id == _STRING:
-            return self._strings(count)
+            return self._strings(count) if count < _MANY_STRINGS else self._cached_strings(count)
         if type_id not in _SCALARS:
             raise self.metadata.damaged(f"a key has the unknown type {type_id}")
         dtype = np.dtype("<" + _SCALARS[type_id])
         return list(np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist())
+
+    def _cached_strings(self, count: int) -> list[str]:
+        if not self._cache:
+            return self._strings(count)
+        stored = self._cache.get_or_make(
+            f"{self._key} {self._at}", lambda: msgpack.encode((self._strings(count), self._at))
+        )
+        strings, self._at = msgpack.decode(stored, type=tuple[list[str], int])
+        return strings
 
     def _strings(self, count: int) -> list[str]:
         # A vocabulary has hundreds of thousands, so this loop calls no method of ours.
