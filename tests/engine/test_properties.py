@@ -130,9 +130,10 @@ def test_a_burst_of_short_prompts_is_prefilled_before_any_reply_streams(count, i
 
 def test_more_streams_leave_a_longer_prefill_budget():
     budget = PrefillBudget()
-    budget.record(Plan(None, [], 1.0, is_decode_only=True), 0.03)
-    budget.record(Plan(None, [], 100.0, is_decode_only=False), 1.0)
-    assert budget.tokens(1) == pytest.approx(6.5) and budget.tokens(12) == pytest.approx(18)
+    budget.record(Plan(None, [], 1.0), 0.03)
+    budget.record(Plan(None, [], 100.0, has_prefill=True), 1.0)
+    budget.record(Plan(None, [], 100.0, has_decode=False, has_prefill=True), 0.1)
+    assert budget.tokens(1) == pytest.approx(11.9) and budget.tokens(12) == pytest.approx(39.6)
 
 
 def test_prompts_that_arrive_together_compute_their_shared_start_once():

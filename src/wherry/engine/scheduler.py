@@ -25,7 +25,8 @@ class Plan(NamedTuple):
     # The sequence of each of the step's chunks.
     sequences: list[Sequence]
     cost: float
-    is_decode_only: bool = True
+    has_decode: bool = True
+    has_prefill: bool = False
     # The tokens at the end of a sequence's chunk that may be wrong.
     drafts: Mapping[Sequence, list[int]] = MappingProxyType({})
 
@@ -134,7 +135,8 @@ class Scheduler:
             chunks.append(self._chunk(sequence, tokens, outputs, len(drafted)))
             cost += len(tokens) * self.token_cost(sequence)
         step = Step(chunks, self.cache.pool.take_edits())
-        return Plan(step, sequences, cost, all(s.is_decoding for s in sequences), tried)
+        decoding = [sequence.is_decoding for sequence in sequences]
+        return Plan(step, sequences, cost, any(decoding), not all(decoding), tried)
 
     def prepare_next(self) -> Plan | None:
         """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""

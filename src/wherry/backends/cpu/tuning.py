@@ -124,6 +124,7 @@ def _knobs(pool: ThreadPool, layout: Panel, has_unit: bool) -> Iterator[_Knob]:
         yield _Knob(1, {"pairs_panels": pairs, "prefetch_bytes": [0, 512, 2048]})
     if isinstance(layout, BlockPanel):
         yield _Knob(2 * tile, {"packed_tiles": [1]})
+        yield _Knob(5 * tile // 2, {"packed_tiles": [3]})
         yield _Knob(4 * tile, {"packed_tiles": [4]})
     if isinstance(layout, IntegerPanel):
         tokens = 1 if isinstance(layout, GridPanel) else MAX_TOKENS
