@@ -48,6 +48,11 @@ Result = Json | Response | Stream
 Handler = Callable[[RequestContext], Awaitable[Result]]
 
 
+def encoded(value: object) -> msgspec.Raw:
+    """A part of a document, encoded ahead so that a large document is not encoded all at once."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
 def json_response(document: Json, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, _HEADERS.get(status), "application/json")
 

@@ -92,7 +92,7 @@ class AsyncModel:
     ) -> list[list[float]]:
         """Gives unit vectors. The arguments mean what they do in /api/embed."""
         vectors = await self._encode(texts, None, truncate, options, _state(cache_salt, priority))
-        return unit_vectors(vectors, dimensions)
+        return await unit_vectors(vectors, dimensions, list)
 
     async def rerank(
         self,
@@ -140,7 +140,7 @@ class AsyncModel:
         truncate: bool | None,
         options: Mapping[str, object] | None,
         state: RequestState,
-    ) -> list[list[float]]:
+    ) -> list[bytes]:
         texts = [texts] if isinstance(texts, str) else list(texts)
         vectors, warnings = [], []
         try:

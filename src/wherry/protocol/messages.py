@@ -205,8 +205,9 @@ class Finished(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Embedded(Struct, frozen=True, tag=True):
-    # As the model gives them, not yet of unit length.
-    vectors: list[list[float]]
+    # As the model gives them, not yet of unit length. They are the bytes of little-endian 32-bit
+    # floats, since millions of Python's floats would hold up other requests on their way.
+    vectors: list[bytes]
     prompt_tokens: int
     truncated_tokens: int
     warnings: list[str]

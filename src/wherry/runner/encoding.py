@@ -92,7 +92,7 @@ class _Batch:
     def __init__(
         self, windows: list[list[_Pair]], ranks: bool, result: Embedded, sink: Sink
     ) -> None:
-        result.vectors.extend([] for _ in windows)
+        result.vectors.extend(b"" for _ in windows)
         self._lengths = [[len(part) for _, part in pairs] for pairs in windows]
         self._outputs: list[dict[int, Floats]] = [{} for _ in windows]
         self._missing, self._ranks, self._result, self._sink = len(windows), ranks, result, sink
@@ -109,7 +109,7 @@ class _Batch:
             vector = (rows[:, -1] - rows[:, :-1].sum(1)).max(keepdims=True)
         else:
             vector = np.average(rows, 0, lengths) if len(rows) > 1 else rows[0]
-        self._result.vectors[index] = vector.tolist()
+        self._result.vectors[index] = vector.astype("<f4").tobytes()
         self._missing -= 1
         if not self._missing:
             self._sink(self._result)

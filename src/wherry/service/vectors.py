@@ -1,9 +1,17 @@
 """Embeddings and rerankers' scores as callers want them."""
 
+import asyncio
 import math
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from wherry.errors import RequestError
+
+T = TypeVar("T")
+# Other requests get a turn after this many vectors.
+_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -15,17 +23,29 @@ class Ranked:
     logit: float
 
 
-def ranked(vectors: list[list[float]], top_n: int | None) -> list[Ranked]:
+def ranked(vectors: list[bytes], top_n: int | None) -> list[Ranked]:
     """Orders documents by a reranker's one logit for each, the best first."""
-    found = (Ranked(n, (1 + math.tanh(x / 2)) / 2, x) for n, (x,) in enumerate(vectors))
+    logits = (x for vector in vectors for x in floats_of(vector))
+    found = (Ranked(n, (1 + math.tanh(x / 2)) / 2, x) for n, x in enumerate(logits))
     return sorted(found, key=lambda each: -each.logit)[: top_n or None]
 
 
-def unit_vectors(vectors: list[list[float]], dimensions: int | None) -> list[list[float]]:
-    """Each vector is cut to `dimensions`, if given, and then scaled to length 1."""
-    if dimensions and vectors and not 0 < dimensions <= len(vectors[0]):
-        raise RequestError(f"dimensions must be from 1 to the model's {len(vectors[0])}")
-    return [_unit(vector[: dimensions or None]) for vector in vectors]
+async def unit_vectors(
+    vectors: list[bytes], dimensions: int | None, form: Callable[[list[float]], T]
+) -> list[T]:
+    """Each vector is cut to `dimensions`, if given, scaled to length 1, and given that form."""
+    if dimensions and vectors and not 0 < dimensions <= (width := len(floats_of(vectors[0]))):
+        raise RequestError(f"dimensions must be from 1 to the model's {width}")
+    made = []
+    for number, vector in enumerate(vectors, 1):
+        made.append(form(_unit(floats_of(vector)[: dimensions or None])))
+        if not number % _AT_ONCE:
+            await asyncio.sleep(0)
+    return made
+
+
+def floats_of(vector: bytes) -> list[float]:
+    return list(struct.unpack(f"<{len(vector) // 4}f", vector))
 
 
 def _unit(vector: list[float]) -> list[float]:

@@ -1,11 +1,12 @@
 """Text to numbers and back: /api/embed, /api/embeddings, /api/tokenize and /api/detokenize."""
 
 from wherry.api.context import RequestContext
+from wherry.api.endpoint import encoded
 from wherry.api.ollama.wire import present
 from wherry.protocol.bodies import RunBody
 from wherry.protocol.messages import Detokenize, Embedded, Json, Tokenize
 from wherry.service.handle import ModelHandle
-from wherry.service.vectors import unit_vectors
+from wherry.service.vectors import floats_of, unit_vectors
 
 
 class _Embed(RunBody, kw_only=True):
@@ -35,7 +36,7 @@ async def embed(context: RequestContext) -> Json:
     result = await model.embed(texts, body.truncate)
     return {
         "model": body.model,
-        "embeddings": unit_vectors(result.vectors, body.dimensions),
+        "embeddings": await unit_vectors(result.vectors, body.dimensions, encoded),
         "total_duration": model.total_ns,
         "load_duration": model.load_ns,
         "prompt_eval_count": result.prompt_tokens,
@@ -47,7 +48,7 @@ async def embeddings(context: RequestContext) -> Json:
     body = await context.body(_OlderEmbed)
     model = await _model(context, body)
     result = await model.embed([body.prompt] if body.prompt else [], body.truncate)
-    return {"embedding": next(iter(result.vectors), []), **_losses(result)}
+    return {"embedding": floats_of(b"".join(result.vectors)), **_losses(result)}
 
 
 async def tokenize(context: RequestContext) -> Json:

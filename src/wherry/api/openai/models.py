@@ -3,11 +3,13 @@
 import asyncio
 import base64
 import struct
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 
 from wherry.api.context import RequestContext
+from wherry.api.endpoint import encoded
 from wherry.errors import RequestError
 from wherry.protocol.conversation import not_supported
 from wherry.protocol.messages import Json
@@ -63,14 +65,9 @@ async def embeddings(context: RequestContext) -> Json:
     if not body.input:
         raise RequestError("input is empty; give a text or a list of texts")
     result = await (await context.model(body.model)).embed(texts, body.truncate)
-    data = [
-        {
-            "object": "embedding",
-            "index": index,
-            "embedding": vector if body.encoding_format == "float" else _packed(vector),
-        }
-        for index, vector in enumerate(unit_vectors(result.vectors, body.dimensions))
-    ]
+    form: Callable[[list[float]], object] = encoded if body.encoding_format == "float" else _packed
+    vectors = enumerate(await unit_vectors(result.vectors, body.dimensions, form))
+    data = [{"object": "embedding", "index": n, "embedding": vector} for n, vector in vectors]
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
     warnings = {"warnings": result.warnings} if result.warnings else {}
     return {"object": "list", "data": data, "model": body.model, "usage": usage, **warnings}
