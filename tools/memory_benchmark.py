@@ -118,9 +118,10 @@ def _llama_cpp(command: list[str], path: Path, reply: int, repacks: bool) -> lis
 def load(server: Server) -> Figures:
     """Seconds to the first token: with nothing cached, and then after an unload. MODEL."""
     first, later = server.reply("m0", 1)[0], []
-    for _ in range(3):
+    # The first unload may have a file to finish.
+    for pause in (8, 2, 2):
         server.client.generate("m0", keep_alive=0)
-        time.sleep(8)
+        time.sleep(pause)
         later.append(server.reply("m0", 1)[0])
     return {"very_first_s": first, "again_s": statistics.median(later)}
 

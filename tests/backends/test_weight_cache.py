@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,7 @@ class Loader:
     def files(self):
         return list(self.folder.glob("*.weights"))
 
-    def is_mapped(self, number, may_go_on=lambda _: True, **settings):
+    def is_mapped(self, number, may_go_on=lambda: True, **settings):
         """Loads a model, checks its logits against those of its first load, and saves it."""
         graph, driver = graph_of(self.models[number]), CpuDriver(replace(self.config, **settings))
         stages = [Stage(CPU, graph.ops)]
@@ -96,6 +97,8 @@ def test_a_file_serves_only_its_own_source_layout_and_code(loader, monkeypatch):
     loader.models[0].unlink()
     WeightCache(loader.config).prune()
     assert len(loader.files) == 1
+    loader.is_mapped(2, may_go_on=lambda: loader.models[2].unlink() or True)
+    assert len(loader.files) == 1
 
 
 @pytest.mark.parametrize("bound", ["cap", "disk"])
@@ -138,11 +141,15 @@ def test_a_file_that_windows_has_mapped_stays_and_counts(loader, monkeypatch):
     ) == 2
 
 
-def test_a_write_that_is_given_up_or_killed_leaves_nothing(loader):
-    loader.folder.mkdir()
-    (loader.folder / ".wherry-left-by-a-killed-process").write_bytes(b"x")
-    loader.is_mapped(0, may_go_on=lambda _: False)
-    assert {path.name for path in loader.folder.iterdir()} <= {"lock"}
+def test_a_write_that_is_stopped_goes_on_later_and_one_that_is_killed_starts_again(loader):
+    sizes = []
+    while not loader.is_mapped(0, may_go_on=partial(next, iter([True] * len(sizes)), False)):
+        sizes.append(loader.files[0].stat().st_size)
+    assert len(sizes) > 3 and sizes == sorted(set(sizes))
+    loader.is_mapped(1, may_go_on=lambda: False)
+    with min(loader.files, key=lambda path: path.stat().st_size).open("ab") as file:
+        file.write(b"half a piece")
+    assert [loader.is_mapped(1), loader.is_mapped(1)] == [False, True]
 
 
 def test_a_model_with_more_experts_than_memory_answers_as_with_enough(

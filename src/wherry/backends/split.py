@@ -1,6 +1,6 @@
 """Runs a graph on several devices in turn. What one needs of another goes through the host."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -9,7 +9,6 @@ from wherry.graph.graph import Graph
 from wherry.graph.ops import Tensor
 from wherry.graph.stages import Stage
 from wherry.protocol.step import Backend, Capacity, Floats, Outputs, PageEdit, Step
-from wherry.system.weight_cache import MayGoOn
 
 
 class StageBackend(Backend, Protocol):
@@ -43,7 +42,7 @@ class WeightMapper(Protocol):
     def is_unsaved(self) -> bool:
         """True if a later load would gain by `save`."""
 
-    def save(self, may_go_on: MayGoOn) -> None: ...
+    def save(self, may_go_on: Callable[[], bool]) -> None: ...
 
 
 class SplitBackend:

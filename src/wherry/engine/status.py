@@ -16,6 +16,7 @@ class Pages(Struct):
 
     # The room for 16 tokens.
     page: int
+    # The most that the cache could have now.
     total: int
     # What has been taken from the system so far.
     committed: int
@@ -25,7 +26,7 @@ class Pages(Struct):
     cached: int
 
     @classmethod
-    def of(cls, cache: KVCacheManager, running: list[Sequence]) -> "Pages":
+    def of(cls, cache: KVCacheManager, running: list[Sequence], total: int) -> "Pages":
         pool, sizes = cache.pool, [group.page_bytes for group in cache.groups]
         requests, shared = {sequence.group.id: 0 for sequence in running}, 0
         for page, owners in _owners(running).items():
@@ -37,7 +38,7 @@ class Pages(Struct):
         cached = max(0, pool.committed_bytes - pool.held_bytes - free)
         growing = (g for g in cache.groups if not isinstance(g.kind, RecurrentState))
         page_bytes = sum(group.page_bytes for group in growing) or PAGE_TOKENS
-        return cls(page_bytes, pool.budget, pool.committed_bytes, requests, shared, cached)
+        return cls(page_bytes, total, pool.committed_bytes, requests, shared, cached)
 
 
 def _owners(running: list[Sequence]) -> dict[Page, set[str]]:
@@ -61,7 +62,7 @@ class Status(Struct, tag=True):
     def of(cls, engine: Engine) -> "Status":
         scheduler = engine.scheduler
         running, waiting = list(scheduler.running), len(scheduler.waiting)
-        pages = Pages.of(scheduler.cache, running)
+        pages = Pages.of(scheduler.cache, running, engine.elastic_cache.most_bytes)
         return cls(len(running), waiting, engine.prompt_tokens, engine.output_tokens, pages)
 
     @classmethod

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from wherry.backends.devices import CPU
 from wherry.backends.placement import Placement
-from wherry.engine.status import Pages
 from wherry.hosting.budget import Account
 from wherry.hosting.host import LeaseInfo, ModelStatus
 from wherry.hosting.load_options import option_warnings
@@ -111,7 +110,7 @@ class LoadedModel:
             runner.pid,
             loaded.threads,
             status,
-            _memory(placement, status.pages, held) if status else None,
+            _memory(placement, status.pages.committed, cache, held) if status else None,
         )
 
     def eviction_order(self) -> tuple[bool, int, float]:
@@ -119,13 +118,15 @@ class LoadedModel:
         return not self.is_leaving, self.running, max(expiries, default=-math.inf)
 
 
-def _memory(placement: Placement, pages: Pages, held: int) -> dict[str, dict[str, int]]:
+def _memory(
+    placement: Placement, committed: int, budget: int, held: int
+) -> dict[str, dict[str, int]]:
     """The bytes by device and kind. On the host, the kinds add up to what the process holds."""
     uses = {
         device: {
             "weights": cost.weights,
             "workspace": cost.workspace,
-            "cache": round(cost.cache_share * (pages.committed if device == CPU else pages.total)),
+            "cache": round(cost.cache_share * (committed if device == CPU else budget)),
         }
         for device, cost in placement.costs.items()
     }

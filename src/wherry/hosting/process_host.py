@@ -100,7 +100,8 @@ class ProcessHost:
         if self._spare:
             with suppress(OSError):
                 runners.append(await self._spare)
-                runners[-1].stop()
+        for runner in runners:
+            runner.stop()
         await asyncio.gather(*(runner.ended for runner in runners))
 
     def _prepare(self) -> None:
@@ -176,7 +177,7 @@ class ProcessHost:
             hold.stop_timer()
         entry.keep_alives.clear()
         if entry.runner:
-            entry.runner.stop()
+            entry.runner.retire()
             self._prepare()
         else:
             self._forget(entry)

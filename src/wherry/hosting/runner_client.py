@@ -21,12 +21,14 @@ from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
     SECONDS_TO_FINISH,
+    SECONDS_TO_RETIRE,
     Allow,
     Cancel,
     Command,
     Load,
     Loaded,
     Report,
+    Retire,
     Submit,
     decode_responses,
     frame,
@@ -135,6 +137,14 @@ class RunnerClient:
         del self._deltas[id]
         if self._sinks.pop(id, None):
             self._send(Cancel(id))
+
+    def retire(self) -> None:
+        """Stops the process, but with no hurry."""
+        if self._writes_files:
+            self._send(Retire())
+            asyncio.get_running_loop().call_later(SECONDS_TO_RETIRE, self.stop)
+        else:
+            self._kill()
 
     def stop(self) -> None:
         if self._writes_files and self._process.stdin:

@@ -89,8 +89,8 @@ class ModelRunner:
         self._context_within = partial(context_within, graph.cache_groups, capacity)
         self._context = self._context_within(capacity.cache_bytes)
         self._engine = EngineThread(make_engine, on_claim, devices.free_bytes)
-        self._saver = WeightSaver(WeightCache(config), devices.mappers, self._engine.idle_seconds)
-        writes_files = bool(page_files or self._saver.unsaved)
+        self.saver = WeightSaver(WeightCache(config), devices.mappers, self._engine.idle_seconds)
+        writes_files = bool(page_files or self.saver.unsaved)
         self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), writes_files, notes, [])
 
     def grant(self, grant: CacheGrant) -> None:
@@ -121,7 +121,7 @@ class ModelRunner:
     def close(self) -> None:
         self._preparers.shutdown()
         self._engine.close()
-        self._saver.close()
+        self.saver.finish()
         self._devices.close()
 
     def _prepare(

@@ -21,12 +21,14 @@ from wherry.runner.protocol import (
     HEADER_BYTES,
     LOAD_ID,
     SECONDS_TO_FINISH,
+    SECONDS_TO_RETIRE,
     Allow,
     Cancel,
     Command,
     Load,
     Report,
     Response,
+    Retire,
     Submit,
     decode_command,
     frame,
@@ -41,6 +43,7 @@ class _Runner:
         self._output = output
         self._responses: queue.SimpleQueue[Response] = queue.SimpleQueue()
         self._model_runner: ModelRunner | None = None
+        self._finishing = threading.Lock()
         self._handles: dict[int, JobHandle] = {}
         self._finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         threading.Thread(target=self._write, name="wherry-responses", daemon=True).start()
@@ -62,6 +65,8 @@ class _Runner:
             case CacheGrant():
                 assert self._model_runner
                 self._model_runner.grant(command)
+            case Retire():
+                threading.Thread(target=self._retire, daemon=True).start()
             case Report():
                 assert self._model_runner
                 self._responses.put((command.id, self._model_runner.status()))
@@ -73,11 +78,19 @@ class _Runner:
                     handle.cancel()
 
     def finish(self) -> None:
-        """Gives what is being written a while to reach the disk."""
-        if self._model_runner and self._model_runner.loaded.writes_files:
-            closing = threading.Thread(target=self._model_runner.close, daemon=True)
-            closing.start()
-            closing.join(SECONDS_TO_FINISH)
+        """Gives what is being written a while to reach the disk, and ends the process."""
+        with self._finishing:
+            if self._model_runner and self._model_runner.loaded.writes_files:
+                closing = threading.Thread(target=self._model_runner.close, daemon=True)
+                closing.start()
+                closing.join(SECONDS_TO_FINISH)
+            # A step may be under way that would take long to end.
+            os._exit(0)
+
+    def _retire(self) -> None:
+        assert self._model_runner
+        self._model_runner.saver.finish(SECONDS_TO_RETIRE)
+        self.finish()
 
     def _load(self, command: Load) -> None:
         # A load makes many objects that last, and collections would only walk over them.
@@ -132,8 +145,6 @@ def main() -> None:
         for command in _commands(sys.stdin.buffer):
             runner.handle(command)
     runner.finish()
-    # A step may be under way that would take long to end.
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ HEADER_BYTES = 4
 LOAD_ID = 0
 # After its input has closed, for a runner that writes files.
 SECONDS_TO_FINISH = 20
+# Before that, if nothing is waiting for its memory.
+SECONDS_TO_RETIRE = 60
 
 
 class Load(msgspec.Struct, tag=True):
@@ -56,6 +58,10 @@ class Cancel(msgspec.Struct, tag=True):
     id: int
 
 
+class Retire(msgspec.Struct, tag=True):
+    """The runner ends once its files are written. Closing its input hurries it."""
+
+
 class Loaded(msgspec.Struct, tag=True):
     threads: int
     isa: str
@@ -67,7 +73,7 @@ class Loaded(msgspec.Struct, tag=True):
     phases: list[Phase]
 
 
-Command = Load | Submit | Allow | Cancel | Report | CacheGrant
+Command = Load | Submit | Allow | Cancel | Report | CacheGrant | Retire
 Response = tuple[int, Event | Loaded | Status | CacheReport]
 
 

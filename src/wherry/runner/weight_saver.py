@@ -12,8 +12,8 @@ from wherry.system.weight_cache import WeightCache
 
 _log = logging.getLogger(__name__)
 _QUIET_SECONDS = 1.0
-# An unload waits this long, so that a model which is never loaded for long still gets its file.
-_GRACE_SECONDS = 6.0
+# A close waits this long, so that a model which is never idle still gets its file bit by bit.
+_GRACE_SECONDS = 2.0
 
 
 class WeightSaver:
@@ -26,10 +26,11 @@ class WeightSaver:
         self._thread = threading.Thread(target=self._run, name="wherry-weights", daemon=True)
         self._thread.start()
 
-    def close(self) -> None:
-        self._deadline = time.monotonic() + _GRACE_SECONDS
+    def finish(self, seconds: float = _GRACE_SECONDS) -> None:
+        """Writes now, for up to that long. Another thread's call may cut it shorter."""
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._closing.set()
-        self._thread.join(_GRACE_SECONDS)
+        self._thread.join(seconds + _GRACE_SECONDS)
 
     def _run(self) -> None:
         while not self._closing.wait(_QUIET_SECONDS / 2) and self._idle_seconds() < _QUIET_SECONDS:
@@ -37,6 +38,6 @@ class WeightSaver:
         try:
             self._cache.prune()
             for mapper in self.unsaved:
-                mapper.save(lambda seconds: time.monotonic() + seconds < self._deadline)
+                mapper.save(lambda: time.monotonic() < self._deadline)
         except (OSError, NoRoomError) as error:
             _log.warning("the next load will repack the weights again: %s", error)

@@ -7,7 +7,6 @@ once the file is on the disk, and its mtime is the time of the file's last use.
 
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -21,16 +20,13 @@ from numpy.typing import NDArray
 from wherry.config import EngineConfig
 from wherry.errors import NoRoomError
 from wherry.system.disk_cache import DiskCache
-from wherry.system.files import FileStamp, scratch_file, write_atomically
+from wherry.system.files import FileStamp, write_atomically
 from wherry.system.native import MappedFile
 from wherry.units import format_size
 
 # A disk keeps this part free, or that many bytes if they are fewer.
 _FREE_PART, _FREE_BYTES = 0.1, 10 * 10**9
 _DATA, _RECORD = ".weights", ".record"
-
-# It is given the seconds that a write is still expected to take.
-MayGoOn = Callable[[float], bool]
 
 
 class Contents(msgspec.Struct, frozen=True):
@@ -68,7 +64,11 @@ class WeightCache:
 
     def open(self, contents: Contents) -> MappedFile | None:
         path, record = self._path(contents.name, _DATA), self._record(contents.name)
-        if record and record.contents == contents and contents.size <= self.max_bytes:
+        if (
+            record
+            and record.contents == contents
+            and record.file.size == contents.size <= self.max_bytes
+        ):
             with suppress(OSError), path.open("rb") as file:
                 if FileStamp.of(path, os.fstat(file.fileno())) == record.file:
                     with suppress(OSError):  # The folder may be read-only.
@@ -80,33 +80,35 @@ class WeightCache:
         self,
         contents: Contents,
         pieces: Iterable[NDArray[np.uint8]],
-        may_go_on: MayGoOn = lambda _: True,
+        may_go_on: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Raises OSError, or NoRoomError if the file does not fit."""
+        """Goes on from where an earlier write was stopped. Raises OSError or NoRoomError."""
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         with FileLock(self._folder / "lock"):
-            # Another process may have written it meanwhile.
-            if self.open(contents):
+            name, record = contents.name, self._record(contents.name)
+            is_begun = record and record.contents == contents and record.file.is_current
+            if (done := record.file.size if record and is_begun else 0) == contents.size:
                 return
-            self._remove(contents.name)
-            self._make_room(contents.size)
-            path, started = self._path(contents.name, _DATA), time.monotonic()
-            with scratch_file(self._folder) as scratch:
-                with scratch.open("wb") as file:
-                    for piece in pieces:
-                        if self._disk_room() < len(piece):
-                            raise self._no_room(contents.size)
-                        file.write(piece.data)
-                        file.flush()
-                        # Pages that wait for the disk are memory that no one can have.
-                        os.fsync(file.fileno())
-                        left = contents.size / file.tell() - 1
-                        if left and not may_go_on(left * (time.monotonic() - started)):
-                            return
-                scratch.replace(path)
+            if not (done or self._remove(name)):
+                raise self._no_room(contents.size)
+            self._make_room(contents.size, name, done)
+            path, at = self._path(name, _DATA), 0
+            with path.open("ab") as file:
+                for piece in pieces:
+                    rest, at = piece[max(0, done - at) :], at + len(piece)
+                    if self._disk_room() < len(rest):
+                        raise self._no_room(contents.size)
+                    file.write(rest.data)
+                    file.flush()
+                    # Pages that wait for the disk are memory that no one can have.
+                    os.fsync(file.fileno())
+                    if not (may_go_on() and all(file.is_current for file in contents.sources)):
+                        break
             record = _Record(contents, FileStamp.of(path, path.stat()))
-            write_atomically(self._path(contents.name, _RECORD), msgspec.json.encode(record))
+            write_atomically(self._path(name, _RECORD), msgspec.json.encode(record))
+            # This removes the file if its model has been deleted meanwhile.
+            self._entry(name)
 
     def prune(self) -> None:
         """Removes what is damaged, has lost its source, or is too much, unless another writes."""
@@ -114,13 +116,14 @@ class WeightCache:
             with suppress(OSError, NoRoomError), FileLock(self._folder / "lock", blocking=False):
                 self._make_room(0)
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int, own: str = "", written: int = 0) -> None:
+        """Makes room for the file `own`, of which some bytes may have been written."""
         for scratch in self._folder.glob(".wherry-*"):
             scratch.unlink()
         names = {path.stem for kind in (_DATA, _RECORD) for path in self._folder.glob(f"*{kind}")}
-        entries = sorted(filter(None, map(self._entry, names)))
+        entries = sorted(filter(None, map(self._entry, names - {own})))
         used = sum(entry.size for entry in entries)
-        most = max(0, min(self.max_bytes, used + self._disk_room()))
+        most = max(0, min(self.max_bytes, used + written + self._disk_room()))
         for entry in entries if size <= most else ():
             if used + size > most and self._remove(entry.name):
                 used -= entry.size

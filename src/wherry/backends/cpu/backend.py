@@ -1,6 +1,6 @@
 """Runs a graph, or some stages of one, on this machine's processor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from wherry.graph.ops import Linear, Tensor
 from wherry.graph.stages import Stage
 from wherry.protocol.phases import timed
 from wherry.protocol.step import Capacity, CopyPage, DiscardPage, Floats, PageEdit, Step
-from wherry.system.weight_cache import MayGoOn, WeightCache
+from wherry.system.weight_cache import WeightCache
 
 
 class CpuBackend:
@@ -64,7 +64,7 @@ class CpuBackend:
     def is_unsaved(self) -> bool:
         return self._weights.is_unsaved
 
-    def save(self, may_go_on: MayGoOn) -> None:
+    def save(self, may_go_on: Callable[[], bool]) -> None:
         self._weights.save(may_go_on)
 
     def choose(self, choices: Choices) -> None:

@@ -1,7 +1,7 @@
 """Brings a graph's weights into the layouts that the kernels read."""
 
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import starmap
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from wherry.protocol.step import Floats
 from wherry.system.disk_cache import DiskCache, source_digest
 from wherry.system.files import FileStamp
 from wherry.system.native import MappedFile, Memory
-from wherry.system.weight_cache import Contents, MayGoOn, WeightCache
+from wherry.system.weight_cache import Contents, WeightCache
 from wherry.units import ceil_div, round_up
 from wherry.weights.tensor import Bytes, Weight
 
@@ -120,7 +120,7 @@ class Matrices:
     def is_unsaved(self) -> bool:
         return bool(self._cache) and not self.mapped_bytes
 
-    def save(self, may_go_on: MayGoOn) -> None:
+    def save(self, may_go_on: Callable[[], bool]) -> None:
         """Copies the matrices to the weight cache. Steps may run meanwhile."""
         assert self._cache
         data = self._memory.bytes
