@@ -176,7 +176,10 @@ def stream(server: Server) -> Figures:
     workload = measure.Workload((1,), _PROMPT, _REPLY, 1, 2048)
     client = servers.Server(server.host, "m0", None, workload.context)
     measure.ask(client, _PROMPT, 8)
+    # The system's work on the files that were just written would take a core now and then.
     time.sleep(5)
+    os.sync()
+    time.sleep(30)
     alone = measure.ask(client, workload.long_prompt, 1)
     found: dict[str, Any] = measure.run_beside_long_prompt(client, workload)
     return {

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from wherry.backends.placement import LoadOptions, place
 from wherry.errors import NoRoomError, RequestError
 from wherry.hosting.budget import Account, Budget
 from wherry.models import build_graph
+from wherry.protocol.cache_budget import CacheClaim, CacheReport
 from wherry.weights.recipes import RECIPES
 
 from support.gpus import GIB, GPU, H100, RTX_3060, SECOND_GPU
@@ -152,3 +154,35 @@ def test_a_gpu_with_the_hosts_memory_does_not_count_it_twice(estimate):
     assert 2048 < shared.longest_context < apart.longest_context
     with pytest.raises(NoRoomError):
         placed(estimate, unified, host=5 * 10**9)
+
+
+def test_two_models_share_a_gpus_free_memory_and_give_it_back(estimate):
+    budget, card, grants = Budget(), gpu(14), {}
+    accounts = []
+    for _ in range(2):
+        used = sum(account.placement.least_bytes[GPU] for account in accounts)
+        found = FreeMemory(0, (card.with_free(card.free_bytes - used),))
+        _, placement, _ = budget.offer(found, 64 * GIB, (estimate, LoadOptions(), "m"))
+        accounts.append(account := Account(placement, 64 * GIB, lambda: 0))
+        budget.open(account)
+        budget.activate(account, placement, partial(grants.__setitem__, account))
+    first, second = accounts
+
+    def claim(account, needed, committed, elsewhere=0):
+        """The account's cache takes up its last grant, and claims anew."""
+        size, least = grants[account].cache_bytes, account.least
+        sizes = {other: other.claim.budget for other in accounts} | {account: size}
+        used = sum(other.placement.gpu_bytes(n) for other, n in sizes.items())
+        made = CacheClaim(needed or least, needed or least, committed, committed, least, size, size)
+        budget.hear(account, CacheReport(made, (0, 0), {GPU: card.free_bytes - used - elsewhere}))
+
+    claim(first, 0, 2 * 10**9)
+    claim(first, 0, 2 * 10**9)
+    assert grants[first].cache_bytes == 2 * 10**9
+    claim(second, 2 * 10**9, 2 * 10**9)
+    assert grants[second].cache_bytes < 1.2e9 and grants[first].cache_bytes < 1e9
+    claim(first, 0, grants[first].cache_bytes)
+    assert grants[second].cache_bytes == 2 * 10**9
+    claim(second, 0, 2 * 10**9)
+    claim(second, 0, 2 * 10**9 - 1, elsewhere=10**9)
+    assert grants[second].cache_bytes < 1.2e9 and grants[second].most_bytes < 2e9
