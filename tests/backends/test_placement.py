@@ -157,7 +157,7 @@ def test_a_gpu_with_the_hosts_memory_does_not_count_it_twice(estimate):
 
 
 def test_two_models_share_a_gpus_free_memory_and_give_it_back(estimate):
-    budget, card, grants = Budget(), gpu(14), {}
+    budget, card, grants = Budget(), gpu(14.5), {}
     accounts = []
     for _ in range(2):
         used = sum(account.placement.least_bytes[GPU] for account in accounts)

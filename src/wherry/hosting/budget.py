@@ -118,11 +118,8 @@ class Budget:
         self.share_out()
 
     def hear(self, account: Account, report: CacheReport) -> None:
-        is_news, account.claim, account.rank = (
-            report.claim != account.claim,
-            report.claim,
-            report.rank,
-        )
+        is_news = report.claim != account.claim
+        account.claim, account.rank = report.claim, report.rank
         # Otherwise a GPU's free memory may have been measured in the middle of a change.
         if all(other.send and other.is_settled for other in self._accounts):
             self._note_gpus(report.gpus)
@@ -145,22 +142,13 @@ class Budget:
         whole = self._gpus | {CPU: limit or self._whole_host()}
         used = _Sizes({account: account.claim.first for account in self._accounts}).used
         free = {id: size - used[id] for id, size in whole.items()}
-        now, alone = (
-            _as_memory(found, free),
-            place(estimate, _as_memory(found, whole), options, label),
-        )
+        now = _as_memory(found, free)
+        alone = place(estimate, _as_memory(found, whole), options, label)
         with suppress(NoRoomError):
             beside = place(estimate, now, options, label)
             if beside.reach < alone.reach:
                 return now, None, [a for a in self._accounts if a.placement.gpu_layers]
-            if (
-                beside.longest_context >= min(alone.longest_context, options.context or 0)
-                and beside.capacity.pages_experts == alone.capacity.pages_experts
-                and not (
-                    alone.capacity.pages_experts
-                    and beside.costs[CPU].weights < _NEARLY * alone.costs[CPU].weights
-                )
-            ):
+            if _is_as_good(beside, alone, options.context or 0):
                 return now, beside, list(self._accounts)
         return now, None, list(self._accounts)
 
@@ -189,18 +177,11 @@ class Budget:
             self._grant(account, min(sizes.of[account], taken.of[account]), most[account])
 
     def _grant(self, account: Account, size: int, most: int) -> None:
-        before = account.grant
-        if (
-            account.claim.needed
-            <= before.cache_bytes
-            < size
-            < before.cache_bytes * (1 + 1 / _STEADY)
-        ):
+        before, gain = account.grant, size - account.grant.cache_bytes
+        if account.claim.needed <= before.cache_bytes and 0 < gain < before.cache_bytes // _STEADY:
             size = before.cache_bytes
-        if (
-            0 <= most - before.most_bytes < account.least // _STEADY
-            and most < account.placement.capacity.max_cache_bytes
-        ):
+        is_whole = most == account.placement.capacity.max_cache_bytes
+        if 0 < most - before.most_bytes < account.least // _STEADY and not is_whole:
             most = before.most_bytes
         if account.send and (grant := CacheGrant(size, max(size, most))) != before:
             account.grant = grant
@@ -231,6 +212,14 @@ class Budget:
     def _note_gpus(self, free: dict[str, int]) -> None:
         used = _Sizes({account: account.claim.budget for account in self._accounts}).used
         self._gpus |= {id: size + used[id] for id, size in free.items()}
+
+
+def _is_as_good(beside: Placement, alone: Placement, context: int) -> bool:
+    is_resident = not beside.capacity.pages_experts or (
+        alone.capacity.pages_experts
+        and beside.costs[CPU].weights >= _NEARLY * alone.costs[CPU].weights
+    )
+    return is_resident and beside.longest_context >= min(alone.longest_context, context)
 
 
 def _as_memory(found: FreeMemory, free: dict[str, int]) -> FreeMemory:
