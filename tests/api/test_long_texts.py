@@ -53,3 +53,10 @@ def test_truncate_cuts_as_sentence_transformers_does_or_refuses(server, minilm, 
     assert "256 tokens" in server.refusal("/api/embed", model=minilm, input=text, truncate=False)
     tiny = {"input": "a " * 70_000, "options": {"num_ctx": 3}}
     assert "windows" in server.refusal("/api/embed", 413, model=minilm, **tiny)
+
+
+@pytest.mark.parametrize("route", ["/api/embed", "/v1/embeddings"])
+@pytest.mark.parametrize("dimensions", [-1, 385])
+def test_dimensions_outside_the_models_width_are_refused(server, minilm, route, dimensions):
+    refusal = server.refusal(route, model=minilm, input="x", dimensions=dimensions)
+    assert "from 1 to the model's 384" in refusal

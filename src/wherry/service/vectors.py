@@ -34,7 +34,8 @@ async def unit_vectors(
     vectors: list[bytes], dimensions: int | None, form: Callable[[list[float]], T]
 ) -> list[T]:
     """Each vector is cut to `dimensions`, if given, scaled to length 1, and given that form."""
-    if dimensions and vectors and not 0 < dimensions <= (width := len(floats_of(vectors[0]))):
+    width = len(floats_of(vectors[0])) if vectors else 0
+    if dimensions and vectors and not 0 < dimensions <= width:
         raise RequestError(f"dimensions must be from 1 to the model's {width}")
     made = []
     for number, vector in enumerate(vectors, 1):
