@@ -101,6 +101,20 @@ def test_models_never_take_more_than_there_is_and_every_request_is_answered(seed
     assert sum((sequence.events() for _, sequence in asked), Counter())["hits"]
 
 
+def test_a_grant_that_comes_after_its_request_has_ended_is_kept(monkeypatch):
+    host = Machine(monkeypatch, 32_000, [FULL])
+    (model,), least = host.models, host.models[0].pool.budget
+    model.engine.scheduler.add(Follower([1] * 60, 60))
+    late = []
+    while model.engine.has_work:
+        model.turn()
+        late += model.grants
+        model.grants.clear()
+    model.grants += late
+    host.settle()
+    assert model.pool.budget >= 2 * least
+
+
 def test_cached_pages_stay_while_there_is_room_and_then_go_back_to_the_system(monkeypatch):
     host = Machine(monkeypatch, 32_000, [FULL])
     for token in range(9):

@@ -84,6 +84,8 @@ def test_a_hybrids_later_turns_compute_only_what_is_new(server, tmp_path):
         file_of("qwen35", tmp_path), template=template, parameters={"num_predict": 4}
     )
     system = {"role": "system", "content": "Be brief. " * 20}
+    # So small a model can answer its first request before its cache has been granted any room.
+    server.chat(model, [user("y" * 400)])
     for extra in range(0, 16, 3):
         first = [system, user(f"{extra}" + "x" * (100 + extra))]
         one = server.chat(model, first)

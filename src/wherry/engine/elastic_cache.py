@@ -21,6 +21,8 @@ class ElasticCache:
         self._scheduler, self._backend, self._pool = scheduler, backend, scheduler.cache.pool
         self._least = self._granted = self.most_bytes = self._pool.budget
         self._unit = max(1, self._least // _PARTS)
+        # It outlasts the requests that caused it, or their end could take back a grant on its way.
+        self._wanted = 0
 
     @property
     def is_least(self) -> bool:
@@ -35,25 +37,26 @@ class ElasticCache:
 
     def claim(self) -> CacheClaim:
         scheduler, pool, cache = self._scheduler, self._pool, self._scheduler.cache
-        sizes, wanted = [0, 0, pool.committed_bytes], pool.budget
+        sizes = [0, 0, pool.committed_bytes]
         if first := self.first:
             # A unit more than is needed now is granted before any sequence runs out.
             more = scheduler.promised_bytes + self._unit
             sizes[0] = cache.most_bytes(first) + self._unit
             sizes[1] = pool.held_bytes + more + (scheduler.blocked[1] if scheduler.blocked else 0)
             more += sum(map(cache.most_bytes, islice(scheduler.waiting, _FORESEEN)))
-            wanted = max(wanted, _coarse(pool.committed_bytes + more + self._least))
+            self._wanted = max(self._wanted, _coarse(pool.committed_bytes + more + self._least))
         levels = [self._least]
         for size in sizes:
             levels.append(max(levels[-1], self._least + round_up(size - self._least, self._unit)))
         held = min(pool.budget, max(self._least, round_up(pool.held_bytes, self._unit)))
         _, one, needed, committed = levels
-        wanted = max(wanted, needed)
+        wanted = max(self._wanted, pool.budget, needed)
         return CacheClaim(one, needed, committed, wanted, held, pool.budget, self._granted)
 
     def resize(self, grant: CacheGrant) -> None:
         self._granted, self.most_bytes = grant.cache_bytes, grant.most_bytes
         if grant.cache_bytes < self._pool.budget:
+            self._wanted = 0
             self._scheduler.resize(grant.cache_bytes)
             self._backend.edit(self._pool.take_edits())
             self._backend.resize_cache(grant.cache_bytes)
