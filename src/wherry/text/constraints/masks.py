@@ -101,7 +101,7 @@ class Grammar:
         self._matchers, self._undecided, self._thought = at_once, after_thinking, thought
         self._at_once, self._ends_early = at_once, ends_early
         self._masks: list[bytes] = []
-        self._roofline: Floats = np.empty(0, np.float32)
+        self._ceilings: Floats = np.empty(0, np.float32)
 
     def mask(self, logits: Floats) -> None:
         if self._undecided:
@@ -110,10 +110,10 @@ class Grammar:
         self._check()
         # Inside a string or a thought, the mask seldom changes.
         if masks != self._masks:
-            self._masks, self._roofline = masks, self._roofline_of(masks, len(logits))
+            self._masks, self._ceilings = masks, self._ceilings_of(masks, len(logits))
         forced = self._forced_token(logits)
-        np.minimum(logits, self._roofline, out=logits)
-        if forced is not None and self._roofline[forced] > 0:
+        np.minimum(logits, self._ceilings, out=logits)
+        if forced is not None and self._ceilings[forced] > 0:
             logits[:] = -np.inf
             logits[forced] = 0
 
@@ -130,8 +130,8 @@ class Grammar:
         if self._thought and not self._thought.is_over and self._matchers[0] not in self._at_once:
             # Merely kept from ending its turn, a model could think on for ever.
             return self._thought.next_token(int(logits.argmax()) in self._vocabulary.end_tokens)
-        if self._ends_early and self._ends and self._roofline[self._ends[0]] > 0:
-            return self._ends[0] if self._roofline[logits.argmax()] < 0 else None
+        if self._ends_early and self._ends and self._ceilings[self._ends[0]] > 0:
+            return self._ends[0] if self._ceilings[logits.argmax()] < 0 else None
         return None
 
     def _decide(self, likeliest: int) -> None:
@@ -144,15 +144,15 @@ class Grammar:
             self._matchers = self._matchers + self._undecided
         self._undecided = []
 
-    def _roofline_of(self, masks: list[bytes], count: int) -> Floats:
+    def _ceilings_of(self, masks: list[bytes], count: int) -> Floats:
         # A model's output may be padded beyond its vocabulary.
         bits = np.zeros(max(len(masks[0]), count // 8 + 1), np.uint8)
         for mask in masks:
             bits[: len(mask)] |= np.frombuffer(mask, np.uint8)
-        roofline: Floats = _CEILINGS.take(bits, axis=0).reshape(-1)[:count]
+        ceilings: Floats = _CEILINGS.take(bits, axis=0).reshape(-1)[:count]
         # The matchers know only the first of the tokens that end a reply.
-        roofline[self._ends] = roofline[self._ends[:1]]
-        return roofline
+        ceilings[self._ends] = ceilings[self._ends[:1]]
+        return ceilings
 
     def _check(self) -> None:
         for matcher in self._matchers:
