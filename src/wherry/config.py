@@ -58,6 +58,9 @@ class EngineConfig:
     cache_folder: Path
     triton_cache: Path
     triton_interprets: bool
+    # Whether CUDA is told which GPUs it may use, and those that Vulkan may, if it is told.
+    restricts_cuda: bool
+    vulkan_devices: tuple[int, ...] | None
     max_sequences: int
     kv_format: CacheFormat
     gpu_overhead: int
@@ -78,13 +81,15 @@ class EngineConfig:
             cache_folder=cache,
             triton_cache=Path(env.get("TRITON_CACHE_DIR") or cache / "triton"),
             triton_interprets=_is_on(env, "TRITON_INTERPRET"),
+            restricts_cuda="CUDA_VISIBLE_DEVICES" in env,
+            vulkan_devices=_indexes(env.get("GGML_VK_VISIBLE_DEVICES")),
             max_sequences=_read(env, "NUM_PARALLEL", _count, 0) or 64,
             kv_format="f16" if _kv_cache_type(env) == "f16" else "q8_0",
             gpu_overhead=_read(env, "GPU_OVERHEAD", parse_size, 0),
             disk_cache_bytes=_read(env, "DISK_CACHE", parse_size, 0),
             weight_cache_bytes=_read(env, "WEIGHT_CACHE", parse_size, 32 * 10**9),
             debug=_read(env, "DEBUG", _flag, False),
-            backend=_read(env, "BACKEND", _one_of("cpu", "cuda"), None),
+            backend=_read(env, "BACKEND", _one_of("cpu", "cuda", "wgpu"), None),
             cpu_isa=_read(env, "CPU_ISA", str.lower, None),
             threads=_read(env, "THREADS", _count, 0) or None,
             memory=_read(env, "MEMORY", parse_size, 0) or None,
@@ -263,6 +268,12 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise ValueError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def _indexes(text: str | None) -> tuple[int, ...] | None:
+    """Reads a list of GPUs as Ollama does, where -1 or any other word is none of them."""
+    words = None if text is None else text.replace(",", " ").split()
+    return None if words is None else tuple(int(word) for word in words if word.isdecimal())
 
 
 def _is_on(env: Env, variable: str) -> bool:

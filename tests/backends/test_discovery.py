@@ -8,6 +8,7 @@ import pytest
 from wherry.backends.cuda import driver
 from wherry.backends.devices import DeviceInfo
 from wherry.backends.drivers import discover
+from wherry.backends.wgpu import driver as portable
 from wherry.errors import WherryError
 
 from support.stepping import engine_config
@@ -18,6 +19,7 @@ DRIVER = r"""
 static const char *visible(void) { return getenv("CUDA_VISIBLE_DEVICES") ?: "0,1"; }
 static int real(int device) { return visible()[2 * device] - '0'; }
 int cuInit(int flags) { return getenv("BROKEN") ? 803 : *visible() ? 0 : 100; }
+int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
 int cuDeviceGetCount(int *count) { *count = (strlen(visible()) + 1) / 2; return 0; }
 int cuDeviceGet(int *device, int index) { *device = real(index); return 0; }
 int cuDeviceGetName(char *name, int size, int d) {
@@ -50,7 +52,7 @@ def stand_in(tmp_path, monkeypatch):
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library]
     subprocess.run(command, input=DRIVER.encode(), check=True)
     monkeypatch.setattr(driver, "_DRIVER", str(library))
-    monkeypatch.setattr(driver, "_has_driver", driver._has_driver.__wrapped__)
+    monkeypatch.setattr(portable, "_adapters_once", list)
     monkeypatch.setattr(driver, "_probed_once", driver._probed)
     for name in ("WHERRY_BACKEND", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
@@ -58,9 +60,8 @@ def stand_in(tmp_path, monkeypatch):
 
 def test_a_gpu_is_used_with_no_settings_and_an_old_one_is_named(monkeypatch):
     found, notes = usable_gpus()
-    assert found == [
-        DeviceInfo("cuda", 0, "RTX 3060", 12 * 10**9, 11 * 10**9, False, 86, 28, 101376)
-    ]
+    facts = "cuda", 0, "RTX 3060", 12 * 10**9, 11 * 10**9, False, 86, 28, 101376
+    assert found == [DeviceInfo(*facts, version="CUDA 12.8", losses_allowed=1)]
     assert len(notes) == 1 and "GTX 1080 is too old" in notes[0]
     monkeypatch.setenv("OLLAMA_GPU_OVERHEAD", "1500000000")
     assert usable_gpus()[0][0].free_bytes == 9_500_000_000

@@ -20,6 +20,7 @@ from wherry.protocol.step import Capacity, Chunk, PageTable, Step
 from wherry.weights.formats import F16, Q4_K
 from wherry.weights.tensor import Weight
 
+from support.adapters import wgpu_backend
 from support.ggufs import decoded, random_llama, random_rows
 from support.gpus import backend_on
 from support.graphs import experts_graph, three_group_graph
@@ -42,15 +43,20 @@ each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: form
 
 @dataclass
 class Target:
-    """An instruction set of the processor, or else CUDA, whose matmuls read 16-bit floats."""
+    """A driver, and for the processor an instruction set. CUDA's matmuls read 16-bit floats."""
 
+    driver: str
     isa: object = None
+
+    @property
+    def is_cuda(self):
+        return self.driver == "cuda"
 
     def open(self, graph, capacity=None):
         capacity = capacity or roomy_capacity(graph)
         if self.isa:
             return closing(cpu_backend(graph, capacity, isa=self.isa))
-        return closing(backend_on(graph, capacity=capacity))
+        return closing((backend_on if self.is_cuda else wgpu_backend)(graph, capacity=capacity))
 
     def outputs(self, graph, tokens, chunk_size=128):
         with self.open(graph) as backend:
@@ -62,12 +68,16 @@ _CUDA = [pytest.mark.cuda, pytest.mark.skipif(not find_spec("triton"), reason="n
 
 @pytest.fixture(
     params=[
-        *(pytest.param(isa, id=name, marks=pytest.mark.cpu) for name, isa in host_isas().items()),
-        pytest.param(None, id="cuda", marks=_CUDA),
+        *(
+            pytest.param(("cpu", isa), id=name, marks=pytest.mark.cpu)
+            for name, isa in host_isas().items()
+        ),
+        pytest.param(("cuda",), id="cuda", marks=_CUDA),
+        pytest.param(("wgpu",), id="wgpu", marks=pytest.mark.wgpu),
     ]
 )
 def target(request):
-    return Target(request.param)
+    return Target(*request.param)
 
 
 def reference_outputs(graph, tokens):
@@ -82,7 +92,10 @@ def run_steps(backend, steps):
 def test_matmul_of_activations_that_bytes_can_hold(target, format):
     if not target.isa:
         case = MatmulCase(None, format, 45, 768)
-        case.check(target.outputs(case.graph, case.tokens), 1e-3)
+        for size in (128,) if target.is_cuda else (1, 3, 128):
+            case.check(
+                target.outputs(case.graph, case.tokens, size), 1e-3 if target.is_cuda else 1e-5
+            )
         return
     case = MatmulCase(target.isa, format)
     case.check(together := target.outputs(case.graph, case.tokens))
@@ -102,15 +115,17 @@ def test_embed_gives_what_the_gguf_package_decodes(target, format):
     stored = random_rows(np.random.default_rng(1), format.type_id, 9, 512)
     graph = lookup_graph(runnable(Weight("table", format, (9, 512), stored.tobytes())))
     wanted = decoded(stored, format.type_id)[[8, 0, 3]]
-    assert relative_error(target.outputs(graph, [8, 0, 3]), wanted) < (1e-6 if target.isa else 1e-3)
+    assert relative_error(target.outputs(graph, [8, 0, 3]), wanted) < (
+        1e-3 if target.is_cuda else 1e-6
+    )
 
 
 @pytest.mark.parametrize("is_gated", [False, True])
 @pytest.mark.parametrize("kind", get_args(ops.ActivationKind))
 def test_activations_over_their_whole_range(target, kind, is_gated):
     x = np.concatenate([np.linspace(-20, 20, 1095), [-200, -88, 0, 88, 200]]).astype(np.float16)
-    # A GPU keeps a table in 16-bit floats, with one scale for a row.
-    x = np.concatenate([x, [-1e12, 1e12]]) if target.isa else x
+    # CUDA keeps a table in 16-bit floats, with one scale for a row.
+    x = x if target.is_cuda else np.concatenate([x, [-1e12, 1e12]])
     graph = lookup_graph(
         floats(x[None]),
         lambda x: ops.Activation(ops.Tensor(x.width), x, kind, x if is_gated else None),
@@ -132,11 +147,11 @@ def test_experts(target, tokens, used):
 )
 @pytest.mark.parametrize(("cache", "tolerance"), [("f16", 1e-3), ("q8_0", 4e-3)])
 def test_attention(target, width, heads, window, cache, tolerance, tmp_path):
-    """The processor runs the whole model, for which Triton's interpreter is too slow."""
+    """Triton's interpreter is too slow for the whole model."""
     keys = {"attention.sliding_window": window}
     graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, width, heads, **keys), cache)
-    tokens = np.random.default_rng(2).integers(0, 260, 600 if target.isa else 320).tolist()
-    if not target.isa:
+    tokens = np.random.default_rng(2).integers(0, 260, 320 if target.is_cuda else 600).tolist()
+    if target.is_cuda:
         graph, tolerance = graph_up_to(graph, ops.Attention), tolerance + 2e-3
     assert agree(target.outputs(graph, tokens, 77), reference_outputs(graph, tokens), tolerance)
 

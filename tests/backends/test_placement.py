@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 from random_model import SHAPES, random_file
 
-from wherry.backends.devices import CPU, FreeMemory
+from wherry.backends.devices import CPU, DeviceInfo, FreeMemory, Speed
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, place
 from wherry.errors import NoRoomError, RequestError
@@ -186,3 +186,48 @@ def test_two_models_share_a_gpus_free_memory_and_give_it_back(estimate):
     claim(second, 0, 2 * 10**9)
     claim(second, 0, 2 * 10**9 - 1, elsewhere=10**9)
     assert grants[second].cache_bytes < 1.2e9 and grants[second].most_bytes < 2e9
+
+
+M2 = DeviceInfo("wgpu", 0, "Apple M2", 11 * GIB, 11 * GIB, is_unified=True)
+HOST_SPEED = Speed(6e10, 4e11, 2e-6)
+
+
+def test_a_gpu_that_is_slower_than_the_cpu_is_used_only_on_demand(estimate):
+    fast, weak = (
+        replace(M2, speeds=(Speed(*own, 1e-5), HOST_SPEED)) for own in ((9e10, 1e12), (3e10, 2e11))
+    )
+    assert placed(estimate, fast).gpu_layers == 32 and not placed(estimate, fast).notes
+    assert (
+        not placed(estimate, weak).gpu_layers and "CPU is faster" in placed(estimate, weak).notes[0]
+    )
+    assert placed(estimate, weak, gpu_layers=99).gpu_layers == 32
+
+
+def test_an_embedder_goes_where_prompts_are_faster(estimate):
+    gpu = replace(
+        M2,
+        speeds=(Speed(2e11, 3e11, 1e-5), HOST_SPEED),
+    )
+    prompts = dataclasses.replace(
+        estimate, effort=estimate.effort._replace(decode_bytes=0, ops=300)
+    )
+    assert placed(estimate, gpu).gpu_layers and not placed(prompts, gpu).gpu_layers
+
+
+def test_a_required_gpu_takes_every_layer_or_those_asked_for_or_the_load_fails(estimate):
+    small = replace(M2, free_bytes=4 * GIB, is_unified=False)
+    assert 0 < placed(estimate, small).gpu_layers < 32
+    required = replace(small, is_required=True)
+    assert placed(estimate, required, gpu_layers=9).gpu_layers == 9
+    with pytest.raises(NoRoomError, match="32 layers of llama do not fit in the 4"):
+        placed(estimate, required)
+
+
+def test_with_too_little_unified_memory_the_cpu_runs_what_the_gpu_cannot():
+    experts, large = (
+        estimate_of("qwen3-30b-a3b"),
+        replace(M2, total_bytes=24 * GIB, free_bytes=24 * GIB),
+    )
+    placement = placed(experts, large, host=12 * GIB)
+    assert not placement.gpu_layers and placement.capacity.pages_experts
+    assert "too little memory" in placement.notes[0]

@@ -44,6 +44,7 @@ def test_they_fit_in_shared_memory_and_spill_nothing(gpu, subject, names, tmp_pa
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["shared"] <= gpu.shared_bytes and not kernel["stack"], kernel
+        assert not kernel["traps"], kernel
         assert kernel["uses_tensor_cores"] == (kernel["name"] in ("matmul", "paged_attention")), (
             kernel
         )

@@ -12,10 +12,17 @@ from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
 from support.ggufs import decoded, random_llama, random_rows
-from support.gpus import H100, INTERPRETER, RTX_3060, backend_on, cuda_outputs
+from support.gpus import H100, INTERPRETER, RTX_3060, backend_on, cuda_outputs, is_interpreted
 from support.graphs import experts_graph, three_group_graph
-from support.matmuls import floats, lookup_graph
-from support.stepping import agree, all_outputs, graph_of, graph_up_to, relative_error
+from support.matmuls import FORMATS, floats, lookup_graph
+from support.stepping import (
+    agree,
+    all_outputs,
+    graph_of,
+    graph_up_to,
+    relative_error,
+    roomy_capacity,
+)
 
 
 def random_matrix(format, rows, columns, seed=0):
@@ -33,7 +40,8 @@ def check_matmul(format, rows, columns, tokens, gpu):
     graph = lookup_graph(
         floats(x), lambda x: ops.Linear(ops.Tensor(rows), x, matrix, floats(bias), scale=0.5)
     )
-    found = cuda_outputs(graph, list(range(tokens)), gpu=gpu)
+    capacity = roomy_capacity(graph, step_tokens=512)
+    found = cuda_outputs(graph, list(range(tokens)), 512, gpu=gpu, capacity=capacity)
     for row, wanted in zip(found, x @ weights.T * 0.5 + bias, strict=True):
         assert relative_error(row, wanted) < 2e-3
 
@@ -42,6 +50,14 @@ def check_matmul(format, rows, columns, tokens, gpu):
 @pytest.mark.parametrize("tokens", [1, 19, 70])
 def test_matmul_in_a_gpus_own_tiles(gpu, tokens):
     check_matmul(Q4_K if gpu is H100 else Q6_K, 70, 1280 if tokens == 1 else 256, tokens, gpu)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+@pytest.mark.parametrize("tokens", [3, 19, 70, 257])
+def test_every_format_in_a_gpus_own_tiles(format, tokens):
+    """These are the four tiles. Only a real GPU is quick enough for a matrix of a real size."""
+    rows, columns = (20, 256) if is_interpreted() else (4096, 14336 if tokens in (3, 257) else 512)
+    check_matmul(format, rows, columns, tokens, H100)
 
 
 @pytest.mark.parametrize("tokens", [1, 21])

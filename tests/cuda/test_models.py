@@ -1,6 +1,8 @@
 """Whole models, on one device and on several."""
 
+import importlib
 import random
+import sys
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,10 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import triton
 from gguf import GGMLQuantizationType as Kind
 
 import wherry
 from wherry.backends.cuda import backend as cuda_backend
+from wherry.backends.cuda.device import compile_together
 from wherry.backends.devices import CPU, FreeMemory
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.gpu.fusion import fuse
@@ -223,3 +227,58 @@ def test_a_pytorch_without_cuda_leaves_the_model_on_the_cpu(tmp_path, monkeypatc
     assert placement.devices == (CPU, CPU) and "install a build of PyTorch" in placement.notes[0]
     with pytest.raises(wherry.WherryError, match="WHERRY_BACKEND is cuda, but PyTorch"):
         load_graph(*asked, engine_config(triton_interprets=False, backend="cuda"))
+
+
+def test_a_runtime_error_at_load_leaves_the_model_on_the_cpu(tmp_path, monkeypatch):
+    def no_image(*_):
+        raise RuntimeError("CUDA error: no kernel image is available\nFor debugging, consider")
+
+    graph, config = (
+        graph_of(random_llama(tmp_path / "m.gguf", width=64)),
+        engine_config(backend=None),
+    )
+    monkeypatch.setattr(cuda_backend, "LoweringContext", no_image)
+    memory = FreeMemory(8 * GIB, (gpu_for(),))
+    loaded = load_graph(graph, MemoryEstimate.of(graph, config), memory, LoadOptions(), "m", config)
+    loaded.close()
+    assert not loaded.placement.gpu_layers and "no kernel image" in loaded.placement.notes[0]
+
+
+def test_a_lost_context_is_told_from_a_step_that_merely_failed(tmp_path, monkeypatch):
+    def illegal(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    graph, config = graph_of(random_llama(tmp_path / "m.gguf", width=64)), engine_config()
+    memory = FreeMemory(8 * GIB, (gpu_for(),))
+    loaded = load_graph(graph, MemoryEstimate.of(graph, config), memory, LoadOptions(), "m", config)
+    with closing(loaded), monkeypatch.context() as patch:
+        assert loaded.loss() is None
+        patch.setattr(loaded.backend._device, "mark", illegal)
+        assert "was lost (CUDA error: an illegal" in str(loaded.loss())
+
+
+def test_a_compile_error_does_not_spoil_later_loads():
+    def wrong():
+        raise ValueError("it does not compile")
+
+    def failing_later():
+        triton.runtime._async_compile.active_mode.get().submit("key", wrong, lambda _: None)
+
+    with pytest.raises(ValueError, match="does not compile"):
+        compile_together([SimpleNamespace(compile=failing_later)])
+    compile_together([])
+
+
+@interpreted
+@pytest.mark.parametrize(
+    "command",
+    [
+        "gpu_benchmark tiny --prompt-tokens 8 --tokens 1 --parallel --rounds 1",
+        "cuda_tiles tiny --tokens 1 --rivals 1 --rounds 1",
+    ],
+)
+def test_the_tools_for_a_real_gpu_run(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WHERRY_BACKEND", "cuda")
+    monkeypatch.setattr(sys, "argv", [*command.split(), "--layers", "1", "--folder", str(tmp_path)])
+    importlib.import_module(sys.argv[0]).main()
+    assert "failed" not in (printed := capsys.readouterr().out) and "tokens" in printed

@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wherry.engine.sampler import Sampler, best
+from wherry.engine.sampler import Draw, Sampler, best, draw_together
 from wherry.errors import WherryError
 from wherry.protocol.options import Options
 from wherry.protocol.step import TopLogits
@@ -99,3 +99,25 @@ def test_a_banned_token_is_never_chosen_from_a_row_or_a_shortlist():
     sampler, ids = Sampler(Options(temperature=0), {}, [first]), np.sort(np.argsort(-LOGITS)[:4])
     shortlist = TopLogits(ids, LOGITS[ids], LOGITS[ids].min(), None)
     assert sampler.choose(LOGITS.copy(), [], 0) == sampler.choose(shortlist, [], 0) == second
+
+
+def test_rows_that_are_drawn_together_give_what_each_whole_row_would():
+    random, draws, wanted = np.random.default_rng(0), [], []
+    knobs = {
+        "temperature": [0, 1e-35, 0.3, 1, 5],
+        "top_k": [0, 1, 5, 40, 100, 500],
+        "top_p": [0, 0.3, 0.9, 1],
+        "min_p": [0, 0.05, 1],
+        "repeat_penalty": [1, 1, 1.3],
+        "typical_p": [1, 1, 1, 1, 0.5],
+    }
+    for position in range(2000):
+        options = {name: values[random.integers(len(values))] for name, values in knobs.items()}
+        sampler = Sampler(Options(seed=position, **options), {})
+        row = random.normal(0, 2, 3000).round(1 + position % 2).astype(np.float32)
+        top, history = best(row, 128), random.choice(best(row, 140), 9).tolist()
+        ids = np.sort(top)
+        draws.append(Draw(sampler, TopLogits(ids, row[ids], row[top[-1]], None), history, position))
+        wanted.append(sampler.choose(row, history, position))
+    pairs = [(a, b) for a, b in zip(draw_together(draws), wanted, strict=True) if a is not None]
+    assert len(pairs) > 1000 and all(a == b for a, b in pairs)

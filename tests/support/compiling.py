@@ -97,6 +97,7 @@ def needs_of(kernel):
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "traps": "trap;" in kernel.asm["ptx"],
         "uses_tensor_cores": "mma" in kernel.asm["ptx"],
     }
 

@@ -15,7 +15,8 @@ GPU, SECOND_GPU = "cuda:0", "cuda:1"
 RTX_3060 = DeviceInfo("cuda", 0, "RTX 3060", 12 * GIB, 11 * GIB, False, 86, 28, 99 << 10)
 H100 = DeviceInfo("cuda", 0, "H100", 80 * GIB, 78 * GIB, False, 90, 132, 227 << 10)
 RTX_5090 = DeviceInfo("cuda", 0, "RTX 5090", 32 * GIB, 31 * GIB, False, 120, 170, 99 << 10)
-DESCRIBED = RTX_3060, H100, RTX_5090
+B200 = DeviceInfo("cuda", 0, "B200", 180 * GIB, 178 * GIB, False, 100, 148, 227 << 10)
+DESCRIBED = RTX_3060, H100, B200, RTX_5090
 INTERPRETER = DeviceInfo("cuda", 0, "Triton interpreter", GIB, GIB, False, 0, 1, GIB)
 
 

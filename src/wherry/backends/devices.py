@@ -12,10 +12,21 @@ from wherry.graph.graph import Graph
 from wherry.graph.ops import Op
 from wherry.graph.stages import Stage
 from wherry.protocol.step import Capacity
+from wherry.units import format_size
 from wherry.weights.tensor import Weight
 
 # The id of the processor, and the name of its driver.
 CPU = "cpu"
+
+
+class Speed(NamedTuple):
+    """What a device was measured to do on Q4_K matmuls."""
+
+    # In decode, and in prefill.
+    bytes_per_second: float
+    multiply_adds_per_second: float
+    # What an op takes, however small it is.
+    op_seconds: float
 
 
 class DeviceInfo(msgspec.Struct, frozen=True):
@@ -31,10 +42,28 @@ class DeviceInfo(msgspec.Struct, frozen=True):
     processors: int = 1
     # The most shared memory that one program of a kernel may have.
     shared_bytes: int = 0
+    # The number of earlier devices that have its name.
+    twin: int = 0
+    # Whether it is a program on the processor that plays a GPU.
+    is_software: bool = False
+    # That of the system's driver.
+    version: str = ""
+    # If it may be slower than the processor: its own speed, and the processor's.
+    speeds: tuple[Speed, Speed] | None = None
+    # What its driver has chosen for it, in the driver's own terms.
+    choices: str = ""
+    # Whether a model that it cannot hold is refused, and not left to the processor.
+    is_required: bool = False
+    # How often it may fail under a model before loads avoid it for a while.
+    losses_allowed: int = 0
 
     @property
     def id(self) -> str:
         return CPU if self.driver == CPU else f"{self.driver}:{self.index}"
+
+    @property
+    def memory_text(self) -> str:
+        return f"{format_size(max(0, self.free_bytes))} free of {format_size(self.total_bytes)}"
 
     def with_free(self, size: int) -> "DeviceInfo":
         return msgspec.structs.replace(self, free_bytes=size)
@@ -72,6 +101,10 @@ class DeviceFullError(DeviceError):
         self.gpu = gpu
 
 
+class DeviceLostError(DeviceError):
+    """A GPU has failed for good, as far as this process goes."""
+
+
 class Driver(Protocol):
     """A kind of device.
 
@@ -81,6 +114,8 @@ class Driver(Protocol):
     # What its libraries take of the host's memory, and what it needs on a device beside tensors.
     runtime_bytes: int
     slack_bytes: int
+    # Whether it keeps the IQ1, IQ2 and IQ3 formats in wider ones.
+    widens_grids: bool
 
     def discover(self) -> tuple[list[DeviceInfo], list[str]]:
         """Gives the usable devices, and a note for each that is left out. May raise DeviceError."""
@@ -97,4 +132,8 @@ class Driver(Protocol):
     def numerics(self, device: DeviceInfo) -> str:
         """Tells apart devices whose results may differ in their last bits."""
 
-    def roofline(self, device: DeviceInfo) -> Roofline: ...
+    def report(self) -> list[str]:
+        """Describes its devices, usable or not, for a bug report. May raise DeviceError."""
+
+    def roofline(self, device: DeviceInfo) -> Roofline | None:
+        """It is None for a device that has no rates worth knowing."""

@@ -1,12 +1,16 @@
 """The table of drivers. No other shared file names one."""
 
+from collections.abc import Callable
+
 from wherry.backends.cpu.driver import CpuDriver
 from wherry.backends.cuda.driver import CudaDriver
 from wherry.backends.devices import CPU, DeviceError, DeviceInfo, Driver, FreeMemory
+from wherry.backends.wgpu.driver import WgpuDriver
 from wherry.config import EngineConfig
 from wherry.errors import WherryError
 
-_GPU_DRIVERS = {"cuda": CudaDriver}
+# Of those that find GPUs, only the first is used, since two may find the same one.
+_GPU_DRIVERS: dict[str, Callable[[EngineConfig], Driver]] = {"cuda": CudaDriver, "wgpu": WgpuDriver}
 # A GPU that a user only describes is planned for as one of this driver's.
 USUAL_GPU_DRIVER = "cuda"
 
@@ -25,7 +29,9 @@ def discover(config: EngineConfig) -> tuple[FreeMemory, list[str]]:
             require_fallback(config, error)
             found, unused = [], [str(error)]
         gpus += (gpu.with_free(gpu.free_bytes - config.gpu_overhead) for gpu in found)
-        notes += unused
+        notes = [note for note in notes if all(gpu.name not in note for gpu in found)] + unused
+        if gpus:
+            break
     (processor,), _ = drivers[CPU].discover()
     return FreeMemory(processor.free_bytes, tuple(gpus), processor.total_bytes), notes
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from wherry.backends.devices import Driver
+from wherry.backends.devices import Driver, Speed
 from wherry.backends.drivers import drivers_for
 from wherry.config import EngineConfig
+from wherry.graph.cost import CostModel
 from wherry.graph.graph import Graph
 from wherry.graph.memory import workspace_bytes
 from wherry.graph.ops import Op
@@ -17,6 +18,7 @@ from wherry.protocol.step import (
     PAGE_TOKENS,
     CacheGroup,
     Capacity,
+    Chunk,
     RecurrentState,
     cache_bytes_for,
 )
@@ -32,6 +34,8 @@ _BYTES_A_TOKEN = 700
 _AMPLE_CONTEXTS, _AMPLE_TOKENS, _AMPLE_STATES = 4, 4096, 256
 # A draft model's cache holds this many tokens, for all of its sequences together.
 _DRAFT_CONTEXT = 16384
+# The tokens of a usual request.
+_USUAL_PROMPT, _USUAL_REPLY = 1024, 256
 
 
 class Layer(NamedTuple):
@@ -80,6 +84,28 @@ class Cost(NamedTuple):
         return spare / self.cache_share if self.cache_share else math.copysign(math.inf, spare)
 
 
+class Effort(NamedTuple):
+    """The work of a usual request, by which devices are compared."""
+
+    multiply_adds: int
+    decode_bytes: int
+    ops: int
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        cost_model, replies = CostModel(graph.ops), _USUAL_REPLY * graph.gives_logits
+        prefill = cost_model.of([Chunk(range(_USUAL_PROMPT), 0, ())])
+        decode = cost_model.of([Chunk([0], _USUAL_PROMPT, (), 1)])
+        return cls(prefill.operations // 2, replies * decode.bytes, (1 + replies) * len(graph.ops))
+
+    def seconds(self, speed: Speed) -> float:
+        prefill = self.multiply_adds / speed.multiply_adds_per_second
+        # Devices fuse about every other op.
+        return (
+            prefill + self.decode_bytes / speed.bytes_per_second + self.ops * speed.op_seconds / 2
+        )
+
+
 @dataclass(frozen=True)
 class MemoryEstimate:
     layers: tuple[Layer, ...]
@@ -92,6 +118,7 @@ class MemoryEstimate:
     gpu_stepping: Stepping
     # The cap on repacked weights on disk.
     weight_cache_bytes: int
+    effort: Effort
     # A draft model runs where the last layer does, and counts as a part of it.
     draft_capacity: Capacity | None = None
 
@@ -115,6 +142,7 @@ class MemoryEstimate:
             _stepping(graph, config.max_sequences, _HOST_STEP_TOKENS),
             _stepping(graph, config.max_sequences, _GPU_STEP_TOKENS),
             config.weight_cache_bytes,
+            Effort.of(graph),
             capacity,
         )
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from wherry.backends.devices import CPU, DeviceError, DeviceFullError, FreeMemory
+from wherry.backends.devices import CPU, DeviceError, DeviceFullError, DeviceLostError, FreeMemory
 from wherry.backends.drivers import drivers_for, require_fallback
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, Placement, devices_of_ops, place
-from wherry.backends.split import SplitBackend, StageBackend, Tunable, WeightMapper
+from wherry.backends.split import Losable, SplitBackend, StageBackend, Tunable, WeightMapper
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.stages import Stage, stages_of
@@ -33,11 +33,22 @@ class LoadedGraph(NamedTuple):
     draft: Backend | None
     tunables: list[Tunable]
     mappers: list[WeightMapper]
+    gpus: list[Losable]
     # For each device with memory of its own, a function that gives its free bytes.
     gauges: dict[str, Callable[[], int]]
 
     def free_bytes(self) -> dict[str, int]:
         return {id: measure() for id, measure in self.gauges.items()}
+
+    def loss(self) -> DeviceLostError | None:
+        """After a failed step, tells whether a GPU can no longer run anything."""
+        try:
+            for backend in self.gpus:
+                backend.synchronize()
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            return DeviceLostError(f"the GPU was lost ({cause}); load the model again")
+        return None
 
     def tune(self, config: EngineConfig) -> int:
         """Gives the number of threads. Back ends time themselves, so the process must be idle."""
@@ -65,7 +76,8 @@ def load_graph(
         try:
             loaded = load_placed(graph, placement, memory, config, draft, estimate.draft_capacity)
         except DeviceFullError as error:
-            full = error.gpu
+            if (full := error.gpu).is_required:
+                require_fallback(config, error)
             free = int(_RETREAT * placement.least_bytes[full.id])
             gpus = (gpu.with_free(free) if gpu == full else gpu for gpu in memory.gpus)
             memory = replace(memory, gpus=tuple(gpus))
@@ -76,8 +88,9 @@ def load_graph(
             setbacks = {CPU: f"the GPU is not used, since {error}"}
         else:
             homes = zip(graph.ops, devices_of_ops(graph, placement), strict=True)
-            on_gpus = {weight for op, home in homes if home != CPU for weight in op.parts(Weight)}
-            grids = (widened(weight) for weight in on_gpus if weight.format in GRIDS)
+            wide = {gpu.id for gpu in memory.gpus if estimate.drivers[gpu.driver].widens_grids}
+            weights = {weight for op, home in homes if home in wide for weight in op.parts(Weight)}
+            grids = (widened(weight) for weight in weights if weight.format in GRIDS)
             notes = (*setbacks.values(), *placement.notes, *widening_notes(grids))
             return loaded._replace(placement=replace(placement, notes=notes))
 
@@ -116,9 +129,10 @@ def load_placed(
     parts: list[object] = [*backends.values(), small]
     tunables = [part for part in parts if isinstance(part, Tunable)]
     mappers = [part for part in parts if isinstance(part, WeightMapper)]
+    gpus = [part for part in parts if isinstance(part, Losable)]
     apart = (gpu for gpu in memory.gpus if gpu.id in backends and not gpu.is_unified)
     gauges = {gpu.id: partial(drivers[gpu.driver].free_bytes, gpu) for gpu in apart}
-    return LoadedGraph(whole, placement, small, tunables, mappers, {**gauges})
+    return LoadedGraph(whole, placement, small, tunables, mappers, gpus, {**gauges})
 
 
 def numerics(placement: Placement, memory: FreeMemory, config: EngineConfig) -> str:

@@ -90,6 +90,57 @@ def place(
     estimate: MemoryEstimate, memory: FreeMemory, load_options: LoadOptions, label: str
 ) -> Placement:
     gpus = _in_order(memory.gpus, load_options.main_gpu)
+    is_open = load_options.gpu_layers is None and load_options.main_gpu is None
+    if slow := [gpu for gpu in gpus if is_open and _is_slower(gpu, estimate)]:
+        note = f"the {slow[0].name} is not used, since the CPU is faster; num_gpu overrides that"
+        return _without(slow, note, estimate, memory, load_options, label)
+    try:
+        placement = _place_on(gpus, estimate, memory, load_options, label)
+    except NoRoomError:
+        # The processor needs less of the same memory, and can leave experts on disk.
+        if not (shared := [gpu for gpu in gpus if gpu.is_unified and not gpu.is_required]):
+            raise
+        note = f"the {shared[0].name} is not used, since too little memory is free"
+        return _without(shared, note, estimate, memory, load_options, label)
+    total, asked = len(estimate.layers), load_options.gpu_layers
+    wanted = total if asked is None else min(asked, total)
+    if any(gpu.is_required for gpu in gpus) and placement.reach < (wanted, 0):
+        raise NoRoomError(
+            f"{wanted} layers of {label} do not fit in the {_free(memory)} that is free on the "
+            "GPU; lower num_gpu or num_ctx, or unset WHERRY_BACKEND to let the CPU run the rest"
+        )
+    return placement
+
+
+def _is_slower(gpu: DeviceInfo, estimate: MemoryEstimate) -> bool:
+    seconds = [estimate.effort.seconds(speed) for speed in gpu.speeds or ()]
+    return bool(seconds) and seconds[0] > seconds[1]
+
+
+def _without(
+    unused: list[DeviceInfo],
+    note: str,
+    estimate: MemoryEstimate,
+    memory: FreeMemory,
+    load_options: LoadOptions,
+    label: str,
+) -> Placement:
+    others = replace(memory, gpus=tuple(gpu for gpu in memory.gpus if gpu not in unused))
+    placement = place(estimate, others, load_options, label)
+    return replace(placement, notes=(note, *placement.notes))
+
+
+def _free(memory: FreeMemory) -> str:
+    return format_size(max(0, sum(gpu.free_bytes for gpu in memory.gpus)))
+
+
+def _place_on(
+    gpus: list[DeviceInfo],
+    estimate: MemoryEstimate,
+    memory: FreeMemory,
+    load_options: LoadOptions,
+    label: str,
+) -> Placement:
     left = _experts_left(estimate, gpus, load_options)
     experts = [layer.part(of_experts=True) for layer in estimate.layers[:left]]
     estimate = estimate.without_experts(left) if left else estimate
@@ -240,10 +291,9 @@ def _notes(
     placed, asked, total = len(devices) - devices.count(CPU), load_options.gpu_layers, len(devices)
     if not memory.gpus or (placed == min(total, total if asked is None else asked) and not left):
         return ()
-    free = format_size(max(0, sum(gpu.free_bytes for gpu in memory.gpus)))
     what = f"only {placed} of the {total} layers fit" if placed < total else "not all of it fits"
     rest = "the rest" if placed < total else f"the experts of {left} of its {total} layers"
     return (
-        f"{what} in the {free} that is free on the GPU, and the CPU runs {rest}; a smaller "
-        "quantization or num_ctx would be faster",
+        f"{what} in the {_free(memory)} that is free on the GPU, and the CPU runs {rest}; a "
+        "smaller quantization or num_ctx would be faster",
     )

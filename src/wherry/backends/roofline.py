@@ -2,7 +2,6 @@
 
 import json
 
-from wherry.backends.devices import CPU
 from wherry.backends.drivers import discover, drivers_for
 from wherry.config import EngineConfig
 
@@ -12,9 +11,8 @@ def main() -> None:
     drivers, (memory, _) = drivers_for(config), discover(config)
     devices = {}
     for id, device in reversed(memory.devices.items()):
-        # An emulated GPU has no rates worth knowing.
-        if id == CPU or device.capability:
-            read, multiplied = drivers[device.driver].roofline(device)
+        if found := drivers[device.driver].roofline(device):
+            read, multiplied = found
             devices[id] = {"bytes_per_s": read, "operations_per_s": 2 * multiplied}
     print(json.dumps({"devices": devices}))
 

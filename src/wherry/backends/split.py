@@ -45,6 +45,14 @@ class WeightMapper(Protocol):
     def save(self, may_go_on: Callable[[], bool]) -> None: ...
 
 
+@runtime_checkable
+class Losable(Protocol):
+    """A back end on a device that can fail for good."""
+
+    def synchronize(self) -> None:
+        """Waits for the device's work, and raises if it has been lost."""
+
+
 class SplitBackend:
     def __init__(
         self,

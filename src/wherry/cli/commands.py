@@ -219,6 +219,14 @@ def plan(model: str, ctx: int, parallel: int, vram: tuple[str, ...]) -> None:
 
 
 @app.command()
+def report() -> None:
+    """Describe, check and time this machine's processor and GPUs, for a bug report."""
+    from wherry.cli import report as reporting
+
+    reporting.report()
+
+
+@app.command()
 @_model
 def stop(model: str) -> None:
     """Unload a model."""

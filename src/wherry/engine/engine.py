@@ -11,6 +11,7 @@ from typing import TypeVar
 from wherry.engine.cache.disk import DiskPrefixCache, PageFileStore
 from wherry.engine.elastic_cache import ElasticCache
 from wherry.engine.prefill_budget import PrefillBudget
+from wherry.engine.sampler import draw_together
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
 from wherry.engine.spec.ngram import NgramProposer
@@ -21,7 +22,7 @@ from wherry.graph.cost import CostModel
 from wherry.protocol.cache_budget import CacheGrant
 from wherry.protocol.phases import Clock
 from wherry.protocol.sequence_input import SequenceInput
-from wherry.protocol.step import AsynchronousBackend, Backend, Outputs
+from wherry.protocol.step import AsynchronousBackend, Backend, Outputs, TopLogits
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -49,7 +50,8 @@ class Engine:
         self.prompt_tokens = self.output_tokens = 0
         self._backend, self._cost_model, self._clock = backend, cost_model or CostModel(()), clock
         self._prefill_budget = PrefillBudget()
-        self._speculator = Speculator(scheduler, [NgramProposer(), *proposers])
+        self._proposers = [NgramProposer(), *proposers]
+        self._speculator = Speculator(scheduler, self._proposers)
         self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
         self._prepared: Plan | None = None
 
@@ -67,6 +69,8 @@ class Engine:
         # A device that has failed a step may fail at this too.
         with suppress(Exception):
             self._backend.edit(self.scheduler.cache.pool.discard_all())
+            for proposer in self._proposers:
+                proposer.discard_pages()
 
     def step(self) -> bool:
         """Returns False if nothing can run until the cache is granted more."""
@@ -153,6 +157,8 @@ class Engine:
 
     def _deliver(self, plan: Plan, rows: Outputs) -> None:
         changes = {}
+        if isinstance(rows, list):
+            self._draw(plan, rows)
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
             if chunk.outputs and sequence.is_running:
@@ -166,6 +172,17 @@ class Engine:
             self.scheduler.commit(plan)
         for sequence, input in changes.items():
             self._go_on(sequence, input)
+
+    def _draw(self, plan: Plan, rows: list[TopLogits]) -> None:
+        started, draws, first = self._clock(), {}, 0
+        for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
+            if chunk.outputs and sequence.is_running and (draw := sequence.draw_from(rows[first])):
+                draws[sequence] = draw
+            first += chunk.outputs
+        tokens, spent = draw_together(list(draws.values())), self._clock() - started
+        for sequence, token in zip(draws, tokens, strict=True):
+            sequence.drawn = token
+            sequence.current_stats.sampling += spent // len(draws)
 
     def _go_on(self, sequence: Sequence, input: SequenceInput | None) -> None:
         if input is None:

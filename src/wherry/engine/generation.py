@@ -4,10 +4,10 @@ from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
-from wherry.engine.sampler import Sampler, best, log_softmax
+from wherry.engine.sampler import Draw, Sampler, best, log_softmax
 from wherry.engine.sequence import Sequence
 from wherry.protocol.sequence_input import SequenceInput
-from wherry.protocol.step import Floats, Logits, Outputs, whole_row
+from wherry.protocol.step import Floats, Logits, Outputs, TopLogits, whole_row
 
 Reason = Literal["stop", "length"]
 
@@ -81,6 +81,10 @@ class Generation(Sequence):
         left = min(stop.max_tokens - self._sampled - 1, stop.context - len(self.tokens))
         return max(0, min(stop.max_draft_tokens, left))
 
+    def draw_from(self, row: TopLogits) -> Draw | None:
+        needs_all = self._top_logprobs is not None or (self._constraint and self._constraint.binds)
+        return None if needs_all else Draw(self._sampler, row, self.tokens, self._sampled)
+
     def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:
         """Each token is drawn as it would be without speculation, so drafts change no reply."""
         stop = self._stop
@@ -132,7 +136,9 @@ class Generation(Sequence):
             logprobs = log_softmax(logits := whole_row(logits))
         if self._constraint and self._constraint.binds:
             self._constraint.mask(logits := whole_row(logits))
-        token = self._sampler.choose(logits, self.tokens, self._sampled)
+        token, self.drawn = self.drawn, None
+        if token is None:
+            token = self._sampler.choose(logits, self.tokens, self._sampled)
         if self._constraint and token not in self._stop.end_tokens:
             self._constraint.advance(token)
         if logprobs is None:

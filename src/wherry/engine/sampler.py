@@ -5,8 +5,9 @@ import math
 import secrets
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from wherry.protocol.step import Floats, Logits, TopLogits
 
 Ids = NDArray[np.intp]
 _COLUMNS, _FEW = 512, 128
+# Fewer rows are quicker one by one.
+_WORTH_A_PASS = 5
 _NO_IDS: Ids = np.arange(0)
 
 
@@ -34,34 +37,33 @@ class Sampler:
         penalties = self._repeat - 1, options.presence_penalty, options.frequency_penalty
         self._candidates = 1 if options.temperature == 0 else options.top_k
         self._candidates *= not bias and min(penalties) >= 0
+        self._knobs = options.typical_p, options.top_p, options.min_p, options.temperature or 1
 
     def choose(self, logits: Logits, history: list[int], position: int) -> int:
         """The draw depends on the seed and `position` alone. `logits` is changed."""
-        repeats = self._repeats(history)
         if isinstance(logits, TopLogits):
-            if (token := self._from_top_logits(logits, repeats, position)) is not None:
-                return token
+            if 0 < self._candidates <= len(logits.ids):
+                scores = self._listed_scores(logits, history)
+                if np.count_nonzero(scores > logits.floor) >= self._candidates:
+                    return int(logits.ids[self._draw(scores, position)])
             logits = logits.whole()
         if len(self._biased):
             logits[self._biased] += self._bias
         if len(self._banned):
             logits[self._banned] = -np.inf
-        self._penalize(logits, repeats)
+        self._penalize(logits, self._repeats(history))
         return self._draw(logits, position)
 
-    def _from_top_logits(
-        self, row: TopLogits, repeats: dict[int, int], position: int
-    ) -> int | None:
-        """The token that the whole row would give, if the list is enough to tell."""
-        if not 0 < self._candidates <= len(row.ids):
-            return None
+    def _listed_scores(self, row: TopLogits, history: list[int]) -> Floats:
+        """A row's top logits after the bans and the penalties."""
+        repeats = self._repeats(history)
+        if not (repeats or len(self._banned)):
+            return row.scores
         scores, ids = row.scores.copy(), row.ids.tolist()
         if len(self._banned):
             scores[np.isin(row.ids, self._banned)] = -np.inf
         self._penalize(scores, {bisect_left(ids, n): repeats[n] for n in repeats.keys() & ids})
-        if np.count_nonzero(scores > row.floor) < self._candidates:
-            return None
-        return int(ids[self._draw(scores, position)])
+        return scores
 
     def _draw(self, logits: Floats, position: int) -> int:
         options = self._options
@@ -121,6 +123,41 @@ class Sampler:
     def _uniform(self, position: int) -> float:
         digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=6).digest()
         return int.from_bytes(digest) / 2**48
+
+
+class Draw(NamedTuple):
+    sampler: Sampler
+    row: TopLogits
+    history: list[int]
+    position: int
+
+
+def draw_together(draws: Sequence[Draw]) -> list[int | None]:
+    """Gives the token that each whole row would, or None where `Sampler.choose` must tell.
+
+    It is `Sampler._draw_among_few` for all rows in one pass, since a GPU waits meanwhile.
+    """
+    if len(draws) < _WORTH_A_PASS:
+        return [None] * len(draws)
+    scores = np.array([own._listed_scores(row, history) for own, row, history, _ in draws], float)
+    facts = [
+        (own._candidates, row.floor, own._uniform(at), *own._knobs) for own, row, _, at in draws
+    ]
+    counts, floors, uniforms, typical_p, top_p, min_p, temperatures = np.array(facts).T[..., None]
+    rows, order = np.arange(len(draws))[:, None], (-scores).argsort(1, kind="stable")
+    falling = scores[rows, order[:, : max(1, int(counts.max()))]]
+    is_known = (counts > 0) & ((falling > floors).sum(1, keepdims=True) >= counts)
+    is_known &= np.isfinite(falling[:, :1]) & ~((typical_p > 0) & (typical_p < 1))
+    with np.errstate(all="ignore"):
+        below = falling - falling[:, :1]
+        below[np.arange(below.shape[1]) >= counts] = -np.inf
+        ladder = np.exp(below).cumsum(1)
+        last = (ladder < top_p * ladder[:, -1:]).sum(1, keepdims=True)
+        least = np.where(top_p < 1, below[rows, last.clip(max=below.shape[1] - 1)], -np.inf)
+        ladder = (np.exp(below / temperatures) * (below >= np.fmax(least, np.log(min_p)))).cumsum(1)
+        chosen = order[rows, (ladder <= uniforms * ladder[:, -1:]).argmin(1, keepdims=True)]
+    found = zip(draws, chosen.ravel().tolist(), is_known.ravel().tolist(), strict=True)
+    return [int(draw.row.ids[n]) if is_sure else None for draw, n, is_sure in found]
 
 
 def best(scores: Floats, count: int) -> Ids:

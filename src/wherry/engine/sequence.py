@@ -4,10 +4,11 @@ import time
 from abc import ABC, abstractmethod
 
 from wherry.engine.cache.sequence import CachedSequence
+from wherry.engine.sampler import Draw
 from wherry.engine.stats import SequenceStats
 from wherry.errors import NoRoomError
 from wherry.protocol.sequence_input import SequenceInput
-from wherry.protocol.step import Outputs
+from wherry.protocol.step import Outputs, TopLogits
 
 
 class SequenceGroup:
@@ -35,6 +36,8 @@ class Sequence(CachedSequence, ABC):
         self.stats = SequenceStats(), SequenceStats()
         # Accepted tokens that a recurrent state has yet to take in, since a rejected one followed.
         self.repeats = 0
+        # The result of `draw_from`'s draw, if the engine has made it.
+        self.drawn: int | None = None
         self._first_length = len(input.tokens)
 
     @property
@@ -58,6 +61,10 @@ class Sequence(CachedSequence, ABC):
     def is_streaming(self) -> bool:
         """True once the sequence has given two tokens, so that a pause would show."""
         return len(self.tokens) - self._first_length not in (0, 1)
+
+    def draw_from(self, row: TopLogits) -> Draw | None:
+        """The draw that `accept` would make from its first row, if it needs no more of that."""
+        return None
 
     @abstractmethod
     def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:

@@ -27,7 +27,10 @@ class EngineThread:
         make_engine: Callable[[], Engine],
         on_claim: Callable[[CacheReport], None],
         measure_gpus: Callable[[], dict[str, int]],
+        find_loss: Callable[[], Exception | None],
     ) -> None:
+        """`find_loss` is asked after a failed step whether a device is gone."""
+        self._find_loss = find_loss
         self._make_engine, self._on_claim, self._measure_gpus = make_engine, on_claim, measure_gpus
         self._has_gpus = bool(measure_gpus())
         self._grant: CacheGrant | None = None
@@ -86,7 +89,7 @@ class EngineThread:
             except Exception as error:
                 _log.exception("a step failed")
                 # Pages may be half written, so nothing that is cached can be trusted.
-                self._fail_all(error)
+                self._fail_all(self._find_loss() or error)
                 self._engine.discard_pages()
                 self._engine = self._make_engine()
                 if self._grant:

@@ -1,8 +1,9 @@
 """Cuts a graph into the stages that devices run in turn."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from wherry.graph.graph import Graph
@@ -66,9 +67,11 @@ def stages_of(graph: Graph, devices: Sequence[str]) -> list[Stage]:
     return stages
 
 
-def page_layout(graph: Graph, ops: Iterable[Op]) -> PageLayout:
+def page_layout(
+    graph: Graph, ops: Iterable[Op], size_of: Callable[[Cache], int] = attrgetter("page_bytes")
+) -> PageLayout:
     sizes, offsets = [0] * len(graph.cache_groups), {}
     for cache in dict.fromkeys(cache for op in ops for cache in op.parts(Cache)):
         offsets[cache] = sizes[graph.group_of(cache)]
-        sizes[graph.group_of(cache)] += cache.page_bytes
+        sizes[graph.group_of(cache)] += size_of(cache)
     return PageLayout(tuple(sizes), offsets)

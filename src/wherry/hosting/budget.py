@@ -48,6 +48,14 @@ class Account:
         return self.placement.capacity.cache_bytes
 
     @property
+    def host_bytes(self) -> int:
+        """What the host lacks for it. A system may count a GPU's buffers to no process."""
+        placement, cache = self.placement, self.claim.budget
+        shared = (id for id in placement.unified if id != CPU and self.send)
+        on_gpus = sum(placement.costs[id].total(cache) for id in shared)
+        return min(self.taken() + on_gpus, placement.pools[CPU].total(cache))
+
+    @property
     def is_settled(self) -> bool:
         """True if the cache has taken up its last grant."""
         return self.claim.granted == self.grant.cache_bytes
@@ -147,7 +155,8 @@ class Budget:
         with suppress(NoRoomError):
             beside = place(estimate, now, options, label)
             if beside.reach < alone.reach:
-                return now, None, [a for a in self._accounts if a.placement.gpu_layers]
+                is_shared = any(gpu.is_unified for gpu in found.gpus)
+                return now, None, [a for a in self._accounts if is_shared or a.placement.gpu_layers]
             if _is_as_good(beside, alone, options.context or 0):
                 return now, beside, list(self._accounts)
         return now, None, list(self._accounts)
@@ -204,10 +213,7 @@ class Budget:
 
     def _whole_host(self) -> int:
         """What would be free on the host with none of these models."""
-        return machine.available_memory() + sum(
-            min(account.taken(), account.placement.pools[CPU].total(account.claim.budget))
-            for account in self._accounts
-        )
+        return machine.available_memory() + sum(account.host_bytes for account in self._accounts)
 
     def _note_gpus(self, free: dict[str, int]) -> None:
         used = _Sizes({account: account.claim.budget for account in self._accounts}).used

@@ -21,6 +21,7 @@ from wherry.hosting.budget import POLL_SECONDS, Account, Budget
 from wherry.hosting.host import LeaseRequest, ModelStatus, OnLoaded
 from wherry.hosting.load_options import unmet_options
 from wherry.hosting.loaded_model import KeepAlive, LoadedModel, LocalLease
+from wherry.hosting.lost_gpus import LostGpus
 from wherry.hosting.runner_client import RunnerClient
 from wherry.protocol.messages import Job
 from wherry.protocol.options import Options
@@ -45,7 +46,7 @@ class ProcessHost:
     def __init__(self, config: HostingConfig) -> None:
         self._config = config
         self._loaded_models: list[LoadedModel] = []
-        self._budget = Budget()
+        self._budget, self._lost_gpus = Budget(), LostGpus()
         self._turn_to_load = asyncio.Lock()
         self._spare: asyncio.Task[RunnerClient] | None = None
         self._quiet_timer: asyncio.TimerHandle | None = None
@@ -167,6 +168,8 @@ class ProcessHost:
 
     def _on_ended(self, entry: LoadedModel, runner: RunnerClient, account: Account) -> None:
         self._budget.close(account)
+        if runner.has_lost_gpus:
+            self._lost_gpus.record(runner.gpus)
         if entry.runner is runner:
             self._forget(entry)
 
@@ -198,19 +201,9 @@ class ProcessHost:
                 if entry.loaded:
                     entry.admit()
                     return
-                load_options = LoadOptions.of(entry.options, spec.config)
-                memory, placement, hints = await self._make_room(entry, load_options)
-                started = time.monotonic_ns()
-                runner = entry.runner = await self._take_spare()
-                account = await self._open_account(entry, runner, placement)
-                config = spec.config.with_threads(entry.options.num_thread)
-                async with asyncio.timeout(timeout if timeout < math.inf else None):
-                    command = Load(spec.files, config, memory, load_options)
-                    entry.loaded = loaded = await runner.load(command)
-                self._budget.activate(account, loaded.placement, runner.grant)
-                runner.on_claim = partial(self._budget.hear, account)
-                loaded.notes += hints
-                entry.admit()
+                while not (done := await self._try_to_load(entry)):
+                    _log.warning("%s is loaded again, since its GPU was lost", spec.label)
+                loaded, memory, started = done
         except TimeoutError:
             raise WherryError(
                 f"{spec.label} did not load within {timeout:g} s; raise WHERRY_LOAD_TIMEOUT"
@@ -225,6 +218,33 @@ class ProcessHost:
         _log.info("loaded %s in %.1f s: %s", spec.label, seconds, _described(loaded, memory))
         for note in loaded.notes:
             _log.warning("%s: %s", spec.label, note)
+
+    async def _try_to_load(self, entry: LoadedModel) -> tuple[Loaded, FreeMemory, int] | None:
+        """Gives the load, what was free, and when it began; or None if another try may do."""
+        spec, timeout = entry.spec, self._config.load_timeout
+        load_options = LoadOptions.of(entry.options, spec.config)
+        memory, placement, hints = await self._make_room(entry, load_options)
+        started = time.monotonic_ns()
+        runner = entry.runner = await self._take_spare()
+        runner.gpus = [gpu for gpu in memory.gpus if gpu.id in placement.devices]
+        account = await self._open_account(entry, runner, placement)
+        config = spec.config.with_threads(entry.options.num_thread)
+        try:
+            async with asyncio.timeout(timeout if timeout < math.inf else None):
+                loaded = await runner.load(Load(spec.files, config, memory, load_options))
+        except WherryError:
+            if config.backend or not runner.has_lost_gpus:
+                raise
+            entry.runner = None
+            await asyncio.shield(runner.ended)
+            return None
+        entry.loaded = loaded
+        runner.gpus = [gpu for gpu in memory.gpus if gpu.id in loaded.placement.devices]
+        self._budget.activate(account, loaded.placement, runner.grant)
+        runner.on_claim = partial(self._budget.hear, account)
+        loaded.notes += hints
+        entry.admit()
+        return loaded, memory, started
 
     async def _open_account(
         self, entry: LoadedModel, runner: RunnerClient, placement: Placement
@@ -261,6 +281,9 @@ class ProcessHost:
         try:
             while True:
                 found, hints = await asyncio.to_thread(discover, config)
+                if not config.backend:
+                    found, notes = self._lost_gpus.left_out_of(found)
+                    hints += notes
                 memory, placement, rivals = self._budget.offer(found, config.memory, asked)
                 others = [entry for entry in self._loaded_models if entry.runner]
                 if placement and len(others) < (self._config.max_loaded_models or math.inf):

@@ -13,6 +13,7 @@ from functools import cached_property
 
 import psutil
 
+from wherry.backends.devices import DeviceInfo
 from wherry.engine.status import Status
 from wherry.errors import WherryError
 from wherry.protocol.cache_budget import CacheGrant, CacheReport
@@ -37,6 +38,8 @@ from wherry.runner.protocol import (
 # NumPy's own threads would only compete with ours, and take time to start.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 _REPORT_SECONDS = 2
+# Exit statuses: at its input's end, by a kill on Windows, and by SIGKILL, SIGTERM or SIGHUP.
+_ENDED_FROM_OUTSIDE = 0, 1, -9, -15, -1
 # Checks are counted, not timed, so that a machine that was asleep does not look stalled.
 _CHECKS_TO_STALL = 4
 _log = logging.getLogger(__name__)
@@ -57,6 +60,8 @@ class RunnerClient:
         self.on_claim: Callable[[CacheReport], None] = lambda _: None
         self.lacks_memory: Callable[[], bool] = lambda: False
         self._stall: str | None = None
+        # The GPUs that its model is placed on.
+        self.gpus: list[DeviceInfo] = []
         self._watching = asyncio.create_task(self._watch(stall_timeout))
         # Done once the process has ended.
         self.ended = asyncio.create_task(self._read())
@@ -92,6 +97,12 @@ class RunnerClient:
             sizes = self._watched.memory_info()
             return int(sizes.rss - getattr(sizes, "shared", 0))
         return 0
+
+    @property
+    def has_lost_gpus(self) -> bool:
+        """wgpu aborts when its device is lost, and a driver may crash in any way or hang."""
+        has_crashed = self._process.returncode not in (None, *_ENDED_FROM_OUTSIDE)
+        return bool(self.gpus) and (has_crashed or self._stall is not None)
 
     async def load(self, command: Load) -> Loaded:
         self._send(command)
@@ -217,8 +228,10 @@ class RunnerClient:
             sink(response)
 
     def _death(self) -> Failed:
+        names = " or ".join(dict.fromkeys(gpu.name for gpu in self.gpus))
+        cause = f"as the {names} was lost" if self.has_lost_gpus else "perhaps for lack of memory"
         unexpected = (
             f"the model's process ended unexpectedly (exit status {self._process.returncode}), "
-            "perhaps for lack of memory; see the server's log, and try again"
+            f"{cause}; see the server's log, and try again"
         )
         return Failed.of(WherryError(self._stall or unexpected))

@@ -43,8 +43,14 @@ _PREPARERS = 4
 class ModelRunner:
     """A loaded model, whose methods may be called from any thread."""
 
-    def __init__(self, command: Load, on_claim: Callable[[CacheReport], None]) -> None:
+    def __init__(
+        self,
+        command: Load,
+        on_claim: Callable[[CacheReport], None],
+        on_gpu_lost: Callable[[], None] = lambda: None,
+    ) -> None:
         """The cache stays at its least until more is granted in answer to its claims."""
+        self._on_gpu_lost = on_gpu_lost
         self._groups = WeakValueDictionary[tuple[str, int], SequenceGroup]()
         with Stopwatch() as watch:
             self._load(command, on_claim)
@@ -88,7 +94,7 @@ class ModelRunner:
         notes += placement.notes
         self._context_within = partial(context_within, graph.cache_groups, capacity)
         self._context = self._context_within(capacity.cache_bytes)
-        self._engine = EngineThread(make_engine, on_claim, devices.free_bytes)
+        self._engine = EngineThread(make_engine, on_claim, devices.free_bytes, self._find_loss)
         self.saver = WeightSaver(WeightCache(config), devices.mappers, self._engine.idle_seconds)
         writes_files = bool(page_files or self.saver.unsaved)
         self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), writes_files, notes, [])
@@ -123,6 +129,12 @@ class ModelRunner:
         self._engine.close()
         self.saver.finish()
         self._devices.close()
+
+    def _find_loss(self) -> WherryError | None:
+        if loss := self._devices.loss():
+            _log.error("%s", loss)
+            self._on_gpu_lost()
+        return loss
 
     def _prepare(
         self, job: Job, sink: JobClock, handle: JobHandle, group: SequenceGroup, times_kernels: bool

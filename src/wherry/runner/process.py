@@ -18,6 +18,7 @@ from wherry.protocol.messages import Event, Failed, is_last
 from wherry.runner.job_handle import JobHandle
 from wherry.runner.model_runner import ModelRunner
 from wherry.runner.protocol import (
+    GPU_LOST,
     HEADER_BYTES,
     LOAD_ID,
     SECONDS_TO_FINISH,
@@ -97,7 +98,9 @@ class _Runner:
         gc.disable()
         try:
             self._model_runner = ModelRunner(
-                command, lambda report: self._responses.put((LOAD_ID, report))
+                command,
+                lambda report: self._responses.put((LOAD_ID, report)),
+                partial(os._exit, GPU_LOST),
             )
         except Exception as error:
             if not isinstance(error, WherryError):

@@ -23,6 +23,8 @@ LOAD_ID = 0
 SECONDS_TO_FINISH = 20
 # Before that, if nothing is waiting for its memory.
 SECONDS_TO_RETIRE = 60
+# The exit status of a runner whose GPU is gone, which only a new process can open again.
+GPU_LOST = 69
 
 
 class Load(msgspec.Struct, tag=True):

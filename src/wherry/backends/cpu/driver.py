@@ -26,6 +26,7 @@ class CpuDriver:
     # is the middle of those that were measured.
     runtime_bytes = 145_000_000
     slack_bytes = 0
+    widens_grids = False
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
@@ -54,6 +55,16 @@ class CpuDriver:
         from wherry.backends.cpu.processor import chosen_isa
 
         return chosen_isa(self._config.cpu_isa).name
+
+    def report(self) -> list[str]:
+        from wherry.backends.cpu.processor import chosen_isa, host_isas
+
+        isa, counts, memory = chosen_isa(self._config.cpu_isa), cores(), self.discover()[0][0]
+        return [
+            f"{isa.target.cpu or 'a processor'} ({isa.target.triple}), with {counts.physical} "
+            f"cores and {counts.logical} threads; {memory.memory_text}",
+            f"instruction sets: {', '.join(host_isas())}; in use: {isa.name}",
+        ]
 
     def roofline(self, device: DeviceInfo) -> Roofline:
         from wherry.backends.cpu.roofline import measure_roofline

@@ -13,7 +13,7 @@ from wherry.backends.cuda.device import Device, Launch, launch_all, open_device
 from wherry.backends.cuda.lower.context import LoweringContext
 from wherry.backends.cuda.lower.stage import lower
 from wherry.backends.cuda.top_logits import TopLogitsFetcher
-from wherry.backends.devices import DeviceFullError, DeviceInfo
+from wherry.backends.devices import DeviceError, DeviceFullError, DeviceInfo
 from wherry.backends.gpu.inputs import BatchBucket
 from wherry.backends.profiler import KernelProfiler
 from wherry.config import EngineConfig
@@ -83,6 +83,10 @@ class CudaBackend:
             self._top_logits = None
             del self._lowered, self._launchers
             self._device.release_spare_memory()
+
+    def synchronize(self) -> None:
+        with self._device.in_use():
+            self._device.mark()()
 
     def edit(self, edits: Sequence[PageEdit]) -> None:
         with self._device.in_use():
@@ -178,7 +182,11 @@ class CudaBackend:
         except RuntimeError as error:
             # PyTorch's allocator, the driver and Triton each raise a kind of their own.
             if "out of memory" not in str(error).lower():
-                raise
+                cause = str(error).strip().partition("\n")[0]
+                raise DeviceError(
+                    f"the {gpu.name} failed at load ({cause}); install a build of PyTorch that is "
+                    "made for it"
+                ) from error
             return False
         return True
 

@@ -1,5 +1,6 @@
 """The calls that differ between a real GPU and Triton's interpreter."""
 
+import contextvars
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -149,9 +150,13 @@ class CudaDevice:
 
 
 def compile_together(launches: Sequence[Launch]) -> None:
-    with ThreadPoolExecutor(cores().physical) as pool, triton.AsyncCompileMode(pool):
-        for launch in launches:
-            launch.compile()
+    def compile_all() -> None:
+        with ThreadPoolExecutor(cores().physical) as pool, triton.AsyncCompileMode(pool):
+            for launch in launches:
+                launch.compile()
+
+    # After an error, Triton before 3.8 leaves its mode switched on in the context.
+    contextvars.copy_context().run(compile_all)
 
 
 class Interpreter:

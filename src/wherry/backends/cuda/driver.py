@@ -1,17 +1,14 @@
 """NVIDIA GPUs as devices. PyTorch is imported only once one of them is opened."""
 
-import ctypes
-import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import msgspec
-
 from wherry.backends.cuda.packing import packing_for
 from wherry.backends.devices import DeviceError, DeviceInfo, Roofline
+from wherry.backends.probing import has_library, probed
 from wherry.backends.split import StageBackend
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
@@ -26,7 +23,6 @@ _NAME = "cuda"
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 # Ampere. Older GPUs lack the copies and the tensor cores that the kernels are built around.
 _LEAST_CAPABILITY = 80
-_PROBE_SECONDS = 60
 _INSTALL = 'run pip install ".[cuda]" in wherry\'s folder'
 
 
@@ -35,6 +31,7 @@ class CudaDriver:
     runtime_bytes = 1_000_000_000
     # Kernels, captured graphs, the repacking of weights, and the allocator's rounding.
     slack_bytes = 300_000_000
+    widens_grids = True
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
@@ -42,7 +39,7 @@ class CudaDriver:
     def discover(self) -> tuple[list[DeviceInfo], list[str]]:
         is_forced = self._config.backend == _NAME
         is_installed = all(map(find_spec, ("torch", "triton")))
-        gpus = (_probed() if is_installed else _probed_once()) if _has_driver() else []
+        gpus = (_probed() if is_installed else _probed_once()) if has_library(_DRIVER) else []
         if not is_installed and (gpus or is_forced):
             subject = f"the {gpus[0].name} is not used, since " if gpus and not is_forced else ""
             raise DeviceError(f"{subject}the cuda extra is not installed; {_INSTALL}")
@@ -80,10 +77,14 @@ class CudaDriver:
     def numerics(self, device: DeviceInfo) -> str:
         return f"sm_{device.capability} {device.index}"
 
-    def roofline(self, device: DeviceInfo) -> Roofline:
+    def report(self) -> list[str]:
+        gpus = _probed() if has_library(_DRIVER) else []
+        return [f"{g.name} (sm_{g.capability}, {g.version}); {g.memory_text}" for g in gpus]
+
+    def roofline(self, device: DeviceInfo) -> Roofline | None:
         from wherry.backends.cuda.roofline import measure_roofline
 
-        return measure_roofline(device)
+        return None if device.is_software else measure_roofline(device)
 
     def _interpreter(self) -> DeviceInfo:
         if not self._config.triton_interprets:
@@ -91,7 +92,9 @@ class CudaDriver:
                 "no NVIDIA GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES, or unset it"
             )
         size = machine.available_memory() // 2
-        return DeviceInfo(_NAME, 0, "Triton interpreter", size, size, is_unified=True)
+        return DeviceInfo(
+            _NAME, 0, "Triton interpreter", size, size, is_unified=True, is_software=True
+        )
 
 
 def _is_too_old(gpu: DeviceInfo) -> bool:
@@ -102,25 +105,9 @@ def _too_old(gpu: DeviceInfo) -> str:
     return f"the {gpu.name} is too old to be used; it takes an RTX 30, an A100 or a later GPU"
 
 
-@cache
-def _has_driver() -> bool:
-    try:
-        ctypes.CDLL(_DRIVER)
-    except OSError:
-        return False
-    return True
-
-
 def _probed() -> list[DeviceInfo]:
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py")), _DRIVER]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise DeviceError("NVIDIA's driver does not answer; check nvidia-smi") from None
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2]
-        raise DeviceError(f"NVIDIA's driver failed ({cause}); check nvidia-smi")
-    return msgspec.json.decode(done.stdout, type=list[DeviceInfo])
+    program = ["-I", "-S", str(Path(__file__).with_name("probe.py")), _DRIVER]
+    return probed(program, list[DeviceInfo], "NVIDIA's driver", "check nvidia-smi")
 
 
 _probed_once = cache(_probed)

@@ -23,7 +23,8 @@ def _check(status: int) -> None:
 
 
 def _gpu(driver: CDLL, index: int) -> dict[str, object]:
-    device, value, context = c_int(), c_int(), c_void_p()
+    device, value, version, context = c_int(), c_int(), c_int(), c_void_p()
+    _check(driver.cuDriverGetVersion(byref(version)))
     name, free, total = create_string_buffer(256), c_size_t(), c_size_t()
     _check(driver.cuDeviceGet(byref(device), index))
     _check(driver.cuDeviceGetName(name, len(name), device))
@@ -43,6 +44,9 @@ def _gpu(driver: CDLL, index: int) -> dict[str, object]:
         "is_unified": bool(facts.pop("integrated")),
         "name": name.value.decode(errors="replace"),
         "capability": 10 * facts.pop("major") + facts.pop("minor"),
+        "version": f"CUDA {version.value // 1000}.{version.value % 1000 // 10}",
+        # A context can be lost by a fault of one kernel, and a new one is then sound.
+        "losses_allowed": 1,
         "total_bytes": total.value,
         "free_bytes": free.value,
         **facts,

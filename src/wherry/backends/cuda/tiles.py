@@ -37,7 +37,7 @@ class AttentionTile(NamedTuple):
 
 # By the most tokens that each is for. Up to 32, reading the weights is the limit, and small tiles
 # keep every processor reading. From 64 rows up, Hopper multiplies with whole groups of warps.
-_MATMULS = {
+MATMULS = {
     8: MatmulTile(32, 8, 8, 8, 4, 128),
     32: MatmulTile(64, 16, 4, 8, 4),
     256: MatmulTile(64, 64, 1, 4, 4),
@@ -51,7 +51,7 @@ def matmul_tokens(gpu: DeviceInfo, tokens: int) -> int:
 
 
 def _usual_tile(tokens: int) -> MatmulTile:
-    return next(tile for most, tile in _MATMULS.items() if tokens <= most)
+    return next(tile for most, tile in MATMULS.items() if tokens <= most)
 
 
 def matmul_tile(

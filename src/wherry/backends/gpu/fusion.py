@@ -49,13 +49,21 @@ Fused = (
 )
 
 
-def fuse(stage: Stage) -> list[Fused]:
-    return list(_Fusion(stage).result())
+def fuse(stage: Stage, norms_values: bool = False) -> list[Fused]:
+    """With `norms_values`, the kernel that stores values can apply their norm, as it does keys'."""
+    return list(_Fusion(stage, norms_values).result())
+
+
+def ops_of(op: Fused) -> tuple[Op, ...]:
+    """The ops whose main work a fused op does."""
+    if isinstance(op, Matmul):
+        return op.parts
+    return (op.op if isinstance(op, FusedAttention) else op,)
 
 
 class _Fusion:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, norms_values: bool) -> None:
+        self._stage, self._norms_values = stage, norms_values
         self._makers = {op.out: op for op in stage.ops}
         self._readers: dict[Tensor, list[Op]] = defaultdict(list)
         for op in stage.ops:
@@ -81,7 +89,10 @@ class _Fusion:
 
     def _fuse_attention(self, op: ops.Attention) -> None:
         projections = [self._projection(tensor, op) for tensor in (op.queries, op.keys) if tensor]
-        projections += [Projection(op.values)] if op.values else []
+        if values := op.values:
+            projections += [
+                self._projection(values, op) if self._norms_values else Projection(values)
+            ]
         stacks: dict[object, list[ops.Linear]] = defaultdict(list)
         for projection in projections:
             if linear := self._sole_linear(projection.tensor):

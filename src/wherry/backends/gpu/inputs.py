@@ -17,7 +17,6 @@ from wherry.units import ceil_div, power_of_two, round_up
 # Its first row, its length, its first index in the cache, the end of its chunk, and where its
 # page table starts. One that is not in use has no length.
 SPAN_FIELDS = 5
-_FEWEST_ROWS = 8
 
 
 class BatchBucket(NamedTuple):
@@ -38,9 +37,12 @@ class BatchBucket(NamedTuple):
 
 
 class StepLayout:
-    def __init__(self, graph: Graph, capacity: Capacity, span_tokens: tuple[int, int]) -> None:
+    def __init__(
+        self, graph: Graph, capacity: Capacity, span_tokens: tuple[int, int], fewest_rows: int
+    ) -> None:
         """A chunk is one short span if it fits in one, and else is cut into long spans."""
         self._graph, self._span_tokens, groups = graph, span_tokens, len(graph.cache_groups)
+        self._fewest_rows = fewest_rows
         most_spans = capacity.sequences, capacity.sequences + capacity.step_tokens // span_tokens[1]
         sizes: dict[Hashable, int] = dict.fromkeys(Rows, 1) | {"outputs": capacity.step_outputs}
         sizes |= dict.fromkeys(
@@ -102,7 +104,7 @@ class StepLayout:
             self._array[self.length : self.length + len(table)] = table
             self.length += len(table)
         tokens, outputs = (
-            _rounded(count, _FEWEST_ROWS) for count in (len(batch.ids), len(batch.outputs))
+            _rounded(count, self._fewest_rows) for count in (len(batch.ids), len(batch.outputs))
         )
         assignments = _rounded(len(batch.ids)) * self._graph.experts_used
         counts = [_rounded(len(listed)) for listed in spans.values()]

@@ -17,6 +17,7 @@ _CAUSES = {
     "map": "reading the repacked weights; a faster disk, or a longer keep_alive, would help",
     "repack": "repacking the weights, which a later load is spared if WHERRY_WEIGHT_CACHE has room",
     "upload": "sending the weights to the GPU; a longer keep_alive would spare the load",
+    "self-check": "checking the GPU's kernels, which only a model's first load does",
     "compile": "compiling kernels, which later loads find in the cache",
     "tokenizer": "building the tokenizer",
     "other requests": "other requests' work in the same steps",

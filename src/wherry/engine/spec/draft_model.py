@@ -90,6 +90,9 @@ class DraftModelProposer:
             self._cache.resolve_drafts(self._mirrors[sequence], all_accepted=False)
         return {sequence: iter(own) for sequence, own in drafts.items()}
 
+    def discard_pages(self) -> None:
+        self._backend.edit(self._cache.pool.discard_all())
+
     def _follow(self, sequences: list[Sequence]) -> None:
         cache = self._cache
         fitting = [s for s in sequences if len(s.tokens) <= self._capacity.context]

@@ -29,6 +29,9 @@ class NgramProposer:
                 self._indexes[sequence] = NgramIndex(sequence.tokens)
         return {sequence: self._indexes[sequence].drafts() for sequence in asking}
 
+    def discard_pages(self) -> None:
+        """It has none."""
+
 
 class NgramIndex:
     """An index of what followed each pair of tokens, which is likely to follow it again.

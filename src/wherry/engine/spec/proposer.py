@@ -49,3 +49,6 @@ class Proposer(Protocol):
 
         `followed` are all of the running sequences that may ask, now or later.
         """
+
+    def discard_pages(self) -> None:
+        """Gives back the memory of any cache of its own, after which it is of no use."""

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.lang import F32, I32, I64, U16, U32, Pointer, Value
 from wherry.backends.cpu.panels import STRIP, byte_mask, shifted
+from wherry.weights.codebook import ranks_of
 from wherry.weights.formats import Field, GridFormat
 
 _OCTETS, _UNROLLED = STRIP // 8, 16
@@ -201,10 +202,6 @@ def _places(format: GridFormat) -> dict[tuple[Field, int], list[tuple[int, int, 
 @cache
 def _codebook(format: GridFormat) -> NDArray[np.uint32]:
     """An entry is four bytes, with its first four ranks in their low halves and any more above."""
-    import gguf  # Slow to import, and needed only while such a kernel is written.
-
-    source = getattr(gguf.quants, format.name)
-    source.init_grid()
-    ranks = np.searchsorted(source.grid_map, source.grid.reshape(-1, format.entry_size // 4, 4))
+    ranks = ranks_of(format)
     entries = (ranks << 4 * np.arange(ranks.shape[1])[:, None]).sum(1).astype(np.uint8)
     return np.frombuffer(entries.tobytes(), np.uint32)

@@ -1,8 +1,4 @@
-"""Finds the best of each row of logits, so that a step returns a few numbers.
-
-The ids are dealt into piles, and each pile gives its best few. Those are then ranked. The floor is
-the highest score that was left out, so whatever is above it is certain, and the rest is not used.
-"""
+"""Makes each row's record of its top logits, in two launches."""
 
 import math
 
@@ -10,13 +6,13 @@ import triton
 import triton.language as tl
 
 from wherry.backends.cuda.kernels.values import HIDDEN
+from wherry.backends.gpu import top_logits
 
-PILES, FROM_A_PILE, LENGTH = tl.constexpr(256), tl.constexpr(4), tl.constexpr(128)
+PILES, FROM_A_PILE = tl.constexpr(top_logits.PILES), tl.constexpr(top_logits.FROM_A_PILE)
+LENGTH, RECORD = tl.constexpr(top_logits.LENGTH), tl.constexpr(top_logits.RECORD)
 FOUND = tl.constexpr(PILES.value * FROM_A_PILE.value)
 # A row's scores and ids, then each pile's floor.
 FINDINGS = tl.constexpr(2 * FOUND.value + PILES.value)
-# A row's scores and ids, then its floor.
-RECORD = tl.constexpr(2 * LENGTH.value + 1)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -28,7 +24,6 @@ def topk_partial(
     DEPTH: tl.constexpr,
     OWN: tl.constexpr,
 ) -> None:
-    """Neighbouring ids go to different piles, since the common tokens lie together."""
     row = tl.program_id(0)
     if row < tl.load(count):
         pile = tl.program_id(1) * OWN + tl.arange(0, OWN)

@@ -36,7 +36,7 @@ class LoweringContext:
         self.graph, self.capacity, self.gpu = graph, capacity, device.gpu
         self.fused, self.layout = {stage: fuse(stage) for stage in stages}, page_layout(graph, own)
         spans = tiles.span_tokens(device.gpu, own)
-        self.inputs = StepInputs(StepLayout(graph, capacity, spans), device)
+        self.inputs = StepInputs(StepLayout(graph, capacity, spans, fewest_rows=8), device)
         self.buffers = Buffers(graph, BufferPlan(self.fused), capacity, place)
         self.arena = Arena(graph.cache_groups, self.layout.sizes, capacity, device)
         width = graph.inputs["embeddings"].width

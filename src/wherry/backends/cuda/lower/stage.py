@@ -15,7 +15,7 @@ from wherry.backends.cuda.lower.context import Launcher, LoweringContext
 from wherry.backends.cuda.lower.matmul import MatmulLowering
 from wherry.backends.cuda.packing import SLAB
 from wherry.backends.cuda.weights import Uploader
-from wherry.backends.gpu.fusion import Fused, FusedAttention, Matmul
+from wherry.backends.gpu.fusion import Fused, FusedAttention, Matmul, ops_of
 from wherry.backends.gpu.inputs import BatchBucket
 from wherry.graph import ops
 from wherry.graph.ops import Rows, Tensor
@@ -41,7 +41,7 @@ class _StageLowering:
         for op in fused:
             *earlier, last = self._lower(op)
             yield from earlier
-            yield partial(_with_ops, last, _ops_of(op))
+            yield partial(_with_ops, last, ops_of(op))
             yield from self._copy(op.out)
 
     def _copy(self, tensor: Tensor) -> Iterator[Launcher]:
@@ -126,12 +126,6 @@ class _StageLowering:
             IS_CENTRED=op.bias is not None,
             COLUMNS=power_of_two(size),
         )
-
-
-def _ops_of(op: Fused) -> tuple[ops.Op, ...]:
-    return (
-        op.parts if isinstance(op, Matmul) else (op.op if isinstance(op, FusedAttention) else op,)
-    )
 
 
 def _with_ops(launcher: Launcher, own: tuple[ops.Op, ...], bucket: BatchBucket) -> Iterator[Launch]:

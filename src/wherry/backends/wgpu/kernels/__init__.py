@@ -1,0 +1,1 @@
+"""The kernels, each a function from its few compile-time choices to WGSL."""

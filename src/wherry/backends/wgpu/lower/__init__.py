@@ -1,0 +1,1 @@
+"""Lowering: turns fused ops into dispatches on fixed buffers."""
