@@ -19,7 +19,7 @@ from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, PageTable, Step
 from wherry.weights.gguf_file import open_gguf
 
 # By the tokens of the step.
-_RIVALS = {
+_RIVALS: dict[int, list[tuple[int, ...]]] = {
     1: [
         (16, 8, 8, 4, 4, 128),
         (32, 8, 4, 4, 4, 128),

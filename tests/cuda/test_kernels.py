@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from wherry.backends.cuda import tiles
 from wherry.backends.reference import ReferenceBackend
 from wherry.graph import ops
 from wherry.protocol.step import Chunk, Step
@@ -47,17 +48,17 @@ def check_matmul(format, rows, columns, tokens, gpu):
 
 
 @pytest.mark.parametrize("gpu", [RTX_3060, H100], ids=lambda gpu: gpu.name)
-@pytest.mark.parametrize("tokens", [1, 19, 70])
+@pytest.mark.parametrize("tokens", [1, 19, 70, 257])
 def test_matmul_in_a_gpus_own_tiles(gpu, tokens):
     check_matmul(Q4_K if gpu is H100 else Q6_K, 70, 1280 if tokens == 1 else 256, tokens, gpu)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
-@pytest.mark.parametrize("tokens", [3, 19, 70, 257])
-def test_every_format_in_a_gpus_own_tiles(format, tokens):
-    """These are the four tiles. Only a real GPU is quick enough for a matrix of a real size."""
-    rows, columns = (20, 256) if is_interpreted() else (4096, 14336 if tokens in (3, 257) else 512)
-    check_matmul(format, rows, columns, tokens, H100)
+@pytest.mark.parametrize("most", tiles.MATMULS)
+def test_every_format_in_a_gpus_own_tiles(format, most, monkeypatch):
+    """Only a real GPU is quick enough for a matrix of a real size."""
+    monkeypatch.setattr(tiles, "MATMULS", {1 << 31: tiles.MATMULS[most]})
+    check_matmul(format, *(20, 256, 3) if is_interpreted() else (4096, 14336, min(most, 300)), H100)
 
 
 @pytest.mark.parametrize("tokens", [1, 21])

@@ -110,17 +110,18 @@ def test_a_real_embedder_and_reranker_agree_with_the_cpu(minilm_gguf, ms_marco_f
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "gemma4, unified", "phi3"])
 def test_a_dense_layers_decode_takes_at_most_ten_dispatches(family, tmp_path):
-    """Q4_K_M gives the values a format of their own, which takes one more than these have."""
+    """The context is long enough to be split. Values in a format of their own take one more."""
     counts = []
     for layers in (4, 6):
         kinds = {"layer_types": ["sliding_attention", "full_attention"] * (layers // 2)}
-        changes = {"num_hidden_layers": layers} | (kinds if "gemma" in family else {})
+        changes = {"num_hidden_layers": layers, "max_position_embeddings": 1024}
+        changes |= kinds if "gemma" in family else {}
         _, graph = built(family, tmp_path / str(layers), **changes)
         with closing(wgpu_backend(graph)) as backend:
-            tables = [PageTable(0, [0])] * len(graph.cache_groups)
-            backend.submit(Step([Chunk([1], 0, tables, 1)], kernels=(kernels := {})))
+            tables = [PageTable(0, range(60))] * len(graph.cache_groups)
+            backend.submit(Step([Chunk([1], 900, tables, 1)], kernels=(kernels := {})))
         counts.append(sum(use.calls for use in kernels.values()))
-    assert counts[1] - counts[0] <= 2 * (10 if "gemma4" in family else 9)
+    assert counts[1] - counts[0] <= 2 * (9 if "gemma" in family else 7)
 
 
 def test_the_next_step_is_encoded_while_this_one_runs_and_little_is_read(tmp_path, monkeypatch):

@@ -47,10 +47,12 @@ MATMULS = {
 
 def matmul_tokens(gpu: DeviceInfo, tokens: int) -> int:
     """The tokens in a tile, whatever the matrix."""
-    return _usual_tile(tokens).tokens if gpu.capability else power_of_two(tokens, 8, 128)
+    return _usual_tile(gpu, tokens).tokens if gpu.capability else power_of_two(tokens, 8, 128)
 
 
-def _usual_tile(tokens: int) -> MatmulTile:
+def _usual_tile(gpu: DeviceInfo, tokens: int) -> MatmulTile:
+    # For the B200, Triton 3.7 compiles the largest tile to nothing but a trap.
+    tokens = min(tokens, 256) if gpu.capability // 10 == 10 else tokens
     return next(tile for most, tile in MATMULS.items() if tokens <= most)
 
 
@@ -61,7 +63,7 @@ def matmul_tile(
         rows, tokens = power_of_two(rows, 16, 2048), matmul_tokens(gpu, tokens)
         splits = power_of_two(slabs, 1, max(1, _INTERPRETED_VALUES // (rows * max(16, tokens))))
         return MatmulTile(rows, tokens, splits, 4, 1)
-    tile = _usual_tile(tokens)
+    tile = _usual_tile(gpu, tokens)
     while _stage_bytes(packing, tile) * 2 > gpu.shared_bytes and tile.splits > 1:
         tile = tile._replace(splits=tile.splits // 2, warps=tile.warps // 2)
     # Groups of warps read their operands from shared memory while the next round arrives there.

@@ -198,7 +198,7 @@ class WgpuBackend:
             )
         context = self._context
         bucket = context.layout.fill(self._integers, batch, context.arena.allocator)
-        shape = Shape(bucket, power_of_two(batch.longest, 256))
+        shape = Shape(bucket, power_of_two(batch.longest, 128))
         return _Prepared(batch, shape, list(self._rope_tables.contents(batch)), [])
 
     def _send(self, prepared: _Prepared) -> None:

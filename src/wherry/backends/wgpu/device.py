@@ -110,8 +110,8 @@ class Device:
         )
         self._bind_groups: dict[tuple[Kernel, bytes, tuple[Buffer, ...]], Any] = {}
         self._uniforms: dict[bytes, Buffer] = {}
-        # It stands in for a buffer that a kernel will not read.
-        self.unused = self.empty(16)
+        # They stand in for buffers that a kernel will not read, and will not write.
+        self.unused, self.unwritten = self.empty(16), self.empty(16)
 
     def empty(self, size: int) -> Buffer:
         """A buffer of zeros."""
@@ -257,8 +257,10 @@ class Device:
 
 
 def _encode_pass(work: Any, commands: Sequence[Command]) -> None:
-    for pipeline, bind_group, grid, _, _ in commands:
-        work.set_pipeline(pipeline)
-        work.set_bind_group(0, bind_group)
-        work.dispatch_workgroups(*grid)
+    set_bind_group, dispatch, last = work.set_bind_group, work.dispatch_workgroups, None
+    for pipeline, bind_group, (x, y, z), _, _ in commands:
+        if pipeline is not last:
+            work.set_pipeline(last := pipeline)
+        set_bind_group(0, bind_group)
+        dispatch(x, y, z)
     work.end()

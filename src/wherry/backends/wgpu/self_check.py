@@ -31,8 +31,8 @@ from wherry.weights.derived import constant
 from wherry.weights.formats import Q4_K
 from wherry.weights.tensor import Weight
 
-# A step for each path of the matmuls. The last two attend to a context that is split.
-_STEPS = 100, 30, 3, 1
+# A step for each path of the matmuls, and those before them that make attention split its context.
+_STEPS, _LONG_CONTEXT = (70, 30, 3, 1), (256, 200)
 _TOLERANCE, _TABLE_ROWS = 1e-2, 40
 Cases = dict[str, Callable[[], Chain]]
 Opener = Callable[[Graph, Capacity], Backend]
@@ -64,11 +64,13 @@ def cases_for(model_ops: Iterable[Op]) -> Cases:
 
 def passes(case: Chain, opener: Opener) -> bool:
     graph, start = case.graph(), 0
-    pages = range(sum(_STEPS) // 16 + 1)
+    has_keys = any(isinstance(op, ops.Attention) for op in graph.ops)
+    steps = (*_LONG_CONTEXT * has_keys, *_STEPS)
+    pages = range(sum(steps) // 16 + 1)
     size = len(pages) * sum(group.page_bytes for group in graph.cache_groups)
     reference, tables = ReferenceBackend(graph), [PageTable(0, pages)] * len(graph.cache_groups)
-    with closing(opener(graph, Capacity(128, 128, 1, 256, size))) as backend:
-        for count in _STEPS:
+    with closing(opener(graph, Capacity(256, 256, 1, 1024, size))) as backend:
+        for count in steps:
             tokens = [7 * n % graph.vocabulary_size for n in range(start, start + count)]
             step, start = Step([Chunk(tokens, start, tables, count)]), start + count
             backend.submit(step)
@@ -96,10 +98,14 @@ def _holds_the_best(row: TopLogits, whole: Floats) -> bool:
 
 
 def _matmul(weight: Weight) -> Chain:
-    """The weight's own first rows, times themselves."""
-    rows, chain = weight.raw()[:_TABLE_ROWS], Chain()
-    own = Weight(weight.name, weight.format, (len(rows), weight.columns), rows.tobytes())
-    chain.add(ops.Linear, len(rows), chain.add(ops.Embed, weight.columns, own), own)
+    """Some of the weight's own blocks, as a table and as two matrices with a norm between them."""
+    width, chain = 256, Chain()
+    blocks = weight.raw()[:_TABLE_ROWS].reshape(-1, weight.format.block_bytes)
+    stored = np.resize(blocks, (width, weight.format.row_bytes(width)))
+    own = Weight(weight.name, weight.format, (width, width), stored.tobytes())
+    x = chain.add(ops.Embed, width, own)
+    x = chain.add(ops.Linear, width, x, own, residual=x)
+    chain.add(ops.Linear, width, chain.add(ops.Norm, width, x, chain.vector(width), 1e-6), own)
     return chain
 
 
@@ -122,7 +128,7 @@ def _attention(size: int, gqa_ratio: int, format: CacheFormat) -> Chain:
     q, k, v = (chain.rows(n) for n in (gqa_ratio * width, width, width))
     q = chain.add(ops.Norm, q.width, q, chain.vector(size), 1e-6)
     q, k = (chain.add(ops.Rope, x.width, x, size, rope_config) for x in (q, k))
-    cache = ops.KeyValueCache("cache", 2, size, SlidingWindow(120), format)
+    cache = ops.KeyValueCache("cache", 2, size, SlidingWindow(530), format)
     chain.add(ops.Attention, q.width, q, k, v, cache, size**-0.5)
     return chain
 

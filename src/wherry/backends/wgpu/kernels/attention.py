@@ -1,8 +1,8 @@
 """Paged attention with an online softmax.
 
 A *row* is one query head of one token. A *team* of 16 lanes has four rows and a share of the keys.
-For scores, each lane takes one slot of some pages; for values, some columns of the head. Teams with
-the same rows have different *parts* of the context, which `merge_parts` joins.
+For scores, each lane takes one slot of some pages; for values, some columns of the head. A long
+context is split into *parts* among workgroups, whose results `merge_parts` joins.
 """
 
 from functools import cache
@@ -85,6 +85,18 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
         numbers = "vec4f(unpack4xI8(bits))"
         word = f"load(place, half + ({quads}u + block / 2u) * {PAGE_TOKENS}u + slot)"
         scale = f"unpack2x16float({word})[block % 2u]"
+    same_keys = PAGE_TOKENS * tile.row_teams
+    joining = "return own;"
+    if tile.key_teams > 1:
+        others = f"peaks[lane % {same_keys}u + #u * {same_keys}u]"
+        joining = f"""
+            workgroupBarrier();
+            peaks[lane] = own;
+            workgroupBarrier();
+            var sum = vec4f();
+            var top = own;
+            {each(f"sum += {others}; top = max(top, {others});", range(tile.key_teams))}
+            return select(sum, top, is_peak);"""
     scoring = "".join(
         f"""{{
           let at = own_queries + 4u * ({_BLOCK_QUADS}u * block + {n}u);
@@ -147,8 +159,13 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
       return select(exp(max(scores - peak, vec4f(-100.0))), vec4f(), scores == vec4f({HIDDEN}));
     }}
 
+    // The sum or the peak of a vector, over the teams that have the same rows.
+    fn joined(own: vec4f, is_peak: bool) -> vec4f {{ {joining} }}
+
     fn finish(span: Span, at: vec3u, row: u32, quad: u32, mixed: vec4f, sums: vec2f) {{
-      if row >= span.length * p.gqa_ratio || quad >= {quads}u {{ return; }}
+      if lane >= {same_keys}u || row >= span.length * p.gqa_ratio || quad >= {quads}u {{
+        return;
+      }}
       if p.parts == 1u {{
         write(span, at.y, row, quad, mixed, sums.x, sums.y);
         return;
@@ -173,7 +190,7 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
 
       let slot = lane % {PAGE_TOKENS}u;
       let row_team = lane / {PAGE_TOKENS}u % {tile.row_teams}u;
-      let part = group.z * {tile.key_teams}u + lane / {PAGE_TOKENS * tile.row_teams}u;
+      let team = group.z * {tile.key_teams}u + lane / {same_keys}u;
       let own_queries = row_team * {4 * padded}u;
       let own_row = first_row + 4u * row_team;
       let indexes = span.start + (own_row + vec4u(0u, 1u, 2u, 3u)) / p.gqa_ratio;
@@ -188,8 +205,8 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
       var total = vec4f();
       {each("var mixed# = mat4x4f();", own_quads)}
       var round = (earliest - min(earliest, p.window)) / {PAGE_TOKENS}u;
-      for (; round <= last_page; round += p.parts * {tile.pages}u) {{
-        let first = round + part * {tile.pages}u;
+      for (; round <= last_page; round += p.parts * {tile.key_teams * tile.pages}u) {{
+        let first = round + team * {tile.pages}u;
         {each("let place# = inputs[p.tables + span.table + min(first + #u, last_page)];", pages)}
         {each("var scores# = vec4f();", pages)}
         for (var block = 0u; block < {padded // _BLOCK_QUADS}u; block++) {{
@@ -212,10 +229,14 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
         workgroupBarrier();
         {each_page}
       }}
+      let top = joined(peak, true);
+      let kept = weight_of(peak, top);
+      total = joined(total * kept, false);
       for (var row = 0u; row < 4u; row++) {{
-        let sums = vec2f(peak[row], total[row]);
-        let at = vec3u(group.x, head, part);
-        {each("finish(span, at, own_row + row, slot + 16u * #u, mixed#[row], sums);", own_quads)}
+        let sums = vec2f(top[row], total[row]);
+        let at = vec3u(group.x, head, group.z);
+        {each("let all# = joined(mixed#[row] * kept[row], false);", own_quads)}
+        {each("finish(span, at, own_row + row, slot + 16u * #u, all#, sums);", own_quads)}
       }}
     }}"""
     return Kernel("paged_attention", PAGE_TOKENS * teams, text)

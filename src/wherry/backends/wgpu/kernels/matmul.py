@@ -7,7 +7,14 @@ from functools import cache
 from itertools import groupby
 
 from wherry.backends.wgpu.kernels.experts import TILE_FIELDS
-from wherry.backends.wgpu.kernels.shader import ACTIVATION, Kernel, Statements, each
+from wherry.backends.wgpu.kernels.shader import (
+    ACTIVATION,
+    Features,
+    Kernel,
+    Statements,
+    each,
+    reductions,
+)
 from wherry.backends.wgpu.kernels.unpack import PIECE, Slab, declarations
 from wherry.backends.wgpu.packing import PANEL_ROWS, TILE_ROWS, Packing
 from wherry.backends.wgpu.tiles import PROMPT_LANES, MatvecTile, PromptTile
@@ -21,7 +28,9 @@ def _shared(packing: Packing, tokens: int) -> str:
     var<storage> counts: array<u32>;
     var<storage> x: array<vec4f>;
     var<storage> affine: array<vec4f>;
-    var<storage> residual: array<f32>;
+    var<storage> residual: array<vec4f>;
+    var<storage> gains: array<vec2f>;
+    var<storage, read_write> weighted: array<vec2f>;
     var<storage, read_write> out: array<f32>;
     {declarations(packing)}
     {ACTIVATION}
@@ -60,7 +69,11 @@ def _shared(packing: Packing, tokens: int) -> str:
         out[at + row / 2u] = activated(y.x) * factor(y.y);
         return;
       }}
-      if p.has_residual != 0u {{ y += vec2f(residual[at + row], residual[at + row + 1u]); }}
+      if p.has_residual != 0u {{
+        let four = residual[(at + row) / 4u];
+        y += select(four.xy, four.zw, row % 4u != 0u);
+      }}
+      if p.has_gains != 0u {{ weighted[(at + row) / 2u] = y * gains[row / 2u]; }}
       out[at + row] = y.x;
       if row + 1u < p.rows {{ out[at + row + 1u] = y.y; }}
     }}
@@ -92,6 +105,19 @@ def _matvec(packing: Packing, tile: MatvecTile) -> Kernel:
     var<storage> weights: array<{f"vec{rows}u" if rows > 1 else "u32"}>;
     var<workgroup> shares: array<f32, {tokens * rows * tile.lanes}>;
     {_shared(packing, tokens)}
+    {reductions(Features(tile.subgroups))}
+
+    // With a norm before it, `residual` holds what the norm reads.
+    fn inverse_rms(start: u32) -> f32 {{
+      if p.has_norm == 0u {{ return 1.0; }}
+      var squares = 0.0;
+      let end = p.x_stride / 4u;
+      for (var n = lane; n < end; n += 4u * LANES) {{
+        {each("let y# = residual[start + min(n + #u * LANES, end - 1u)];", range(4))}
+        {each("squares += select(0.0, dot(y#, y#), n + #u * LANES < end);", range(4))}
+      }}
+      return inverseSqrt(workgroup_sum(squares) / f32(p.columns) + f.epsilon);
+    }}
 
     fn run(group: vec3u) {{
       let rows = p.row_lanes * {rows}u;
@@ -106,6 +132,8 @@ def _matvec(packing: Packing, tile: MatvecTile) -> Kernel:
         {each(f"let x# = row# + slab * {packing.columns // 4}u;", range(tokens))}
         {_slab_products(packing, tokens, rows)}
       }}
+      {each("let scale# = inverse_rms(row#);", range(tokens))}
+      {" ".join(f"sum{n} *= scale{n // rows};" for n in sums)}
       let stride = {splits};
       {step}
       {each(f"shares[(#u / {rows}u * LANES + lane) * {rows}u + #u % {rows}u] = sum#;", sums)}

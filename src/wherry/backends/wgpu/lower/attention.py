@@ -25,7 +25,7 @@ from wherry.backends.wgpu.lower.context import (
 )
 from wherry.graph.ops import Attention, RopeConfig, Rows
 from wherry.protocol.step import Floats
-from wherry.units import ceil_div, power_of_two
+from wherry.units import ceil_div
 
 # A context is split until there are this many workgroups, which keep a large GPU busy.
 _WORKGROUPS = 256
@@ -111,20 +111,21 @@ class AttentionLowering:
             return
         head, tile = Head.of(op.cache), self._tile(op, kind)
         runs, keys = _runs(op, tile, kind), min(shape.context, op.window + op.ahead + tile.keys)
-        most = min(self._workgroups(head) // (spans * heads * runs), MOST_PARTS // tile.key_teams)
-        splits = max(1, min(most, keys // tile.keys))
+        most = min(self._workgroups(head) // (spans * heads * runs), MOST_PARTS)
+        # Two rounds take less time than merging them would.
+        splits = max(1, min(most, keys // tile.keys)) if keys > 2 * tile.keys else 1
         arguments = given | context.arena.bindings
         arguments |= {
             "spans": context.place(("spans", rows, context.graph.group_of(op.cache), kind)),
             "span_rows": runs * tile.rows,
-            "parts": splits * tile.key_teams,
+            "parts": splits,
         }
         kernel = paged_attention(head, tile, context.arena.segments)
         work = 2 * SPAN_TOKENS[kind] * keys * op.queries.width
         for first in range(0, spans, at_once := max(1, _MOST_MULTIPLY_ADDS // work)):
             grid = min(spans, first + at_once), heads * runs, splits
             yield Dispatch(kernel, arguments, grid, (first, 0, 0), work * (grid[0] - first))
-        if arguments["parts"] > 1:
+        if splits > 1:
             grid = spans, heads, SPAN_TOKENS[kind] * op.gqa_ratio
             yield Dispatch(merge_parts(context.device.features, head), arguments, grid)
 
@@ -161,11 +162,9 @@ class AttentionLowering:
         context, head, heads = self._context, Head.of(op.cache), op.cache.heads
         if (key := (head, heads, op.gqa_ratio)) not in self._scratch:
             capacity, empty = context.capacity, context.device.empty
-            # Short spans leave records even when no context is split.
-            unsplit = power_of_two(capacity.sequences) * heads * _runs(op, self._tile(op, 0), 0)
             self._scratch[key] = (
                 empty(16 * capacity.step_tokens * heads * op.gqa_ratio * head.quads),
-                empty(max(unsplit, self._workgroups(head)) * records_bytes(head)),
+                empty(self._workgroups(head) * records_bytes(head)),
             )
         return self._scratch[key]
 

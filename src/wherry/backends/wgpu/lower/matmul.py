@@ -6,6 +6,7 @@ import numpy as np
 
 from wherry.backends.gpu.fusion import Matmul
 from wherry.backends.wgpu.device import Buffer, Dispatch
+from wherry.backends.wgpu.fusion import NormedMatmul
 from wherry.backends.wgpu.kernels import experts
 from wherry.backends.wgpu.kernels.matmul import matmul
 from wherry.backends.wgpu.kernels.rows import PART_COLUMNS
@@ -26,12 +27,15 @@ class MatmulLowering:
         self._routes = {name: empty(size) for name in ("chosen", "shares", "rows", "tokens")}
         self._tiles = empty(4 + size * experts.TILE_FIELDS)
 
-    def matmul(self, op: Matmul) -> Dispatcher:
+    def matmul(self, normed: NormedMatmul, norm: Dispatcher | None) -> Dispatcher:
+        """`norm` is that of its result, for the steps in which the two stay apart."""
+        op, before, after = normed.matmul, normed.before, normed.after
         context, first, kind = self._context, op.parts[0], op.out.rows
         weights, routing = tuple(part.weight for part in op.parts), first.routing
         matrix, affine = context.uploader.matrix(weights, bool(op.gating)), self._affine(op)
         rows = sum(part.out.width for part in op.parts)
-        arguments = context.tensors(out=op.out, x=first.x, residual=first.residual) | {
+        residual = before.x if before else first.residual
+        arguments = context.tensors(out=op.out, x=first.x, residual=residual) | {
             "counts": self._tiles if routing else context.inputs,
             "count": context.place(kind),
             "is_routed": routing is not None,
@@ -41,6 +45,11 @@ class MatmulLowering:
             "is_gated": op.gating is not None,
             "activation": ACTIVATIONS.index(op.gating or "identity"),
             "rows": rows,
+            "has_norm": before is not None,
+            "columns": first.x.width,
+            "epsilon": before.epsilon if before else 0,
+            "gains": context.uploader.vector(after.weight) if after else context.device.unused,
+            "weighted": context.buffers[after.out] if after else context.device.unwritten,
             **matrix._asdict(),
         }
 
@@ -56,11 +65,15 @@ class MatmulLowering:
                 end = rows if routing else min(rows, start + shard.shard_rows)
                 yield Dispatch(
                     matmul(matrix.packing, tile),
-                    arguments | shard._asdict() | {"row_lanes": lanes},
+                    arguments
+                    | shard._asdict()
+                    | {"row_lanes": lanes, "has_gains": bool(lanes and after)},
                     (tiles, ceil_div(end, at_once), 1),
                     (0, start // at_once, 0),
                     work,
                 )
+            if norm and not lanes:
+                yield from norm(shape)
 
         return dispatcher
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from wherry.backends.gpu.fusion import FusedAttention, Matmul
 from wherry.backends.wgpu.device import Dispatch
-from wherry.backends.wgpu.fusion import Fused, SandwichNorm, ops_of
+from wherry.backends.wgpu.fusion import Fused, NormedMatmul, SandwichNorm, ops_of
 from wherry.backends.wgpu.kernels import recurrence, rows
 from wherry.backends.wgpu.kernels.pages import Segments
 from wherry.backends.wgpu.kernels.shader import ACTIVATIONS, Kernel
@@ -42,8 +42,10 @@ class _StageLowering:
     def _lower(self, op: Fused) -> Iterator[Dispatcher]:
         context = self._context
         match op:
+            case NormedMatmul():
+                yield self._matmuls.matmul(op, self._norm(op.after) if op.after else None)
             case Matmul():
-                yield self._matmuls.matmul(op)
+                yield self._matmuls.matmul(NormedMatmul(op), None)
             case ops.MoeDispatch():
                 yield from self._matmuls.moe_dispatch(op)
             case ops.MoeCombine():
