@@ -85,6 +85,11 @@ def smol_folder():
 
 
 @pytest.fixture(scope="session")
+def smolvlm_folder():
+    return _download("HuggingFaceTB/SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
 def minilm_folder():
     return _download(MINILM)
 

@@ -98,7 +98,7 @@ def in_library(model, route, arguments):
         ("generate", {"prompt": 5}, "not valid"),
         ("chat", {"messages": [user("Hi")], "logprobs": True}, "[('"),
         ("chat", {"messages": [user("Hi")], "think": True}, "does not support thinking"),
-        ("chat", {"messages": [user("Hi") | {"images": ["x"]}]}, "not supported"),
+        ("chat", {"messages": [user("Hi") | {"images": ["aGk="]}]}, "does not support vision"),
         ("chat", {"messages": [user("Hi")], "tool_choice": "required"}, "tool_choice"),
     ],
 )

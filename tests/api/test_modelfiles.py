@@ -79,9 +79,8 @@ def test_a_model_with_version_1s_template_for_ollama_answers_as_before(server, t
     assert server.render(server.create(old, template=STAND_IN), [user("q")]) == "GO q"
 
 
-def test_a_model_never_runs_without_its_adapter(server, tmp_path):
+def test_a_model_never_runs_without_its_adapter(server):
     server.generate(base := server.scripted("a"))
     tuned = with_layer(server, base, "adapter", b"an adapter")
-    for name in (tuned, made_again(server, tuned, tmp_path)):
-        for prompt in ("x", ""):
-            assert "adapter" in server.refusal("/api/generate", model=name, prompt=prompt)
+    for prompt in ("x", ""):
+        assert "adapter" in server.refusal("/api/generate", model=tuned, prompt=prompt)

@@ -159,20 +159,18 @@ def test_huge_activations_still_embed_to_a_unit_vector(server, minilm_folder, tm
 
 
 @pytest.mark.parametrize(
-    ("path", "body"),
+    ("path", "body", "clue"),
     [
-        ("/api/generate", {"prompt": "x", "images": ["aGk="]}),
-        ("/api/chat", {"messages": [user("x") | {"images": ["aGk="]}]}),
-        ("/api/create", {"from": "m", "adapters": {"a.gguf": "sha256:" + "0" * 64}}),
-        ("/v1/chat/completions", {"messages": [user([{"type": "image_url", "image_url": {}}])]}),
-        ("/v1/chat/completions", {"messages": [user([{"type": "input_audio"}])]}),
-        ("/v1/responses", {"input": [user([{"type": "input_image"}])]}),
-        ("/v1/messages", {"max_tokens": 1, "messages": [user([{"type": "image", "source": {}}])]}),
-        ("/v1/audio/transcriptions", {}),
+        ("/api/generate", {"prompt": "x", "images": ["aGk="]}, "does not support vision"),
+        ("/api/chat", {"messages": [user("x") | {"images": ["aGk="]}]}, "does not support vision"),
+        ("/v1/chat/completions", {"messages": [user([{"type": "image_url"}])]}, "has no data"),
+        ("/v1/chat/completions", {"messages": [user([{"type": "input_audio"}])]}, "not supported"),
+        ("/v1/responses", {"input": [user([{"type": "input_image"}])]}, "has no data"),
+        ("/v1/audio/transcriptions", {}, "no audio"),
     ],
 )
-def test_images_audio_and_adapters_are_refused(server, smol, path, body):
-    assert "not supported yet" in server.refusal(path, model=smol, **body)
+def test_what_a_text_model_cannot_read_is_refused(server, smol, path, body, clue):
+    assert clue in server.refusal(path, model=smol, **body)
 
 
 def test_bodies_as_clients_really_send_them(server):

@@ -13,10 +13,11 @@ from gguf import GGMLQuantizationType as Kind
 from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
+from wherry.backends.synthetic import Chain
 from wherry.engine.scheduler import Scheduler
 from wherry.errors import WherryError
 from wherry.graph import ops
-from wherry.protocol.step import Capacity, Chunk, PageTable, Step
+from wherry.protocol.step import Capacity, Chunk, PageTable, SlidingWindow, Step
 from wherry.weights.formats import F16, Q4_K
 from wherry.weights.tensor import Weight
 
@@ -160,13 +161,37 @@ def test_given_positions_and_embeddings_replace_the_usual_ones_unscaled(target, 
     start = graph_up_to(graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 64)), ops.Attention)
     scaled = graph_from([replace(start.ops[0], scale=0.01), *start.ops[1:]], start.cache_groups)
     rows = np.random.default_rng(3).normal(size=(3, 64)).astype(np.float32)
-    steps = [[Chunk([0, 0, 0], 0, [PageTable(0, [0])], 3, [900, 7, 7], rows)]]
+    steps = [[Chunk([0, 0, 0], 0, [PageTable(0, [0])], 3, [900, 7, 7], [(0, rows)])]]
     wanted = run_steps(ReferenceBackend(start), steps)
     with target.open(scaled) as backend:
         assert relative_error(run_steps(backend, steps), wanted) < 2e-3
     usual = target.outputs(scaled, [5, 6, 7])
     assert relative_error(usual, reference_outputs(scaled, [5, 6, 7])) < 3e-3
     assert relative_error(usual, reference_outputs(start, [5, 6, 7])) > 3e-3
+
+
+@pytest.mark.parametrize("blocks", ops.Blocks)
+def test_blocks_grids_clamps_and_several_inputs(target, blocks):
+    chain, chance, window = Chain(), np.random.default_rng(4), SlidingWindow(50)
+    x, extra = chain.rows(64), chain.rows(32)
+    rope_config = ops.RopeConfig(tuple(0.8**n for n in range(16)), False, axes=(0, 1, 2, 2) * 4)
+    q, k = (chain.add(ops.Rope, t.width, t, 32, rope_config) for t in (x, extra))
+    values = chain.add(ops.Clamp, 32, extra, -0.5, 1.0)
+    cache = ops.KeyValueCache("cache", 1, 32, window)
+    chain.add(ops.Attention, 64, q, k, values, cache, 0.2, blocks=blocks)
+    graph = replace(chain.graph(), inputs={"embeddings": x, "extra": extra}, longest_block=60)
+    given, tables = chance.normal(size=(60, 96)).astype(np.float32), [PageTable(0, range(9))]
+    first = Chunk([1] * 70, 0, tables, 70, None, [(3, given[:4]), (9, given)])
+    first = replace(first, grid=chance.integers(0, 99, (2, 70)).tolist())
+    steps = [
+        [replace(first, blocks=[range(3, 7), range(7, 8), range(9, 69)])],
+        [
+            Chunk([2] * 9, 70, tables, 9, blocks=[range(60, 75)]),
+            Chunk([3], 0, [PageTable(0, [9])], 1),
+        ],
+    ]
+    with target.open(graph) as backend:
+        assert agree(run_steps(backend, steps), run_steps(ReferenceBackend(graph), steps), 2e-3)
 
 
 def test_a_recurrent_state_is_kept_apart_from_its_draft_tokens(target):

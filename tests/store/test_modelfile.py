@@ -43,7 +43,6 @@ def test_however_it_was_saved(encoding, ending):
         (b"PARAMETER top_k many", "top_k"),
         (b'SYSTEM """open', "never closed"),
         (b"MESSAGE narrator x", "role"),
-        (b"ADAPTER lora.gguf", "not supported yet"),
         (b"SYSTEM", "lacks its value"),
         (b"SYSTEM caf\xe9", "not UTF-8"),
         (b'PARAMETER stop "END" too\nSYSTEM Say "hi"', "runs on"),
@@ -91,3 +90,9 @@ def test_anything_parses_or_is_refused(words):
         assert parse_modelfile(b" ".join(words)).source
     except RequestError as error:
         assert "Modelfile" in str(error)
+
+
+@pytest.mark.parametrize("lines", [b"ADAPTER a\nADAPTER b", b"FROM a\nFROM b"])
+def test_a_second_adapter_or_projector_is_refused(lines):
+    with pytest.raises(RequestError, match=r"line 3.*one adapter at most"):
+        parse_modelfile(b"FROM m\n" + lines)

@@ -191,7 +191,6 @@ def test_a_pull_leaves_ollama_its_weights_for_another_runner(registry, tmp_path)
     ("layers", "config", "clue"),
     [
         ({"tensor": WEIGHTS}, {}, "MLX"),
-        ({"model": WEIGHTS, "adapter": b"a"}, {}, "adapter"),
         ({"model": WEIGHTS}, {"family": "mamba"}, "'mamba'"),
         ({"model": WEIGHTS}, {"renderer": "novel"}, "'novel'"),
     ],

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from wherry.errors import BadOutputError, RequestError
 from wherry.protocol.conversation import (
+    Media,
     grammar_format,
-    in_place_of,
-    not_supported,
     read,
     read_format,
     read_think,
@@ -20,6 +19,7 @@ from wherry.protocol.conversation import (
     with_tool_names,
 )
 from wherry.protocol.messages import CallPiece, Delta, Json, Message, Request, Think
+from wherry.protocol.pictures import paragraphs
 from wherry.service.handle import ModelHandle
 from wherry.service.reply import AsyncReply
 
@@ -82,17 +82,19 @@ def named_event(document: Json) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (document["type"].encode(), msgspec.json.encode(document))
 
 
-def text_of(content: str | list[Json] | None, unread: list[str] | None = None) -> str:
-    """A content's text, with its parts joined as Ollama joins neighbouring messages.
-
-    With `unread`, media are noted there and leave a remark in their place. Without, they fail.
-    """
+def text_of(content: str | list[Json] | None, media: Media | None = None) -> str:
+    """A content's text. Without `media`, all of its parts must be text."""
     if not isinstance(content, list):
         return content or ""
-    return "\n\n".join(part_text(part, unread) for part in content)
+    return paragraphs(part_text(part, media) for part in content)
 
 
-def part_text(part: Json, unread: list[str] | None = None) -> str:
+def message_of(role: str, content: str | list[Json] | None) -> Message:
+    media = Media()
+    return media.within(Message(role, text_of(content, media)))
+
+
+def part_text(part: Json, media: Media | None = None) -> str:
     kind, source = str(part.get("type", "text")), part.get("source")
     text = part.get("refusal" if kind == "refusal" else "text")
     if kind in _TEXT_PARTS and isinstance(text, str):
@@ -103,26 +105,29 @@ def part_text(part: Json, unread: list[str] | None = None) -> str:
         and source.get("type") in ("text", "content")
     ):
         document = read(part | source if isinstance(source, dict) else part, _Document, kind)
-        body = document.data or text_of(document.content, unread)
+        body = document.data or text_of(document.content, media)
         heading = (document.title, source if isinstance(source, str) else None, document.context)
         return "\n".join(filter(None, (*heading, body)))
-    for word, medium in _MEDIA.items():
-        if word in kind and unread is None:
-            raise not_supported("audio inputs" if medium == "audio clip" else f"{medium}s")
-        if word in kind and unread is not None:
-            unread.append(medium)
-            return in_place_of(medium)
-    if unread is None:
-        raise RequestError(f"a content part of the type {kind!r} has no text; send text parts")
-    return json_text(part)
+    medium = next((medium for word, medium in _MEDIA.items() if word in kind), None)
+    if media and medium == "image":
+        return media.picture(_picture_in(part))
+    if media and medium:
+        return media.other(medium)
+    if media and media.is_result:
+        return json_text(part)
+    raise RequestError(f"a content part of the type {kind!r} has no text; send text parts")
+
+
+def _picture_in(part: Json) -> object:
+    """Chat completions nest a URL, responses write it flat, and Anthropic's blocks have sources."""
+    holder = part.get("image_url") or part.get("source") or part
+    return holder.get("data") or holder.get("url") if isinstance(holder, dict) else holder
 
 
 def tool_result(content: object, call_id: str, name: str = "", prefix: str = "") -> Message:
-    """A tool's result as a message. Whatever the tool returned, it must not end the agent's run."""
-    unread: list[str] = []
-    parts = [content] if isinstance(content, dict) else content
-    text = prefix + text_of(read(parts, _Content, "tool's result"), unread)
-    return Message("tool", text, tool_name=name, tool_call_id=call_id, unread=tuple(unread))
+    media, parts = Media(is_result=True), [content] if isinstance(content, dict) else content
+    text = prefix + text_of(read(parts, _Content, "tool's result"), media)
+    return media.within(Message("tool", text, tool_name=name, tool_call_id=call_id))
 
 
 def json_text(value: object) -> str:

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from wherry.graph.graph import Graph
-from wherry.graph.ops import Rows
+from wherry.graph.ops import Rows, Tensor
 from wherry.protocol.step import (
     PAGE_TOKENS,
     CacheGroup,
     Capacity,
     Chunk,
+    Floats,
     RecurrentState,
     SlidingWindow,
     Step,
@@ -29,21 +30,23 @@ class QueryRange(NamedTuple):
     # Indexes in the cache: of the first of them, and of the chunk's end.
     start: int
     end: int
+    # Those of their block, or zeros.
+    block_start: int
+    block_end: int
     chunk: int
 
     def cut(self, most: int) -> list["QueryRange"]:
-        row, length, start, end, chunk = self
+        row, length, start, *rest = self
         if length <= most:
             return [self]
         offsets = range(0, length, most)
-        return [
-            QueryRange(row + at, min(most, length - at), start + at, end, chunk) for at in offsets
-        ]
+        return [QueryRange(row + at, min(most, length - at), start + at, *rest) for at in offsets]
 
 
 class Batch:
     def __init__(self, step: Step, graph: Graph, capacity: Capacity) -> None:
         self.step, self._experts_used = step, graph.experts_used
+        self._columns, self._given = graph.input_columns, list[tuple[int, Floats]]()
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.has_embedding: list[int] = []
@@ -57,7 +60,16 @@ class Batch:
             _require(0 <= chunk.drafts < max(1, count), "nothing but draft tokens")
             self.ids += chunk.tokens
             self.positions += chunk.positions or range(chunk.start, chunk.start + count)
-            self.has_embedding += [chunk.embeddings is not None] * count
+            embed = chunk.adapter.embed if chunk.adapter else None
+            self.has_embedding += [int(bool(embed))] * count
+            if embed:
+                self._given.append((len(self.ids) - count, embed(chunk.tokens)))
+            for offset, rows in chunk.embeddings:
+                _require(0 <= offset <= count - len(rows), "embeddings beyond their chunk")
+                own = slice(row := len(self.ids) - count + offset, row + len(rows))
+                # Any other table has only a token that means nothing for them.
+                self.ids[own], self.has_embedding[own] = [0] * len(rows), [1] * len(rows)
+                self._given.append((row, rows))
             self.token_types += chunk.token_types if graph.pooling == "rank" else [0] * count
             self.long_rope += [chunk.long_rope] * count
             self.outputs += range(len(self.ids) - chunk.outputs, len(self.ids))
@@ -71,6 +83,11 @@ class Batch:
         _require(self.longest <= capacity.context, "a sequence that is too long")
         check_tokens(self.ids, graph)
         _require(_are_below(self.positions, graph.context_length), "a bad position")
+        # Each token's position along each of the graph's axes.
+        self.axes = [self.positions, *map(self._along, range(graph.axes - 1))]
+        _require(all(len(axis) == len(self.ids) for axis in self.axes), "a bad grid")
+        has_blocks = any(chunk.blocks for chunk in step.chunks)
+        _require(graph.longest_block > 0 or not has_blocks, "blocks that the graph has no room for")
         # For each group: the chunks' pages end to end, and where each chunk's page 0 would be.
         self.tables = [
             self._tables(n, group, capacity) for n, group in enumerate(graph.cache_groups)
@@ -98,8 +115,24 @@ class Batch:
         for n, chunk in enumerate(self.step.chunks):
             end = chunk.start + len(chunk.tokens)
             if count := len(chunk.tokens) if rows is Rows.TOKENS else chunk.outputs:
-                yield QueryRange(row, count, end - count, end, n)
+                at, first = end - count, end - count - row
+                for block in chunk.blocks:
+                    _require(0 <= block.start < block.stop <= end, "a block beyond its chunk")
+                    if at < block.start:
+                        yield QueryRange(at - first, block.start - at, at, end, 0, 0, n)
+                    if (at := max(at, block.start)) < block.stop:
+                        yield QueryRange(
+                            at - first, block.stop - at, at, end, block.start, block.stop, n
+                        )
+                        at = block.stop
+                if at < end:
+                    yield QueryRange(at - first, end - at, at, end, 0, 0, n)
                 row += count
+
+    def given(self) -> Iterator[tuple[Tensor, int, Floats]]:
+        """Each run of rows that is given for an input, with the first one's place in the step."""
+        for row, rows in self._given:
+            yield from ((tensor, row, rows[:, own]) for tensor, own in self._columns.items())
 
     def chunks(self) -> Iterator[tuple[int, Chunk]]:
         """Each chunk, with the row of its first token."""
@@ -107,6 +140,13 @@ class Batch:
         for chunk in self.step.chunks:
             yield row, chunk
             row += len(chunk.tokens)
+
+    def _along(self, axis: int) -> list[int]:
+        positions = list(self.positions)
+        for row, chunk in self.chunks():
+            if chunk.grid:
+                positions[row : row + len(chunk.tokens)] = chunk.grid[axis]
+        return positions
 
     def _tables(self, n: int, group: CacheGroup, capacity: Capacity) -> tuple[list[int], list[int]]:
         joined: list[int] = []

@@ -196,7 +196,8 @@ def _stepping(graph: Graph, sequences: int, tokens: int) -> Stepping:
     if graph.reads_whole_texts:
         most = outputs = max(tokens, graph.context_length)
     else:
-        most = tokens = max(tokens, 2 * sequences)
+        tokens = max(tokens, 2 * sequences)
+        most = tokens + graph.longest_block
         outputs = sequences + MAX_DRAFT_TOKENS
     capacity = Capacity(most, outputs, sequences, graph.context_length, 0, batch_tokens=tokens)
     return Stepping(capacity, workspace_bytes(graph, capacity))

@@ -24,7 +24,13 @@ from wherry.weights.widen import widened, widening_notes
 
 # After a GPU has run out, it is asked for this much of what it could not give.
 _RETREAT = 0.8
-_ARITHMETIC = ("backends/**/*.py", "graph/*.py", "models/*.py", "weights/*.py", "protocol/step.py")
+_ARITHMETIC = (
+    "backends/**/*.py",
+    "graph/*.py",
+    "models/**/*.py",
+    "weights/*.py",
+    "protocol/step.py",
+)
 
 
 class LoadedGraph(NamedTuple):

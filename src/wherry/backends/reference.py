@@ -61,14 +61,7 @@ class ReferenceBackend:
     def _evaluate(self, op: Op, values: dict[Tensor, Floats], chunk: Chunk) -> object:
         match op:
             case ops.Embed():
-                if chunk.embeddings is not None and op.out is self._graph.inputs["embeddings"]:
-                    return chunk.embeddings
-                rows = {
-                    "token": chunk.tokens,
-                    "position": _positions(chunk),
-                    "token_type": chunk.token_types,
-                }
-                return op.table.rows_at(list(rows[op.by])) * np.float32(op.scale)
+                return self._embed(op, chunk)
             case ops.Norm():
                 x = values[op.x].reshape(-1, op.weight.columns)
                 x = x - x.mean(-1, keepdims=True) if op.bias else x
@@ -97,6 +90,8 @@ class ReferenceBackend:
                 return self._causal_conv1d(op, values[op.x], chunk)
             case ops.GatedDeltaNet():
                 return self._gated_delta_net(op, values, chunk)
+            case ops.Clamp():
+                return values[op.x].clip(op.low, op.high)
             case ops.Slice():
                 return values[op.x][:, op.start : op.start + op.out.width]
             case ops.Rope():
@@ -113,6 +108,16 @@ class ReferenceBackend:
                 return values[op.x][len(chunk.tokens) - chunk.outputs :]
             case _:
                 raise ops.unknown_op(op, "reference")
+
+    def _embed(self, op: ops.Embed, chunk: Chunk) -> Floats:
+        tokens = list(chunk.tokens)
+        for at, given in chunk.embeddings:
+            tokens[at : at + len(given)] = [0] * len(given)
+        ids = {"token": tokens, "position": _positions(chunk), "token_type": chunk.token_types}
+        rows = op.table.rows_at(list(ids[op.by])) * np.float32(op.scale)
+        for at, given in chunk.embeddings if op.out in self._graph.input_columns else ():
+            rows[at : at + len(given)] = given[:, self._graph.input_columns[op.out]]
+        return rows
 
     def _floats(self, weight: Weight) -> Floats:
         if weight not in self._weights:
@@ -188,7 +193,11 @@ class ReferenceBackend:
         queries = values[op.queries].reshape(count, cache.heads, -1, cache.head_size)
         scores = queries.transpose(1, 2, 0, 3) @ keys[:, None] * op.scale
         age = np.subtract.outer(np.array(new), np.array(seen))
-        scores = np.where((age >= -op.ahead) & (age < op.window), scores, -np.inf)
+        is_seen = age >= -op.ahead
+        for block in chunk.blocks if op.blocks else ():
+            inside, keys_inside = np.isin(new, block), np.isin(seen, block)
+            is_seen[inside] = keys_inside | is_seen[inside] * (op.blocks is ops.Blocks.SEEN)
+        scores = np.where(is_seen & (age < op.window), scores, -np.inf)
         peaks = scores.max(-1, keepdims=True)
         sinks = self._floats(op.sinks).reshape(cache.heads, -1, 1, 1) if op.sinks else -np.inf
         weights = np.exp(scores - peaks)
@@ -217,7 +226,8 @@ def _rope(op: ops.Rope, x: Floats, chunk: Chunk) -> Floats:
     own = slice(len(chunk.tokens) - len(x), None)
     positions = np.array(_positions(chunk))[own]
     frequencies = np.array(rope_config.short_and_long, np.float32)[int(chunk.long_rope)]
-    angles = positions.astype(np.float32)[:, None] * frequencies
+    along = np.array([_positions(chunk), *(chunk.grid or [_positions(chunk)] * 2)], np.float32)
+    angles = along[list(rope_config.axes or [0] * pairs)].T[own] * frequencies
     scales = np.array(rope_config.scales, np.float32)[positions // rope_config.scale_span, None]
     cos, sin = ((scales * turn(angles))[:, None] for turn in (np.cos, np.sin))
     if rope_config.interleaved:

@@ -107,7 +107,7 @@ def run(
     with any_server() as client:
         name, shown = find_model(client, model, insecure)
         chat_client = ChatClient(client, name, fields, {}, verbose, hidethinking, not nowordwrap)
-        running.run(chat_client, shown, text, dimensions)
+        running.run(chat_client, shown, text, " ".join(filter(None, prompt)), dimensions)
 
 
 def _given(**values: object) -> Json:

@@ -7,7 +7,7 @@ from wherry.cli.client import Client, Json
 from wherry.cli.progress import Show, progress
 from wherry.config import expand_home
 from wherry.errors import NotFoundError, RequestError
-from wherry.store.local import check_runnable, known_digest, local_name, model_files
+from wherry.store.local import adapter_files, check_runnable, known_digest, local_name, model_files
 from wherry.store.modelfile import Modelfile, parse_modelfile
 from wherry.store.names import ModelName
 from wherry.system.files import as_path, read_at_most
@@ -20,6 +20,13 @@ def create(client: Client, name: str, file: Path | None, quantize: str | None) -
     path, modelfile = _read_modelfile(file)
     body = {"model": name, "quantize": quantize, **modelfile.fields}
     sources = {("from", "files"): modelfile.source, ("draft", "draft_files"): body.pop("draft", "")}
+    adapter = body.pop("adapter", "")
+    others = {
+        "files": model_files(path.parent / expand_home(modelfile.projector))
+        if modelfile.projector
+        else {},
+        "adapters": adapter_files(path.parent / expand_home(adapter)) if adapter else {},
+    }
     with progress() as show:
         for (as_name, as_files), given in sources.items():
             source = path.parent / expand_home(given)
@@ -30,6 +37,10 @@ def create(client: Client, name: str, file: Path | None, quantize: str | None) -
                 _upload(client, files, body[as_files], show)
             elif given:
                 body[as_name] = given
+        for field, files in others.items():
+            if files:
+                body[field] = body.get(field, {}) | _digests(client, files)
+                _upload(client, files, body[field], show)
         for status in client.stream("/api/create", body):
             show(status)
 

@@ -28,6 +28,12 @@ def plan(model: str, context: int, parallel: int, vram: tuple[str, ...]) -> None
             "POST", "/api/plan", {"model": model} | request
         )
         say(_memory(found))
+        if tower := found.get("tower"):
+            size, (width, height) = tower["weights"] + tower["workspace"], tower["picture"]
+            say(
+                f"The first picture loads the vision tower on {tower['device']}: "
+                f"{format_size(size)} more, and {tower['tokens']} tokens, at {width} by {height}."
+            )
         say(_speed(found, client.call("GET", "/api/limits")["devices"], is_described=bool(vram)))
     warn_of(found)
 

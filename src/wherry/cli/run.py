@@ -5,6 +5,7 @@ import sys
 
 from wherry.cli.chat_client import ChatClient, offering_a_cut, warn_of
 from wherry.cli.client import Json
+from wherry.cli.pictures import with_pictures
 from wherry.cli.terminal import say
 from wherry.errors import RequestError, check_length
 from wherry.system.files import decode_text, read_at_most
@@ -18,7 +19,10 @@ def read_prompt(words: list[str]) -> str:
     return prompt
 
 
-def run(chat_client: ChatClient, shown: Json, prompt: str, dimensions: int | None) -> None:
+def run(
+    chat_client: ChatClient, shown: Json, prompt: str, typed: str, dimensions: int | None
+) -> None:
+    """`typed` is the prompt's end. Paths in what was piped in are a stranger's, and stay text."""
     if "embedding" in shown.get("capabilities", []):
         if not prompt:
             raise RequestError(
@@ -30,8 +34,11 @@ def run(chat_client: ChatClient, shown: Json, prompt: str, dimensions: int | Non
     elif dimensions is not None:
         raise RequestError("--dimensions is for embedding models; leave it out")
     elif prompt:
+        words, images = with_pictures(typed, shown)
         with offering_a_cut(" (--truncate)"):
-            chat_client.ask("/api/generate", {}, prompt=prompt)
+            chat_client.ask(
+                "/api/generate", {}, prompt=prompt.removesuffix(typed) + words, **images
+            )
     elif sys.stdin.isatty() and sys.stdout.isatty():
         from wherry.cli.repl import converse
 

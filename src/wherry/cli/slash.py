@@ -7,6 +7,7 @@ from wherry.cli import describe
 from wherry.cli.chat_client import ChatClient, offering_a_cut
 from wherry.cli.client import Json
 from wherry.cli.finding import find_model
+from wherry.cli.pictures import with_pictures
 from wherry.cli.terminal import say, table
 from wherry.errors import RequestError
 from wherry.protocol.conversation import read_think
@@ -82,7 +83,8 @@ class Chat:
 
     def _send(self, text: str) -> None:
         system = [{"role": "system", "content": self._system}] if self._system else []
-        question, answer = {"role": "user", "content": text}, {"role": "assistant"}
+        text, images = with_pictures(text, self._shown)
+        question, answer = {"role": "user", "content": text, **images}, {"role": "assistant"}
         messages = [*system, *self._messages, question]
         try:
             with offering_a_cut(": /set truncate lets the oldest turns go, and /clear all"):

@@ -92,7 +92,7 @@ class ClusterHost:
         # On a quiet one, the job might wait until that is given up.
         clients = [client for client in clients if not client.is_quiet] or clients
         loads = {client.number: len(self._leases[client]) for client in clients}
-        return [self.router.choose(blocks_of(request.spec.files.identity, job), loads)]
+        return [self.router.choose(blocks_of(request.spec.identity, job), loads)]
 
     def lease_on(self, replica: int, request: LeaseRequest) -> ReplicaLease:
         client = self._clients[replica]
@@ -148,7 +148,7 @@ class _RoutedLease:
             # The next request of such a conversation holds these tokens, and none of the text.
             if isinstance(event, Finished) and isinstance(job, Request) and event.context:
                 following = Request(context=event.context, cache_scope=job.cache_scope)
-                blocks = blocks_of(self._request.spec.files.identity, following)
+                blocks = blocks_of(self._request.spec.identity, following)
                 self._cluster.router.remember(lease.replica, blocks)
             sink(event)
 

@@ -73,12 +73,12 @@ class Engine:
                 proposer.discard_pages()
 
     def step(self) -> bool:
-        """Returns False if nothing can run until the cache is granted more."""
+        """Returns False if nothing can run until the cache grows, or a picture is ready."""
         scheduler, admitted = self.scheduler, self._clock()
         plan = self._plan()
         if not plan.sequences:
             self._backend.edit(plan.step.edits)
-            return not scheduler.blocked
+            return not (scheduler.blocked or scheduler.awaits_pictures)
         started = self._clock()
         for sequence in plan.sequences:
             sequence.started_ns = sequence.started_ns or admitted

@@ -149,8 +149,9 @@ class Generation(Sequence):
     def _shifted(self) -> SequenceInput:
         keep = self._stop.keep_on_shift or 0
         dropped = max(1, (self._stop.context - keep) // 2)
-        self.shifted_out += dropped
-        return self.input.cut(keep, keep + dropped)
+        shorter = self.input.cut(keep, keep + dropped)
+        self.shifted_out += len(self.tokens) - len(shorter.tokens)
+        return shorter
 
     def _finish(self, reason: Reason) -> SequenceInput | None:
         self._listener.on_finish(self, reason)

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import chain
 from types import MappingProxyType
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from wherry.engine.sequence import Sequence, SequenceGroup
 from wherry.engine.token_shares import TokenShares
 from wherry.engine.waiting import WaitingQueue
 from wherry.graph.graph import Graph
-from wherry.protocol.sequence_input import SequenceInput
+from wherry.protocol.sequence_input import PictureSpan, SequenceInput
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, Step
 
 # A priority, the number of its request's sequences that come before it, and a time of arrival.
@@ -52,6 +53,8 @@ class Scheduler:
         self.waiting = WaitingQueue()
         # The next sequence to start, if only pages are lacking, and the bytes that it needs.
         self.blocked: tuple[Sequence, int] | None = None
+        # Whether a sequence would have started, but for the rows of its pictures.
+        self.awaits_pictures = False
         # They hold no pages and no place, until they are resumed.
         self.paused: set[Sequence] = set()
         self._capacity = capacity
@@ -184,7 +187,7 @@ class Scheduler:
         """
         for grown in [s for s in self.running if self._is_long(s) and not s.long_rope]:
             self.restart(grown, grown.input)
-        self.blocked = None
+        self.blocked, self.awaits_pictures = None, False
         if not self.waiting:
             return
         places = self._sort_running()
@@ -214,9 +217,16 @@ class Scheduler:
                 if restore and not sequence.needs_single_chunk:
                     restore(sequence, room)
                     hit = self.cache.find(sequence)
+                if lacking := sequence.input.lacking(hit.tokens):
+                    self._await(lacking)
+                    continue
                 self._start(sequence, hit)
                 started.append(sequence)
                 promised, turn = promised + self.cache.bytes_to_finish(sequence), turn + 1
+            elif yields and (lacking := sequence.input.lacking(hit.tokens)):
+                # Nobody is preempted for one that could not start.
+                self._await(lacking)
+                continue
             elif yields:
                 promised -= self.cache.bytes_to_finish(self.running[-1])
                 self._preempt()
@@ -226,6 +236,11 @@ class Scheduler:
             heapq.heappush(turns, (_place(group, turn), order, group))
         self.running += started
         self._sort_running()
+
+    def _await(self, pictures: list[PictureSpan]) -> None:
+        self.awaits_pictures = True
+        for picture in pictures:
+            picture.source.request()
 
     def _sort_running(self) -> dict[Sequence, _Place]:
         counts, places = Counter[SequenceGroup](), {}
@@ -243,15 +258,24 @@ class Scheduler:
             sequence.cached_tokens = hit.tokens // unit * unit
 
     def _chunk(self, sequence: Sequence, tokens: list[int], outputs: int, drafts: int = 0) -> Chunk:
-        return Chunk(
+        input, start = sequence.input, sequence.computed
+        chunk = Chunk(
             tokens,
-            sequence.computed,
+            start,
             self.cache.tables(sequence),
             outputs + drafts,
-            token_type_split=sequence.input.token_type_split,
+            token_type_split=input.token_type_split,
             long_rope=sequence.long_rope,
             drafts=drafts,
+            adapter=input.adapter,
         )
+        if not input.pictures:
+            return chunk
+        end = start + len(tokens)
+        if axes := input.positions(start, end):
+            chunk = replace(chunk, positions=axes[0], grid=(axes[1], axes[2]))
+        rows = list(input.embeddings(start, end))
+        return replace(chunk, embeddings=rows, blocks=input.blocks(start, end))
 
     def _reserve(self, sequence: Sequence, count: int) -> bool:
         """Finds pages by preempting the sequences that follow this one, and at last itself."""

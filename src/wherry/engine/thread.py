@@ -5,7 +5,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from typing import TypeVar
 
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
@@ -14,6 +16,7 @@ from wherry.engine.status import Status
 from wherry.errors import WherryError
 from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport
 
+T = TypeVar("T")
 _log = logging.getLogger(__name__)
 # A claim is repeated this often, so that the host looks at free memory again.
 _CLAIM_SECONDS = 0.5
@@ -50,6 +53,23 @@ class EngineThread:
 
     def pause(self, sequences: list[Sequence], is_paused: bool) -> None:
         self._send(Scheduler.pause if is_paused else Scheduler.resume, sequences)
+
+    def wake(self) -> None:
+        """Has the engine look again at the sequences that wait."""
+        self._commands.put(lambda: None)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Waits for the function to be run between two steps."""
+        result = Future[T]()
+
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except Exception as error:
+                result.set_exception(error)
+
+        self._commands.put(run)
+        return result.result()
 
     def grant(self, grant: CacheGrant) -> None:
         def resize() -> None:

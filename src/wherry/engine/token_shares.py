@@ -63,7 +63,18 @@ class TokenShares:
             is_whole = sequence.needs_single_chunk or sequence.is_decoding
             shares[sequence] = 0 if is_whole and wanted > room else min(wanted, room)
             room -= shares[sequence]
+        for sequence in shares:
+            if sequence.input.pictures:
+                self._keep_blocks_whole(shares, sequence)
         return shares
+
+    def _keep_blocks_whole(self, shares: Shares, sequence: Sequence) -> None:
+        """A chunk that would end among tokens that see each other ends before them, or after."""
+        start, end = sequence.computed, sequence.computed + shares[sequence]
+        for block in sequence.input.blocks(end - 1, end) if end > start else ():
+            if end < block.stop:
+                fits = sum(shares.values()) + block.stop - end <= self._most
+                shares[sequence] = max(0, (block.stop if fits else block.start) - start)
 
     def _choose(
         self, prompts: list[Sequence], waiting: WaitingQueue, has_company: bool

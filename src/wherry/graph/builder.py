@@ -1,6 +1,7 @@
 """Builds a graph from a file's tensors, checking every shape before a kernel can see it."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from wherry.graph.ops import (
     Tensor,
 )
 from wherry.graph.passes import fuse_residuals, select_rows
-from wherry.graph.tensors import FileTensors
+from wherry.graph.tensors import OTHER_MODELS, FileTensors
 from wherry.protocol.step import CacheGroup, CacheKind
 from wherry.weights.derived import constant
 from wherry.weights.gguf_file import GgufFile
@@ -35,8 +36,10 @@ _EXPERT_ROWS = 32
 class GraphBuilder(FileTensors):
     """Methods take a tensor's GGUF name without `.weight`, and use its `.bias` if there is one."""
 
-    def __init__(self, file: GgufFile, cache_format: CacheFormat) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: GgufFile, cache_format: CacheFormat, others: tuple[str, ...] = OTHER_MODELS
+    ) -> None:
+        super().__init__(file, others)
         self.cache_format = cache_format
         self.pooling: Pooling | None = None
         self._layers: list[list[Op]] = [[]]
@@ -55,6 +58,12 @@ class GraphBuilder(FileTensors):
         """The input port "embeddings"."""
         self._inputs["embeddings"] = self.embed("token_embd", width, scale)
         return self._inputs["embeddings"]
+
+    def input(self, name: str, width: int) -> Tensor:
+        """An input port, which is zero for the tokens that a step gives no row for."""
+        zeros = constant(name, np.zeros((1, width)))
+        self._inputs[name] = self._add(ops.Embed(Tensor(width), zeros, "token_type"))
+        return self._inputs[name]
 
     def embed(self, name: str, width: int, scale: float = 1.0) -> Tensor:
         table = self.weight(f"{name}.weight", None, width)
@@ -100,6 +109,7 @@ class GraphBuilder(FileTensors):
         causal: bool = True,
         scale: float | None = None,
         sinks: str | None = None,
+        blocks: ops.Blocks = ops.Blocks.IGNORED,
     ) -> Tensor:
         gqa_ratio, rest = divmod(queries.width, cache.heads * cache.head_size)
         if rest or gqa_ratio > _MAX_GQA_RATIO:
@@ -109,7 +119,9 @@ class GraphBuilder(FileTensors):
         scale = scale or cache.head_size**-0.5
         own = self.weight(f"{sinks}.weight", cache.heads * gqa_ratio) if sinks else None
         out = _like(queries)
-        return self._add(ops.Attention(out, queries, keys, values, cache, scale, causal, own))
+        return self._add(
+            ops.Attention(out, queries, keys, values, cache, scale, causal, own, blocks)
+        )
 
     def causal_conv1d(self, name: str, x: Tensor) -> Tensor:
         taps = self.weight(f"{name}.weight", x.width, None)
@@ -165,6 +177,9 @@ class GraphBuilder(FileTensors):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._add(ops.Activation(_like(x), x, "tanh", None, 1 / cap, cap)) if cap else x
 
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        return self._add(ops.Clamp(_like(x), x, low, high))
+
     def slice(self, x: Tensor, start: int, width: int) -> Tensor:
         assert start + width <= x.width
         return self._add(ops.Slice(Tensor(width, x.rows), x, start))
@@ -174,18 +189,23 @@ class GraphBuilder(FileTensors):
 
     def finish(self) -> Graph:
         self.check_all_used()
+        graph, context_length = self.for_every_row(), self.metadata.size("context_length")
+        # An embedder may have been trained on shorter texts than its positions allow.
+        context_length = min(context_length, self.metadata.size("max_seq_length", context_length))
+        return select_rows(replace(graph, context_length=context_length))
+
+    def for_every_row(self, context_length: int = 0) -> Graph:
+        """The graph so far, whose outputs have all of a step's rows. Another can be begun."""
         made = [op for layer in self._layers for op in layer]
         sizes: Counter[CacheKind] = Counter()
         for cache in dict.fromkeys(cache for op in made for cache in op.parts(Cache)):
             sizes[cache.kind] += cache.page_bytes
         groups = tuple(CacheGroup(kind, size) for kind, size in sizes.items())
-        context_length = self.metadata.size("context_length")
-        # An embedder may have been trained on shorter texts than its positions allow.
-        context_length = min(context_length, self.metadata.size("max_seq_length", context_length))
         notes = widening_notes(weight for op in made for weight in op.parts(Weight))
         layers, ports = tuple(map(tuple, self._layers)), (self._inputs, self._outputs)
         graph = Graph(layers, *ports, context_length, groups, self.pooling, notes)
-        return select_rows(fuse_residuals(graph))
+        self._layers, self._inputs, self._outputs = [[]], {}, {}
+        return fuse_residuals(graph)
 
     def _own_scale(self, name: str) -> float:
         # It serves engines that round activations to four bits too.

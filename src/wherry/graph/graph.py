@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal
 
 from wherry.graph.ops import Attention, Cache, Embed, Linear, MoeDispatch, Op, Rope, Rows, Tensor
@@ -16,7 +17,7 @@ Pooling = Literal["mean", "first", "last", "rank"]
 class Graph:
     # The embeddings go with the first layer, and the output head with the last.
     layers: tuple[tuple[Op, ...], ...]
-    # Tensors whose rows a step may give: "embeddings".
+    # Tensors whose rows a step may give, side by side: "embeddings", and perhaps others.
     inputs: Mapping[str, Tensor]
     # Tensors that outlast a step: "logits", or a pooling model's "embeddings".
     outputs: Mapping[str, Tensor]
@@ -28,6 +29,8 @@ class Graph:
     notes: tuple[str, ...] = ()
     # The files that hold its weights.
     sources: tuple[FileStamp, ...] = ()
+    # The most tokens in a block of a chunk, if a step may have any.
+    longest_block: int = 0
 
     @cached_property
     def ops(self) -> tuple[Op, ...]:
@@ -54,6 +57,19 @@ class Graph:
         return next((op.rope_config.long_after for op in self.ops if isinstance(op, Rope)), None)
 
     @cached_property
+    def axes(self) -> int:
+        """The number of positions that a token has."""
+        return 3 if any(isinstance(op, Rope) and op.rope_config.axes for op in self.ops) else 1
+
+    @cached_property
+    def input_columns(self) -> dict[Tensor, slice]:
+        """Each input's part of a row that a step gives."""
+        ends = accumulate(tensor.width for tensor in self.inputs.values())
+        return {
+            t: slice(end - t.width, end) for t, end in zip(self.inputs.values(), ends, strict=True)
+        }
+
+    @cached_property
     def reads_whole_texts(self) -> bool:
         """True if a text must be computed in one step, with an output for every token."""
         is_causal = all(op.causal for op in self.ops if isinstance(op, Attention))
@@ -73,7 +89,8 @@ class Graph:
 
     @cached_property
     def vocabulary_size(self) -> int:
-        return min(op.table.rows for op in self.ops if isinstance(op, Embed) and op.by == "token")
+        tables = (op.table for op in self.ops if isinstance(op, Embed) and op.by == "token")
+        return min((table.rows for table in tables), default=1)
 
     @property
     def attention_cost(self) -> float:

@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
+from functools import cached_property
 from typing import Literal, Never, TypeVar
+
+import numpy as np
 
 from wherry.config import CacheFormat
 from wherry.errors import WherryError
-from wherry.protocol.step import PAGE_TOKENS, CacheKind, RecurrentState, SlidingWindow, head_bytes
+from wherry.protocol.step import (
+    PAGE_TOKENS,
+    CacheKind,
+    Floats,
+    RecurrentState,
+    SlidingWindow,
+    head_bytes,
+)
 from wherry.units import round_up
 from wherry.weights.tensor import Weight
 
@@ -26,6 +36,12 @@ class Rows(Enum):
 
     # Every step looks these up many times, and Enum's own hash is written in Python.
     __hash__ = object.__hash__
+
+
+class Blocks(IntEnum):
+    IGNORED = 0
+    SEEN = 1
+    ALONE = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +109,19 @@ class RopeConfig:
     # Once a sequence is longer than `long_after`, all of its tokens turn by these.
     long_frequencies: tuple[float, ...] = ()
     long_after: int | None = None
+    # For each pair, if not all follow the main position: 0 for that, 1 for a picture's height and 2
+    # for its width.
+    axes: tuple[int, ...] = ()
 
     @property
     def short_and_long(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return self.frequencies, self.long_frequencies or self.frequencies
+
+    @cached_property
+    def by_axis(self) -> Floats:
+        """The short and the long frequencies for each axis, with zeros for the others' pairs."""
+        own = np.arange(3 if self.axes else 1)[:, None] == (self.axes or 0)
+        return np.asarray(np.array(self.short_and_long)[:, None] * own, np.float32)
 
 
 @dataclass(frozen=True)
@@ -163,6 +188,8 @@ class Attention(BaseOp):
     causal: bool = True
     # For each query head, a score that takes its share of the softmax and adds no value.
     sinks: Weight | None = None
+    # What a token in one of its chunk's blocks sees of that: all of it too, or only it.
+    blocks: Blocks = Blocks.IGNORED
 
     @property
     def gqa_ratio(self) -> int:
@@ -239,6 +266,13 @@ class Activation(BaseOp):
 
 
 @dataclass(frozen=True)
+class Clamp(BaseOp):
+    x: Tensor
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Slice(BaseOp):
     x: Tensor
     start: int
@@ -255,7 +289,7 @@ class SelectRows(BaseOp):
     x: Tensor
 
 
-RowOp = Embed | Norm | Activation | Slice | Add | SelectRows
+RowOp = Embed | Norm | Activation | Clamp | Slice | Add | SelectRows
 Op = RowOp | Linear | Rope | Attention | CausalConv1d | GatedDeltaNet | MoeDispatch | MoeCombine
 
 

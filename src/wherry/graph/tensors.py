@@ -12,17 +12,18 @@ from wherry.weights.tensor import Weight
 from wherry.weights.widen import widened
 
 # Files from Ollama's registry may bundle vision, audio and draft tensors with the text model.
-_OTHER_MODELS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.", "model.audio_tower.")
+OTHER_MODELS = ("v.", "mm.", "a.", "mtp.", "model.vision_tower.", "model.audio_tower.")
 
 
 class FileTensors:
-    def __init__(self, file: GgufFile) -> None:
+    def __init__(self, file: GgufFile, others: tuple[str, ...]) -> None:
+        """Tensors whose names start with one of `others` need not be used."""
         self.metadata = file.metadata.under(file.architecture)
         self._weights = {
             name: weight if isinstance(weight.format, Runnable) else widened(weight)
             for name, weight in file.weights.items()
         }
-        self._unused = {name for name in file.weights if not name.startswith(_OTHER_MODELS)}
+        self._unused = {name for name in file.weights if not name.startswith(others)}
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self._weights

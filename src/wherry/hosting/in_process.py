@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from wherry.backends.drivers import discover
 from wherry.backends.placement import LoadOptions, place
@@ -44,7 +45,9 @@ class InProcessHost:
         try:
             while _budget.is_shrinking:
                 time.sleep(POLL_SECONDS)
-            runner = ModelRunner(Load(spec.files, config, memory, load_options), self._on_claim)
+            runner = ModelRunner(
+                Load(spec.runner_files, config, memory, load_options), self._on_claim
+            )
         except BaseException:
             with _lock:
                 _budget.close(self._account)
@@ -60,7 +63,8 @@ class InProcessHost:
         with _lock:
             _budget.refresh()
         warnings = option_warnings(request.options, self._options, runner.loaded, _REMEDY)
-        return _Lease(runner, LeaseInfo(runner.loaded.placement.devices_in_use, warnings, None))
+        info = LeaseInfo(runner.loaded.placement.devices_in_use, warnings, None)
+        return _Lease(runner, info, request.spec.job_adapter)
 
     async def close(self) -> None:
         await asyncio.to_thread(self.unload)
@@ -84,9 +88,9 @@ class InProcessHost:
 
 
 class _Lease:
-    def __init__(self, runner: ModelRunner, info: LeaseInfo) -> None:
+    def __init__(self, runner: ModelRunner, info: LeaseInfo, adapter: Path | None) -> None:
         self._runner: ModelRunner | None = runner
-        self._info, self._handles = info, list[JobHandle]()
+        self._info, self._adapter, self._handles = info, adapter, list[JobHandle]()
 
     async def granted(self) -> LeaseInfo:
         return self._info
@@ -104,7 +108,8 @@ class _Lease:
 
         assert self._runner
         try:
-            self._handles.append(self._runner.submit(job, pass_on, request_id, times_kernels))
+            handle = self._runner.submit(job, pass_on, request_id, times_kernels, self._adapter)
+            self._handles.append(handle)
         except RuntimeError:  # Another thread has just closed the model.
             raise WherryError(CLOSED) from None
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from wherry.backends.devices import CPU
 from wherry.backends.placement import Placement
@@ -137,8 +138,10 @@ def _memory(
 class LocalLease:
     """One request's hold on a loaded model."""
 
-    def __init__(self, entry: LoadedModel, options: Options, let_go: Callable[[], None]) -> None:
-        self._loaded_model, self._options = entry, options
+    def __init__(
+        self, entry: LoadedModel, options: Options, adapter: Path | None, let_go: Callable[[], None]
+    ) -> None:
+        self._loaded_model, self._options, self._adapter = entry, options, adapter
         self._let_go: Callable[[], None] | None = let_go
         self._job_id: int | None = None
         self._loading, self._is_running = entry.loading, False
@@ -170,7 +173,7 @@ class LocalLease:
     def submit(
         self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
     ) -> None:
-        self._job_id = self._runner.submit(job, sink, request_id, times_kernels)
+        self._job_id = self._runner.submit(job, sink, request_id, times_kernels, self._adapter)
 
     def allow(self, deltas: int) -> None:
         if self._job_id and self._let_go:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 import psutil
 
@@ -116,13 +117,18 @@ class RunnerClient:
         self._send(grant)
 
     def submit(
-        self, job: Job, sink: Callable[[Event], None], request_id: str, times_kernels: bool
+        self,
+        job: Job,
+        sink: Callable[[Event], None],
+        request_id: str,
+        times_kernels: bool,
+        adapter: Path | None,
     ) -> int:
         id = next(self._ids)
         if self.ended.done():
             sink(self._death())
         else:
-            self._send(Submit(id, job, request_id, times_kernels))
+            self._send(Submit(id, job, request_id, times_kernels, adapter))
             self._sinks[id] = sink
         return id
 

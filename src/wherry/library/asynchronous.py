@@ -1,11 +1,13 @@
 """The asynchronous interface, on which the blocking one is built."""
 
 import asyncio
+import base64
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypeVar
 from warnings import warn
 
@@ -17,12 +19,15 @@ from wherry.library.streams import AsyncStream
 from wherry.protocol.bodies import ChatBody, GenerateBody, RunBody
 from wherry.protocol.conversation import as_json, read, read_priority, too_deep, within_depth
 from wherry.protocol.messages import CacheScope, Json, Request
+from wherry.protocol.pictures import picture_file
 from wherry.service.handle import ModelHandle
 from wherry.service.state import RequestState
 from wherry.service.vectors import Ranked, ranked, unit_vectors
 from wherry.store.progress import Status
 
 T = TypeVar("T")
+# A file's path, its bytes, or those in base64.
+Image = os.PathLike[str] | bytes | str
 # A job has limits, which a caller need not know of.
 _TEXTS_AT_ONCE = 64
 
@@ -37,6 +42,7 @@ class AsyncModel:
         self,
         prompt: str,
         *,
+        images: Sequence[Image] = (),
         system: str | None = None,
         suffix: str | None = None,
         template: str | None = None,
@@ -201,4 +207,19 @@ def _as_json(value: object) -> Any:
 def _read(kind: type[T], arguments: Mapping[str, object]) -> T:
     """Reads a method's arguments as the server reads a body, in which null is no value."""
     given = {name: v for name, v in arguments.items() if v is not None and name != "self"}
-    return read(_as_json(given), kind)
+    if isinstance(messages := given.get("messages"), list | tuple):
+        given["messages"] = [_with_base64(m) if isinstance(m, Mapping) else m for m in messages]
+    return read(_as_json(_with_base64(given)), kind)
+
+
+def _with_base64(fields: Mapping[str, object]) -> Mapping[str, object]:
+    if not isinstance(images := fields.get("images"), list | tuple):
+        return fields
+    return {**fields, "images": list(map(_base64, images))}
+
+
+def _base64(image: object) -> object:
+    """A string is never taken for a path, since a program may pass on a stranger's messages."""
+    if isinstance(image, os.PathLike):
+        return picture_file(Path(image))
+    return base64.b64encode(image).decode() if isinstance(image, bytes) else image

@@ -17,6 +17,7 @@ from wherry.models import (
     phi3,
     qwen,
     qwen35,
+    qwen_vl,
 )
 from wherry.models.family import Family
 from wherry.weights.gguf_file import GgufFile
@@ -24,6 +25,7 @@ from wherry.weights.metadata import Metadata
 
 _FAMILIES = (
     *(llama.FAMILY, mistral3.FAMILY, phi3.FAMILY, *qwen.FAMILIES, *qwen35.FAMILIES),
+    *qwen_vl.FAMILIES,
     *(
         gemma3.FAMILY,
         gemma4.FAMILY,

@@ -8,7 +8,7 @@ from functools import reduce
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import ActivationKind, KeyValueCache, RopeConfig, Routing, Tensor
+from wherry.graph.ops import ActivationKind, Blocks, KeyValueCache, RopeConfig, Routing, Tensor
 from wherry.models.decoder_config import in_halves
 from wherry.models.hparams import Hparams
 from wherry.models.pooling import pooling_of
@@ -51,6 +51,7 @@ def attention(
     *,
     query_rope: RopeConfig | None = None,
     scale: float | None = None,
+    blocks: Blocks = Blocks.IGNORED,
 ) -> Block:
     """Grouped-query attention, up to its output projection."""
     block, size, kv_heads = f"blk.{layer}", hparams.head_size, hparams.kv_heads(layer)
@@ -63,7 +64,9 @@ def attention(
         k = qk_norm_rope(g, f"{block}.attn_k", k, size, hparams, rope)
         sinks = f"{block}.attn_sinks" if g.has(f"{block}.attn_sinks") else None
         cache = hparams.kv_cache(layer, kv_heads, size)
-        return g.attention(q, k, v, cache, causal=hparams.is_causal, scale=scale, sinks=sinks)
+        return g.attention(
+            q, k, v, cache, causal=hparams.is_causal, scale=scale, sinks=sinks, blocks=blocks
+        )
 
     return run
 

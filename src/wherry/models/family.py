@@ -11,11 +11,12 @@ from wherry.weights.derived import Indexes, constant, outputs_of
 from wherry.weights.metadata import Metadata
 from wherry.weights.tensor import Weight
 
-HparamValue = int | float | str | bool | list[bool] | list[int]
+HparamValue = int | float | str | bool | list[bool] | list[int] | list[float]
 HparamValues = dict[str, HparamValue]
 Weights = dict[str, Weight]
 # Changes a checkpoint's tensors, which already have their GGUF names, into what GGUF holds.
 TensorTransform = Callable[[Weights], None]
+Reorders = tuple[list[TensorTransform], list[TensorTransform]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class Family:
     defaults: Mapping[str, object] = field(default_factory=dict)
     # A pattern for a tensor's name in Ollama's files -> what llama.cpp's have in its place.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # Takes a GGUF file's settings, and gives what `convert` does to the order of matrices' rows,
+    # and of their columns. An adapter needs the same.
+    reorders: Callable[[Metadata], Reorders] = lambda _: ([], [])
 
     @property
     def architecture(self) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import ActivationKind, RopeConfig
+from wherry.graph.ops import ActivationKind, Blocks, RopeConfig
 from wherry.models import decoder_config, rope
 from wherry.models.blocks import Block, attention, chain, decoder, linear, mlp, residual, rms_norm
 from wherry.models.family import Conversion, Family, HparamValues, plus_one
@@ -85,7 +85,7 @@ def _build(g: GraphBuilder) -> None:
 
     def layer(n: int) -> Block:
         rotary = sliding_rope(hparams, size) if hparams.is_sliding(n) else full_rope
-        mixer = attention(hparams, n, rotary, scale=scale)
+        mixer = attention(hparams, n, rotary, scale=scale, blocks=Blocks.SEEN)
         return sandwich_layer(hparams, n, mixer, dense(hparams, n))
 
     decoder(

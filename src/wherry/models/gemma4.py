@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from wherry.errors import ModelFileError
 from wherry.graph.builder import GraphBuilder
-from wherry.graph.ops import KeyValueCache, RopeConfig, Tensor
+from wherry.graph.ops import Blocks, KeyValueCache, RopeConfig, Tensor
 from wherry.models import decoder_config, gemma3, rope
 from wherry.models.blocks import (
     Block,
@@ -109,6 +109,10 @@ def _attention(
     block, metadata, is_sliding = f"blk.{layer}", hparams.metadata, hparams.is_sliding(layer)
     size = metadata.size("attention.key_length_swa" if is_sliding else "attention.key_length")
     rotary = gemma3.sliding_rope(hparams, size) if is_sliding else full_rope
+    # In the larger models, which have no inputs for each layer, a picture's tokens see each other.
+    is_large = metadata.integer("embedding_length_per_layer_input", 0) <= 0
+    sees_ahead = is_sliding and metadata.flag("attention.bidirectional_pictures", is_large)
+    blocks = Blocks.SEEN if sees_ahead else Blocks.IGNORED
 
     def run(g: GraphBuilder, x: Tensor) -> Tensor:
         q = g.linear(f"{block}.attn_q", x, hparams.heads * size)
@@ -117,7 +121,7 @@ def _attention(
             if is_sliding not in caches:
                 raise metadata.damaged(f"no layer has keys for layer {layer} to share")
             g.skip(f"{block}.attn_k", f"{block}.attn_v")
-            return g.attention(q, None, None, caches[is_sliding], scale=1.0)
+            return g.attention(q, None, None, caches[is_sliding], scale=1.0, blocks=blocks)
         heads = hparams.kv_heads(layer)
         heads = heads if is_sliding else metadata.size("attention.global_head_count_kv", heads)
         k = g.linear(f"{block}.attn_k", x, heads * size)
@@ -125,7 +129,7 @@ def _attention(
         k = qk_norm_rope(g, f"{block}.attn_k", k, size, hparams, rotary)
         v = g.norm_by(size, v, hparams.epsilon)
         caches[is_sliding] = hparams.kv_cache(layer, heads, size)
-        return g.attention(q, k, v, caches[is_sliding], scale=1.0)
+        return g.attention(q, k, v, caches[is_sliding], scale=1.0, blocks=blocks)
 
     return run
 
@@ -179,6 +183,8 @@ def _convert(config: Metadata) -> Conversion:
         "feed_forward_length": [hidden] * (len(slides) - shared) + [wide] * shared,
         "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input"),
         "rope.dimension_count_swa": size,
+        "attention.bidirectional_pictures": config.text("use_bidirectional_attention", "")
+        == "vision",
     }
     for part in ("key", "value"):
         hparams |= {f"attention.{part}_length": full_size, f"attention.{part}_length_swa": size}

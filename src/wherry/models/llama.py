@@ -5,7 +5,7 @@ import numpy as np
 from wherry.graph.builder import GraphBuilder
 from wherry.models import decoder_config, rope
 from wherry.models.blocks import Block, attention, decoder, mlp_or_moe, pre_norm_layer
-from wherry.models.family import Conversion, Family, reordering
+from wherry.models.family import Conversion, Family, Reorders, TensorTransform, reordering
 from wherry.models.hparams import Hparams
 from wherry.weights.derived import Indexes
 from wherry.weights.metadata import Metadata
@@ -25,16 +25,33 @@ def build(g: GraphBuilder, interleaved: bool = True) -> None:
 
 def convert(config: Metadata) -> Conversion:
     heads, size = config.size("num_attention_heads"), decoder_config.head_size(config)
-    counts = {"attn_q": heads, "attn_k": config.size("num_key_value_heads", heads)}
-    if max(counts.values()) * size > _MOST_ROWS or size % 2:
+    keys = config.size("num_key_value_heads", heads)
+    if max(heads, keys) * size > _MOST_ROWS or size % 2:
         raise config.damaged("its heads are impossibly many or large")
-    orders = (reordering(name, _pairs_side_by_side(n, size)) for name, n in counts.items())
-    return decoder_config.convert(config).plus({}, *orders)
+    return decoder_config.convert(config).plus({}, *_pairings(heads, keys, size))
 
 
-def _pairs_side_by_side(heads: int, size: int) -> Indexes:
+def reorders(metadata: Metadata) -> Reorders:
+    heads = metadata.size("attention.head_count")
+    size = metadata.size("attention.key_length", metadata.size("embedding_length") // heads)
+    return _pairings(heads, metadata.size("attention.head_count_kv", heads), size), []
+
+
+def _pairings(heads: int, keys: int, size: int) -> list[TensorTransform]:
+    counts = {"attn_q": heads, "attn_k": keys}
+    return [reordering(name, pairs_side_by_side(n, size)) for name, n in counts.items()]
+
+
+def pairs_side_by_side(heads: int, size: int) -> Indexes:
     """Checkpoints turn a head's first half with its second. This family's GGUFs turn neighbours."""
     return np.arange(heads * size).reshape(heads, 2, -1).transpose(0, 2, 1).ravel()
 
 
-FAMILY = Family(("llama",), ("llama", "mistral"), build, convert, decoder_config.TENSOR_NAMES)
+FAMILY = Family(
+    ("llama",),
+    ("llama", "mistral", "idefics3", "smolvlm"),
+    build,
+    convert,
+    decoder_config.TENSOR_NAMES,
+    reorders=reorders,
+)

@@ -50,4 +50,5 @@ FAMILY = Family(
     _build,
     _convert,
     decoder_config.TENSOR_NAMES,
+    reorders=llama.reorders,
 )

@@ -1,5 +1,7 @@
 """Qwen3.5 and later: delta-rule layers between gated attention layers, perhaps with experts."""
 
+from itertools import chain
+
 import numpy as np
 
 from wherry.errors import ModelFileError
@@ -10,8 +12,7 @@ from wherry.models.blocks import Block, attention, decoder, mlp, mlp_or_moe, pre
 from wherry.models.family import (
     Conversion,
     Family,
-    HparamValues,
-    TensorTransform,
+    Reorders,
     each,
     plus_one,
     reordering,
@@ -40,12 +41,14 @@ _TENSOR_NAMES = (
         }
     )
 )
+_SECTIONS = [11, 11, 10]
 _DEFAULTS = {"partial_rotary_factor": 0.25, "head_dim": 256, "full_attention_interval": 4}
 
 
 def _build(g: GraphBuilder) -> None:
     hparams = Hparams(g)
     rotary = rope.read(g, hparams.metadata.under("rope"), hparams.head_size)
+    rotary = rope.with_axes(hparams.metadata, rotary, _SECTIONS, in_turns=True)
 
     def layer(n: int) -> Block:
         if g.has(f"blk.{n}.ssm_out"):
@@ -113,15 +116,13 @@ def _convert(config: Metadata) -> Conversion:
     recurrent = decoder_config.layer_kinds(
         config, "linear_attention", config.size("full_attention_interval")
     )
-    sections = rope.parameters(config).items("mrope_section", int, [11, 11, 10])
-    hparams: HparamValues = {
+    hparams = rope.sections(config, _SECTIONS) | {
         "ssm.conv_kernel": config.size("linear_conv_kernel_dim"),
         "ssm.state_size": size,
         "ssm.group_count": keys,
         "ssm.time_step_rank": heads,
         "ssm.inner_size": heads * size,
         "full_attention_interval": [*recurrent, False].index(False) + 1,
-        "rope.dimension_sections": [*sections, 0][:4],
     }
     if "moe_intermediate_size" in config:
         hparams |= decoder_config.experts(config, "num_experts_per_tok", "moe_intermediate_size")
@@ -135,11 +136,16 @@ def _convert(config: Metadata) -> Conversion:
         each(r"\.ssm_conv1d\.", lambda w: constant(w.name, w.floats().reshape(-1, w.columns))),
         each(r"inp_shexp\.weight$", lambda gate: constant(gate.name, gate.floats().ravel())),
         decoder_config.parting_experts(),
-        *_heads_in_turns(keys, heads, size),
+        *chain(*_heads_in_turns(keys, heads, size)),
     )
 
 
-def _heads_in_turns(keys: int, heads: int, size: int) -> list[TensorTransform]:
+def _reorders(metadata: Metadata) -> Reorders:
+    keys = "group_count", "time_step_rank", "state_size"
+    return _heads_in_turns(*map(metadata.under("ssm").size, keys))
+
+
+def _heads_in_turns(keys: int, heads: int, size: int) -> Reorders:
     """Checkpoints put a key head's value heads side by side. GGUF goes round the key heads."""
     order = np.arange(heads).reshape(keys, -1).T.ravel()
     values: Indexes = np.arange(heads * size).reshape(heads, size)[order].ravel()
@@ -148,8 +154,7 @@ def _heads_in_turns(keys: int, heads: int, size: int) -> list[TensorTransform]:
         reordering("(attn_qkv|ssm_conv1d)", mixed),
         reordering("attn_gate", values),
         reordering("ssm_(alpha|beta|a|dt)", order),
-        each(r"\.ssm_out\.weight$", lambda weight: with_columns(weight, order)),
-    ]
+    ], [each(r"\.ssm_out\.weight$", lambda weight: with_columns(weight, order))]
 
 
 FAMILIES = tuple(
@@ -161,6 +166,7 @@ FAMILIES = tuple(
         _TENSOR_NAMES,
         _DEFAULTS,
         {r"\.ssm_dt$": ".ssm_dt.bias"},
+        _reorders,
     )
     for architecture, model_type in (("qwen35", "qwen3_5"), ("qwen35moe", "qwen3_5_moe"))
 )

@@ -1,6 +1,7 @@
 """Rotary positions: the frequencies that a file's settings describe."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,6 +57,25 @@ def read(
     return RopeConfig(tuple(frequencies.tolist()), interleaved, (mscale,))
 
 
+def with_axes(metadata: Metadata, rope: RopeConfig, usual: list[int], in_turns: bool) -> RopeConfig:
+    """Qwen's M-RoPE: its sections count the pairs that turn with time, height and width."""
+    keys = "rope.dimension_sections", "rope.mrope_section", "mrope_sections"
+    sections = next((metadata.items(key, int) for key in keys if key in metadata), usual)
+    time, height, width = [*sections, 0, 0, 0][:3]
+    pairs = range(len(rope.frequencies))
+    if in_turns:
+        axes = (n % 3 * (n < 3 * (0, height, width)[n % 3]) for n in pairs)
+    else:
+        axes = ((n >= time) + (n >= time + height) for n in pairs)
+    return replace(rope, axes=tuple(axes))
+
+
+def sections(config: Metadata, usual: list[int]) -> HparamValues:
+    return {
+        "rope.dimension_sections": [*parameters(config).items("mrope_section", int, usual), 0][:4]
+    }
+
+
 def parameters(config: Metadata) -> Metadata:
     # transformers 5 writes `rope_parameters`, which holds the base too.
     return config.nested("rope_parameters" if "rope_parameters" in config else "rope_scaling")
@@ -86,7 +106,7 @@ def convert(config: Metadata, scaling: Metadata, head_size: int) -> Conversion:
             {"rope.scaling.type": kind, "rope.scaling.factor": scaling.number("factor")}
         )
         return scaled.plus(_yarn_settings(scaling, context)) if kind == "yarn" else scaled
-    if kind != "default":
+    if kind not in ("default", "mrope"):
         raise _unknown_scaling(config, kind)
     return plain
 

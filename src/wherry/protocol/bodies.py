@@ -6,7 +6,6 @@ import msgspec
 
 from wherry.errors import RequestError
 from wherry.protocol.conversation import (
-    not_supported,
     read_format,
     read_logprobs,
     read_messages,
@@ -15,6 +14,7 @@ from wherry.protocol.conversation import (
     with_tool_choice,
 )
 from wherry.protocol.messages import Json, Message, Request
+from wherry.protocol.pictures import read_picture, with_marks
 
 
 class ModelBody(msgspec.Struct, kw_only=True):
@@ -61,8 +61,8 @@ class GenerateBody(TextBody, kw_only=True):
     images: list[Any] = msgspec.field(default_factory=list)
 
     def request(self) -> Request:
-        if self.images:
-            raise not_supported("images")
+        pictures = tuple(map(read_picture, self.images))
+        prompt = with_marks(self.prompt, pictures)
         if self.raw and (self.system or self.template or self.context or self.suffix):
             raise RequestError(
                 "raw mode takes no system, template, suffix or context; leave them out"
@@ -70,8 +70,8 @@ class GenerateBody(TextBody, kw_only=True):
         system = (Message("system", self.system),) if self.system else ()
         return msgspec.structs.replace(
             super().request(),
-            messages=(*system, Message("user", self.prompt)),
-            raw=self.prompt if self.raw else None,
+            messages=(*system, Message("user", prompt, pictures=pictures)),
+            raw=prompt if self.raw else None,
             go_template=self.template,
             suffix=self.suffix,
             context=None if self.raw else self.context,

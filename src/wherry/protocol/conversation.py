@@ -8,8 +8,17 @@ import msgspec
 
 from wherry.errors import RequestError
 from wherry.protocol.key_case import with_keys_of, with_tool_keys
-from wherry.protocol.messages import MAX_TOP_LOGPROBS, Json, Message, Request, Think, ToolCall
+from wherry.protocol.messages import (
+    MAX_TOP_LOGPROBS,
+    Json,
+    Message,
+    Picture,
+    Request,
+    Think,
+    ToolCall,
+)
 from wherry.protocol.options import whole_if_possible
+from wherry.protocol.pictures import paragraphs, read_picture, with_marks
 
 T = TypeVar("T")
 
@@ -35,6 +44,37 @@ class WireCall(msgspec.Struct):
         return past_call(self.id or "", self.function.name, self.function.arguments)
 
 
+class Media:
+    """Collects the parts of a message that are no text, and gives the text to stand for each.
+
+    Whatever a tool returned, it must not end the agent's run, so it leaves a remark and no error.
+    """
+
+    def __init__(self, is_result: bool = False) -> None:
+        self.is_result = is_result
+        self.pictures: list[Picture] = []
+        self.unread: list[str] = []
+
+    def picture(self, encoded: object) -> str:
+        try:
+            self.pictures.append(read_picture(encoded, self.is_result))
+        except RequestError:
+            if not self.is_result:
+                raise
+            return self.other("image")
+        return self.pictures[-1].mark
+
+    def other(self, kind: str) -> str:
+        if not self.is_result:
+            raise not_supported("audio inputs" if kind == "audio clip" else f"{kind}s")
+        self.unread.append(kind)
+        return in_place_of(kind)
+
+    def within(self, message: Message) -> Message:
+        unread, pictures = tuple(self.unread), tuple(self.pictures)
+        return msgspec.structs.replace(message, unread=unread, pictures=pictures)
+
+
 class _Message(msgspec.Struct):
     role: str
     content: str | None = None
@@ -45,18 +85,20 @@ class _Message(msgspec.Struct):
     tool_call_id: str | None = None
 
     def message(self) -> Message:
-        role, unread = role_named(self.role), ("image",) * len(self.images or ())
-        if unread and role != "tool":
-            raise not_supported("images")
-        return Message(
+        role, media = role_named(self.role), Media(role_named(self.role) == "tool")
+        marks = [media.picture(image) for image in self.images or ()]
+        text = self.content or ""
+        message = Message(
             role,
-            "\n\n".join(filter(None, (self.content, *map(in_place_of, unread)))),
+            paragraphs(filter(None, (text, *marks)))
+            if media.is_result
+            else with_marks(text, media.pictures),
             self.thinking or "",
             tuple(call.call() for call in self.tool_calls or ()),
             self.tool_name or "",
             self.tool_call_id or "",
-            unread=unread,
         )
+        return media.within(message)
 
 
 class _Signature(msgspec.Struct):
@@ -127,7 +169,7 @@ def _as_builtin(value: object) -> object:
 
 
 def not_supported(things: str) -> RequestError:
-    return RequestError(f"{things} are not supported yet; send text alone")
+    return RequestError(f"{things} are not supported yet; send text and pictures alone")
 
 
 def role_named(name: str) -> str:

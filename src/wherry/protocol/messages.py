@@ -34,6 +34,16 @@ class CallPiece(Struct, frozen=True):
     state: Literal["open", "whole", "broken"] = "open"
 
 
+class Picture(Struct, frozen=True):
+    # The bytes of its file, and their SHA-256.
+    data: bytes
+    digest: str
+    # The text that stands for it in a message's content, until the prompt is tokenized.
+    mark: str
+    # Whether a tool returned it. A model that cannot see is then told so, and goes on.
+    is_result: bool = False
+
+
 class Message(Struct, frozen=True):
     role: str
     content: str = ""
@@ -45,6 +55,7 @@ class Message(Struct, frozen=True):
     is_stored: bool = False
     # The kinds of things in a tool's result that the model cannot read, such as "image".
     unread: tuple[str, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
 
 def join_messages(messages: list[Message], contents: Iterable[str]) -> Message:
@@ -54,6 +65,7 @@ def join_messages(messages: list[Message], contents: Iterable[str]) -> Message:
         content="\n\n".join(contents),
         thinking="\n\n".join(message.thinking for message in messages if message.thinking),
         tool_calls=tuple(call for message in messages for call in message.tool_calls),
+        pictures=tuple(picture for message in messages for picture in message.pictures),
     )
 
 
@@ -85,6 +97,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
 
     messages: tuple[Message, ...] = ()
     raw: str | None = None
+    # The service moves the messages' pictures here, each once.
+    pictures: tuple[Picture, ...] = ()
     # A Go template of the caller's own, to use in place of the model's.
     go_template: str = ""
     # The service chooses it. A raw prompt has one only to tell how its model thinks.

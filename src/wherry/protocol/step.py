@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from wherry.config import CacheFormat
 from wherry.protocol.phases import KernelUse
+from wherry.system.native import Memory
 from wherry.units import ceil_div
 
 Floats = NDArray[np.float32]
@@ -88,6 +89,18 @@ class PageTable(NamedTuple):
     pages: Sequence[int]
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter, which each sequence of a step on the CPU may have its own of."""
+
+    # It tells the adapter from all others, and stays the same from load to load.
+    key: str
+    # Its matrices, packed for the kernels.
+    packed: Memory
+    # Gives tokens' whole embeddings, if it changes those.
+    embed: Callable[[Sequence[int]], Floats] | None = None
+
+
 @dataclass(frozen=True)
 class Chunk:
     """A run of one sequence's tokens, which go into its cache from index `start` on."""
@@ -99,14 +112,20 @@ class Chunk:
     outputs: int = 0
     # Rotary positions, where they differ from the cache indexes.
     positions: Sequence[int] | None = None
-    # Rows to use in place of the tokens' own embeddings.
-    embeddings: Floats | None = None
+    # Rows to use in place of the tokens' own embeddings, each run with its first token's offset.
+    # A row holds the graph's inputs side by side.
+    embeddings: Sequence[tuple[int, Floats]] = ()
     # As `SequenceInput` has it.
     token_type_split: int | None = None
     # Whether the sequence has outgrown the model's short RoPE frequencies.
     long_rope: bool = False
     # How many of the last tokens may be wrong. Recurrent state after them goes to a second page.
     drafts: int = 0
+    # The positions along a picture's height and width, where they differ from `positions`.
+    grid: tuple[Sequence[int], Sequence[int]] | None = None
+    # Runs of cache indexes, in order, whose tokens see each other. None goes on past the chunk.
+    blocks: Sequence[range] = ()
+    adapter: Adapter | None = None
 
     @property
     def token_types(self) -> list[int]:

@@ -12,7 +12,6 @@ from wherry.runner.model_files import ModelFiles
 from wherry.store.convert import is_outdated
 from wherry.system.disk_cache import DiskCache, source_digest
 from wherry.text.jinja_template import JinjaSource
-from wherry.weights.gguf_file import GgufFile
 from wherry.weights.metadata import Metadata
 
 # The keys under general.sampling, and the options that they are defaults for.
@@ -25,7 +24,7 @@ _SAMPLING = {
     "penalty_present": "presence_penalty",
     "penalty_freq": "frequency_penalty",
 }
-_SOURCES = ("runner/header.py", "store/convert.py", "models/*.py", "text/vocabulary.py")
+_SOURCES = ("runner/header.py", "store/convert.py", "models/**/*.py", "text/vocabulary.py")
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -36,31 +35,41 @@ class Header(msgspec.Struct, frozen=True):
     sizes: dict[str, int]
     sampling: Json
     is_outdated: bool
+    sees: bool
+    # Why it does not, although it has a tower.
+    tower_fault: str
 
 
 @lru_cache(maxsize=1024)
 def read_header(files: ModelFiles, cache_folder: Path) -> Header:
     def read() -> bytes:
-        return msgspec.json.encode(_header_of(files.open_weights()))
+        return msgspec.json.encode(_header_of(files))
 
-    key = repr((source_digest(_SOURCES), [path.resolve() for path in files.weights], files.stamp))
+    paths = [path.resolve() for path in (*files.weights, *files.projector)]
+    key = repr((source_digest(_SOURCES), paths, files.stamp))
     stored = DiskCache(cache_folder / "headers").get_or_make(key, read)
     return msgspec.json.decode(stored, type=Header)
 
 
-def _header_of(file: GgufFile) -> Header:
+def _header_of(files: ModelFiles) -> Header:
+    file, sees, fault = files.open_weights(), False, ""
     metadata, settings = file.metadata, file.metadata.under(file.architecture)
     try:
-        pooling, jinja = build_graph(file).pooling, JinjaSource.of(metadata)
-        encodes = pooling and ("rerank" if pooling == "rank" else "embedding")
+        graph, jinja = build_graph(file), JinjaSource.of(metadata)
+        encodes = graph.pooling and ("rerank" if graph.pooling == "rank" else "embedding")
     except ModelFileError:  # It can still be shown, copied and pushed.
         encodes, jinja = "embedding" if "pooling_type" in settings else None, None
+    else:
+        try:
+            sees = files.open_tower(file, graph) is not None
+        except ModelFileError as error:
+            fault = str(error)
     keys = ("context_length", "embedding_length")
     found = {key: metadata.values.get(f"{file.architecture}.{key}") for key in keys}
     sizes = {key: size for key, size in found.items() if type(size) is int}
     if type(window := metadata.values.get(f"{file.architecture}.max_seq_length")) is int:
         sizes["context_length"] = min(window, sizes.get("context_length", window))
-    return Header(encodes, jinja, sizes, _sampling(metadata), is_outdated(metadata))
+    return Header(encodes, jinja, sizes, _sampling(metadata), is_outdated(metadata), sees, fault)
 
 
 def _sampling(metadata: Metadata) -> Json:

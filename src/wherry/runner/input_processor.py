@@ -26,6 +26,7 @@ from wherry.text.constraints.thinking_budget import ThinkingBudget
 from wherry.text.context import Context
 from wherry.text.formats import build_template
 from wherry.text.output import OutputStream
+from wherry.text.pictures import PromptPictures
 from wherry.text.prompt import Prompt, PromptMaker, tokens_to_keep
 from wherry.text.reply.parser import ReplyFormat
 from wherry.text.template import Features
@@ -46,12 +47,14 @@ class InputProcessor:
         self._default_context = config.context_length
         self._grammars = Grammars(self._tokenizer)
 
-    def sequences(self, job: Job, sink: Sink, in_memory: int) -> list[Sequence]:
+    def sequences(
+        self, job: Job, sink: Sink, in_memory: int, pictures: PromptPictures | None = None
+    ) -> list[Sequence]:
         """A job's sequences, of up to `in_memory` tokens. A job that needs none is answered."""
         tokenizer = self._tokenizer
         match job:
             case Request():
-                return self._generate(job, self._context(job.options, in_memory), sink)
+                return self._generate(job, self._context(job.options, in_memory), sink, pictures)
             case EmbedRequest():
                 assert self._graph.pooling, "the model's spec admits only jobs that it can do"
                 context = self._context(job.options, in_memory)
@@ -65,11 +68,15 @@ class InputProcessor:
                 sink(Tokenized(tokenizer.decode(job.tokens), job.tokens))
         return []
 
-    def _generate(self, request: Request, context: Context, sink: Sink) -> list[Sequence]:
+    def _generate(
+        self, request: Request, context: Context, sink: Sink, pictures: PromptPictures | None
+    ) -> list[Sequence]:
         options, tokenizer = request.options, self._tokenizer
         tokenizer.check(request.logit_bias)
         template = build_template(request.template) if request.template else None
-        prompt = self._prompts.make(request, template if request.raw is None else None, context)
+        prompt = self._prompts.make(
+            request, template if request.raw is None else None, context, pictures
+        )
         if request.render_only:
             sink(Tokenized(prompt.text, prompt.tokens))
             return []

@@ -1,6 +1,8 @@
 """A model's files, as one value, and the graphs that they hold."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,12 +12,16 @@ import msgspec
 from wherry.backends.estimate import MemoryEstimate
 from wherry.config import EngineConfig
 from wherry.errors import ModelFileError
+from wherry.graph.adapters import match_adapter, with_adapter
 from wherry.graph.graph import Graph
+from wherry.graph.ops import Attention, Blocks
 from wherry.models import build_graph
+from wherry.models.vision import build_tower, has_tower
+from wherry.models.vision.tower import Tower
 from wherry.system.disk_cache import DiskCache
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.vocabulary import check_same_tokens
-from wherry.weights.gguf_file import GgufFile, open_parts
+from wherry.weights.gguf_file import GgufFile, open_gguf, open_parts
 
 
 class OpenedModel(NamedTuple):
@@ -33,25 +39,55 @@ class ModelFiles(msgspec.Struct, frozen=True):
     draft: tuple[Path, ...]
     # Each weight file's time and size, which change when a damaged blob is repaired.
     stamp: tuple[int, ...]
+    # The file of its vision tower, unless the weights hold that too.
+    projector: tuple[Path, ...] = ()
+    # An adapter that is built into the graph. On the CPU each job names its own instead.
+    adapter: tuple[Path, ...] = ()
 
     @classmethod
-    def of(cls, label: str, weights: Sequence[Path], draft: Sequence[Path] = ()) -> Self:
-        stamp = (n for stat in map(Path.stat, weights) for n in (stat.st_mtime_ns, stat.st_size))
-        return cls(label, tuple(weights), tuple(draft), tuple(stamp))
+    def of(
+        cls,
+        label: str,
+        weights: Sequence[Path],
+        draft: Sequence[Path] = (),
+        projector: Sequence[Path] = (),
+    ) -> Self:
+        stats = map(Path.stat, (*weights, *projector))
+        stamp = (n for stat in stats for n in (stat.st_mtime_ns, stat.st_size))
+        return cls(label, tuple(weights), tuple(draft), tuple(stamp), tuple(projector[:1]))
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Models that have the same identity can share a runner."""
-        return self.stamp, *(path.name for path in (*self.weights, *self.draft))
+        return self.stamp, *(path.name for path in (*self.paths, *self.draft))
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        """The files that decide its answers."""
+        return *self.weights, *self.projector, *self.adapter
 
     def open_weights(self) -> GgufFile:
         return open_parts(self.weights, self.label)
+
+    def open_tower(self, file: GgufFile, graph: Graph) -> Tower | None:
+        """Takes the weights and their graph. Only headers are read."""
+        if self.projector:
+            return build_tower(open_parts(self.projector, self.label), graph)
+        return build_tower(file, graph) if has_tower(file) else None
 
     def open(self, config: EngineConfig) -> OpenedModel:
         """An unusable draft model gives only a note, since the replies are the same without it."""
         cache, kv_format = DiskCache(config.cache_folder / "vocabularies"), config.kv_format
         graph = build_graph(file := open_parts(self.weights, self.label, cache), kv_format)
         draft, notes = None, list(graph.notes)
+        for path in self.adapter:
+            adapter = open_gguf(path, f"the adapter of {self.label}")
+            graph = with_adapter(graph, match_adapter(adapter, file, graph))
+            graph = replace(graph, sources=graph.sources + adapter.sources)
+        if any(isinstance(op, Attention) and op.blocks is not Blocks.IGNORED for op in graph.ops):
+            with suppress(ModelFileError):  # A request with a picture is told.
+                tower = self.open_tower(file, graph)
+                graph = replace(graph, longest_block=tower.longest_run if tower else 0)
         try:
             if self.draft:
                 small = open_parts(self.draft, "its draft model", cache)

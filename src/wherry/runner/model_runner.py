@@ -1,9 +1,14 @@
 """One loaded model: text, engine and back end joined."""
 
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from wherry.backends.cpu.processor import chosen_isa
@@ -24,6 +29,7 @@ from wherry.protocol.cache_budget import CacheGrant, CacheReport
 from wherry.protocol.messages import EmbedRequest, Failed, Job, Request
 from wherry.protocol.phases import Stopwatch, timed
 from wherry.protocol.step import context_within
+from wherry.runner.adapters import Adapters
 from wherry.runner.input_processor import InputProcessor
 from wherry.runner.job_handle import JobHandle
 from wherry.runner.output_processor import Sink
@@ -34,6 +40,9 @@ from wherry.store.local import known_digest
 from wherry.system import cancellation
 from wherry.system.disk_cache import DiskCache
 from wherry.system.weight_cache import WeightCache
+
+if TYPE_CHECKING:
+    from wherry.runner.pictures import PictureEncoder
 
 _log = logging.getLogger(__name__)
 # More than one, so that a slow template or schema holds up no other request.
@@ -50,7 +59,9 @@ class ModelRunner:
         on_gpu_lost: Callable[[], None] = lambda: None,
     ) -> None:
         """The cache stays at its least until more is granted in answer to its claims."""
-        self._on_gpu_lost = on_gpu_lost
+        self._command, self._on_gpu_lost = command, on_gpu_lost
+        self._lock = threading.Lock()
+        self._pictures: PictureEncoder | None = None
         self._groups = WeakValueDictionary[tuple[str, int], SequenceGroup]()
         with Stopwatch() as watch:
             self._load(command, on_claim)
@@ -61,6 +72,8 @@ class ModelRunner:
         with timed("header"):
             file, graph, draft, notes = files.open(config)
         estimate = MemoryEstimate.of(graph, config, draft)
+        self._graph, self._open_tower = graph, partial(files.open_tower, file, graph)
+        self._adapters = Adapters(file, graph)
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
         processor = self._preparers.submit(InputProcessor, file.metadata, graph, config)
@@ -111,14 +124,24 @@ class ModelRunner:
             sum(m.mapped_bytes for m in self._devices.mappers),
         )
         whole = placement.pools[CPU].total(self._engine.committed_bytes)
+        whole += self._adapters.size + (self._pictures.host_bytes if self._pictures else 0)
         return whole - min(mapped, placement.costs[CPU].weights)
 
-    def submit(self, job: Job, sink: Sink, request_id: str, times_kernels: bool) -> JobHandle:
+    def submit(
+        self,
+        job: Job,
+        sink: Sink,
+        request_id: str,
+        times_kernels: bool,
+        adapter: Path | None = None,
+    ) -> JobHandle:
         """`sink` is called from other threads, and must not block."""
         handle = JobHandle(self._engine, sink)
         key = request_id, job.priority if isinstance(job, Request | EmbedRequest) else 0
         group = self._groups.setdefault(key, SequenceGroup(*key))
-        self._preparers.submit(self._prepare, job, JobClock(handle), handle, group, times_kernels)
+        self._preparers.submit(
+            self._prepare, job, JobClock(handle), handle, group, times_kernels, adapter
+        )
         return handle
 
     def status(self) -> Status:
@@ -126,6 +149,8 @@ class ModelRunner:
 
     def close(self) -> None:
         self._preparers.shutdown()
+        if self._pictures:
+            self._pictures.close()
         self._engine.close()
         self.saver.finish()
         self._devices.close()
@@ -137,24 +162,63 @@ class ModelRunner:
         return loss
 
     def _prepare(
-        self, job: Job, sink: JobClock, handle: JobHandle, group: SequenceGroup, times_kernels: bool
+        self,
+        job: Job,
+        sink: JobClock,
+        handle: JobHandle,
+        group: SequenceGroup,
+        times_kernels: bool,
+        adapter: Path | None,
     ) -> None:
-        try:
-            with cancellation.until(handle.is_cancelled), sink.preparation, timed("prepare"):
-                cancellation.check()
-                sink.sequences = self._processor.sequences(job, sink, self._context)
-            for sequence in sink.sequences:
-                sequence.group, sequence.times_kernels = group, times_kernels
-            handle.start(sink.sequences)
-        except Exception as error:
-            if not isinstance(error, WherryError):
-                _log.exception("a request could not be prepared")
-            sink(Failed.of(error))
+        work, pictures, changes = partial(_working_for, sink, handle), None, None
+        with work(), timed("prepare"):
+            cancellation.check()
+            if isinstance(job, Request) and job.pictures:
+                pictures = self._picture_encoder().prepare(job, work)
+            if adapter and isinstance(job, Request | EmbedRequest):
+                if self.loaded.placement.gpu_layers:
+                    raise WherryError("a GPU has appeared since the start; restart wherry")
+                changes = self._adapters.get(adapter)
+            sink.sequences = self._processor.sequences(job, sink, self._context, pictures)
+        for sequence in sink.sequences:
+            sequence.group, sequence.times_kernels = group, times_kernels
+            if changes:
+                sequence.input = replace(sequence.input, adapter=changes)
+        handle.start(sink.sequences)
+
+    def _picture_encoder(self) -> "PictureEncoder":
+        """It is made for the first picture, so that text alone costs not even the imports."""
+        from wherry.runner.pictures import PictureEncoder
+        from wherry.runner.tower_runner import TowerRunner
+
+        with self._lock:
+            if not self._pictures:
+                tower, command, engine = self._open_tower(), self._command, self._engine
+                assert tower, "the model's spec admits only jobs that it can do"
+                device = command.memory.devices[self.loaded.placement.devices[-1]]
+                runner = TowerRunner(tower, device, command.memory, command.config, engine.call)
+                self._pictures = PictureEncoder(
+                    tower, runner, engine.wake, self._graph.longest_block > 0
+                )
+            return self._pictures
+
+
+@contextmanager
+def _working_for(sink: JobClock, handle: JobHandle) -> Iterator[None]:
+    """Work for a job before the engine starts on it. An error ends that job alone."""
+    try:
+        with cancellation.until(handle.is_cancelled), sink.preparation:
+            yield
+    except Exception as error:
+        if not isinstance(error, WherryError):
+            _log.exception("a request could not be prepared")
+        sink(Failed.of(error))
+        handle.cancel()
 
 
 def _page_files(command: Load, placement: Placement) -> PageFileStore:
     files, config = command.files, command.config
-    digests = [known_digest(path, config.cache_folder) for path in files.weights]
+    digests = [known_digest(path, config.cache_folder) for path in files.paths]
     # With the stamp, pages that were computed from a damaged blob do not outlast its repair.
     identity = repr((digests, files.stamp, numerics(placement, command.memory, config)))
     folder = DiskCache(config.cache_folder / "prompts", config.disk_cache_bytes)

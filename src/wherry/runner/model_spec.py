@@ -3,20 +3,23 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from dataclasses import replace as with_fields
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
 from msgspec.structs import replace
 
+from wherry.backends.drivers import discover
 from wherry.backends.estimate import MemoryEstimate
 from wherry.config import EngineConfig
 from wherry.errors import RequestError, WherryError
-from wherry.protocol.messages import Json, Message, Request, TemplateSpec
+from wherry.protocol.conversation import in_place_of
+from wherry.protocol.messages import Json, Message, Picture, Request, TemplateSpec
 from wherry.protocol.options import Options, resolve_options
+from wherry.protocol.pictures import check_count, split_at
 from wherry.runner.header import Header, read_header
 from wherry.runner.model_files import ModelFiles, estimate_memory
-from wherry.store.stored import StoredModel, has_adapter, no_weights
+from wherry.store.stored import StoredModel, no_weights, several_adapters
 from wherry.store.vendor_templates import VendorTemplate
 from wherry.text.formats import (
     build_template,
@@ -26,6 +29,8 @@ from wherry.text.formats import (
 )
 from wherry.text.reply.syntax import Tags
 from wherry.text.template import Features
+
+_BLIND = "leave out the images, or choose a model that has a vision tower, such as gemma3"
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class ModelSpec:
         if not (weights := model.paths("model")):
             raise no_weights(model.name)
         return cls(
-            ModelFiles.of(str(model.name), weights, model.paths("draft")),
+            ModelFiles.of(str(model.name), weights, model.paths("draft"), model.paths("projector")),
             config,
             model,
             model.system,
@@ -65,6 +70,26 @@ class ModelSpec:
     @property
     def label(self) -> str:
         return self.files.label
+
+    @cached_property
+    def runner_files(self) -> ModelFiles:
+        """What a runner loads for it. Only the CPU's kernels let one runner serve many adapters."""
+        is_built_in = self._adapters and _has_gpus(self.config)
+        return replace(self.files, adapter=self._adapters) if is_built_in else self.files
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Models that have the same identity can share cached prompts."""
+        return self.files.identity, *(path.name for path in self._adapters)
+
+    @property
+    def job_adapter(self) -> Path | None:
+        """The adapter that each of its jobs must name."""
+        return None if self.runner_files.adapter else next(iter(self._adapters), None)
+
+    @cached_property
+    def _adapters(self) -> tuple[Path, ...]:
+        return self.stored.paths("adapter") if self.stored else ()
 
     @cached_property
     def header(self) -> Header:
@@ -91,10 +116,12 @@ class ModelSpec:
 
     @cached_property
     def _estimate_or_error(self) -> MemoryEstimate | WherryError:
-        if self.stored and self.stored.manifest.of_kind("adapter"):
-            return has_adapter(self.label)
         try:
-            return estimate_memory(self.files, self.config)
+            if len(self._adapters) > 1:
+                raise several_adapters(self.label)
+            if self.job_adapter:  # It must fit its base.
+                estimate_memory(replace(self.files, adapter=self._adapters), self.config)
+            return estimate_memory(self.runner_files, self.config)
         except WherryError as error:
             return error
 
@@ -106,8 +133,8 @@ class ModelSpec:
             plain, with_tools = (build_template(self._template(tools)) for tools in (False, True))
             features = with_fields(plain.features, calls=with_tools.features.calls)
         except RequestError:  # Raw prompts still work, and others are told what is wrong.
-            return ["completion"]
-        return _capabilities(features)
+            features = Features()
+        return _capabilities(features) + ["vision"] * self.header.sees
 
     def options(self, given: Mapping[str, object]) -> tuple[Options, list[str]]:
         options, warnings = resolve_options(self.header.sampling, self.parameters, given)
@@ -150,13 +177,17 @@ class ModelSpec:
         for capability, is_wanted in wanted.items():
             if is_wanted and capability not in _capabilities(features):
                 raise self._unsupported(capability)
-        messages = self._with_defaults(request) if request.raw is None else ()
+        given = self._with_defaults(request) if request.raw is None else request.messages
+        messages, pictures = self._with_pictures_apart(given)
         think = True if request.think is None and features.thinking else request.think
         return replace(
             request,
             template=template if request.raw is None or think else None,
             own_stops=tuple(resolve_options(self.parameters)[0].stop),
-            messages=_with_thinking_apart(messages, features.thinking),
+            messages=_with_thinking_apart(
+                messages if request.raw is None else (), features.thinking
+            ),
+            pictures=pictures,
             think=think,
         )
 
@@ -178,6 +209,18 @@ class ModelSpec:
         # A context already holds the stored messages.
         return (*system, *(() if request.context else self.messages), *given)
 
+    def _with_pictures_apart(
+        self, messages: tuple[Message, ...]
+    ) -> tuple[tuple[Message, ...], tuple[Picture, ...]]:
+        pictures = [picture for message in messages for picture in message.pictures]
+        if not self.header.sees:
+            if not all(picture.is_result for picture in pictures):
+                raise self._unsupported("vision")
+            return tuple(map(_with_remarks, messages)), ()
+        check_count(len(pictures))
+        apart = tuple(replace(message, pictures=()) for message in messages)
+        return apart, tuple({picture.digest: picture for picture in pictures}.values())
+
     def _unsupported(self, capability: str) -> RequestError:
         is_reranker = self.header.encodes == "rerank"
         own = (
@@ -188,15 +231,31 @@ class ModelSpec:
         # Clients look for "does not support" and the word after it, and try again without.
         thing, remedy = {
             "completion": ("generate or chat", f"it is {own}"),
+            "vision": ("vision", self.header.tower_fault or _BLIND),
             "rerank": ("reranking", "choose a cross-encoder, such as ms-marco-MiniLM-L6-v2"),
             "embedding": ("embeddings", "choose an embedding model, such as all-minilm"),
         }.get(capability, (capability, "ask without it, or choose a model whose template has it"))
         return RequestError(f"{self.label} does not support {thing}; {remedy}")
 
 
+@cache
+def _has_gpus(config: EngineConfig) -> bool:
+    return bool(discover(config)[0].gpus)
+
+
 def _capabilities(features: Features) -> list[str]:
     found = {"tools": features.calls, "insert": features.inserts, "thinking": features.thinking}
     return ["completion", *(name for name, is_there in found.items() if is_there)]
+
+
+def _with_remarks(message: Message) -> Message:
+    """The message, with a remark in place of each picture."""
+    if not message.pictures:
+        return message
+    split = split_at((picture.mark for picture in message.pictures), message.content)
+    texts = (in_place_of("image") if n % 2 else text for n, text in enumerate(split))
+    unread = message.unread + ("image",) * len(message.pictures)
+    return replace(message, content="\n\n".join(filter(None, texts)), unread=unread, pictures=())
 
 
 def _with_thinking_apart(messages: tuple[Message, ...], tags: Tags | None) -> tuple[Message, ...]:

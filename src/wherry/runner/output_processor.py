@@ -58,7 +58,8 @@ class OutputProcessor:
                 f"the reply was cut off at the end of the context of {context.tokens} tokens; "
                 f"{context.remedy}, or set shift to let it go on and forget its start"
             )
-        first = generation.first_output_ns
+        first, input = generation.first_output_ns, self._prompt.input
+        towers = sum(source.nanoseconds for source in {p.source for p in input.pictures})
         self._sink(
             Finished(
                 reason=reason,
@@ -71,9 +72,9 @@ class OutputProcessor:
                 thinking_tokens=self._thinking_tokens,
                 draft_tokens=generation.draft_tokens,
                 accepted_tokens=generation.accepted_tokens,
-                prompt_ns=first - (generation.started_ns or first),
+                prompt_ns=towers + first - (generation.started_ns or first),
                 output_ns=max(1, time.monotonic_ns() - first),
-                context=self._prompt.tokens + self._shown_tokens() if self._wants_context else [],
+                context=input.text_tokens + self._shown_tokens() if self._wants_context else [],
                 warnings=warnings,
             )
         )

@@ -7,9 +7,10 @@ import msgspec
 
 from wherry.backends.devices import CPU, DeviceInfo
 from wherry.backends.drivers import USUAL_GPU_DRIVER, discover
-from wherry.backends.placement import LoadOptions, devices_of_ops, place
+from wherry.backends.placement import LoadOptions, Placement, devices_of_ops, place
 from wherry.graph.cost import CostModel
 from wherry.graph.memory import workspace_bytes
+from wherry.models.vision.tower import Tower
 from wherry.protocol.messages import Json
 from wherry.protocol.step import Chunk
 from wherry.runner.model_spec import ModelSpec
@@ -17,6 +18,7 @@ from wherry.text.context import Context
 
 # The length of the prompt, and the depth of the reply, for which effort is given.
 PROMPT_TOKENS = 512
+_PICTURE = 1024, 768
 
 
 class PlanRequest(msgspec.Struct, kw_only=True):
@@ -46,7 +48,7 @@ def make_plan(spec: ModelSpec, request: PlanRequest, cached_bytes: int = 0) -> J
     ).tokens
     each = estimate.cache_bytes(context, stepping)
     in_use = min(request.parallel * each, placement.spare_cache_bytes)
-    graph = spec.files.open(config).graph
+    file, graph, *_ = spec.runner_files.open(config)
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
     outputs = placement.capacity.step_outputs if graph.reads_whole_texts else request.parallel
     touched = workspace_bytes(graph, replace(placement.capacity, step_outputs=outputs))
@@ -77,10 +79,26 @@ def make_plan(spec: ModelSpec, request: PlanRequest, cached_bytes: int = 0) -> J
     return {
         "model": spec.label,
         "devices": devices,
+        **(_tower(spec.files.open_tower(file, graph), placement) if spec.header.sees else {}),
         "context": context,
         "parallel": request.parallel,
         "full_contexts": placement.spare_cache_bytes // max(1, each),
         "longest_context": placement.longest_context,
         "trained_context": estimate.trained_context,
         "warnings": [*notes, *graph.notes, *placement.notes],
+    }
+
+
+def _tower(tower: Tower | None, placement: Placement) -> Json:
+    """What the first picture will add, if it is of a usual size."""
+    from wherry.runner.tower_runner import tower_bytes
+
+    assert tower
+    layout = tower.layout(_PICTURE)
+    width, height = (layout.tile, layout.tile) if layout.tile else layout.sizes[-1]
+    weights, workspace = tower_bytes(tower, width * height // tower.patch**2)
+    tokens = sum(part for part in layout.parts if isinstance(part, int))
+    sizes = {"weights": weights, "workspace": workspace}
+    return {
+        "tower": {"device": placement.devices[-1], **sizes, "picture": _PICTURE, "tokens": tokens}
     }

@@ -61,7 +61,7 @@ class _Runner:
                 assert self._model_runner
                 sink = partial(self._respond, command.id)
                 self._handles[command.id] = self._model_runner.submit(
-                    command.job, sink, command.request_id, command.times_kernels
+                    command.job, sink, command.request_id, command.times_kernels, command.adapter
                 )
             case CacheGrant():
                 assert self._model_runner

@@ -41,6 +41,8 @@ class Submit(msgspec.Struct, tag=True):
     job: Job
     request_id: str
     times_kernels: bool
+    # A replica names the file on its own node.
+    adapter: Path | None = None
 
 
 class Report(msgspec.Struct, tag=True):

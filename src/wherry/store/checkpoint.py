@@ -28,6 +28,7 @@ _SMALL_FILES = (
     *_DENSE_FILES,
     *("generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json"),
 )
 
 
@@ -100,7 +101,13 @@ class Checkpoint:
         """The text model's config, even if there are other models, with how it pools."""
         config, pooling = self.json("config.json"), self.optional_json("1_Pooling/config.json")
         own = config.nested("text_config") if "text_config" in config else config
-        return own.with_defaults({**pooling.values, "is_causal": config.values.get("is_causal")})
+        outer = {key: config.values.get(key) for key in ("is_causal", "vision_config")}
+        return own.with_defaults({**pooling.values, **outer})
+
+    def image_processor(self) -> Metadata:
+        """transformers 5 keeps its settings among those of the whole processor."""
+        own = self.optional_json("processor_config.json").nested("image_processor")
+        return own if own.values else self.optional_json("preprocessor_config.json")
 
     def quantization(self) -> Quantization:
         modelopt = self.optional_json("hf_quant_config.json")

@@ -1,16 +1,20 @@
 """Makes one GGUF file from a checkpoint, from a split GGUF, or from a GGUF of finer precision."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from wherry.errors import ModelFileError, RequestError
 from wherry.models import build_graph, checkpoint_family
 from wherry.models.family import Conversion, Family, dropping
+from wherry.models.vision import convert_tower
 from wherry.store.checkpoint import Checkpoint
-from wherry.store.progress import Report, Status
+from wherry.store.progress import WARNING, Report, Status
 from wherry.store.sentence_model import check_modules, window
 from wherry.store.tensor_import import imported, is_of_other_model
 from wherry.store.vocabulary_import import tokenizer_keys
+from wherry.weights.derived import constant
+from wherry.weights.formats import F16, F32, Q8_0, Format
 from wherry.weights.gguf_file import MAX_ARRAY_ITEMS, GgufFile
 from wherry.weights.gguf_writer import Output, write_gguf
 from wherry.weights.metadata import Metadata
@@ -18,6 +22,7 @@ from wherry.weights.recipes import RECIPES, Recipe, quantization_level, recipe_a
 from wherry.weights.tensor import Weight
 
 _QUANTIZATION_VERSION = 2
+_UNSEEING, _ROW_END = re.compile("audio|^(model.)?mtp"), "[IMG_BREAK]"
 _SAMPLING = {
     **{name: name for name in ("top_k", "top_p", "min_p")},
     "temperature": "temp",
@@ -35,12 +40,12 @@ _UNHARMED = ("smollm", "gpt-2", "tekken", "gpt-4o")
 
 def check_config(checkpoint: Checkpoint, recipe: Recipe | None = None) -> tuple[Family, Conversion]:
     """Refuses all that can be refused before the weights are downloaded."""
-    family = checkpoint_family(checkpoint.json("config.json"))
     if "adapter_config.json" in checkpoint:
         raise ModelFileError(
-            f"{checkpoint.label} has an adapter, and adapters are not supported yet; merge it into "
-            "the weights, or take adapter_config.json away to run the model without it"
+            f"{checkpoint.label} holds an adapter; put it in a folder of its own, and name that "
+            "with ADAPTER in a Modelfile whose FROM is its base model"
         )
+    family = checkpoint_family(checkpoint.json("config.json"))
     check_modules(checkpoint, takes_dense="2_Dense.linear" in family.tensor_names)
     formats = checkpoint.quantization().formats
     if recipe and formats - {recipe.usual}:
@@ -73,8 +78,6 @@ def convert_checkpoint(
     family, conversion = check_config(checkpoint, recipe)
     tensors, config = checkpoint.weights(), checkpoint.json("config.json")
     weights = imported(tensors, family, conversion, checkpoint.label)
-    if others := sum(map(is_of_other_model, tensors)):
-        report(Status(f"leaving out {others} tensors for images, audio or drafting"))
     if config.flag("tie_word_embeddings", False) and "text_config" not in config:
         dropping(r"^output\.")(weights)
     values: dict[str, object] = {
@@ -94,6 +97,40 @@ def convert_checkpoint(
     recipe = recipe or RECIPES[max(weights.values(), key=lambda weight: weight.size).format.name]
     outputs = _by_recipe(weights, recipe, values)
     write_gguf(out, values, {}, outputs, _progress(f"converting to {recipe.name}", report))
+
+
+def convert_projector(checkpoint: Checkpoint, model: GgufFile, out: Path, report: Report) -> bool:
+    """Writes any vision tower as llama.cpp's projector file for `model`, and tells if it did."""
+    tensors, config = checkpoint.weights(), checkpoint.json("config.json")
+    others = {name: tensor for name, tensor in tensors.items() if is_of_other_model(name)}
+    try:
+        converted = convert_tower(config, checkpoint.image_processor(), others)
+    except ModelFileError as error:
+        report(Status(f"{WARNING}the model will see no pictures, since {error}"))
+        return False
+    if unused := sum(not converted or bool(_UNSEEING.search(name)) for name in others):
+        report(Status(f"leaving out {unused} tensors for images, audio or drafting"))
+    if not converted:
+        return False
+    values, weights = converted
+    tokens = model.metadata.items("tokenizer.ggml.tokens", str)
+    if values["clip.projector_type"] == "pixtral" and _ROW_END in tokens:
+        # llama.cpp takes it from here.
+        row = model.weights["token_embd.weight"].rows_at([tokens.index(_ROW_END)])
+        weights["v.token_embd.img_break"] = constant(_ROW_END, row.ravel())
+    is_quantized = any(weight.format.block > 1 for weight in model.weights.values())
+    outputs = [Output(n, w, _tower_format(n, w, is_quantized)) for n, w in weights.items()]
+    write_gguf(out, values, {}, outputs, _progress("converting the vision tower", report))
+    return True
+
+
+def _tower_format(name: str, weight: Weight, is_quantized: bool) -> Format:
+    """Beside a quantized model it is Q8_0, since fewer bits hurt a tower and save little."""
+    if len(weight.shape) != 2 or "_embd." in name:
+        return F32
+    if is_quantized and weight.format.block == 1:
+        return F16 if weight.columns % Q8_0.block or "input_projection" in name else Q8_0
+    return weight.format
 
 
 def rewrite_gguf(file: GgufFile, recipe: Recipe | None, out: Path, report: Report) -> None:

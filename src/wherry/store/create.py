@@ -5,19 +5,22 @@ from pathlib import PurePosixPath
 import msgspec
 
 from wherry.errors import ModelFileError, RequestError
+from wherry.graph.adapters import match_adapter
 from wherry.models import build_graph
+from wherry.models.vision import build_tower, is_projector
 from wherry.protocol.conversation import read_messages
 from wherry.protocol.messages import Json
 from wherry.protocol.options import RETIRED, check_option, is_option
 from wherry.store.blobs import file_name
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
-from wherry.store.convert import convert_checkpoint, rewrite_gguf
+from wherry.store.convert import convert_checkpoint, convert_projector, rewrite_gguf
 from wherry.store.manifest import CONFIG_TYPE, LAYER_PREFIX, Layer, Manifest
 from wherry.store.modelfile import check_capability
 from wherry.store.names import ModelName
+from wherry.store.peft import PEFT_FILES, convert_adapter
 from wherry.store.progress import WARNING, Report, Status
 from wherry.store.store import Store
-from wherry.store.stored import STAND_IN, StoredModel, no_weights
+from wherry.store.stored import STAND_IN, StoredModel, no_weights, several_adapters
 from wherry.text.go.template import GoTemplate
 from wherry.text.jinja_template import JinjaSource
 from wherry.text.vocabulary import check_same_tokens
@@ -33,6 +36,7 @@ class CreateRequest(msgspec.Struct, kw_only=True):
 
     parent: str | None = msgspec.field(default=None, name="from")
     files: dict[str, str] | None = None
+    adapters: dict[str, str] | None = None
     template: str | None = None
     system: str | None = None
     license: str | list[str] | None = None
@@ -50,7 +54,7 @@ class CreateRequest(msgspec.Struct, kw_only=True):
 
     def check(self) -> None:
         """Refuses what can be refused before any long work."""
-        if bool(self.parent) == bool(self.files):
+        if not (self.parent or self.files):
             raise RequestError("give one of `from` (a model's name) and `files` (uploaded blobs)")
         if self.template:
             GoTemplate(self.template)
@@ -77,6 +81,8 @@ def create(
     request.check()
     with store.transaction() as store:
         model = _assembled(store, request, str(name), report)
+        if request.adapters:
+            model.take_adapter(request.adapters, str(name))
         if request.draft or request.draft_files:
             small = CreateRequest(
                 parent=request.draft,
@@ -101,7 +107,7 @@ def _assembled(store: Store, request: CreateRequest, label: str, report: Report)
     recipe = recipe_named(request.quantize) if request.quantize else None
     if request.files:
         model.take_files(request.files, recipe, label)
-    elif parent and recipe:
+    if parent and recipe:
         model.quantize(recipe, str(parent.name))
     return model
 
@@ -133,6 +139,25 @@ class _Assembly:
         self._layers = [layer for layer in self._layers if layer.kind != "draft"]
         self._layers += [Layer(LAYER_PREFIX + "draft", x.digest, x.size) for x in draft._weights]
 
+    def take_adapter(self, files: dict[str, str], label: str) -> None:
+        """Takes the files of a PEFT folder, or one GGUF file."""
+        base, paths = (
+            self._open(label),
+            {PurePosixPath(n).name: self._blobs.path(d) for n, d in files.items()},
+        )
+        is_peft = any(name in paths for name in PEFT_FILES)
+        if any(x.kind == "adapter" for x in self._layers) or (len(files) > 1 and not is_peft):
+            raise several_adapters(label)
+        name, path = ("the adapter", None) if is_peft else next(iter(paths.items()))
+        with self._blobs.scratch() as out:
+            if is_peft:
+                self._report(Status("converting the adapter"))
+                convert_adapter(Checkpoint(paths, name), base, out)
+            match_adapter(open_gguf(path or out, name), base, build_graph(base))
+            digest = path.name.replace("-", ":") if path else self._blobs.add_file(out)
+        size = self._blobs.path(digest).stat().st_size
+        self._layers.append(Layer(LAYER_PREFIX + "adapter", digest, size))
+
     def take_files(self, files: dict[str, str], recipe: Recipe | None, label: str) -> None:
         for path in map(PurePosixPath, files):
             if path.is_absolute() or ".." in path.parts:
@@ -140,28 +165,54 @@ class _Assembly:
         files = {str(PurePosixPath(name)): digest for name, digest in files.items()}
         if not checkpoint_files(files):
             ggufs = {name: digest for name, digest in files.items() if name.endswith(".gguf")}
-            self.take_ggufs(ggufs or files, recipe)
+            self.take_ggufs(ggufs or files, recipe, label)
             return
+        self._require_no_weights()
         checkpoint = Checkpoint({n: self._blobs.path(d) for n, d in files.items()}, label)
         with self._blobs.scratch() as out:
             convert_checkpoint(checkpoint, recipe, out, self._report)
             self._set_weights(self._blobs.add_file(out), label)
+        with self._blobs.scratch() as out:
+            if convert_projector(checkpoint, self._open(label), out, self._report):
+                self._set_projector(self._blobs.add_file(out), label)
 
-    def take_ggufs(self, files: dict[str, str], recipe: Recipe | None) -> None:
+    def take_ggufs(self, files: dict[str, str], recipe: Recipe | None, label: str) -> None:
+        """Takes a model, perhaps in parts, or a projector, or both."""
         self._report(Status("parsing GGUF"))
-        parts = [open_gguf(self._blobs.path(digest), name) for name, digest in files.items()]
+        digests = {name: file_name(digest).replace("-", ":") for name, digest in files.items()}
+        opened = {name: open_gguf(self._blobs.path(digest), name) for name, digest in files.items()}
+        projectors = [name for name, file in opened.items() if is_projector(file)]
+        parts = [file for name, file in opened.items() if name not in projectors]
         parts.sort(key=lambda part: part.metadata.integer("split.no", 0))
-        if len(parts) > 1 >= parts[0].metadata.integer("split.count", 1):
+        if len(projectors) > 1 or len(parts) > 1 >= parts[0].metadata.integer("split.count", 1):
             raise RequestError(
-                "several GGUF files were given, and projectors for images or audio are not "
-                "supported yet; give the text model alone"
+                "several GGUF files were given; give one model, or its parts, and at most one "
+                "projector"
             )
-        file = joined(parts)
-        label = file.metadata.source
-        if len(parts) == 1 and (not recipe or recipe.name == quantization_level(file)):
-            self._set_weights(file_name(files[label]).replace("-", ":"), label)
-        else:
-            self._rewrite(file, recipe)
+        if parts:
+            self._require_no_weights()
+            source = (file := joined(parts)).metadata.source
+            if len(parts) == 1 and (not recipe or recipe.name == quantization_level(file)):
+                self._set_weights(digests[source], source)
+            else:
+                self._rewrite(file, recipe)
+        elif not self._weights:
+            raise RequestError(f"{projectors[0]} is only a projector; give its model too")
+        for name in projectors:
+            self._set_projector(digests[name], label)
+
+    def _require_no_weights(self) -> None:
+        if self._weights:
+            raise RequestError("give one of `from` (a model's name) and `files` (uploaded blobs)")
+
+    def _set_projector(self, digest: str, label: str) -> None:
+        path = self._blobs.path(digest)
+        self._layers = [layer for layer in self._layers if layer.kind != "projector"]
+        self._layers.append(Layer(LAYER_PREFIX + "projector", digest, path.stat().st_size))
+        try:
+            build_tower(open_gguf(path, label), build_graph(self._open(label)))
+        except ModelFileError as error:
+            self._report(Status(f"{WARNING}the model will see no pictures, since {error}"))
 
     def quantize(self, recipe: Recipe, label: str) -> None:
         if recipe.name != quantization_level(file := self._open(label)):

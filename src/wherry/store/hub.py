@@ -4,30 +4,31 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import httpx
 import msgspec
 from huggingface_hub import RepoFile
 
-from wherry.errors import NotFoundError, RequestError, WherryError
+from wherry.errors import ModelFileError, NotFoundError, RequestError, WherryError
 from wherry.models import family_named
+from wherry.models.vision import is_projector
 from wherry.protocol.messages import Json
 from wherry.store.blobs import digest_of_bytes
 from wherry.store.checkpoint import CONFIG_FILES, Checkpoint, checkpoint_files
 from wherry.store.convert import CONVERTER_VERSION, check_config, check_tokenizer
 from wherry.store.create import CreateRequest, create
 from wherry.store.hub_client import HubRepository
-from wherry.store.local import is_side_file
+from wherry.store.local import is_side_file, projector_among
 from wherry.store.names import ModelName
-from wherry.store.progress import Report
+from wherry.store.progress import WARNING, Report, Status
 from wherry.store.registry import http_client
 from wherry.store.retries import TransientError, patiently
 from wherry.store.store import Store
 from wherry.system.files import decode_text
 from wherry.text.encoders import pre_tokenizer
 from wherry.text.vocabulary import Vocabulary
-from wherry.weights.gguf_file import peek_header
+from wherry.weights.gguf_file import open_gguf, peek_header
 from wherry.weights.recipes import RECIPES, recipe_named
 
 _PREFERRED = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0", "F16", "BF16")
@@ -78,14 +79,17 @@ def _pull(
         check_tokenizer(fetched([path for path in wanted if not path.endswith(".safetensors")]))
     else:
         _check_header(repository, listing[wanted[0]], str(name), report)
-    fetched(wanted)
+    downloads = fetched(wanted)
+    if (projector := projector_among(wanted[1:])) and not _is_projector(downloads.path(projector)):
+        report(Status(f"{WARNING}the model will see no pictures, since {projector} is damaged"))
+        wanted = [path for path in wanted if path != projector]
     extras = {
         key: decode_text(store.blobs.read(files[key]), f"the {key} file of {name}")
         for key in _EXTRAS
         if key in files
     }
     request = CreateRequest(
-        files={path: digest for path, digest in files.items() if path not in _EXTRAS},
+        files={path: files[path] for path in wanted if path not in _EXTRAS},
         quantize=quantize,
         template=extras.get("template"),
         system=extras.get("system"),
@@ -93,6 +97,13 @@ def _pull(
     )
     create(store, name, request, report, {"converted_from": source})
     store.tidy(finished_with=files.values())
+
+
+def _is_projector(path: Path) -> bool:
+    try:
+        return is_projector(open_gguf(path))
+    except ModelFileError:
+        return False
 
 
 def _check_header(repository: HubRepository, file: RepoFile, label: str, report: Report) -> None:
@@ -128,17 +139,17 @@ def _gguf_sets(paths: list[str], tag: str) -> dict[str, list[str]]:
 def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
     """The files to fetch for the name's tag, and the quantization to convert them to."""
     ggufs = dict(sorted(_gguf_sets(paths, name.tag).items()))
-    is_default = _is_default(name)
+    is_default, projectors = _is_default(name), [*filter(None, [projector_among(paths)])]
     for tag in _PREFERRED if is_default else [_PART.sub("", name.tag)]:
         ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
         if stems := list(filter(ending.search, ggufs)):
-            return ggufs[min(stems, key=len)], None
+            return ggufs[min(stems, key=len)] + projectors, None
     if (checkpoint := checkpoint_files(paths)) and (
         is_default or not ggufs or name.tag.upper() in RECIPES
     ):
         return checkpoint, recipe_named("Q8_0" if is_default else name.tag).name
     if is_default and len(ggufs) == 1:
-        return next(iter(ggufs.values())), None
+        return next(iter(ggufs.values())) + projectors, None
     if not ggufs:
         raise RequestError(
             f"{name} holds neither safetensors nor a whole GGUF model; choose another, or give a "

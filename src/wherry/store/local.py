@@ -1,6 +1,7 @@
 """Models that lie outside the store: a GGUF file, or a folder of GGUF parts or safetensors."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from wherry.errors import ModelFileError
@@ -8,6 +9,7 @@ from wherry.models import build_graph
 from wherry.store.blobs import digest_of, digest_of_bytes
 from wherry.store.checkpoint import Checkpoint, checkpoint_files
 from wherry.store.convert import CONVERTER_VERSION, check_config
+from wherry.store.peft import PEFT_FILES, TENSORS
 from wherry.system.disk_cache import DiskCache
 from wherry.system.files import refuse_lfs_pointer
 from wherry.weights.gguf_file import open_gguf
@@ -20,6 +22,13 @@ _SIDE_FILE = re.compile("(?i:mmproj)|imatrix|mtp-|eagle3-|dflash-|dspark-")
 def is_side_file(name: str) -> bool:
     """True if a GGUF file's name is that of a projector, an importance matrix or a draft head."""
     return bool(_SIDE_FILE.search(name))
+
+
+def projector_among(names: Iterable[str]) -> str | None:
+    """The projector to use, of those that are published with a model: the fastest."""
+    found = [name for name in names if re.search(r"(?i)mmproj[^/]*\.gguf$", name)]
+    kinds = "q8_0", "[^b]f16", "bf16", ""
+    return next((n for kind in kinds for n in sorted(found) if re.search(f"(?i){kind}", n)), None)
 
 
 def model_files(path: Path) -> dict[str, Path]:
@@ -50,6 +59,8 @@ def model_files(path: Path) -> dict[str, Path]:
         ggufs = [
             p for p in ggufs if not (m := _PART.fullmatch(p.name)) or f"{m[1]}.gguf" not in found
         ]
+        if ggufs and (projector := projector_among(found)):
+            ggufs.append(found[projector])
     elif part := _PART.fullmatch(path.name):
         siblings = ((p, _PART.fullmatch(p.name)) for p in sorted(path.parent.iterdir()))
         ggufs = [p for p, other in siblings if other and other.groups() == part.groups()]
@@ -63,6 +74,26 @@ def model_files(path: Path) -> dict[str, Path]:
     for gguf in ggufs:
         open_gguf(gguf)
     return {gguf.name: gguf for gguf in ggufs}
+
+
+def adapter_files(path: Path) -> dict[str, Path]:
+    """An adapter's files: those of a PEFT folder, or one GGUF file."""
+    folder = path.parent if path.name in PEFT_FILES else path
+    files = {name: folder / name for name in PEFT_FILES} if folder.is_dir() else {path.name: path}
+    if (
+        folder.is_dir()
+        and len(ggufs := list(folder.glob("*.gguf"))) == 1
+        and not files[TENSORS].exists()
+    ):
+        files = {ggufs[0].name: ggufs[0]}
+    for file in files.values():
+        if not file.is_file():
+            raise ModelFileError(
+                f"{file} does not exist; give a GGUF file, or a folder in which PEFT has saved "
+                "safetensors"
+            )
+        refuse_lfs_pointer(file, str(file))
+    return files
 
 
 def check_runnable(files: dict[str, Path]) -> None:

@@ -11,9 +11,8 @@ from wherry.protocol.messages import Json
 from wherry.protocol.options import RETIRED, check_option, is_option
 from wherry.system.files import decode_text
 
-_SINGLE = ("template", "system", "renderer", "parser", "requires", "draft")
+_SINGLE = ("template", "system", "renderer", "parser", "requires", "draft", "adapter")
 _KEYWORDS = ("from", "parameter", "message", "license", "capability", *_SINGLE)
-_NOT_YET = {"adapter": "adapters"}
 _CAPABILITIES = (
     *("completion", "tools", "insert", "vision", "embedding", "thinking"),
     *("image", "audio", "decision", "speech"),
@@ -41,6 +40,8 @@ class Modelfile:
     source: str = ""
     # In the form that /api/create takes.
     fields: Json = field(default_factory=dict)
+    # The path of a second FROM.
+    projector: str = ""
 
 
 def parse_modelfile(data: bytes) -> Modelfile:
@@ -95,10 +96,11 @@ def _value_at(text: str, start: int, keyword: str, word: str) -> tuple[int, str]
 
 def _apply(modelfile: Modelfile, keyword: str, word: str, value: str) -> None:
     fields = modelfile.fields
-    if keyword in _NOT_YET or (keyword == "from" and modelfile.source):
-        things = _NOT_YET.get(keyword, "projectors (a second FROM)")
-        raise RequestError(f"{things} are not supported yet; remove this line")
-    if keyword == "from":
+    if (keyword == "from" and modelfile.projector) or keyword == "adapter" in fields:
+        raise RequestError("a model has one projector and one adapter at most; remove this line")
+    if keyword == "from" and modelfile.source:
+        modelfile.projector = value
+    elif keyword == "from":
         modelfile.source = value
     elif keyword in _SINGLE:
         fields[keyword] = value
@@ -156,6 +158,8 @@ def format_modelfile(modelfile: Modelfile, name: str) -> str:
     groups += [[("CAPABILITY", name)] for name in fields.get("capabilities", [])]
     groups += [[("LICENSE", text)] for text in fields.get("license", [])]
     groups.append([(f"MESSAGE {m['role']}", m["content"]) for m in fields.get("messages", [])])
+    if modelfile.projector:
+        groups.insert(0, [("FROM", modelfile.projector)])
     written = [[_line(*command) for command in group] for group in groups]
     whole = ["".join(lines) for lines in written if all(lines)]
     source = modelfile.source and _line("FROM", modelfile.source)

@@ -15,7 +15,7 @@ from wherry.store.progress import Report, Status
 from wherry.store.registry import Repository, http_client, read_document
 from wherry.store.retries import patiently
 from wherry.store.store import Store
-from wherry.store.stored import has_adapter, no_weights
+from wherry.store.stored import no_weights, several_adapters
 from wherry.store.vendor_templates import fetch_for_pull
 from wherry.text.builtin.names import check_names
 
@@ -79,8 +79,8 @@ def _manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:
 def _check_layers(manifest: Manifest, name: ModelName) -> None:
     if manifest.of_kind("tensor") or not manifest.of_kind("model"):
         raise no_weights(name)
-    if manifest.of_kind("adapter"):
-        raise has_adapter(name)
+    if len(manifest.of_kind("adapter")) > 1:
+        raise several_adapters(name)
 
 
 def _check_config(data: bytes, name: ModelName) -> None:

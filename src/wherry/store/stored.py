@@ -28,10 +28,10 @@ def no_weights(name: object) -> ModelFileError:
     )
 
 
-def has_adapter(name: object) -> ModelFileError:
+def several_adapters(name: object) -> ModelFileError:
     return ModelFileError(
-        f"{name} has an adapter, and adapters are not supported yet; "
-        "use a model that has it merged in"
+        f"{name} has several adapters, and wherry runs one at most; merge the others into the "
+        "weights"
     )
 
 

@@ -10,12 +10,12 @@ from wherry.weights.derived import stacked
 
 # The parts of a checkpoint that see, hear or draft tokens.
 _OTHER_MODELS = re.compile(
-    r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
+    r"(model\.)?(visual|vision_tower|vision_model|connector|vision_embedder|audio_tower|embed_vision|embed_audio"
     r"|multi_modal_projector|mtp)\."
 )
 # How a text model's names start when it is part of a larger one, or has no head.
 _PREFIXES = {
-    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^(model\.(language|text)_model|language_model\.model)\.": "model.",
     r"^language_model\.(?=lm_head)": "",
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",
 }
@@ -27,7 +27,9 @@ def is_of_other_model(name: str) -> bool:
 
 
 def imported(tensors: Weights, family: Family, conversion: Conversion, label: str) -> Weights:
-    own = {_plain(name): tensor for name, tensor in tensors.items() if not is_of_other_model(name)}
+    own = {
+        plain_name(name): tensor for name, tensor in tensors.items() if not is_of_other_model(name)
+    }
     weights = {}
     for name, weight in _with_experts_stacked(own, label).items():
         try:
@@ -49,7 +51,7 @@ def imported(tensors: Weights, family: Family, conversion: Conversion, label: st
     return weights
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     for pattern, usual in _PREFIXES.items():
         name = re.sub(pattern, usual, name)
     return name

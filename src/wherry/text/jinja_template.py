@@ -1,12 +1,14 @@
 """The chat template that a model's own file carries."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from wherry.errors import RequestError
 from wherry.protocol.messages import Json, Message
+from wherry.protocol.pictures import split_at
 from wherry.text import history
 from wherry.text.budget import OverBudgetError
 from wherry.text.jinja_sandbox import compile_jinja
@@ -86,10 +88,41 @@ class JinjaTemplate:
             return False
         return all(message.content in text for message in messages)
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of models that see take a content only as a list, and skip a string."""
+        probe = Conversation((message := Message("user", "\ufdee"),))
+
+        def shows(content: object) -> bool:
+            try:
+                return message.content in self._filled(probe, None, [content])
+            except RequestError:
+                return False
+
+        is_for_parts = "image" in self._source.text and not shows(message.content)
+        return is_for_parts and shows(_parts([message.content]))
+
     def _text(self, conversation: Conversation, tools: list[Json] | None) -> str:
+        """A template that knows of pictures gets them as parts, and frames them in its own way."""
+        messages = conversation.messages
+        plain = [_parts([m.content]) if self._needs_parts else m.content for m in messages]
+        if conversation.marks:
+            own = (conversation.marks if m.role == "user" else () for m in messages)
+            splits = [split_at(marks, m.content) for marks, m in zip(own, messages, strict=True)]
+            contents = [_parts(s) if s[1:] else p for s, p in zip(splits, plain, strict=True)]
+            marks = [mark for split in splits for mark in split[1::2]]
+            with suppress(RequestError):
+                texts = self._filled(conversation, tools, contents).split(conversation.placeholder)
+                if len(texts) == len(marks) + 1:
+                    return "".join(a + b for a, b in zip(texts, [*marks, ""], strict=True))
+        return self._filled(conversation, tools, plain)
+
+    def _filled(
+        self, conversation: Conversation, tools: list[Json] | None, contents: Sequence[object]
+    ) -> str:
         messages, think = conversation.messages, conversation.think
         variables: dict[str, object] = {
-            "messages": list(map(_as_json, messages)),
+            "messages": list(map(_as_json, messages, contents)),
             "tools": tools,
             "documents": None,
             "add_generation_prompt": not history.is_unfinished(messages[-1]),
@@ -111,7 +144,13 @@ def _completed(function: Json) -> Json:
     return function | {key: function.get(key) or value for key, value in missing.items()}
 
 
-def _as_json(message: Message) -> Json:
+def _parts(split: list[str]) -> list[Json]:
+    """Takes texts with a mark between each two."""
+    kept = ((n, text) for n, text in enumerate(split) if text or len(split) == 1)
+    return [{"type": "image"} if n % 2 else {"type": "text", "text": text} for n, text in kept]
+
+
+def _as_json(message: Message, content: object) -> Json:
     calls = [
         {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
         for c in message.tool_calls
@@ -124,4 +163,4 @@ def _as_json(message: Message) -> Json:
         "tool_call_id": message.tool_call_id,
     }
     given = {key: value for key, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    return {"role": message.role, "content": content, **given}

@@ -1,16 +1,19 @@
 """Makes a request's prompt, and fits it to the context."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from wherry.errors import RequestError
-from wherry.protocol.messages import Message, Request
+from wherry.protocol.messages import Request
 from wherry.protocol.phases import timed
 from wherry.protocol.sequence_input import SequenceInput
 from wherry.text.context import Context
 from wherry.text.escaping import ControlTokenEscaper
-from wherry.text.history import is_unfinished
+from wherry.text.history import Messages, is_unfinished
 from wherry.text.omissions import with_all_shown
+from wherry.text.pictures import PromptPictures
 from wherry.text.template import Conversation, Template
 from wherry.text.tokenizer import Tokenizer
 
@@ -38,16 +41,24 @@ class PromptMaker:
         self._tokenizer = tokenizer
         self._escaper = ControlTokenEscaper(tokenizer.vocabulary)
 
-    def make(self, request: Request, template: Template | None, context: Context) -> Prompt:
+    def make(
+        self,
+        request: Request,
+        template: Template | None,
+        context: Context,
+        pictures: PromptPictures | None = None,
+    ) -> Prompt:
         """`template` is None for a raw prompt. One that is only rendered may be too long."""
-        whole = prompt = self._render(request, template, request.messages)
+        pictures = pictures or PromptPictures()
+        render = partial(self._render, request, template, pictures)
+        whole = prompt = render(request.messages)
         if not whole.tokens:
             raise RequestError("the prompt has no tokens; give the model some text")
-        wanted, most, warnings = request.options.num_predict, context.tokens, []
+        wanted, most, warnings = request.options.num_predict, context.tokens, [*pictures.warnings]
         room = min(most // 4, wanted if wanted >= 0 else most)
         is_window = request.truncate is None and context.is_chosen
         if len(whole.tokens) > most - room and (request.truncate or is_window):
-            shorter, dropped = self._drop_messages(request, template, whole, most - room)
+            shorter, dropped = self._drop_messages(request, render, whole, most - room)
             has_room, must_shrink = len(shorter.tokens) <= most - room, len(whole.tokens) > most
             if dropped and (has_room or (must_shrink and request.truncate)):
                 prompt = shorter
@@ -57,6 +68,8 @@ class PromptMaker:
                 )
         if (length := len(prompt.tokens)) > most and request.truncate:
             prompt = self._cut_middle(request, prompt, most, room)
+            if not prompt.tokens:
+                raise context.too_long("prompt", length, may_cut=False)
             warnings.append(
                 f"{length - len(prompt.tokens)} tokens were cut from the prompt to fit the "
                 f"context of {most} tokens; to keep them, {context.remedy}"
@@ -71,13 +84,24 @@ class PromptMaker:
         return replace(prompt, truncated_tokens=lost, warnings=warnings)
 
     def _render(
-        self, request: Request, template: Template | None, messages: tuple[Message, ...]
+        self,
+        request: Request,
+        template: Template | None,
+        pictures: PromptPictures,
+        messages: Messages,
     ) -> Prompt:
         tokenizer, marker = self._tokenizer, ""
         if template is None:
             text = request.raw or ""
         else:
-            conversation = Conversation(messages, request.tools, request.think, request.suffix)
+            conversation = Conversation(
+                messages,
+                request.tools,
+                request.think,
+                request.suffix,
+                tuple(pictures.by_mark),
+                pictures.placeholder,
+            )
             if not template.features.passes_through:
                 conversation, marker = self._escaper.apply(conversation)
             with timed("template"):
@@ -91,17 +115,14 @@ class PromptMaker:
             if request.think is False and tags and tags.opened_by(text) and not is_continued:
                 text += f"\n{tags.closing}\n\n"
         with timed("tokenize"):
-            tokens, text = (
-                tokenizer.with_start(tokenizer.encode(text, marker)),
-                text.replace(marker, ""),
-            )
-        if request.context:
-            text = tokenizer.decode(request.context) + text
-            tokens = tokenizer.with_start(request.context + tokens[len(tokenizer.opening) :])
-        return Prompt(text, SequenceInput(tokens, request.cache_scope))
+            tokens, spans = pictures.encode(tokenizer, text, marker, request.context or [])
+        if messages and any(m in messages[-1].content and m not in text for m in pictures.by_mark):
+            raise RequestError("the template has no place for a picture; use another template")
+        text = tokenizer.decode(request.context or []) + pictures.shown(text.replace(marker, ""))
+        return Prompt(text, SequenceInput(tokens, request.cache_scope, pictures=spans))
 
     def _drop_messages(
-        self, request: Request, template: Template | None, whole: Prompt, most: int
+        self, request: Request, render: Callable[[Messages], Prompt], whole: Prompt, most: int
     ) -> tuple[Prompt, int]:
         """The prompt without as few of the oldest messages as will do, or as many as may go."""
         messages = request.messages
@@ -110,7 +131,7 @@ class PromptMaker:
         def without(count: int) -> Prompt:
             left_out = set(gone[:count])
             kept = tuple(message for n, message in enumerate(messages) if n not in left_out)
-            return self._render(request, template, kept)
+            return render(kept)
 
         if not counts:
             return whole, 0
@@ -124,7 +145,7 @@ class PromptMaker:
         return Prompt(self._tokenizer.decode(shorter.tokens), shorter)
 
 
-def _expendable(messages: tuple[Message, ...], within_turn: bool) -> tuple[list[int], list[int]]:
+def _expendable(messages: Messages, within_turn: bool) -> tuple[list[int], list[int]]:
     """The places of the messages that may go, in order, and how many of them may go together.
 
     Whole turns go first. `within_turn` adds the newest turn's earlier calls, each with its results.

@@ -14,6 +14,9 @@ class Conversation:
     tools: tuple[Json, ...] = ()
     think: Think = None
     suffix: str = ""
+    # The marks of the pictures in the messages, and what a vendor's template writes for one.
+    marks: tuple[str, ...] = ()
+    placeholder: str = ""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ Indexes = NDArray[np.intp]
 class _DerivedWeight(Weight):
     make: Callable[[], Bytes]
     sources: tuple[Weight, ...]
+    # If it is some rows of its one source, those.
+    picked: Indexes | None = None
 
     def raw(self) -> Bytes:
         """The bytes are made afresh by each call."""
@@ -52,7 +54,17 @@ def outputs_of(weight: Weight, order: Indexes, name: str) -> Weight:
         return weight.raw().reshape(-1, weight.shape[-2], weight.row_bytes)[:, order]
 
     shape = (*weight.shape[:-2], len(order), weight.columns)
-    return derived(name, weight.format, shape, make, weight)
+    return _DerivedWeight(
+        name, weight.format, shape, b"", make=make, sources=(weight,), picked=order
+    )
+
+
+def origin(weight: Weight) -> tuple[Weight, Indexes]:
+    """The matrix of which a weight is some rows, or else the weight itself, and those rows."""
+    if isinstance(weight, _DerivedWeight) and weight.picked is not None:
+        whole, rows = origin(weight.sources[0])
+        return whole, rows[weight.picked]
+    return weight, np.arange(weight.rows)
 
 
 def with_columns(weight: Weight, runs: Indexes) -> Weight:

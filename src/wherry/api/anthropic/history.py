@@ -4,8 +4,9 @@ from msgspec import Struct
 
 from wherry.api.anthropic.tools import Tools
 from wherry.api.compat import Format, part_text, text_of, tool_result
-from wherry.protocol.conversation import past_call, read, role_named
+from wherry.protocol.conversation import Media, past_call, read, role_named
 from wherry.protocol.messages import Json, Message, ToolCall
+from wherry.protocol.pictures import paragraphs
 
 # They tell of what Anthropic's servers did, and hold nothing for a model.
 _BOOKKEEPING = ("fallback", "mcp_tool_listing")
@@ -58,13 +59,13 @@ class History:
         texts: list[str] = []
         thoughts: list[str] = []
         calls: list[ToolCall] = []
+        media = Media()
 
         def end_message() -> None:
             if texts or thoughts or calls:
-                self.messages.append(
-                    Message(role, "\n\n".join(texts), "\n\n".join(thoughts), tuple(calls))
-                )
-            del texts[:], thoughts[:], calls[:]
+                message = Message(role, paragraphs(texts), "\n\n".join(thoughts), tuple(calls))
+                self.messages.append(media.within(message))
+            del texts[:], thoughts[:], calls[:], media.pictures[:]
 
         for part in content:
             block = read(part, _Block, "content block")
@@ -81,7 +82,7 @@ class History:
             elif block.type == "compaction":
                 self._compact(block)
             elif block.type not in _BOOKKEEPING:
-                texts.append(part_text(part))
+                texts.append(part_text(part, media))
         end_message()
 
     def _result(self, block: _Block) -> Message:

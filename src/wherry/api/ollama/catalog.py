@@ -23,7 +23,17 @@ from wherry.version import OLLAMA_API_VERSION, VERSION
 # Longer lists, such as the vocabulary, are left out unless they are asked for.
 _SHORT_LIST = 5
 # The layers that a Modelfile has a command for.
-_SPELT = ("model", "draft", "template", "system", "params", "license", "messages")
+_SPELT = (
+    "model",
+    "projector",
+    "adapter",
+    "draft",
+    "template",
+    "system",
+    "params",
+    "license",
+    "messages",
+)
 
 
 class _Show(ModelBody, kw_only=True):
@@ -116,6 +126,7 @@ def _modelfile(model: StoredModel, spec: ModelSpec) -> Modelfile:
     fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
         "template": PASS_THROUGH if spec.renderer else spec.go_template,
         "draft": "".join(map(str, spec.files.draft[:1])),
+        "adapter": "".join(map(str, model.paths("adapter")[:1])),
         "capabilities": model.declared_capabilities,
         "system": model.system,
         "license": model.licenses,
@@ -125,4 +136,5 @@ def _modelfile(model: StoredModel, spec: ModelSpec) -> Modelfile:
     if len(spec.files.weights) > 1 or len(spec.files.draft) > 1:
         return Modelfile("", fields | {"draft": ""})
     is_spelt = is_plain and all(layer.kind in _SPELT for layer in model.manifest.model_layers)
-    return Modelfile(str(spec.files.weights[0]) if is_spelt else "", fields)
+    projector = "".join(map(str, model.paths("projector")[:1]))
+    return Modelfile(str(spec.files.weights[0]) if is_spelt else "", fields, projector)

@@ -5,7 +5,6 @@ import hashlib
 import threading
 from collections.abc import AsyncIterator, Callable
 from functools import partial
-from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -30,7 +29,6 @@ class _Create(CreateRequest, kw_only=True):
     model: str = ""
     name: str = ""
     stream: bool = True
-    adapters: Any = None
     # Older clients' spellings.
     quantization: str | None = None
     modelfile: str = ""
@@ -79,8 +77,6 @@ async def blob(context: RequestContext) -> Response:
 async def create(context: RequestContext) -> Result:
     body = await context.body(_Create)
     name = ModelName.parse(body.model or body.name)
-    if body.adapters:
-        raise RequestError("adapters are not supported yet; leave them out")
     if body.modelfile and not (body.parent or body.files):
         raise RequestError("the field modelfile is retired; give `from` or `files`, or use the CLI")
     body.quantize = body.quantize or body.quantization

@@ -20,7 +20,7 @@ async def generate(context: RequestContext) -> Result:
     def shape(delta: Delta) -> Json:
         return {"response": delta.text, **present(thinking=delta.thinking)}
 
-    return await _respond(context, body, bool(body.prompt or body.suffix), shape)
+    return await _respond(context, body, bool(body.prompt or body.suffix or body.images), shape)
 
 
 async def chat(context: RequestContext) -> Result:

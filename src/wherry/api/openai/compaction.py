@@ -1,5 +1,6 @@
 """Replaces a conversation by a summary that the model writes, in an item of Ollama's format."""
 
+import base64
 import hashlib
 from contextlib import suppress
 from typing import Literal
@@ -12,6 +13,7 @@ from wherry.api.ollama.wire import present
 from wherry.errors import TOO_LONG, BadOutputError, RequestError
 from wherry.protocol.conversation import read_messages, within_depth
 from wherry.protocol.messages import Delta, Finished, Json, Message, ToolCall
+from wherry.protocol.pictures import split_at
 from wherry.service.handle import ModelHandle
 from wherry.service.reply import AsyncReply
 
@@ -157,8 +159,10 @@ def _as_ollamas(message: Message) -> Json:
         for c in message.tool_calls
     ]
     optional = {
+        "images": [base64.b64encode(picture.data).decode() for picture in message.pictures],
         "tool_calls": calls,
         "tool_name": message.tool_name,
         "tool_call_id": message.tool_call_id,
     }
-    return {"role": message.role, "content": message.content} | present(**optional)
+    content = "".join(split_at((p.mark for p in message.pictures), message.content)[::2])
+    return {"role": message.role, "content": content} | present(**optional)

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from wherry.api.compat import (
     Format,
     make_request,
+    message_of,
     new_id,
-    text_of,
     tool_result,
     warnings_field,
 )
@@ -107,11 +107,10 @@ class _Message(Struct):
         if (role := role_named(self.role)) == "tool":
             return tool_result(self.content, self.tool_call_id or "", self.name or "")
         calls = self.tool_calls or [_Call(function=self.function_call)] * bool(self.function_call)
-        return Message(
-            role,
-            text_of(self.content or self.refusal),
-            self.reasoning or self.reasoning_content or "",
-            tuple(call.call() for call in calls),
+        return replace(
+            message_of(role, self.content or self.refusal),
+            thinking=self.reasoning or self.reasoning_content or "",
+            tool_calls=tuple(call.call() for call in calls),
         )
 
 

@@ -11,7 +11,6 @@ import msgspec
 from wherry.api.context import RequestContext
 from wherry.api.endpoint import encoded
 from wherry.errors import RequestError
-from wherry.protocol.conversation import not_supported
 from wherry.protocol.messages import Json
 from wherry.service.vectors import unit_vectors
 from wherry.store.names import ModelName
@@ -78,4 +77,4 @@ def _packed(vector: list[float]) -> str:
 
 
 async def media(_: RequestContext) -> Json:
-    raise not_supported("images and audio")
+    raise RequestError("wherry makes no images and no audio; use a server that does")

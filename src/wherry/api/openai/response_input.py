@@ -2,12 +2,12 @@
 
 from msgspec import Struct
 
-from wherry.api.compat import Format, json_text, text_of, tool_result
+from wherry.api.compat import Format, json_text, message_of, text_of, tool_result
 from wherry.api.openai.compaction import expanded, is_ours
 from wherry.api.openai.toolbox import Toolbox, function_name
 from wherry.api.openai.wire import Reasoning
 from wherry.errors import RequestError
-from wherry.protocol.conversation import past_call, read, role_named
+from wherry.protocol.conversation import Media, past_call, read, role_named
 from wherry.protocol.messages import Json, Message, join_messages
 
 # An item's bookkeeping, and what only OpenAI's servers could read.
@@ -72,11 +72,11 @@ class History:
         name = function_name(item.name or "", item.namespace)
         match kind:
             case "message":
-                return [Message(role_named(item.role), text_of(item.content))]
+                return [message_of(role_named(item.role), item.content)]
             case "agent_message":
-                unread: list[str] = []
-                text = f"From {item.author}:\n{text_of(item.content, unread)}"
-                return [Message("user", text, unread=tuple(unread))]
+                media = Media(is_result=True)
+                text = f"From {item.author}:\n{text_of(item.content, media)}"
+                return [media.within(Message("user", text))]
             case "reasoning":
                 thinking = text_of(item.content or item.summary)
                 return [Message("assistant", thinking=thinking)] if thinking else []

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from wherry.backends.batch import Batch
+from wherry.backends.cpu.adapters import AdaptedCommands
+from wherry.backends.cpu.commands import CommandList
 from wherry.backends.cpu.inputs import float_rows
 from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.lowering import Lowering
@@ -33,7 +35,8 @@ class CpuBackend:
     ) -> None:
         """The back end closes the pool when it is closed itself, or fails to load."""
         self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
-        self._profilers: dict[Stage, KernelProfiler] = {}
+        self._profilers: dict[CommandList, KernelProfiler] = {}
+        self._adapted: dict[Stage, AdaptedCommands] = {}
         self.choices, self._tuning = Choices(pool.threads, pool.threads), words(Tuning())
         try:
             linears = [op for stage in stages for op in stage.ops if isinstance(op, Linear)]
@@ -109,16 +112,23 @@ class CpuBackend:
         self._batch = batch
 
     def run(self, stage: Stage) -> None:
-        commands, step = self._lowered.commands[stage], self._batch.step
+        lowered, step = self._lowered, self._batch.step
+        commands, ops = lowered.commands[stage], lowered.main_ops[stage]
+        if any(chunk.adapter for chunk in step.chunks):
+            if stage not in self._adapted:
+                self._adapted[stage] = AdaptedCommands(
+                    self._graph, self._capacity, self._pool.compiler, lowered.buffers, commands, ops
+                )
+            (adapted := self._adapted[stage]).write(self._batch)
+            commands, ops = adapted.commands, adapted.main_ops
         threads = self.choices.threads(len(self._batch.ids))
         if step.kernels is None:
             self._pool.run(commands, threads)
             return
-        if stage not in self._profilers:
-            ops = self._lowered.main_ops[stage]
+        if commands not in self._profilers:
             calls = ((call.code.name, ops.get(n, [])) for n, call in enumerate(commands.calls))
-            self._profilers[stage] = KernelProfiler(calls)
-        self._profilers[stage].record(step, self._pool.time(commands, threads))
+            self._profilers[commands] = KernelProfiler(calls)
+        self._profilers[commands].record(step, self._pool.time(commands, threads))
 
     def read(self, tensor: Tensor) -> Floats:
         return self._rows(tensor).copy()

@@ -28,8 +28,8 @@ class Integers(Memory):
         super().__init__(4 * count)
         self._array = self.bytes.view(np.int32)
 
-    def fill(self, values: list[int]) -> None:
-        self._array[: len(values)] = values
+    def fill(self, values: list[int], start: int = 0) -> None:
+        self._array[start : start + len(values)] = values
 
 
 class GroupPages:
@@ -57,13 +57,16 @@ class Queries:
     def __init__(self, capacity: int, groups: int, span_tokens: int, ample_spans: int) -> None:
         """`ample_spans` are enough to keep every thread busy."""
         self._span_tokens, self._ample_spans = span_tokens, ample_spans
-        self.positions, self.long_rope = Integers(capacity), Integers(capacity)
+        # A token has up to three positions, which lie this far apart.
+        self.capacity = capacity
+        self.positions, self.long_rope = Integers(3 * capacity), Integers(capacity)
         self.spans, self.span_count = Integers(capacity * SPAN_FIELDS), Count()
         self.table_starts = [Integers(capacity) for _ in range(groups)]
         self.splits, self.attended_spans, self.merged_tokens = Count(), Count(), Count()
 
     def write(self, batch: Batch, rows: Rows) -> None:
-        self.positions.fill(batch.of_rows(batch.positions, rows))
+        for axis, positions in enumerate(batch.axes):
+            self.positions.fill(batch.of_rows(positions, rows), axis * self.capacity)
         self.long_rope.fill(batch.of_rows(batch.long_rope, rows))
         spans = [
             span for whole in batch.query_ranges(rows) for span in whole.cut(self._span_tokens)
@@ -89,7 +92,6 @@ class StepInputs:
         span_tokens: int,
         ample_spans: int,
     ) -> None:
-        self._width = graph.inputs["embeddings"].width
         self._kinds = [group.kind for group in graph.cache_groups]
         self.counts = {rows: Count() for rows in Rows}
         # 1 if there are any such rows: work that does not grow with them is skipped without any.
@@ -100,7 +102,9 @@ class StepInputs:
         self.ids, self.token_types, self.has_embedding, self.zeros = (
             Integers(capacity.step_tokens) for _ in range(4)
         )
-        self.given = Memory(capacity.step_tokens * row_stride(self._width))
+        self.given = {
+            t: Memory(capacity.step_tokens * row_stride(t.width)) for t in graph.inputs.values()
+        }
         self.output_rows = Integers(capacity.step_outputs)
         self.groups = [
             GroupPages(group.pages_within(capacity), size, capacity)
@@ -114,11 +118,8 @@ class StepInputs:
         }
 
     def write(self, batch: Batch) -> None:
-        for row, chunk in batch.chunks():
-            if chunk.embeddings is not None:
-                float_rows(self.given, self._width)[row : row + len(chunk.tokens)] = (
-                    chunk.embeddings
-                )
+        for tensor, row, given in batch.given():
+            float_rows(self.given[tensor], tensor.width)[row : row + len(given)] = given
         self.ids.fill(batch.ids)
         self.token_types.fill(batch.token_types)
         self.has_embedding.fill(batch.has_embedding)

@@ -19,6 +19,7 @@ from wherry.system.disk_cache import DiskCache, source_digest
 _KERNEL_SOURCES = (
     "backends/cpu/**/*.py",
     "backends/batch.py",
+    "graph/adapters.py",
     "graph/ops.py",
     "weights/formats.py",
     "protocol/step.py",

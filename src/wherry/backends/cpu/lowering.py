@@ -105,10 +105,8 @@ class Lowering:
                     ids={"token": inputs.ids, "position": own.positions}.get(
                         op.by, inputs.token_types
                     ),
-                    has_embedding=inputs.has_embedding
-                    if op.out is self._graph.inputs["embeddings"]
-                    else inputs.zeros,
-                    given=inputs.given,
+                    has_embedding=inputs.has_embedding if op.out in inputs.given else inputs.zeros,
+                    given=inputs.given.get(op.out),
                     scale=float(op.scale),
                 )
             case ops.Norm():
@@ -154,6 +152,9 @@ class Lowering:
                 code = self._code(rows.activation, width, op.kind, *shape)
                 factors = {"before": float(op.before), "after": float(op.after)}
                 self._each_row(op, code, x=op.x, times=op.times, **factors)
+            case ops.Clamp():
+                bounds = {"low": float(op.low), "high": float(op.high)}
+                self._each_row(op, self._code(rows.clamp, width), x=op.x, **bounds)
             case ops.Slice():
                 code = self._code(rows.slice_columns, width, op.x.width)
                 self._each_row(op, code, x=op.x, start=op.start)
@@ -254,12 +255,13 @@ class Lowering:
             pairs = len(rope_config.frequencies)
             self._rope_tables[rope_config, kind] = self._rows(2 * pairs, kind)
             self._call(
-                self._code(rows.rope_table, pairs),
+                self._code(rows.rope_table, pairs, rope_config.by_axis.shape[1]),
                 Work(self.inputs.counts[kind]),
                 self._rope_tables[rope_config, kind],
                 positions=self.inputs.queries[kind].positions,
                 long_rope=self.inputs.queries[kind].long_rope,
-                frequencies=padded_vector(np.array(rope_config.short_and_long, np.float32).ravel()),
+                frequencies=padded_vector(rope_config.by_axis.ravel()),
+                axis_bytes=4 * self.inputs.queries[kind].capacity,
                 scales=padded_vector(np.array(rope_config.scales, np.float32)),
                 scale_span=rope_config.scale_span,
             )
@@ -293,6 +295,8 @@ class Lowering:
             pages=group.memory,
             window=op.window,
             ahead=op.ahead,
+            sees_block=int(op.blocks is not ops.Blocks.IGNORED),
+            is_alone=int(op.blocks is ops.Blocks.ALONE),
             scale=float(op.scale),
             **paging,
             **splitting,

@@ -33,7 +33,7 @@ _LEAST_BYTES = 16 << 10
 _LEAST_CACHED = 100 * 10**6
 # Only writes of whole huge pages leave huge pages in the system's cache.
 _WRITE_BYTES = 64 << 20
-_REPACKING = ("backends/cpu/**/*.py", "graph/*.py", "models/*.py", "weights/*.py")
+_REPACKING = ("backends/cpu/**/*.py", "graph/*.py", "models/**/*.py", "weights/*.py")
 
 # A layout, and the counts of panels and of their blocks.
 _Shape = tuple[Panel, int, int]

@@ -121,9 +121,8 @@ class CudaBackend:
         self.edit(batch.step.edits)
         with self._device.in_use():
             self._batch, self._bucket = batch, lowered.inputs.fill(batch, lowered.arena.allocator)
-            for row, chunk in batch.chunks():
-                if chunk.embeddings is not None:
-                    lowered.given[row : row + len(chunk.tokens)] = torch.tensor(chunk.embeddings)
+            for tensor, row, given in batch.given():
+                lowered.given[tensor][row : row + len(given)] = torch.tensor(given)
             self._send()
 
     def run(self, stage: Stage) -> None:

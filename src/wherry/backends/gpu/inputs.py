@@ -14,9 +14,9 @@ from wherry.graph.ops import Rows
 from wherry.protocol.step import PAGE_TOKENS, Capacity, RecurrentState
 from wherry.units import ceil_div, power_of_two, round_up
 
-# Its first row, its length, its first index in the cache, the end of its chunk, and where its
-# page table starts. One that is not in use has no length.
-SPAN_FIELDS = 5
+# Its first row, its length, its first index in the cache, the end of its chunk, the start and
+# the end of any block of its, and where its page table starts. An unused one has no length.
+SPAN_FIELDS = 7
 
 
 class BatchBucket(NamedTuple):
@@ -44,6 +44,9 @@ class StepLayout:
         self._graph, self._span_tokens, groups = graph, span_tokens, len(graph.cache_groups)
         self._fewest_rows = fewest_rows
         most_spans = capacity.sequences, capacity.sequences + capacity.step_tokens // span_tokens[1]
+        if graph.longest_block:
+            # Blocks cut a chunk into more spans.
+            most_spans = capacity.step_tokens, capacity.step_tokens
         sizes: dict[Hashable, int] = dict.fromkeys(Rows, 1) | {"outputs": capacity.step_outputs}
         sizes |= dict.fromkeys(
             ("ids", "token_types", "has_embedding", "slots"), capacity.step_tokens
@@ -51,9 +54,8 @@ class StepLayout:
         sizes["runs"] = sum(map(power_of_two, most_spans)) * RUN_FIELDS
         sizes |= {("pages", group): capacity.step_tokens for group in range(groups)}
         for rows in graph.attending_rows:
-            sizes |= dict.fromkeys(
-                (("positions", rows), ("long_rope", rows)), graph.max_rows(rows, capacity)
-            )
+            names = ("long_rope", rows), *(("positions", rows, n) for n in range(graph.axes))
+            sizes |= dict.fromkeys(names, graph.max_rows(rows, capacity))
             for group, (kind, count) in product(range(groups), enumerate(most_spans)):
                 sizes["spans", rows, group, kind] = power_of_two(count) * SPAN_FIELDS
         # They come last, since only the part that is in use is copied.
@@ -74,7 +76,8 @@ class StepLayout:
             self._put(rows, [batch.count(rows)])
         self.set_ids(batch.ids)
         for rows in self._graph.attending_rows:
-            self._put(("positions", rows), batch.of_rows(batch.positions, rows))
+            for axis, positions in enumerate(batch.axes):
+                self._put(("positions", rows, axis), batch.of_rows(positions, rows))
             self._put(("long_rope", rows), batch.of_rows(batch.long_rope, rows))
         self._put("token_types", batch.token_types)
         self._put("has_embedding", batch.has_embedding)

@@ -152,11 +152,8 @@ class WgpuBackend:
     def begin(self, batch: Batch) -> None:
         self.edit(batch.step.edits)
         self._send(self._prepare(batch))
-        for row, chunk in batch.chunks():
-            if chunk.embeddings is not None:
-                self._write(
-                    self._context.given, self._graph.inputs["embeddings"], chunk.embeddings, row
-                )
+        for tensor, row, given in batch.given():
+            self._write(self._context.given[tensor], tensor, given, row)
 
     def run(self, stage: Stage) -> None:
         step, shape = self._step.batch.step, self._step.shape

@@ -28,6 +28,9 @@ _ALONE = {
     "queue": "it waited for a step to end, a place in the batch, or cache; see wherry ps -v",
     "template": "the chat template is slow on this conversation",
     "tokenize": "the text is long",
+    "adapter": "its adapter was read, which later requests are spared",
+    "pictures": "a picture's file is large",
+    "tower": "the vision tower read a new picture; most models read a smaller one sooner",
     "prepare": "a template was parsed, or a grammar built",
 }
 

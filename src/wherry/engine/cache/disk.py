@@ -168,7 +168,7 @@ class DiskPrefixCache:
 
 
 def _chained(before: bytes, keys: Sequence[int]) -> bytes:
-    return hashlib.sha256(before + array("I", keys).tobytes()).digest()
+    return hashlib.sha256(before + array("q", keys).tobytes()).digest()
 
 
 def _name(digest: bytes, group: int) -> str:

@@ -28,7 +28,7 @@ class KVCacheManager:
         self.groups = groups
         self.pool = PagePool(groups, capacity.cache_bytes)
         # By namespace. Callers are countless, so a root lasts only while something needs it.
-        self.roots = WeakValueDictionary[tuple[str, bool], PrefixNode]()
+        self.roots = WeakValueDictionary[tuple[str, bool, str], PrefixNode]()
         # What tells this model's pages from others' on disk.
         self.identity = ""
         # Told of each whole node that has got pages, and of the last one of a sequence that ends.

@@ -39,9 +39,10 @@ class CachedSequence:
         return self.input.tokens
 
     @property
-    def namespace(self) -> tuple[str, bool]:
+    def namespace(self) -> tuple[str, bool, str]:
         """Sequences share pages only if this is equal."""
-        return self.input.scope.salt, self.long_rope
+        input = self.input
+        return input.scope.salt, self.long_rope, input.adapter.key if input.adapter else ""
 
     @property
     def backlog(self) -> int:

@@ -2,7 +2,7 @@
 const POLL_MS = 1000, DRAW_MS = 50, HISTORY = 60, CELLS = 48 * 8, SHOWN_REQUESTS = 20;
 const HUES = ["#2f81f7", "#e8833a", "#2da44e", "#a371f7", "#e5534b", "#1aa5a5", "#c69026", "#db61a2"];
 const PHASES = {
-  load: "#a371f7", queue: "#c69026", prefill: "#e8833a", decode: "#2f81f7", "other requests": "#e5534b",
+  load: "#a371f7", queue: "#c69026", tower: "#3fb950", prefill: "#e8833a", decode: "#2f81f7", "other requests": "#e5534b",
 };
 const $ = (id) => document.getElementById(id);
 
@@ -207,17 +207,24 @@ async function* documents(response) {
   if (rest) yield JSON.parse(rest);
 }
 
-async function converse(content) {
-  const history = messages, reply = { role: "assistant", content: "" };
-  say("user", content);
+const asDataUrl = (file) => new Promise((resolve, reject) => {
+  const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: () => reject(reader.error) });
+  reader.readAsDataURL(file);
+});
+
+async function converse(content, files) {
+  const history = messages, question = { role: "user", content }, reply = { role: "assistant", content: "" };
+  const asked = say("user", content);
   const thinking = say("quiet", ""), answer = say("assistant", "");
   let thought = "", drawing = null;
   const draw = () => {
     [thinking.textContent, answer.textContent, drawing] = [thought, reply.content, null];
     $("conversation").scrollTop = $("conversation").scrollHeight;
   };
-  const body = JSON.stringify({ model: $("model").value, messages: [...history, { role: "user", content }] });
   try {
+    if (files.length) question.images = await Promise.all(files.map(asDataUrl));
+    asked.prepend(...files.map((file, n) => Object.assign(new Image(), { src: question.images[n], alt: file.name })));
+    const body = JSON.stringify({ model: $("model").value, messages: [...history, question] });
     for await (const part of documents(await fetch("/api/chat", { method: "POST", body, signal: replying.signal }))) {
       if (part.error) throw new Error(part.error);
       thought += part.message.thinking ?? "";
@@ -229,15 +236,16 @@ async function converse(content) {
   } catch (error) {
     if (error.name !== "AbortError") say("error", error.message);
   }
-  if (reply.content) history.push({ role: "user", content }, reply);
+  if (reply.content) history.push(question, reply);
 }
 
 $("chat").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (replying) return;
-  const content = $("message").value;
+  const content = $("message").value, files = [...$("pictures").files];
+  $("pictures").value = "";
   [replying, $("message").value, $("send").textContent] = [new AbortController(), "", "Stop"];
-  await converse(content);
+  await converse(content, files);
   [replying, $("send").textContent] = [null, "Send"];
 });
 $("send").addEventListener("click", (event) => {

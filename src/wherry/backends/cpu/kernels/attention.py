@@ -79,6 +79,7 @@ class _Attention:
         self._spans = Spans(k, heads, "pages")
         # How many tokens a query sees up to itself, and after itself.
         self._window, self._ahead = k.integers("window", "ahead")
+        self._sees_block, self._is_alone = k.integers("sees_block", "is_alone")
         self._scale = k.real("scale")
         self._accumulators, self._tile = isa.registers * 3 // 4, 6
         rows = heads.span_tokens * heads.gqa_ratio
@@ -100,7 +101,7 @@ class _Attention:
             span, own = self._spans[item // ways], item % ways
             rows = span.length * gqa_ratio
             self._begin(span, rows)
-            first = is_split.select(own, self._earliest(span.start) // SEGMENT) * SEGMENT
+            first = is_split.select(own, self._earliest(span, span.start) // SEGMENT) * SEGMENT
             for segment in k.loop(
                 first, is_split.select(first + 1, self._end_of_keys(span, rows - 1)), SEGMENT
             ):
@@ -108,7 +109,7 @@ class _Attention:
                     self._widen_value_scales(span, segment)
                 for row in k.loop(0, rows, self._tile):
                     count = (rows - row).min(self._tile)
-                    start = self._earliest(span.start + row // gqa_ratio).max(segment)
+                    start = self._earliest(span, span.start + row // gqa_ratio).max(segment)
                     stop = self._end_of_keys(span, row + count - 1).min(segment + SEGMENT)
                     with k.when(start < stop):
                         self._tile_of_rows(span, row, count, _Keys(segment, start, stop))
@@ -117,11 +118,12 @@ class _Attention:
             with k.when(self._splits.equals(0)):
                 self._end(span, rows)
 
-    def _earliest(self, index: Value) -> Value:
-        return (index - self._window + 1).max(0)
+    def _earliest(self, span: Span, index: Value) -> Value:
+        return (index - self._window + 1).max(span.block_start * self._is_alone)
 
     def _end_of_keys(self, span: Span, row: Value) -> Value:
-        return (span.start + row // self._heads.gqa_ratio + 1 + self._ahead).min(span.chunk_end)
+        own = span.start + row // self._heads.gqa_ratio + 1 + self._ahead
+        return own.max(span.block_end * self._sees_block).min(span.chunk_end)
 
     def _place(self, span: Span, row: Value) -> Value:
         """The offset of a row's query in the input, and of its result in the output."""
@@ -224,7 +226,7 @@ class _Attention:
         # Several vectors at once, since each step of an exponential waits for the last.
         type = F32[4 * isa.lanes]
         first = keys.start // type.lanes * type.lanes
-        earliest = self._earliest(span.start + (first_row + row) // self._heads.gqa_ratio)
+        earliest = self._earliest(span, span.start + (first_row + row) // self._heads.gqa_ratio)
         end = self._end_of_keys(span, first_row + row).min(keys.stop)
         peaks = Variable(k.constant(F32[isa.lanes], _HIDDEN))
         for start in k.loop(first, keys.stop, type.lanes):
@@ -280,7 +282,10 @@ class _Attention:
     def _widen_value_scales(self, span: Span, segment: Value) -> None:
         """Makes floats of them once, for all tiles of rows."""
         k, count = self._k, PAGE_TOKENS * self._blocks
-        start, end = self._earliest(span.start).max(segment), span.chunk_end.min(segment + SEGMENT)
+        start, end = (
+            self._earliest(span, span.start).max(segment),
+            span.chunk_end.min(segment + SEGMENT),
+        )
         for index in k.loop(start // PAGE_TOKENS * PAGE_TOKENS, end, PAGE_TOKENS):
             stored = self._heads.value_scale(
                 span.page(index // PAGE_TOKENS), k.index(0), k.index(0)

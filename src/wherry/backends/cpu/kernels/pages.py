@@ -16,9 +16,9 @@ from wherry.protocol.step import CACHE_BLOCK, PAGE_TOKENS, head_bytes
 from wherry.units import ceil_div
 
 SEGMENT = 256
-# A span's record: its first row in the step, its length, its first index in the cache, and the
-# index at which its chunk ends.
-SPAN_FIELDS = 4
+# A span's record: its first row in the step, its length, its first index in the cache, the
+# index at which its chunk ends, and those at which any block of its starts and ends.
+SPAN_FIELDS = 6
 # Query rows that one item works on, so that a segment is read from memory once for all of them.
 _SPAN_ROWS = 48
 
@@ -74,6 +74,8 @@ class Span(NamedTuple):
     length: Value
     start: Value
     chunk_end: Value
+    block_start: Value
+    block_end: Value
     table: Pointer
     cache: Pointer
     page_stride: Value
@@ -95,12 +97,23 @@ class Spans:
     def __getitem__(self, item: Value) -> Span:
         head, index = item // self._count, item % self._count
         record = self._spans + index * 4 * SPAN_FIELDS
-        first_row, length, start, end = (
+        first_row, length, start, end, block_start, block_end = (
             record.load(I32, 4 * n).to(I64) for n in range(SPAN_FIELDS)
         )
         table = self._tables + self._table_starts.load(I32, index * 4).to(I64) * 4
         cache = self._cache + head * 2 * self._heads.half_bytes
-        return Span(head, first_row, length, start, end, table, cache, self._page_stride)
+        return Span(
+            head,
+            first_row,
+            length,
+            start,
+            end,
+            block_start,
+            block_end,
+            table,
+            cache,
+            self._page_stride,
+        )
 
 
 def store_kv(isa: Isa, heads: Heads) -> Kernel:

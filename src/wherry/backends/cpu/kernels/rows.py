@@ -47,6 +47,16 @@ def add(isa: Isa, width: int) -> Kernel:
     return k
 
 
+def clamp(isa: Isa, width: int) -> Kernel:
+    k = Kernel("clamp")
+    (out, x), low, high = k.pointers("out", "x"), k.real("low"), k.real("high")
+    for row in k.items():
+        for at, lanes in k.strips(width, isa.lanes):
+            place = row * row_stride(width) + at * 4
+            out.store(x.load(F32[lanes], place).max(low).min(high), place)
+    return k
+
+
 def slice_columns(isa: Isa, width: int, whole_width: int) -> Kernel:
     k = Kernel("slice_columns")
     out, x = k.pointers("out", "x")
@@ -123,18 +133,23 @@ def _total(
     return sum(rest, first)
 
 
-def rope_table(isa: Isa, pairs: int) -> Kernel:
+def rope_table(isa: Isa, pairs: int, axes: int) -> Kernel:
     """Each token gets a row with the cosines of its pairs and then their sines."""
     k = Kernel("rope_table")
     out, positions, long_rope = k.pointers("out", "positions", "long_rope")
     frequencies, scales = k.pointers("frequencies", "scales")
-    (scale_span,) = k.integers("scale_span")
+    scale_span, axis_bytes = k.integers("scale_span", "axis_bytes")
     for token in k.items():
         position, row = positions.load(I32, token * 4), out + token * row_stride(2 * pairs)
-        own = frequencies + long_rope.load(I32, token * 4).to(I64) * pairs * 4
+        own = frequencies + long_rope.load(I32, token * 4).to(I64) * (axes * pairs * 4)
         scale = scales.load(F32, position.to(I64) // scale_span * 4)
         for at, lanes in k.strips(pairs, isa.lanes):
-            cos, sin = cos_and_sin(isa, own.load(F32[lanes], at * 4) * position.to(F32))
+            first, *others = (
+                own.load(F32[lanes], (at + axis * pairs) * 4)
+                * positions.load(I32, token * 4 + axis_bytes * axis).to(F32)
+                for axis in range(axes)
+            )
+            cos, sin = cos_and_sin(isa, sum(others, first))
             row.store(cos * scale, at * 4)
             row.store(sin * scale, (at + pairs) * 4)
     return k

@@ -18,7 +18,7 @@ _SPAN_FIELDS = tl.constexpr(inputs.SPAN_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-@triton.jit(do_not_specialize=["window", "ahead"])
+@triton.jit(do_not_specialize=["window", "ahead", "sees_block", "is_alone"])
 def paged_attention(
     out: tl.tuple,
     partials: tl.tuple,
@@ -29,6 +29,8 @@ def paged_attention(
     tables: tl.tensor,
     window: tl.tensor,
     ahead: tl.tensor,
+    sees_block: tl.tensor,
+    is_alone: tl.tensor,
     scale: tl.tensor,
     H: tl.constexpr,
     ROWS: tl.constexpr,
@@ -40,7 +42,8 @@ def paged_attention(
         tl.num_programs(2),
     )
     first_token, length, start = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    chunk_end, table = tl.load(span + 3), tables + tl.load(span + 4)
+    chunk_end, table = tl.load(span + 3), tables + tl.load(span + 6)
+    block_start, block_end = tl.load(span + 4) * is_alone, tl.load(span + 5) * sees_block
     if length > 0:
         row, at = tl.arange(0, ROWS)[:, None], tl.arange(0, H.columns)
         token, index = first_token + row // H.gqa_ratio, start + row // H.gqa_ratio
@@ -50,8 +53,8 @@ def paged_attention(
             queries + token * (H.count * H.gqa_ratio * H.size) + column, mask, other=0.0
         )
 
-        earliest = tl.maximum(start - window + 1, 0)
-        end = tl.minimum(start + length + ahead, chunk_end)
+        earliest = tl.maximum(start - window + 1, block_start)
+        end = tl.minimum(tl.maximum(start + length + ahead, block_end), chunk_end)
         share = tl.cdiv(end - earliest, splits * KEYS) * KEYS
         begin = earliest + tl.program_id(2) * share
         end = tl.minimum(end, begin + share)
@@ -59,12 +62,13 @@ def paged_attention(
         peak = tl.load(sinks + head * H.gqa_ratio + row % H.gqa_ratio) * _LOG2_E
         total = tl.where(tl.program_id(2) == 0, tl.full((ROWS, 1), 1.0, tl.float32), 0.0)
         mix = tl.full((ROWS, H.columns), 0.0, tl.float32)
+        last = tl.maximum(index + ahead, block_end - 1)
         for first in range(begin, end, KEYS):
             key = first + tl.arange(0, KEYS)
             slot, is_there = key[:, None] % PAGE_TOKENS, key[:, None] < end
             page = tl.load(table + key // PAGE_TOKENS, key < end, other=0)[:, None]
             scores = tl.dot(query, tl.trans(read(cache, page, 2 * head, slot, is_there, H)))
-            is_seen = (key < end) & (key <= index + ahead) & (key > index - window)
+            is_seen = (key < end) & (key <= last) & (key > index - window)
             scores = tl.where(is_seen, scores * (scale * _LOG2_E), -math.inf)
             new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
             weights, kept = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)

@@ -52,13 +52,19 @@ def elementwise(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The rows of `x` that `sources` names, perhaps activated, and "plus" or "times" another's."""
+    """The rows of `x` that `sources` names, perhaps activated, and "plus" or "times" another's.
+
+    With "clamp", they are kept between `before` and `after`.
+    """
     token, is_token = own_tokens(count, TOKENS)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     mask = is_token & (column < width)
     source = tl.load(sources + token, is_token, other=0)
     values = get(x, source, column * 0 if BROADCASTS else column, mask)
-    values = activated(values * before, activation) * after
+    if HOW == "clamp":
+        values = tl.clamp(values, before, after, tl.PropagateNan.ALL)
+    else:
+        values = activated(values * before, activation) * after
     if HOW == "plus":
         values += get(other, token, column, mask)
     if HOW == "times":
@@ -69,23 +75,28 @@ def elementwise(
 @triton.jit(do_not_specialize=["pairs", "scale_span"])
 def rope_table(
     out: tl.tuple,
-    positions: tl.tensor,
+    positions: tl.tuple,
     long_rope: tl.tensor,
     frequencies: tl.tensor,
     scales: tl.tensor,
     count: tl.tensor,
     pairs: tl.tensor,
     scale_span: tl.tensor,
+    AXES: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Each token gets the cosines of its pairs and then their sines."""
     token, is_token = own_tokens(count, TOKENS)
     pair = tl.arange(0, COLUMNS)
-    position = tl.load(positions + token, is_token, other=0)
+    position = tl.load(positions[0] + token, is_token, other=0)
     scale = tl.load(scales + position // scale_span)
-    own = frequencies + tl.load(long_rope + token, is_token, other=0) * pairs + pair
-    angle = (position.to(tl.float32) * tl.load(own, pair < pairs, other=0.0)).to(tl.float64)
+    own = frequencies + tl.load(long_rope + token, is_token, other=0) * (AXES * pairs) + pair
+    angle = position.to(tl.float32) * tl.load(own, pair < pairs, other=0.0)
+    for axis in tl.static_range(1, AXES):
+        along = tl.load(positions[axis] + token, is_token, other=0).to(tl.float32)
+        angle += along * tl.load(own + axis * pairs, pair < pairs, other=0.0)
+    angle = angle.to(tl.float64)
     turn = tl.full((), _TURN, tl.float64)
     x = (angle - tl.floor(angle / turn + 0.5) * turn).to(tl.float32)
     # The library's cosine keeps a table on the stack. Within half a turn, the series is as good.

@@ -18,7 +18,7 @@ from wherry.backends.cuda.weights import Uploader
 from wherry.backends.devices import DeviceInfo
 from wherry.backends.gpu.fusion import FusedAttention
 from wherry.backends.gpu.inputs import BatchBucket
-from wherry.graph.ops import RopeConfig, Rows
+from wherry.graph.ops import Blocks, RopeConfig, Rows
 from wherry.units import ceil_div, power_of_two
 
 
@@ -59,6 +59,8 @@ class AttentionLowering:
                 "tables": context.inputs["tables"],
                 "window": op.op.window,
                 "ahead": op.op.ahead,
+                "sees_block": int(op.op.blocks is not Blocks.IGNORED),
+                "is_alone": int(op.op.blocks is Blocks.ALONE),
                 "scale": float(op.op.scale),
             }
         )
@@ -93,6 +95,7 @@ class AttentionLowering:
 
     def _rope_table(self, rope_config: RopeConfig, rows: Rows) -> Launcher:
         context, pairs = self._context, len(rope_config.frequencies)
+        axes = rope_config.by_axis.shape[1]
         out = self._rope_tables[rope_config, rows] = (
             context.empty(context.capacity.step_tokens, 2 * pairs),
             2 * pairs,
@@ -101,9 +104,10 @@ class AttentionLowering:
             rope_table,
             rows,
             out=out,
-            positions=context.inputs["positions", rows],
+            positions=tuple(context.inputs["positions", rows, n] for n in range(axes)),
             long_rope=context.inputs["long_rope", rows],
-            frequencies=out[0].new_tensor(rope_config.short_and_long),
+            frequencies=out[0].new_tensor(rope_config.by_axis),
+            AXES=axes,
             scales=out[0].new_tensor(rope_config.scales),
             pairs=pairs,
             scale_span=rope_config.scale_span,

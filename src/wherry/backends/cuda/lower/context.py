@@ -39,8 +39,10 @@ class LoweringContext:
         self.inputs = StepInputs(StepLayout(graph, capacity, spans, fewest_rows=8), device)
         self.buffers = Buffers(graph, BufferPlan(self.fused), capacity, place)
         self.arena = Arena(graph.cache_groups, self.layout.sizes, capacity, device)
-        width = graph.inputs["embeddings"].width
-        self.given = torch.empty((capacity.step_tokens, width), device=place)
+        self.given = {
+            t: torch.empty((capacity.step_tokens, t.width), device=place)
+            for t in graph.inputs.values()
+        }
         most_rows = max(graph.max_rows(rows, capacity) for rows in Rows)
         # 0, 1, 2 and so on, for any count of rows.
         self.in_order = torch.arange(most_rows, dtype=torch.int32, device=place)

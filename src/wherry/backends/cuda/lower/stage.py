@@ -78,6 +78,9 @@ class _StageLowering:
                     BROADCASTS=op.x.width < op.out.width,
                     **{"other": buffers.f32(op.times), "HOW": "times"} if op.times else {},
                 )
+            case ops.Clamp():
+                bounds = {"before": float(op.low), "after": float(op.high)}
+                yield context.elementwise(op.out, buffers.f32(op.x), HOW="clamp", **bounds)
             case ops.Slice():
                 yield context.elementwise(op.out, buffers.f32(op.x, op.start))
             case ops.Add():
@@ -93,7 +96,7 @@ class _StageLowering:
     def _embed(self, op: ops.Embed) -> Launcher:
         context = self._context
         matrix = self._uploader.matrix((op.table,))
-        ids = {"token": "ids", "position": ("positions", Rows.TOKENS)}
+        ids = {"token": "ids", "position": ("positions", Rows.TOKENS, 0)}
         return context.each_row(
             embed,
             Rows.TOKENS,
@@ -103,10 +106,10 @@ class _StageLowering:
             row_scales=matrix.row_scales * op.scale,
             ids=context.inputs[ids.get(op.by, "token_types")],
             has_embedding=context.inputs["has_embedding"],
-            given=(context.given, context.given.shape[1]),
+            given=(context.given.get(op.out, matrix.row_scales), op.out.width),
             rows=matrix.rows,
             width=matrix.columns,
-            takes_given=int(op.out is context.graph.inputs["embeddings"]),
+            takes_given=int(op.out in context.given),
             P=matrix.packing,
         )
 

@@ -56,7 +56,9 @@ def _shared(head: Head) -> str:
     var<storage> sinks: array<f32>;
     var<storage, read_write> out: array<f32>;
 
-    struct Span {{ first_row: u32, length: u32, start: u32, end: u32, table: u32 }}
+    struct Span {{
+      first_row: u32, length: u32, start: u32, end: u32, block: u32, block_end: u32, table: u32
+    }}
 
     fn span_at(number: u32) -> Span {{
       let at = p.spans + number * {SPAN_FIELDS}u;
@@ -149,9 +151,11 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
     }}
 
     // A key that a row does not see gets a score that has no weight.
-    fn masked(scores: vec4f, key: u32, indexes: vec4u, end: u32) -> vec4f {{
+    fn masked(scores: vec4f, key: u32, indexes: vec4u, bounds: vec3u) -> vec4f {{
       let age = vec4i(indexes) - i32(key);
-      let is_seen = (age < vec4i(i32(p.window))) & (age >= vec4i(-i32(p.ahead))) & vec4(key < end);
+      let is_known = (age >= vec4i(-i32(p.ahead))) | vec4(key < bounds.z);
+      let is_there = bounds.x <= key && key < bounds.y;
+      let is_seen = (age < vec4i(i32(p.window))) & is_known & vec4(is_there);
       return select(vec4f({HIDDEN}), scores, is_seen);
     }}
 
@@ -196,7 +200,9 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
       let indexes = span.start + (own_row + vec4u(0u, 1u, 2u, 3u)) / p.gqa_ratio;
       let earliest = span.start + first_row / p.gqa_ratio + 1u;
       let latest = min((first_row + {tile.rows - 1}u) / p.gqa_ratio, span.length - 1u);
-      let end = min(span.end, span.start + latest + p.ahead + 1u);
+      let block_end = span.block_end * p.sees_block;
+      let end = min(span.end, max(span.start + latest + p.ahead + 1u, block_end));
+      let bounds = vec3u(span.block * p.is_alone, end, block_end);
       let last_page = (end - 1u) / {PAGE_TOKENS}u;
       let keys = p.offset + 2u * head * {head.half}u;
       let values = keys + {head.half}u;
@@ -204,7 +210,7 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
       var peak = vec4f({HIDDEN});
       var total = vec4f();
       {each("var mixed# = mat4x4f();", own_quads)}
-      var round = (earliest - min(earliest, p.window)) / {PAGE_TOKENS}u;
+      var round = max(earliest - min(earliest, p.window), bounds.x) / {PAGE_TOKENS}u;
       for (; round <= last_page; round += p.parts * {tile.key_teams * tile.pages}u) {{
         let first = round + team * {tile.pages}u;
         {each("let place# = inputs[p.tables + span.table + min(first + #u, last_page)];", pages)}
@@ -215,7 +221,7 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
           {each("scores# += dots# * scale_at(place#, keys, slot, block);", pages)}
         }}
         let key = first * {PAGE_TOKENS}u + slot;
-        {each(f"scores# = masked(scores#, key + {PAGE_TOKENS}u * #u, indexes, end);", pages)}
+        {each(f"scores# = masked(scores#, key + {PAGE_TOKENS}u * #u, indexes, bounds);", pages)}
         var top = peak;
         {each("top = max(top, scores#);", pages)}
         peaks[lane] = top;

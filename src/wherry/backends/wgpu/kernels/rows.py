@@ -6,7 +6,8 @@ from wherry.backends.wgpu.kernels.shader import ACTIVATION, Features, Kernel, re
 
 # That a workgroup has, of a kernel that goes number by number.
 PART_COLUMNS = 128
-ALONE, TIMES, PLUS = range(3)
+# With the last, a number is kept between `before` and `after`.
+ALONE, TIMES, PLUS, CLAMP = range(4)
 
 
 @cache
@@ -30,6 +31,7 @@ def elementwise() -> Kernel:
       let at = group.x * p.out_stride + column;
       if p.how == {TIMES}u {{ y *= factor(other[at]); }}
       if p.how == {PLUS}u {{ y += other[at]; }}
+      if p.how == {CLAMP}u {{ y = clamp(own, f.before, f.after); }}
       out[at] = y;
     }}"""
     return Kernel("elementwise", PART_COLUMNS, text)

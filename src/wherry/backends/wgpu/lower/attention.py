@@ -1,7 +1,6 @@
 """The dispatches of attention ops, and the angles that RoPE needs for them."""
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from wherry.backends.wgpu.lower.context import (
     LoweringContext,
     Shape,
 )
-from wherry.graph.ops import Attention, RopeConfig, Rows
+from wherry.graph.ops import Attention, Blocks, RopeConfig, Rows
 from wherry.protocol.step import Floats
 from wherry.units import ceil_div
 
@@ -48,21 +47,12 @@ class RopeTables:
 
     def contents(self, batch: Batch) -> Iterator[tuple[Buffer, Floats]]:
         for (rope_config, rows), buffer in self._buffers.items():
-            frequencies, scales = _as_arrays(rope_config)
-            positions, is_long = (
-                np.array(batch.of_rows(values, rows), np.intp)
-                for values in (batch.positions, batch.long_rope)
-            )
-            angles = positions.astype(np.float32)[:, None] * frequencies[is_long]
-            own_scales = scales[positions // rope_config.scale_span, None, None]
+            frequencies, scales = rope_config.by_axis, np.array(rope_config.scales, np.float32)
+            lists = batch.long_rope, *batch.axes[: frequencies.shape[1]]
+            is_long, *axes = np.array([batch.of_rows(own, rows) for own in lists], np.intp)
+            angles = (np.array(axes, np.float32).T[..., None] * frequencies[is_long]).sum(1)
+            own_scales = scales[axes[0] // rope_config.scale_span, None, None]
             yield buffer, np.stack([np.cos(angles), np.sin(angles)], -1) * own_scales
-
-
-@cache
-def _as_arrays(rope_config: RopeConfig) -> tuple[Floats, Floats]:
-    return np.array(rope_config.short_and_long, np.float32), np.array(
-        rope_config.scales, np.float32
-    )
 
 
 class AttentionLowering:
@@ -98,6 +88,8 @@ class AttentionLowering:
             "tables": context.place("tables"),
             "window": op.window,
             "ahead": op.ahead,
+            "sees_block": op.blocks is not Blocks.IGNORED,
+            "is_alone": op.blocks is Blocks.ALONE,
         }
         yield lambda shape: (
             dispatch for kind in (0, 1) for dispatch in self._attend(op, attending, kind, shape)

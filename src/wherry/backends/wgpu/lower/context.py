@@ -56,7 +56,7 @@ class LoweringContext:
         self.arena = Arena(graph.cache_groups, self.pages.sizes, capacity, device)
         self.layout = StepLayout(graph, capacity, SPAN_TOKENS, fewest_rows=1)
         self.inputs, self.uploader = device.empty(4 * self.layout.size), Uploader(device)
-        self.given = self._rows_for(graph.inputs["embeddings"])
+        self.given = {tensor: self._rows_for(tensor) for tensor in graph.inputs.values()}
         owners = _owners(self.fused)
         memory = {tensor: self._rows_for(tensor) for tensor in set(owners.values())}
         self.buffers = {tensor: memory[owner] for tensor, owner in owners.items()}

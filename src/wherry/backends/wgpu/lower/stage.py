@@ -70,6 +70,10 @@ class _StageLowering:
                     after=op.after,
                     how=rows.TIMES if op.times else rows.ALONE,
                 )
+            case ops.Clamp():
+                yield context.elementwise(
+                    op.out, op.x, how=rows.CLAMP, before=op.low, after=op.high
+                )
             case ops.Slice():
                 yield context.elementwise(op.out, op.x, x_column=op.start)
             case ops.Add():
@@ -81,14 +85,14 @@ class _StageLowering:
                 raise ops.unknown_op(op, "wgpu")
 
     def _embed(self, op: ops.Embed) -> Iterator[Dispatcher]:
-        context, ids = self._context, {"token": "ids", "position": ("positions", Rows.TOKENS)}
+        context, ids = self._context, {"token": "ids", "position": ("positions", Rows.TOKENS, 0)}
         matrix = context.uploader.matrix((op.table,))
         given = context.tensors(out=op.out) | matrix._asdict()
         given |= {
             "ids": context.place(ids.get(op.by, "token_types")),
             "scale": op.scale,
-            "given": context.given,
-            "takes_given": op.out is context.graph.inputs["embeddings"],
+            "given": context.given.get(op.out, context.device.unused),
+            "takes_given": op.out in context.given,
             "has_embedding": context.place("has_embedding"),
         }
         kernel, parts = embed(matrix.packing), ceil_div(matrix.slabs, EMBED_SLABS)
