@@ -1,10 +1,13 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import ollama
 import pytest
 
 from support.checkpoints import random_checkpoint
 from support.loras import random_lora
+from support.registry import FileHost, Registry
 from support.server import Server
 
 PROMPT = "The ferryman kept two boats at the foot of the stairs, and charged three pence."
@@ -45,6 +48,18 @@ def test_adapters_share_a_runner_and_a_batch_but_no_cache(served):
         together = list(pool.map(lambda n: scores(server, names[n // 3], str(n)), range(12)))
     assert together == [each for each in alone for _ in range(3)]
     assert set(server.loaded()) >= set(names) and server.log.count("loaded ") == 1
+
+
+def test_a_pulled_model_has_its_adapter(served):
+    server, _, _ = served
+    shown = server.ok("/api/show", model="tuned0")["modelfile"]
+    paths = dict(
+        zip(("model", "adapter"), re.findall("(?m)^(?:FROM|ADAPTER) (.*)", shown), strict=True)
+    )
+    with FileHost() as files, Registry(files) as registry:
+        name = registry.publish("tuned", {kind: Path(p).read_bytes() for kind, p in paths.items()})
+        server.ok("/api/pull", model=name, insecure=True, stream=False)
+    assert scores(server, name, "pulled") == scores(server, "tuned0", "made")
 
 
 def test_ollamas_client_and_a_shown_modelfile_make_the_same_model(served):

@@ -50,9 +50,9 @@ def model(server, folder):
 def ask(server, model, text, *pictures, **body):
     """Gives the reply, and the names of its phases."""
     messages = [user(text) | {"images": list(map(encoded, pictures))}]
-    response = server.post(
-        "/api/chat", model=model, messages=messages, stream=False, logprobs=True, **body
-    )
+    body |= {"model": model, "messages": messages, "stream": False, "logprobs": True}
+    # The other clients send this key, and a key has a cache of its own.
+    response = server.http.post("/api/chat", json=body, headers={"x-api-key": "unused"})
     assert response.status_code == 200, response.text
     trace = server.http.get(f"/api/traces/{response.headers['X-Request-Id']}").json()
     return response.json(), [phase["name"] for phase in trace["phases"]]

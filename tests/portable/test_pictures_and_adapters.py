@@ -3,6 +3,8 @@ import pytest
 from support.loras import check_adapter_on_a_gpu
 from support.towers import check_on_a_gpu
 
+pytest.importorskip("peft")
+
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen2.5-vl", "qwen3-vl", "mistral3"])
 def test_a_tower(family, tmp_path, monkeypatch):

@@ -1,19 +1,24 @@
+import base64
+
 import gguf
 import huggingface_hub
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from wherry.store.checkpoint import Checkpoint
+from wherry.store.convert import convert_projector
 from wherry.store.hub import pull_from_hub
-from wherry.store.local import local_name
+from wherry.store.local import local_name, model_files
 from wherry.store.names import ModelName
 from wherry.weights.gguf_file import open_gguf
 
-from support.checkpoints import random_checkpoint
+from support.checkpoints import converted, random_checkpoint
 from support.ggufs import random_llama, scripted_llama, split
 from support.quantized import modelopt_nvfp4, quantized_checkpoint
 from support.registry import TOKEN, FileHost, Hub
 from support.server import Server, digest
 from support.stores import store_at
+from support.towers import picture, saved, seeing_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +59,19 @@ def test_the_tag_chooses_among_gguf_files(hub, server, tmp_path):
         "/api/pull", 404, model="hf.co/crew/many:Q2_K", stream=False
     )
     assert "HF_TOKEN" in server.refusal("/api/pull", 404, model="hf.co/crew/none", stream=False)
+
+
+def test_a_projector_comes_along(hub, server, tmp_path):
+    seeing_checkpoint(source := tmp_path / "source", "gemma3")
+    (made := tmp_path / "made").mkdir()
+    model = open_gguf(converted(source, made / "m-Q8_0.gguf", "Q8_0"))
+    convert_projector(Checkpoint(model_files(source), "it"), model, made / "mmproj-m.gguf", print)
+    images, options = [base64.b64encode(saved(picture(60, 40))).decode()], {"num_predict": 1}
+    for name, folder in {"crew/eyes": source, "crew/eyes-GGUF": made}.items():
+        hub.repositories[name] = contents(folder)
+        assert "vision" in pull(server, f"hf.co/{name}")["capabilities"]
+        reply = server.generate(f"hf.co/{name}", "?", raw=True, images=images, options=options)
+        assert reply["prompt_eval_count"] == 49 + 7
 
 
 def test_a_split_gguf_is_joined(hub, server, tmp_path):

@@ -34,7 +34,7 @@ def _qwen(kind, text, settings, vision, processor="Qwen3VL"):
 
 
 def _gemma4(family, **vision):
-    vision |= {"head_dim": 32, "num_key_value_heads": 2, "position_embedding_size": 256}
+    vision |= {"head_dim": 32, "num_key_value_heads": 2, "position_embedding_size": 900}
     text, settings = FAMILIES[family]
     return (
         *(text, settings | {"vocab_size_per_layer_input": _VOCABULARY, "pad_token_id": 0}),
@@ -84,7 +84,10 @@ TOWERS = {
     "qwen3.5": _qwen("qwen3_5", "qwen3_5_text", HYBRID, _QWEN | {"num_position_embeddings": 36}),
     "mistral3": (
         *("mistral", {"sliding_window": None, "head_dim": 24}, "mistral3"),
-        {"vision_config": _SIGLIP | {"model_type": "pixtral", "head_dim": 32, "image_size": 64}},
+        {
+            "vision_config": _SIGLIP
+            | {"model_type": "pixtral", "hidden_act": "silu", "head_dim": 32, "image_size": 64}
+        },
         {"image": "[IMG]", "break": "[IMG_BREAK]", "end": "[IMG_END]"},
         ("Pixtral", {"patch_size": 4, "size": {"longest_edge": 64}}),
         ("Pixtral", {"patch_size": 4, "spatial_merge_size": 2}),
@@ -95,7 +98,7 @@ _PLACEHOLDERS = {"<image_soft_token>": "<start_of_image>"} | {
     "<|image_pad|>": "<|vision_start|><|image_pad|><|vision_end|>"
 }
 _TEMPLATE = (
-    "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ 'PLACEHOLDER' if p.type == 'image' else p.text }}{% endfor %}"
     "{% endif %}\n{% endfor %}assistant:"
 )
@@ -109,7 +112,9 @@ def seeing_checkpoint(folder, family):
     text, settings, kind, outer, tokens, (pixels, sizes), (whole, arguments) = TOWERS[family]
     ids = {f"{name}_token_id": 258 + n for n, name in enumerate(tokens)}
     outer = outer | ids | {"model_type": kind, "image_token_index": 258}
-    model = random_checkpoint(folder, text, outer=outer, **settings, vocab_size=_VOCABULARY)
+    model = random_checkpoint(
+        folder, text, outer=outer, **settings, vocab_size=_VOCABULARY, max_position_embeddings=1024
+    )
     for name, tensor in model.state_dict().items():
         if name.endswith(("put_min", "put_max")):
             tensor.fill_(-1.5 if name.endswith("min") else 2.0)
@@ -185,14 +190,14 @@ def distance_from_transformers(reply, model, processor, messages, pictures):
 GREEDY = {"temperature": 0, "repeat_penalty": 1, "num_predict": 3}
 
 
-def two_picture_chat(ours, model, processor):
+def two_picture_chat(ours, model, processor, template=None):
     """Gives the distance from transformers, for two pictures with text between them."""
     pictures = [picture(90, 61), picture(33, 70, 1)]
-    texts = [{"type": "text", "text": text} for text in ("This ", " and that ", " differ how?")]
+    texts = [{"type": "text", "text": text} for text in ("This", "and", "differ?")]
     parts = [texts[0], {"type": "image"}, texts[1], {"type": "image"}, texts[2]]
-    question = {"role": "user", "content": "This [img] and that [img] differ how?"}
-    asked = [question | {"images": list(map(saved, pictures))}]
-    reply = ours.chat(asked, options=GREEDY, top_logprobs=5).result()
+    question = {"role": "user", "content": "This[img]and[img]differ?"}
+    given = {"images": list(map(saved, pictures)), "template": template, "options": GREEDY}
+    reply = ours.generate(question["content"], **given, top_logprobs=5).result()
     return distance_from_transformers(
         reply, model, processor, [question | {"content": parts}], pictures
     )

@@ -52,7 +52,7 @@ def read(
         stretched = _yarn_ramp(scaling, base, size, g.metadata.size("context_length"))
         frequencies *= 1 - stretched + stretched / factor
         mscale = _yarn_mscale_of(scaling, factor) * scaling.number("attn_factor", 1.0)
-    elif kind not in ("none", ""):
+    elif kind not in ("none", "default", ""):
         raise _unknown_scaling(metadata, kind)
     return RopeConfig(tuple(frequencies.tolist()), interleaved, (mscale,))
 

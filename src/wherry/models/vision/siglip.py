@@ -21,6 +21,8 @@ _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
 def _encode(encoder: Encoder) -> dict[str, Any]:
     """Gives the fields of a tower that its encoder decides."""
+    # SigLIP's pooling head serves only its own training.
+    encoder.g.skip("head.")
     x = encoder.patches(has_positions=True)
     for n in range(encoder.layers):
         x = encoder.layer(n, x)
