@@ -11,6 +11,7 @@ import pytest
 from wherry.backends.devices import FreeMemory
 from wherry.backends.placement import LoadOptions
 from wherry.protocol.messages import Message, Request
+from wherry.runner.model_files import ModelFiles
 from wherry.runner.model_runner import ModelRunner
 from wherry.runner.model_spec import ModelSpec
 from wherry.runner.protocol import Load
@@ -139,7 +140,7 @@ def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
     path = scripted_llama(tmp_path / "m.gguf", ["a"], **{"tokenizer.chat_template": loop})
     steps, step = itertools.count(), Budget.step
     monkeypatch.setattr(Budget, "step", lambda budget: (next(steps), step(budget)))
-    spec = ModelSpec.of_file(path, "m", engine_config(threads=1))
+    spec = ModelSpec(ModelFiles.of("m", [path]), engine_config(threads=1))
     runner = ModelRunner(
         Load(spec.files, spec.config, FreeMemory(10**9), LoadOptions()), lambda _: None
     )

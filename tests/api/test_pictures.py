@@ -127,6 +127,17 @@ def test_a_picture_comes_back_from_the_disk_without_its_tower(tmp_path, folder):
         assert "tower" in ask(server, model, text, SECOND)[1]
 
 
+def test_a_saved_conversation_keeps_its_picture(server, model):
+    earlier = [
+        user("Look.") | {"images": [encoded(FIRST)]},
+        {"role": "assistant", "content": "Oh."},
+    ]
+    saved_model = server.create(model, messages=earlier)
+    wanted = server.chat(model, [*earlier, user("So?")], logprobs=True)["logprobs"]
+    assert server.chat(saved_model, [user("So?")], logprobs=True)["logprobs"] == wanted
+    assert "MESSAGE" not in server.ok("/api/show", model=saved_model)["modelfile"]
+
+
 def test_a_cut_takes_a_picture_whole_or_leaves_it(server, model):
     pictures = [saved(picture(64, 64, seed)) for seed in range(3)]
     whole = ask(server, model, "?", *pictures)[0]["prompt_eval_count"]

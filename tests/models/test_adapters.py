@@ -66,6 +66,14 @@ def test_an_adapter_answers_as_pefts_does(case, tmp_path, store, monkeypatch):
     assert distance(answer(name), adapted, tokens) < 0.02
 
 
+def test_the_kernels_without_vector_extensions_agree(tmp_path, store, monkeypatch):
+    model, tokens = base_of("llama", tmp_path / "base", num_hidden_layers=1, intermediate_size=150)
+    adapted = random_lora(model, tmp_path / "lora")
+    monkeypatch.setenv("WHERRY_CPU_ISA", "portable")
+    name = stored(store, "tuned", tmp_path / "base", tmp_path / "lora")
+    assert distance(answer(name), adapted, tokens) < 0.02
+
+
 def test_a_quantized_base_is_no_further_off_with_an_adapter(tmp_path, store):
     model, tokens = base_of("llama", tmp_path / "base")
     adapted = random_lora(model, tmp_path / "lora")

@@ -254,5 +254,5 @@ def test_a_model_that_the_first_converter_may_have_got_wrong_says_so(tmp_path):
         ("another's", marks | {"pooling_type": 1, "general.name": "x"}, False),
     ):
         path = random_llama(tmp_path / name, width=64, **keys)
-        _, warnings = ModelSpec.of_file(path, "m", engine_config()).options({})
+        _, warnings = ModelSpec(ModelFiles.of("m", [path]), engine_config()).options({})
         assert any("pull or create it again" in warning for warning in warnings) == is_outdated

@@ -46,9 +46,8 @@ def _of_file(model: str, request: Json) -> Json | None:
     from wherry.runner.planning import PlanRequest, make_plan
     from wherry.store.local import model_files
 
-    if len(files := model_files(path)) > 1:
+    if not (spec := ModelSpec.of_files(model_files(path), str(path), EngineConfig.from_env())):
         raise RequestError(f"{path} is not one GGUF file; import it with wherry create first")
-    spec = ModelSpec.of_file(next(iter(files.values())), str(path), EngineConfig.from_env())
     return make_plan(spec, PlanRequest(**request))
 
 

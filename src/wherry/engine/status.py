@@ -57,6 +57,8 @@ class Status(Struct, tag=True):
     prompt_tokens: int
     output_tokens: int
     pages: Pages
+    # That a vision tower has run since the load. They show that a runner has not stalled.
+    tower_layers: int = 0
 
     @classmethod
     def of(cls, engine: Engine) -> "Status":
@@ -84,4 +86,5 @@ class Status(Struct, tag=True):
                 sum(cache.shared for cache in caches),
                 sum(cache.cached for cache in caches),
             ),
+            sum(status.tower_layers for status in statuses),
         )

@@ -190,7 +190,11 @@ class RunnerClient:
             await asyncio.sleep(timeout / _CHECKS_TO_STALL)
             # A long prompt sends no events, so the engine's own counts are asked for.
             status = await self.status() if self._sinks else None
-            counts = (status.prompt_tokens, status.output_tokens) if status else last[1:]
+            counts = (
+                (status.prompt_tokens, status.output_tokens + status.tower_layers)
+                if status
+                else last[1:]
+            )
             progress = (self._events, *counts)
             unpaused = (self._deltas[id] < self._allowed.get(id, math.inf) for id in self._sinks)
             has_work = any(unpaused) and not self.lacks_memory()

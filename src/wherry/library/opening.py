@@ -38,8 +38,8 @@ def open_model(model: str | os.PathLike[str], threads: int | None, report: Repor
     path = as_path(model) if isinstance(model, str) else Path(model)
     if path is None:
         spec = ModelSpec.of(_pulled(store, ModelName.parse(str(model)), report), config)
-    elif len(files := model_files(path)) == 1:
-        spec = ModelSpec.of_file(next(iter(files.values())), str(path), config)
+    elif in_place := ModelSpec.of_files(files := model_files(path), str(path), config):
+        spec = in_place
     else:
         spec = ModelSpec.of(_imported(store, path, files, config.cache_folder, report), config)
     options: Json = {"num_thread": threads} if threads else {}

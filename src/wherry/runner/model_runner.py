@@ -124,7 +124,7 @@ class ModelRunner:
             sum(m.mapped_bytes for m in self._devices.mappers),
         )
         whole = placement.pools[CPU].total(self._engine.committed_bytes)
-        whole += self._adapters.size + (self._pictures.host_bytes if self._pictures else 0)
+        whole += self._adapters.size + (self._pictures.runner.host_bytes if self._pictures else 0)
         return whole - min(mapped, placement.costs[CPU].weights)
 
     def submit(
@@ -145,7 +145,9 @@ class ModelRunner:
         return handle
 
     def status(self) -> Status:
-        return self._engine.status()
+        status = self._engine.status()
+        status.tower_layers = self._pictures.runner.layers_run if self._pictures else 0
+        return status
 
     def close(self) -> None:
         self._preparers.shutdown()

@@ -19,6 +19,7 @@ from wherry.protocol.options import Options, resolve_options
 from wherry.protocol.pictures import check_count, split_at
 from wherry.runner.header import Header, read_header
 from wherry.runner.model_files import ModelFiles, estimate_memory
+from wherry.store.local import projector_among
 from wherry.store.stored import StoredModel, no_weights, several_adapters
 from wherry.store.vendor_templates import VendorTemplate
 from wherry.text.formats import (
@@ -64,8 +65,14 @@ class ModelSpec:
         )
 
     @classmethod
-    def of_file(cls, path: Path, label: str, config: EngineConfig) -> Self:
-        return cls(ModelFiles.of(label, [path]), config)
+    def of_files(cls, files: dict[str, Path], label: str, config: EngineConfig) -> Self | None:
+        """A model that can run where it lies: one GGUF file, and perhaps its projector."""
+        projector = projector_among(files) if len(files) > 1 else None
+        if len(weights := [path for name, path in files.items() if name != projector]) > 1:
+            return None
+        return cls(
+            ModelFiles.of(label, weights, (), [files[projector]] if projector else ()), config
+        )
 
     @property
     def label(self) -> str:

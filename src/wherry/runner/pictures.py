@@ -46,15 +46,11 @@ class PictureEncoder:
     ) -> None:
         """`has_blocks` tells whether a picture's tokens see each other in the text model."""
         self._has_blocks = has_blocks
-        self._tower, self._runner, self._on_ready = tower, runner, on_ready
+        self._tower, self.runner, self._on_ready = tower, runner, on_ready
         self._thread = ThreadPoolExecutor(1, "wherry-tower")
         self._lock, self._is_closed = threading.Lock(), False
         self._sizes: dict[_Key, Size] = {}
         self._kept: dict[_Key, Floats] = {}
-
-    @property
-    def host_bytes(self) -> int:
-        return self._runner.host_bytes
 
     def prepare(self, request: Request, work: Work) -> PromptPictures:
         tower, framed, warnings = self._tower, {}, []
@@ -79,7 +75,7 @@ class PictureEncoder:
         with self._lock:
             self._is_closed = True
         self._thread.shutdown(cancel_futures=True)
-        self._runner.close()
+        self.runner.close()
 
     def _size(self, key: _Key, picture: Picture) -> Size:
         """Every turn of a chat brings its pictures again, and they are decoded only once."""
@@ -99,7 +95,7 @@ class PictureEncoder:
                 if (rows := self._kept.get(key)) is None:
                     with timed("tower"):
                         seen = views(picture.data, layout, self._tower.resample)
-                        rows = np.vstack([self._runner.rows(view) for view in seen])
+                        rows = np.vstack([self.runner.rows(view) for view in seen])
                     self._keep(key, rows)
                 to.nanoseconds = time.monotonic_ns() - started
             # The job may go on only once its phases are written down.

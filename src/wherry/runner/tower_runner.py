@@ -61,7 +61,7 @@ class TowerRunner:
         self._tower, self._device, self._config = tower, device, config
         self._processor, self._between_steps = memory.devices[CPU], between_steps
         self._loaded: list[_LoadedGraph] = []
-        self._patches = self.host_bytes = 0
+        self._patches = self.host_bytes = self.layers_run = 0
 
     def rows(self, view: View) -> Floats:
         tower, side = self._tower, self._tower.merge
@@ -85,15 +85,23 @@ class TowerRunner:
         if tower.positions:
             x = np.hstack([x, tower.positions(rows, columns)])
         blocks = list(map(range, [0, *ends], ends)) if tower.window else []
-        encoded = encoder.run(x, grid=(rows.tolist(), columns.tolist()), blocks=blocks)
+        encoded = encoder.run(
+            x, self._after_layer, grid=(rows.tolist(), columns.tolist()), blocks=blocks
+        )
         joined = [tower.join(output.reshape(len(squares), side**2, -1)) for output in encoded]
-        projected: Floats = np.hstack(projector.run(np.hstack(joined)))[np.argsort(order)]
+        projected: Floats = np.hstack(projector.run(np.hstack(joined), self._after_layer))[
+            np.argsort(order)
+        ]
         return projected
 
     def close(self) -> None:
         loaded, self._loaded, self._patches, self.host_bytes = self._loaded, [], 0, 0
         for graph in loaded:
             graph.close()
+
+    def _after_layer(self) -> None:
+        self.layers_run += 1
+        cancellation.check()
 
     def _load_for(self, patches: int) -> None:
         if patches <= self._patches:
@@ -135,7 +143,7 @@ class _LoadedGraph:
             partial(opening, device, graph, self._stages, self._capacity)
         )
 
-    def run(self, x: Floats, **fields: Any) -> list[Floats]:
+    def run(self, x: Floats, after_layer: Callable[[], None], **fields: Any) -> list[Floats]:
         """Takes the graph's inputs side by side, and gives its outputs."""
         backend, graph, call = self._backend, self._graph, self._call
         tables = [PageTable(0, range(ceil_div(len(x), PAGE_TOKENS)))] * len(graph.cache_groups)
@@ -143,9 +151,9 @@ class _LoadedGraph:
         call(partial(backend.begin, Batch(Step([chunk]), graph, self._capacity)))
         outputs: dict[Tensor, Floats] = {}
         for stage in self._stages:
-            cancellation.check()
             call(partial(backend.run, stage))
             outputs |= {tensor: call(partial(backend.read, tensor)) for tensor in stage.exports}
+            after_layer()
         return [outputs[tensor] for tensor in graph.outputs.values()]
 
     def close(self) -> None:

@@ -121,7 +121,7 @@ def _described(service: Service, body: _Show) -> Json:
 
 def _modelfile(model: StoredModel, spec: ModelSpec) -> Modelfile:
     """A model's Modelfile. It has no source if the model holds more than one can say."""
-    is_plain = not any(m.tool_calls or m.thinking for m in model.messages)
+    is_plain = not any(m.tool_calls or m.thinking or m.pictures for m in model.messages)
     messages = [{"role": m.role, "content": m.content} for m in model.messages if is_plain]
     fields = {key: model.config.get(key) for key in ("renderer", "parser", "requires")} | {
         "template": PASS_THROUGH if spec.renderer else spec.go_template,
