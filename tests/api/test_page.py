@@ -22,7 +22,7 @@ def test_a_chat_by_keyboard_shows_up_as_a_model_and_a_waterfall(tmp_path):
             expect(page.locator("#models h3")).to_have_text(f"{model}:latest")
             expect(page.locator("summary")).to_contain_text("3 out")
             assert page.locator("#conversation img, #conversation b").count() == 0
-            for key in ("Tab", "Tab", "Tab", "Enter"):
+            for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
                 page.keyboard.press(key)
             for phase in ("load", "repack", "prefill", "decode"):
                 expect(page.locator("details").get_by_text(phase, exact=True)).to_be_visible()

@@ -107,7 +107,7 @@ def test_a_tools_picture_is_seen_and_its_address_is_not_fetched(server, model):
 def test_the_cache_knows_a_picture_by_its_content(server, model):
     one, other = (saved(picture(64, 64, seed)) for seed in (10, 11))
     first, phases = ask(server, model, "Who?", one)
-    assert "tower" in phases
+    assert "tower" in phases and server.loaded()[model]["tower_layers"] >= 4
     again, phases = ask(server, model, "Why?", one)
     assert "tower" not in phases and again["prompt_eval_cached_count"] >= 64
     moved, phases = ask(server, model, "After this: [img]", one)
