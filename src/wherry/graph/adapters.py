@@ -40,11 +40,8 @@ class LowRank(NamedTuple):
 def match_adapter(adapter: GgufFile, base: GgufFile, graph: Graph) -> dict[int, LowRank]:
     """Gives the changes by their ops' places in the graph. Only headers are read."""
     _check_kind(adapter, base)
-    alpha, unused, changes = (
-        adapter.metadata.number("adapter.lora.alpha", 0),
-        {*adapter.weights},
-        {},
-    )
+    alpha = adapter.metadata.number("adapter.lora.alpha", 0)
+    unused, changes = set(adapter.weights), {}
     for place, op in enumerate(graph.ops):
         is_table = isinstance(op, Embed) and op.out is graph.inputs["embeddings"]
         if isinstance(op, Embed) and is_table:
@@ -73,9 +70,8 @@ def match_adapter(adapter: GgufFile, base: GgufFile, graph: Graph) -> dict[int, 
         scale = op.scale / (own.floats().item() if own else 1) * (alpha / rank if alpha else 1)
         changes[place] = LowRank(down, up if is_table else outputs_of(up, rows, up.name), scale)
     if unused or not changes:
-        name = min(unused, default="nothing").rpartition(".lora_")[0] or min(
-            unused, default="nothing"
-        )
+        first = min(unused, default="nothing")
+        name = first.rpartition(".lora_")[0] or first
         if name in base.weights:
             raise unsupported(adapter.metadata.source, f"changes {name}, which is no plain matmul")
         raise for_another_base(adapter.metadata.source, f"it changes {name}, which this one lacks")

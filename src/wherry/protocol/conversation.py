@@ -85,7 +85,8 @@ class _Message(msgspec.Struct):
     tool_call_id: str | None = None
 
     def message(self) -> Message:
-        role, media = role_named(self.role), Media(role_named(self.role) == "tool")
+        role = role_named(self.role)
+        media = Media(is_result=role == "tool")
         marks = [media.picture(image) for image in self.images or ()]
         text = self.content or ""
         message = Message(

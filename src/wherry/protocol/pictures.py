@@ -70,7 +70,8 @@ def with_marks(text: str, pictures: Sequence[Picture]) -> str:
 
 def split_at(marks: Iterable[str], text: str) -> list[str]:
     """Texts, and between each two of them a mark."""
-    return re.split(f"({'|'.join(marks) or '(?!)'})", text)
+    pattern = "|".join(marks)
+    return re.split(f"({pattern})", text) if pattern else [text]
 
 
 def paragraphs(parts: Iterable[str]) -> str:

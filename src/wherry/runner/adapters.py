@@ -24,18 +24,18 @@ class Adapters:
         self._base, self._graph, self._lock = base, graph, threading.Lock()
         # The one that was used last comes last.
         self._kept: dict[str, Adapter] = {}
-        self.size = 0
+
+    @property
+    def size(self) -> int:
+        return sum(len(adapter.packed.bytes) for adapter in list(self._kept.values()))
 
     def get(self, path: Path) -> Adapter:
         # A blob is named by its digest, and its time changes if it is repaired.
         key = f"{path.name} {path.stat().st_mtime_ns}"
         with timed("adapter"), self._lock:
-            if not (adapter := self._kept.pop(key, None)):
-                adapter = self._load(key, path)
-                self.size += len(adapter.packed.bytes)
-            while self._kept and self.size > _KEPT_BYTES:
-                self.size -= len(self._kept.pop(next(iter(self._kept))).packed.bytes)
-            self._kept[key] = adapter
+            self._kept[key] = adapter = self._kept.pop(key, None) or self._load(key, path)
+            while len(self._kept) > 1 and self.size > _KEPT_BYTES:
+                del self._kept[next(iter(self._kept))]
             return adapter
 
     def _load(self, key: str, path: Path) -> Adapter:

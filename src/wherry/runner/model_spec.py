@@ -225,7 +225,7 @@ class ModelSpec:
                 raise self._unsupported("vision")
             return tuple(map(_with_remarks, messages)), ()
         check_count(len(pictures))
-        apart = tuple(replace(message, pictures=()) for message in messages)
+        apart = tuple(replace(m, pictures=()) if m.pictures else m for m in messages)
         return apart, tuple({picture.digest: picture for picture in pictures}.values())
 
     def _unsupported(self, capability: str) -> RequestError:
