@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Kind
 
+from wherry.backends.adapters import packed
 from wherry.backends.cpu.kernels.matmul.job import Tuning
 from wherry.backends.cpu.processor import host_isas
 from wherry.backends.reference import ReferenceBackend
@@ -17,7 +18,8 @@ from wherry.backends.synthetic import Chain
 from wherry.engine.scheduler import Scheduler
 from wherry.errors import WherryError
 from wherry.graph import ops
-from wherry.protocol.step import Capacity, Chunk, PageTable, SlidingWindow, Step
+from wherry.graph.adapters import LowRank
+from wherry.protocol.step import Adapter, Capacity, Chunk, PageTable, SlidingWindow, Step, whole_row
 from wherry.weights.formats import F16, Q4_K
 from wherry.weights.tensor import Weight
 
@@ -86,7 +88,8 @@ def reference_outputs(graph, tokens):
 
 
 def run_steps(backend, steps):
-    return np.concatenate([backend.submit(Step(s)) or backend.collect().copy() for s in steps])
+    rows = (row for s in steps for row in backend.submit(Step(s)) or backend.collect())
+    return np.array([whole_row(row).copy() for row in rows])
 
 
 @each_format
@@ -192,6 +195,42 @@ def test_blocks_grids_clamps_and_several_inputs(target, blocks):
     ]
     with target.open(graph) as backend:
         assert agree(run_steps(backend, steps), run_steps(ReferenceBackend(graph), steps), 2e-3)
+
+
+def random_adapter(graph, rank, every):
+    chance = np.random.default_rng(rank)
+
+    def change(op):
+        shapes = (rank, op.x.width), (op.out.width, rank)
+        return LowRank(*(floats(chance.normal(0, 0.1, shape)) for shape in shapes), 0.5)
+
+    linears = [(n, op) for n, op in enumerate(graph.ops) if isinstance(op, ops.Linear)]
+    return Adapter(str(rank), packed(graph, {n: change(op) for n, op in linears[::every]}), None)
+
+
+def test_each_chunk_of_a_step_has_its_own_adapter(target, tmp_path):
+    graph = graph_of(random_llama(tmp_path / "m.gguf", Kind.F16, 160, (4, 1)))
+    first, second, third = (random_adapter(graph, *each) for each in ((5, 1), (150, 2), (16, 3)))
+
+    def chunks(start, *own):
+        tables = ([PageTable(0, [2 * n, 2 * n + 1])] for n in range(3))
+        return [
+            Chunk([7 + n] * count, start, table, 1, adapter=adapter)
+            for (count, adapter), (n, table) in zip(own, enumerate(tables), strict=False)
+        ]
+
+    early = [chunks(0, (19, first), (2, None), (5, second)), chunks(2, (1, first), (1, None))]
+    late = [chunks(0, (3, third), (1, second))]
+    with target.open(graph) as backend:
+        hold = getattr(backend, "hold_adapters", lambda _: True)
+        assert hold([first, second])
+        found = [run_steps(backend, early)]
+        assert hold([second, third])
+        found.append(run_steps(backend, late))
+    wanted = run_steps(ReferenceBackend(graph), early + late)
+    assert agree(np.concatenate(found), wanted, 4e-3)
+    plain = run_steps(ReferenceBackend(graph), [[replace(c, adapter=None) for c in late[0]]])
+    assert min(map(relative_error, plain, wanted[-2:])) > 0.03
 
 
 def test_a_recurrent_state_is_kept_apart_from_its_draft_tokens(target):

@@ -22,7 +22,9 @@ KERNELS = {
         "embed",
     ),
     *("merge_splits", "norm", "matmul", "topk_merge", "store_kv", "route", "sort_by_expert"),
+    *("lora_down", "lora_up"),
 }
+WITH_TENSOR_CORES = "matmul", "paged_attention", "lora_down", "lora_up"
 
 
 @pytest.mark.compiles
@@ -40,11 +42,9 @@ def test_they_fit_in_shared_memory_and_spill_nothing(gpu, subject, names, tmp_pa
         stdout=subprocess.PIPE,
         check=True,
     )
-    kernels = json.loads(done.stdout)
+    kernels = [kernel for line in done.stdout.splitlines() for kernel in json.loads(line)]
     assert {kernel["name"] for kernel in kernels} == names
     for kernel in kernels:
         assert kernel["shared"] <= gpu.shared_bytes and not kernel["stack"], kernel
         assert not kernel["traps"], kernel
-        assert kernel["uses_tensor_cores"] == (kernel["name"] in ("matmul", "paged_attention")), (
-            kernel
-        )
+        assert kernel["uses_tensor_cores"] == (kernel["name"] in WITH_TENSOR_CORES), kernel

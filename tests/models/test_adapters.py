@@ -54,16 +54,13 @@ def answer(name):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_an_adapter_answers_as_pefts_does(case, tmp_path, store, monkeypatch):
+def test_an_adapter_answers_as_pefts_does(case, tmp_path, store):
     family, settings = CASES[case]
     model, tokens = base_of(family, tmp_path / "base")
     adapted = random_lora(model, tmp_path / "lora", **settings)
     name = stored(store, "tuned", tmp_path / "base", tmp_path / "lora")
     reply = answer(name)
     assert distance(reply, adapted, tokens) < 0.02 < 0.05 < distance(reply, model, tokens)
-    # Beside a GPU it is built into the graph.
-    monkeypatch.setattr("wherry.runner.model_spec._has_gpus", lambda _: True)
-    assert distance(answer(name), adapted, tokens) < 0.02
 
 
 def test_the_kernels_without_vector_extensions_agree(tmp_path, store, monkeypatch):

@@ -15,11 +15,13 @@ from types import SimpleNamespace
 import triton
 from triton.backends.compiler import GPUTarget
 
+from wherry.backends.adapters import packed
 from wherry.backends.cuda import backend
 from wherry.backends.cuda.device import Interpreter, compile_together
 from wherry.graph import ops
+from wherry.graph.adapters import LowRank
 from wherry.graph.stages import Stage
-from wherry.protocol.step import CacheGroup, Capacity, FullHistory, RecurrentState
+from wherry.protocol.step import Adapter, CacheGroup, Capacity, FullHistory, RecurrentState
 from wherry.weights.formats import F32, Q4_K, Q6_K
 from wherry.weights.tensor import Weight
 from wherry.weights.widen import WIDER
@@ -122,9 +124,12 @@ def main(capability, subject):
         globals()[subject](),
         tuple(CacheGroup(kind(), 1 << 20) for kind in (FullHistory, RecurrentState)),
     )
-    backend.CudaBackend(
+    loaded = backend.CudaBackend(
         graph, Capacity(1024, 8, 8, 1024, 1 << 22), gpu, [Stage(gpu.id, graph.ops)], None
     )
+    if subject == "every_kernel":
+        change = LowRank(zeros(F32, 16, 256), zeros(F32, graph.ops[1].out.width, 16), 1.0)
+        loaded.hold_adapters([Adapter("zeros", packed(graph, {1: change}), None)])
 
 
 if __name__ == "__main__":

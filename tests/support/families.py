@@ -57,6 +57,7 @@ _EYES = {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
 }
+_PATCHES = {"mm_embed_dim": 32, "output_proj_dims": 32, "patch_size": 4}
 _QWEN_EYES = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2}
 
 FAMILIES = {
@@ -128,7 +129,7 @@ FAMILIES = {
         GEMMA4
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"pad_token_id": 0}
-        | {"outer": {"model_type": "gemma4_unified", "vision_config": {"mm_embed_dim": 32}}},
+        | {"outer": {"model_type": "gemma4_unified", "vision_config": _PATCHES}},
     ),
     "gpt-oss": ("gpt_oss", GPT_OSS),
     "mistral3": (

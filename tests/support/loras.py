@@ -71,3 +71,9 @@ def check_adapter_on_a_gpu(folder, backend, monkeypatch):
     with wherry.load(name) as ours:
         reply = ours.generate("Two boats", raw=True, options=GREEDY, top_logprobs=5).result()
     assert distance(reply, adapted, tokens) < 0.02 < distance(reply, model, tokens)
+    # Without a change to the embeddings, a step is laid out while the last one runs.
+    adapted = random_lora(model, folder / "other", target_modules=targets[1:])
+    name = stored(Store(StoreConfig.from_env()), "other", folder / "base", folder / "other")
+    with wherry.load(name) as ours:
+        reply = ours.generate("Two boats", raw=True, options=GREEDY, top_logprobs=5).result()
+    assert distance(reply, adapted, tokens) < 0.02

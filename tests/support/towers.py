@@ -93,6 +93,15 @@ TOWERS = {
         ("Pixtral", {"patch_size": 4, "spatial_merge_size": 2}),
     ),
 }
+_unified, _patches = FAMILIES["gemma4, unified"], {"patch_size": 4, "mm_posemb_size": 70}
+TOWERS["gemma4, unified"] = (
+    *(_unified[0], {k: v for k, v in _unified[1].items() if k != "outer"}, "gemma4_unified"),
+    {"vision_config": _patches | {"mm_embed_dim": 64, "output_proj_dims": 64}},
+    TOWERS["gemma4"][4],
+    # Its own processor needs torchvision. This one cuts the same patches.
+    ("Gemma4", {"patch_size": 12, "pooling_kernel_size": 1, "max_soft_tokens": 70}),
+    TOWERS["gemma4"][6],
+)
 TOWERS["gemma4, large"][1]["use_bidirectional_attention"] = "vision"
 _PLACEHOLDERS = {"<image_soft_token>": "<start_of_image>"} | {
     "<|image_pad|>": "<|vision_start|><|image_pad|><|vision_end|>"

@@ -1,12 +1,14 @@
 """A step as flat lists. Every index is checked here, before a kernel can see it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows, Tensor
 from wherry.protocol.step import (
     PAGE_TOKENS,
+    Adapter,
     CacheGroup,
     Capacity,
     Chunk,
@@ -86,6 +88,9 @@ class Batch:
         # Each token's position along each of the graph's axes.
         self.axes = [self.positions, *map(self._along, range(graph.axes - 1))]
         _require(all(len(axis) == len(self.ids) for axis in self.axes), "a bad grid")
+        # Such rows may depend on tokens that are not known ahead of the step.
+        self.has_given_rows = bool(self._given)
+        self.has_adapters = any(chunk.adapter for chunk in step.chunks)
         has_blocks = any(chunk.blocks for chunk in step.chunks)
         _require(graph.longest_block > 0 or not has_blocks, "blocks that the graph has no room for")
         # For each group: the chunks' pages end to end, and where each chunk's page 0 would be.
@@ -128,6 +133,14 @@ class Batch:
                 if at < end:
                     yield QueryRange(at - first, end - at, at, end, 0, 0, n)
                 row += count
+
+    def adapter_spans(self, rows: Rows, most: int) -> Iterator[tuple[int, int, Adapter | None]]:
+        """Cuts the rows into runs that have one adapter or none: each one's start and length."""
+        row = 0
+        for adapter, chunks in groupby(self.step.chunks, lambda chunk: chunk.adapter):
+            end = row + sum(len(c.tokens) if rows is Rows.TOKENS else c.outputs for c in chunks)
+            yield from ((at, min(most, end - at), adapter) for at in range(row, end, most))
+            row = end
 
     def given(self) -> Iterator[tuple[Tensor, int, Floats]]:
         """Each run of rows that is given for an input, with the first one's place in the step."""

@@ -1,6 +1,6 @@
 """Loads a graph onto the devices where it is placed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -10,11 +10,18 @@ from wherry.backends.devices import CPU, DeviceError, DeviceFullError, DeviceLos
 from wherry.backends.drivers import drivers_for, require_fallback
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, Placement, devices_of_ops, place
-from wherry.backends.split import Losable, SplitBackend, StageBackend, Tunable, WeightMapper
+from wherry.backends.split import (
+    AdapterHolder,
+    Losable,
+    SplitBackend,
+    StageBackend,
+    Tunable,
+    WeightMapper,
+)
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.stages import Stage, stages_of
-from wherry.protocol.step import Backend, Capacity
+from wherry.protocol.step import Adapter, Backend, Capacity
 from wherry.system.cores import cores
 from wherry.system.disk_cache import source_digest
 from wherry.units import format_size
@@ -40,6 +47,7 @@ class LoadedGraph(NamedTuple):
     tunables: list[Tunable]
     mappers: list[WeightMapper]
     gpus: list[Losable]
+    holders: Sequence[AdapterHolder]
     # For each device with memory of its own, a function that gives its free bytes.
     gauges: dict[str, Callable[[], int]]
 
@@ -55,6 +63,14 @@ class LoadedGraph(NamedTuple):
             cause = str(error).strip().partition("\n")[0]
             return DeviceLostError(f"the GPU was lost ({cause}); load the model again")
         return None
+
+    def hold_adapters(self, held: list[Adapter], new: Adapter) -> bool:
+        """Between steps, has the GPUs take those that they hold, and the new one if it fits."""
+        if not (fits := all(gpu.hold_adapters([*held, new]) for gpu in self.holders)):
+            for gpu in self.holders:
+                if not gpu.hold_adapters(held):
+                    raise DeviceError("the GPU ran out of memory for its adapters; free some")
+        return fits
 
     def tune(self, config: EngineConfig) -> int:
         """Gives the number of threads. Back ends time themselves, so the process must be idle."""
@@ -136,9 +152,10 @@ def load_placed(
     tunables = [part for part in parts if isinstance(part, Tunable)]
     mappers = [part for part in parts if isinstance(part, WeightMapper)]
     gpus = [part for part in parts if isinstance(part, Losable)]
+    holders = [part for part in backends.values() if isinstance(part, AdapterHolder)]
     apart = (gpu for gpu in memory.gpus if gpu.id in backends and not gpu.is_unified)
     gauges = {gpu.id: partial(drivers[gpu.driver].free_bytes, gpu) for gpu in apart}
-    return LoadedGraph(whole, placement, small, tunables, mappers, gpus, {**gauges})
+    return LoadedGraph(whole, placement, small, tunables, mappers, gpus, holders, {**gauges})
 
 
 def numerics(placement: Placement, memory: FreeMemory, config: EngineConfig) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from wherry.backends.adapters import low_rank_product
 from wherry.graph import ops
 from wherry.graph.graph import Graph
 from wherry.graph.ops import KeyValueCache, Op, Tensor
@@ -74,6 +75,8 @@ class ReferenceBackend:
             case ops.Linear(routing=None):
                 y = values[op.x] @ self._floats(op.weight).T * op.scale
                 y = y + self._floats(op.bias) if op.bias else y
+                if chunk.adapter:
+                    y += low_rank_product(self._graph, chunk.adapter.packed, op, values[op.x])
                 return y + values[op.residual] if op.residual else y
             case ops.Linear():
                 experts = self._experts.ravel()

@@ -8,7 +8,7 @@ from wherry.backends.batch import Batch
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Tensor
 from wherry.graph.stages import Stage
-from wherry.protocol.step import Backend, Capacity, Floats, Outputs, PageEdit, Step
+from wherry.protocol.step import Adapter, Backend, Capacity, Floats, Outputs, PageEdit, Step
 
 
 class StageBackend(Backend, Protocol):
@@ -43,6 +43,14 @@ class WeightMapper(Protocol):
         """True if a later load would gain by `save`."""
 
     def save(self, may_go_on: Callable[[], bool]) -> None: ...
+
+
+@runtime_checkable
+class AdapterHolder(Protocol):
+    """A back end whose kernels cannot read the host's memory."""
+
+    def hold_adapters(self, adapters: Sequence[Adapter]) -> bool:
+        """Between steps, takes these in place of any that it had. False if they do not fit."""
 
 
 @runtime_checkable

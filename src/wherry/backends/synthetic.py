@@ -25,6 +25,8 @@ class Chain:
     def __init__(self) -> None:
         self.random = np.random.default_rng(0)
         self._ops: list[Op] = []
+        # Whether it is to be run with a LoRA adapter.
+        self.is_adapted = False
 
     def add(
         self,

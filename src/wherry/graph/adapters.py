@@ -1,22 +1,19 @@
 """Matches a LoRA adapter's matrices, as llama.cpp stores them, to a graph's ops."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from wherry.errors import ModelFileError
 from wherry.graph.graph import Graph
-from wherry.graph.ops import Embed, Linear, Op, Tensor
+from wherry.graph.ops import Embed, Linear
 from wherry.protocol.step import Floats
-from wherry.units import round_up
-from wherry.weights.derived import derived, origin, outputs_of
-from wherry.weights.formats import F16, Runnable
+from wherry.weights.derived import origin, outputs_of
+from wherry.weights.formats import Runnable
 from wherry.weights.gguf_file import GgufFile
-from wherry.weights.tensor import Bytes, Weight
+from wherry.weights.tensor import Weight
 
 MAX_RANK = 1024
-_RANK_UNIT, _TABLE_ROWS = 32, 4096
 
 
 class LowRank(NamedTuple):
@@ -30,7 +27,7 @@ class LowRank(NamedTuple):
     def rank(self) -> int:
         return self.up.columns
 
-    def embedded(self, op: Embed, tokens: list[int] | slice) -> Floats:
+    def embedded(self, op: Embed, tokens: list[int]) -> Floats:
         # Row by row, so that a token's numbers do not depend on those beside it.
         change = np.einsum("tr,wr->tw", self.down.rows_at(tokens), self.up.floats())
         rows = op.table.rows_at(tokens) * np.float32(op.scale) + np.float32(self.scale) * change
@@ -78,16 +75,6 @@ def match_adapter(adapter: GgufFile, base: GgufFile, graph: Graph) -> dict[int, 
     return changes
 
 
-def with_adapter(graph: Graph, changes: dict[int, LowRank]) -> Graph:
-    """The graph with the adapter in it as ordinary ops, which every back end runs."""
-    places = iter(range(len(graph.ops)))
-    layers = (
-        tuple(new for op in layer for new in _adapted(op, changes.get(next(places))))
-        for layer in graph.layers
-    )
-    return replace(graph, layers=tuple(layers))
-
-
 def for_another_base(label: str, reason: str) -> ModelFileError:
     return ModelFileError(
         f"{label} was made for another base model ({reason}); give FROM the model that it was "
@@ -112,39 +99,3 @@ def _check_kind(adapter: GgufFile, base: GgufFile) -> None:
     if adapter.architecture != base.architecture:
         reason = f"one of the family {adapter.architecture}, not {base.architecture}"
         raise for_another_base(metadata.source, reason)
-
-
-def _adapted(op: Op, change: LowRank | None) -> tuple[Op, ...]:
-    if not change:
-        return (op,)
-    if isinstance(op, Embed):
-        return (replace(op, table=_merged(op, change)),)
-    assert isinstance(op, Linear)
-    rank, rows, name = round_up(change.rank, _RANK_UNIT), op.out.rows, op.weight.name
-    down = _padded(f"{name}.lora_a", change.down, (rank, op.x.width))
-    up = _padded(f"{name}.lora_b", change.up, (op.out.width, rank))
-    plain = replace(op, out=Tensor(op.out.width, rows))
-    inner = Linear(Tensor(rank, rows), op.x, down)
-    return plain, inner, Linear(op.out, inner.out, up, residual=plain.out, scale=change.scale)
-
-
-def _padded(name: str, weight: Weight, shape: tuple[int, int]) -> Weight:
-    def make() -> Bytes:
-        halves = np.zeros(shape, np.float16)
-        halves[: weight.rows, : weight.columns] = weight.floats()
-        return halves.view(np.uint8)
-
-    return derived(name, F16, shape, make, weight)
-
-
-def _merged(op: Embed, change: LowRank) -> Weight:
-    """A table of its own, since a picture's rows take the place of this op's."""
-
-    def make() -> Bytes:
-        halves = np.empty(op.table.shape, np.float16)
-        for at in range(0, len(halves), _TABLE_ROWS):
-            some = slice(at, at + _TABLE_ROWS)
-            halves[some] = change.embedded(op, some) / op.scale
-        return halves.view(np.uint8)
-
-    return derived("token_embd.adapted", F16, op.table.shape, make, op.table)

@@ -36,6 +36,11 @@ class Graph:
     def ops(self) -> tuple[Op, ...]:
         return tuple(op for layer in self.layers for op in layer)
 
+    @cached_property
+    def places(self) -> dict[Tensor, int]:
+        """For each tensor, the place among `ops` of the one that writes it."""
+        return {op.out: place for place, op in enumerate(self.ops)}
+
     def max_rows(self, rows: Rows, capacity: Capacity) -> int:
         if rows is Rows.OUTPUTS:
             return capacity.step_outputs

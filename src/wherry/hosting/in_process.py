@@ -45,9 +45,7 @@ class InProcessHost:
         try:
             while _budget.is_shrinking:
                 time.sleep(POLL_SECONDS)
-            runner = ModelRunner(
-                Load(spec.runner_files, config, memory, load_options), self._on_claim
-            )
+            runner = ModelRunner(Load(spec.files, config, memory, load_options), self._on_claim)
         except BaseException:
             with _lock:
                 _budget.close(self._account)

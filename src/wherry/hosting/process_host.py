@@ -124,7 +124,7 @@ class ProcessHost:
         self, model: StoredModel, spec: ModelSpec, options: Options
     ) -> LoadedModel:
         for entry in list(self._loaded_models):
-            if entry.spec.runner_files.identity != spec.runner_files.identity or entry.is_leaving:
+            if entry.spec.files.identity != spec.files.identity or entry.is_leaving:
                 continue
             is_unshared = not entry.requests and set(entry.keep_alives) == {model.name.key}
             if is_unshared and entry.loaded and unmet_options(options, entry.options, entry.loaded):
@@ -231,7 +231,7 @@ class ProcessHost:
         config = spec.config.with_threads(entry.options.num_thread)
         try:
             async with asyncio.timeout(timeout if timeout < math.inf else None):
-                loaded = await runner.load(Load(spec.runner_files, config, memory, load_options))
+                loaded = await runner.load(Load(spec.files, config, memory, load_options))
         except WherryError:
             if config.backend or not runner.has_lost_gpus:
                 raise

@@ -91,7 +91,7 @@ class PageTable(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A LoRA adapter, which each sequence of a step on the CPU may have its own of."""
+    """A LoRA adapter, which each sequence of a step may have its own of."""
 
     # It tells the adapter from all others, and stays the same from load to load.
     key: str

@@ -12,7 +12,7 @@ import msgspec
 from wherry.backends.estimate import MemoryEstimate
 from wherry.config import EngineConfig
 from wherry.errors import ModelFileError
-from wherry.graph.adapters import match_adapter, with_adapter
+from wherry.graph.adapters import match_adapter
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Attention, Blocks
 from wherry.models import build_graph
@@ -41,8 +41,6 @@ class ModelFiles(msgspec.Struct, frozen=True):
     stamp: tuple[int, ...]
     # The file of its vision tower, unless the weights hold that too.
     projector: tuple[Path, ...] = ()
-    # An adapter that is built into the graph. On the CPU each job names its own instead.
-    adapter: tuple[Path, ...] = ()
 
     @classmethod
     def of(
@@ -64,7 +62,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
     @property
     def paths(self) -> tuple[Path, ...]:
         """The files that decide its answers."""
-        return *self.weights, *self.projector, *self.adapter
+        return *self.weights, *self.projector
 
     def open_weights(self) -> GgufFile:
         return open_parts(self.weights, self.label)
@@ -80,10 +78,6 @@ class ModelFiles(msgspec.Struct, frozen=True):
         cache, kv_format = DiskCache(config.cache_folder / "vocabularies"), config.kv_format
         graph = build_graph(file := open_parts(self.weights, self.label, cache), kv_format)
         draft, notes = None, list(graph.notes)
-        for path in self.adapter:
-            adapter = open_gguf(path, f"the adapter of {self.label}")
-            graph = with_adapter(graph, match_adapter(adapter, file, graph))
-            graph = replace(graph, sources=graph.sources + adapter.sources)
         if any(isinstance(op, Attention) and op.blocks is not Blocks.IGNORED for op in graph.ops):
             with suppress(ModelFileError):  # A request with a picture is told.
                 tower = self.open_tower(file, graph)
@@ -104,3 +98,10 @@ def estimate_memory(files: ModelFiles, config: EngineConfig) -> MemoryEstimate:
     file, graph, draft, _ = files.open(config)
     JinjaSource.of(file.metadata)
     return MemoryEstimate.of(graph, config, draft)
+
+
+@lru_cache(maxsize=64)
+def check_adapter(files: ModelFiles, adapter: Path) -> None:
+    """Raises unless the adapter fits the model."""
+    base = files.open_weights()
+    match_adapter(open_gguf(adapter, f"the adapter of {files.label}"), base, build_graph(base))

@@ -28,7 +28,7 @@ from wherry.graph.cost import CostModel
 from wherry.protocol.cache_budget import CacheGrant, CacheReport
 from wherry.protocol.messages import EmbedRequest, Failed, Job, Request
 from wherry.protocol.phases import Stopwatch, timed
-from wherry.protocol.step import context_within
+from wherry.protocol.step import Adapter, context_within
 from wherry.runner.adapters import Adapters
 from wherry.runner.input_processor import InputProcessor
 from wherry.runner.job_handle import JobHandle
@@ -73,7 +73,7 @@ class ModelRunner:
             file, graph, draft, notes = files.open(config)
         estimate = MemoryEstimate.of(graph, config, draft)
         self._graph, self._open_tower = graph, partial(files.open_tower, file, graph)
-        self._adapters = Adapters(file, graph)
+        self._adapters = Adapters(file, graph, self._hold_adapters)
         self._preparers = ThreadPoolExecutor(_PREPARERS, "wherry-prepare")
         # Repacking the weights releases the GIL, so the tokenizer is built meanwhile.
         processor = self._preparers.submit(InputProcessor, file.metadata, graph, config)
@@ -157,6 +157,10 @@ class ModelRunner:
         self.saver.finish()
         self._devices.close()
 
+    def _hold_adapters(self, held: list[Adapter], new: Adapter) -> bool:
+        hold = partial(self._devices.hold_adapters, held, new)
+        return not self._devices.holders or self._engine.call(hold)
+
     def _find_loss(self) -> WherryError | None:
         if loss := self._devices.loss():
             _log.error("%s", loss)
@@ -178,8 +182,6 @@ class ModelRunner:
             if isinstance(job, Request) and job.pictures:
                 pictures = self._picture_encoder().prepare(job, work)
             if adapter and isinstance(job, Request | EmbedRequest):
-                if self.loaded.placement.gpu_layers:
-                    raise WherryError("a GPU has appeared since the start; restart wherry")
                 changes = self._adapters.get(adapter)
             sink.sequences = self._processor.sequences(job, sink, self._context, pictures)
         for sequence in sink.sequences:

@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from dataclasses import replace as with_fields
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from msgspec.structs import replace
 
-from wherry.backends.drivers import discover
 from wherry.backends.estimate import MemoryEstimate
 from wherry.config import EngineConfig
 from wherry.errors import RequestError, WherryError
@@ -18,7 +17,7 @@ from wherry.protocol.messages import Json, Message, Picture, Request, TemplateSp
 from wherry.protocol.options import Options, resolve_options
 from wherry.protocol.pictures import check_count, split_at
 from wherry.runner.header import Header, read_header
-from wherry.runner.model_files import ModelFiles, estimate_memory
+from wherry.runner.model_files import ModelFiles, check_adapter, estimate_memory
 from wherry.store.local import projector_among
 from wherry.store.stored import StoredModel, no_weights, several_adapters
 from wherry.store.vendor_templates import VendorTemplate
@@ -78,12 +77,6 @@ class ModelSpec:
     def label(self) -> str:
         return self.files.label
 
-    @cached_property
-    def runner_files(self) -> ModelFiles:
-        """What a runner loads for it. Only the CPU's kernels let one runner serve many adapters."""
-        is_built_in = self._adapters and _has_gpus(self.config)
-        return replace(self.files, adapter=self._adapters) if is_built_in else self.files
-
     @property
     def identity(self) -> tuple[object, ...]:
         """Models that have the same identity can share cached prompts."""
@@ -92,7 +85,7 @@ class ModelSpec:
     @property
     def job_adapter(self) -> Path | None:
         """The adapter that each of its jobs must name."""
-        return None if self.runner_files.adapter else next(iter(self._adapters), None)
+        return next(iter(self._adapters), None)
 
     @cached_property
     def _adapters(self) -> tuple[Path, ...]:
@@ -126,9 +119,9 @@ class ModelSpec:
         try:
             if len(self._adapters) > 1:
                 raise several_adapters(self.label)
-            if self.job_adapter:  # It must fit its base.
-                estimate_memory(replace(self.files, adapter=self._adapters), self.config)
-            return estimate_memory(self.runner_files, self.config)
+            if self.job_adapter:
+                check_adapter(self.files, self.job_adapter)
+            return estimate_memory(self.files, self.config)
         except WherryError as error:
             return error
 
@@ -243,11 +236,6 @@ class ModelSpec:
             "embedding": ("embeddings", "choose an embedding model, such as all-minilm"),
         }.get(capability, (capability, "ask without it, or choose a model whose template has it"))
         return RequestError(f"{self.label} does not support {thing}; {remedy}")
-
-
-@cache
-def _has_gpus(config: EngineConfig) -> bool:
-    return bool(discover(config)[0].gpus)
 
 
 def _capabilities(features: Features) -> list[str]:

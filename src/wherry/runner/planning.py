@@ -48,7 +48,7 @@ def make_plan(spec: ModelSpec, request: PlanRequest, cached_bytes: int = 0) -> J
     ).tokens
     each = estimate.cache_bytes(context, stepping)
     in_use = min(request.parallel * each, placement.spare_cache_bytes)
-    file, graph, *_ = spec.runner_files.open(config)
+    file, graph, *_ = spec.files.open(config)
     homes, depth = devices_of_ops(graph, placement), min(PROMPT_TOKENS, context) - 1
     outputs = placement.capacity.step_outputs if graph.reads_whole_texts else request.parallel
     touched = workspace_bytes(graph, replace(placement.capacity, step_outputs=outputs))

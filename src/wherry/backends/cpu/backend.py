@@ -114,7 +114,7 @@ class CpuBackend:
     def run(self, stage: Stage) -> None:
         lowered, step = self._lowered, self._batch.step
         commands, ops = lowered.commands[stage], lowered.main_ops[stage]
-        if any(chunk.adapter for chunk in step.chunks):
+        if self._batch.has_adapters:
             if stage not in self._adapted:
                 self._adapted[stage] = AdaptedCommands(
                     self._graph, self._capacity, self._pool.compiler, lowered.buffers, commands, ops

@@ -10,10 +10,13 @@ import torch
 
 from wherry.backends.batch import Batch, check_tokens
 from wherry.backends.cuda.device import Device, Launch, launch_all, open_device
+from wherry.backends.cuda.lower.adapters import HeldAdapters
 from wherry.backends.cuda.lower.context import LoweringContext
 from wherry.backends.cuda.lower.stage import lower
 from wherry.backends.cuda.top_logits import TopLogitsFetcher
 from wherry.backends.devices import DeviceError, DeviceFullError, DeviceInfo
+from wherry.backends.gpu.adapters import ADAPTED_ROWS, MOST_BYTES, AdapterBlock
+from wherry.backends.gpu.fusion import Matmul
 from wherry.backends.gpu.inputs import BatchBucket
 from wherry.backends.profiler import KernelProfiler
 from wherry.config import EngineConfig
@@ -21,7 +24,7 @@ from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Rows, Tensor
 from wherry.graph.stages import Stage
 from wherry.protocol.phases import timed
-from wherry.protocol.step import Capacity, Floats, Outputs, PageEdit, Step
+from wherry.protocol.step import Adapter, Capacity, Floats, Outputs, PageEdit, Step
 from wherry.units import power_of_two
 
 # A capture takes some of the GPU's memory.
@@ -66,7 +69,8 @@ class CudaBackend:
             self.run(self._stages[0])
 
     def prepare_next(self, step: Step) -> None:
-        batch = Batch(step, self._graph, self._capacity)
+        if (batch := Batch(step, self._graph, self._capacity)).has_given_rows:
+            return
         with self._device.in_use():
             self._prepared = batch, self._lowered.inputs.fill(batch, self._lowered.arena.allocator)
 
@@ -102,6 +106,28 @@ class CudaBackend:
             self._captures.clear()
             self._prepared = None
             return self._lowered.arena.resize(cache_bytes)
+
+    def hold_adapters(self, adapters: Sequence[Adapter]) -> bool:
+        lowered, device = self._lowered, self._device
+        matmuls = (op for ops in lowered.fused.values() for op in ops if isinstance(op, Matmul))
+        block = AdapterBlock(self._graph, self._capacity, matmuls, adapters)
+        if block.size > MOST_BYTES:
+            return False
+        with device.in_use():
+            self._wait()
+            self._captures.clear()
+            self._prepared = lowered.adapters = None
+            lowered.inputs.layout.adapter_starts = {}
+            device.release_spare_memory()
+            try:
+                held = HeldAdapters(block, adapters, lowered.buffers, lowered.inputs, device.place)
+            except torch.OutOfMemoryError:
+                return False
+            lowered.adapters, lowered.inputs.layout.adapter_starts = held, block.starts
+            for rows in ADAPTED_ROWS:
+                lowered.inputs["adapters", rows].zero_()
+            device.compile([launch for op in held.parts for launch in held.launches(op, (1, 1))])
+        return True
 
     def page_size(self, group: int) -> int:
         return self._lowered.arena.page_bytes(group)

@@ -12,21 +12,21 @@ from wherry.backends.gpu.pages import PageAllocator
 
 class StepInputs:
     def __init__(self, layout: StepLayout, device: Device) -> None:
-        self._layout = layout
+        self.layout = layout
         self._on_gpu = torch.zeros(layout.size, dtype=torch.int32, device=device.place)
         # One may still be on its way to the GPU while the other is filled.
         self._filling, self._sent = (device.pinned(layout.size, torch.int32) for _ in range(2))
 
     def __getitem__(self, name: Hashable) -> torch.Tensor:
-        return self._on_gpu[self._layout.places[name]]
+        return self._on_gpu[self.layout.places[name]]
 
     def fill(self, batch: Batch, allocator: PageAllocator) -> BatchBucket:
-        return self._layout.fill(self._filling.numpy(), batch, allocator)
+        return self.layout.fill(self._filling.numpy(), batch, allocator)
 
     def set_ids(self, ids: list[int]) -> None:
-        self._layout.set_ids(ids)
+        self.layout.set_ids(ids)
 
     def send(self) -> None:
-        length = self._layout.length
+        length = self.layout.length
         self._on_gpu[:length].copy_(self._filling[:length], non_blocking=True)
         self._filling, self._sent = self._sent, self._filling

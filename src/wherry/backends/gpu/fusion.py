@@ -11,7 +11,7 @@ from wherry.graph.ops import ActivationKind, Op, Tensor
 from wherry.graph.stages import Stage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matmul:
     """Linear ops that read one tensor. Their rows lie end to end, or with `gating` in turns."""
 

@@ -1,6 +1,6 @@
 """A step as one array of integers, which reaches the GPU in one copy."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from wherry.backends.batch import RUN_FIELDS, Batch, QueryRange
+from wherry.backends.gpu.adapters import ADAPTED_ROWS, ADAPTER_SPAN_FIELDS
 from wherry.backends.gpu.pages import PageAllocator
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows
@@ -27,6 +28,8 @@ class BatchBucket(NamedTuple):
     assignments: int
     # Short ones and long ones, for each kind of rows that has queries.
     spans: tuple[tuple[int, int], ...]
+    # For each of ADAPTED_ROWS. A step without adapters has none.
+    adapter_spans: tuple[int, ...] = ()
 
     def count(self, rows: Rows) -> int:
         return {
@@ -38,11 +41,18 @@ class BatchBucket(NamedTuple):
 
 class StepLayout:
     def __init__(
-        self, graph: Graph, capacity: Capacity, span_tokens: tuple[int, int], fewest_rows: int
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        span_tokens: tuple[int, int],
+        fewest_rows: int,
+        adapter_rows: int,
     ) -> None:
         """A chunk is one short span if it fits in one, and else is cut into long spans."""
         self._graph, self._span_tokens, groups = graph, span_tokens, len(graph.cache_groups)
-        self._fewest_rows = fewest_rows
+        self._fewest_rows, self._adapter_rows = fewest_rows, adapter_rows
+        # By its key, the offset of each adapter that the GPU holds.
+        self.adapter_starts: Mapping[str, int] = {}
         most_spans = capacity.sequences, capacity.sequences + capacity.step_tokens // span_tokens[1]
         if graph.longest_block:
             # Blocks cut a chunk into more spans.
@@ -52,6 +62,8 @@ class StepLayout:
             ("ids", "token_types", "has_embedding", "slots"), capacity.step_tokens
         )
         sizes["runs"] = sum(map(power_of_two, most_spans)) * RUN_FIELDS
+        adapter_spans = power_of_two(capacity.sequences + capacity.step_tokens // adapter_rows)
+        sizes |= {("adapters", rows): adapter_spans * ADAPTER_SPAN_FIELDS for rows in ADAPTED_ROWS}
         sizes |= {("pages", group): capacity.step_tokens for group in range(groups)}
         for rows in graph.attending_rows:
             names = ("long_rope", rows), *(("positions", rows, n) for n in range(graph.axes))
@@ -111,12 +123,20 @@ class StepLayout:
         )
         assignments = _rounded(len(batch.ids)) * self._graph.experts_used
         counts = [_rounded(len(listed)) for listed in spans.values()]
-        return BatchBucket(
-            tokens, outputs, assignments, tuple(zip(counts[::2], counts[1::2], strict=True))
-        )
+        pairs = tuple(zip(counts[::2], counts[1::2], strict=True))
+        adapted = (self._put_adapters(batch, rows) for rows in ADAPTED_ROWS if batch.has_adapters)
+        return BatchBucket(tokens, outputs, assignments, pairs, tuple(adapted))
 
     def set_ids(self, ids: list[int]) -> None:
         self._put("ids", ids)
+
+    def _put_adapters(self, batch: Batch, rows: Rows) -> int:
+        spans = [
+            (first, length, self.adapter_starts[adapter.key] if adapter else 0)
+            for first, length, adapter in batch.adapter_spans(rows, self._adapter_rows)
+        ]
+        self._put(("adapters", rows), np.ravel(spans))
+        return _rounded(len(spans))
 
     def _put(self, name: Hashable, values: ArrayLike) -> None:
         numbers = np.asarray(values, np.int32)

@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from wherry.backends.batch import Batch, check_tokens
-from wherry.backends.devices import DeviceInfo
+from wherry.backends.devices import DeviceError, DeviceInfo
+from wherry.backends.gpu.adapters import AdapterBlock
+from wherry.backends.gpu.fusion import Matmul
 from wherry.backends.gpu.inputs import BatchBucket
 from wherry.backends.gpu.top_logits import RECORD, top_logits
 from wherry.backends.profiler import KernelProfiler
-from wherry.backends.wgpu.device import Buffer, Command, Copy, Device
+from wherry.backends.wgpu.device import Buffer, Command, Copy, Device, Error
+from wherry.backends.wgpu.fusion import NormedMatmul
 from wherry.backends.wgpu.kernels.topk import topk
+from wherry.backends.wgpu.lower.adapters import HeldAdapters
 from wherry.backends.wgpu.lower.attention import RopeTables
 from wherry.backends.wgpu.lower.context import LoweringContext, Shape, stride_of
 from wherry.backends.wgpu.lower.stage import lower
@@ -22,7 +26,7 @@ from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows, Tensor
 from wherry.graph.stages import Stage
 from wherry.protocol.phases import timed
-from wherry.protocol.step import Capacity, Floats, Outputs, PageEdit, Step
+from wherry.protocol.step import Adapter, Capacity, Floats, Outputs, PageEdit, Step
 from wherry.units import power_of_two
 
 # A submission is ended after this many, since a system resets a GPU that seems to hang.
@@ -104,7 +108,9 @@ class WgpuBackend:
         self.run(self._stages[0])
 
     def prepare_next(self, step: Step) -> None:
-        self._next = prepared = self._prepare(Batch(step, self._graph, self._capacity))
+        if (batch := Batch(step, self._graph, self._capacity)).has_given_rows:
+            return
+        self._next = prepared = self._prepare(batch)
         prepared.encoded.extend(self._encode(self._stages[0], prepared.shape))
 
     def collect(self) -> Outputs:
@@ -136,6 +142,24 @@ class WgpuBackend:
         # The old buffer is freed only once its copy is seen to have ended.
         self._device.wait()
         return is_done
+
+    def hold_adapters(self, adapters: Sequence[Adapter]) -> bool:
+        context, device = self._context, self._device
+        fused = (op for ops in context.fused.values() for op in ops)
+        plain = (op.matmul if isinstance(op, NormedMatmul) else op for op in fused)
+        matmuls = (op for op in plain if isinstance(op, Matmul))
+        block = AdapterBlock(self._graph, self._capacity, matmuls, adapters)
+        device.unbind(context.adapters.buffers if context.adapters else ())
+        self._programs.clear()
+        self._next = context.adapters = None
+        context.layout.adapter_starts = {}
+        device.wait()
+        try:
+            context.adapters = HeldAdapters(block, adapters, device)
+        except (DeviceError, Error):
+            return False
+        context.layout.adapter_starts = block.starts
+        return True
 
     def page_size(self, group: int) -> int:
         return self._context.arena.page_bytes(group)

@@ -10,13 +10,17 @@ from functools import partial
 
 import numpy as np
 
+from wherry.backends.adapters import packed
 from wherry.backends.reference import ReferenceBackend
+from wherry.backends.split import AdapterHolder
 from wherry.backends.synthetic import Chain
 from wherry.config import CacheFormat
 from wherry.graph import ops
+from wherry.graph.adapters import LowRank
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Op, Rows
 from wherry.protocol.step import (
+    Adapter,
     Backend,
     Capacity,
     Chunk,
@@ -42,6 +46,7 @@ def usual_cases() -> Cases:
     return {
         "rows": _rows,
         "Q4_K": partial(_matmul, Chain().matrix(Q4_K, _TABLE_ROWS, 512)),
+        "LoRA": _lora,
         "attention": partial(_attention, 128, 4, "f16"),
     }
 
@@ -70,9 +75,15 @@ def passes(case: Chain, opener: Opener) -> bool:
     size = len(pages) * sum(group.page_bytes for group in graph.cache_groups)
     reference, tables = ReferenceBackend(graph), [PageTable(0, pages)] * len(graph.cache_groups)
     with closing(opener(graph, Capacity(256, 256, 1, 1024, size))) as backend:
+        adapter = _adapter(case, graph) if case.is_adapted else None
+        if adapter and isinstance(backend, AdapterHolder):
+            backend.hold_adapters([adapter])
         for count in steps:
             tokens = [7 * n % graph.vocabulary_size for n in range(start, start + count)]
-            step, start = Step([Chunk(tokens, start, tables, count)]), start + count
+            step, start = (
+                Step([Chunk(tokens, start, tables, count, adapter=adapter)]),
+                start + count,
+            )
             backend.submit(step)
             with np.errstate(all="ignore"):
                 reference.submit(step)
@@ -107,6 +118,22 @@ def _matmul(weight: Weight) -> Chain:
     x = chain.add(ops.Linear, width, x, own, residual=x)
     chain.add(ops.Linear, width, chain.add(ops.Norm, width, x, chain.vector(width), 1e-6), own)
     return chain
+
+
+def _lora() -> Chain:
+    chain = _matmul(Chain().matrix(Q4_K, _TABLE_ROWS, 512))
+    chain.is_adapted = True
+    return chain
+
+
+def _adapter(chain: Chain, graph: Graph) -> Adapter:
+    def change(op: ops.Linear) -> LowRank:
+        shapes = (20, op.x.width), (op.out.width, 20)
+        down, up = (constant("lora", chain.random.normal(0, 0.1, shape)) for shape in shapes)
+        return LowRank(down, up, 1.0)
+
+    changes = {n: change(op) for n, op in enumerate(graph.ops) if isinstance(op, ops.Linear)}
+    return Adapter("random", packed(graph, changes), None)
 
 
 def _rows() -> Chain:

@@ -13,7 +13,7 @@ from wherry.weights.gguf_file import GgufFile
 from wherry.weights.metadata import Metadata
 
 PROJECTOR = "clip"
-_FAMILIES = (*siglip.FAMILIES, gemma4.FAMILY, *qwen.FAMILIES, pixtral.FAMILY)
+_FAMILIES = (*siglip.FAMILIES, *gemma4.FAMILIES, *qwen.FAMILIES, pixtral.FAMILY)
 _IN_CHECKPOINTS = {
     r"^(model\.)?(visual|vision_tower|vision_model)(\.vision_model)?(\.embeddings)?\.": "v.",
     r"^(model\.)?(multi_modal_projector|embed_vision)\.": "mm.",

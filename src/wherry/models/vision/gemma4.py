@@ -1,4 +1,4 @@
-"""The tower of Gemma 4, which brings every picture to about the same area."""
+"""The towers of Gemma 4, which bring every picture to about the same area."""
 
 import math
 from functools import partial
@@ -15,6 +15,7 @@ from wherry.weights.metadata import Metadata
 from wherry.weights.tensor import Weight
 
 _LINEARS = "attn_q", "attn_k", "attn_v", "attn_out", "ffn_gate", "ffn_up", "ffn_down"
+_TORCH_EPSILON = 1e-5
 _BOUNDS = "input_min", "input_max", "output_min", "output_max"
 
 
@@ -46,6 +47,40 @@ def _build(g: GraphBuilder) -> Tower:
         token="<|image|>",
         merge=merge,
         join=partial(_pooled, bias, scale),
+        positions=partial(_positions, table),
+        longest_run=tokens,
+    )
+
+
+def _build_unified(g: GraphBuilder) -> Tower:
+    """The 12B model has no encoder: a large patch is normalized, projected, and is one token."""
+    metadata = g.metadata.under("vision")
+    patch = metadata.size("patch_size") * metadata.size("projector.scale_factor", 3)
+    width, tokens = metadata.size("embedding_length"), metadata.size("soft_tokens", 280)
+    table = g.weight("position_embd.weight", 2, None, width)
+    if tokens > min(MOST_PATCHES, table.shape[1]):
+        raise metadata.damaged("its tower's count of tokens is impossible")
+    pixels = g.weight("patch_norm.1.weight", 3 * patch**2).columns
+    x = g.layer_norm("patch_norm.1", g.input("embeddings", pixels), _TORCH_EPSILON)
+    x = g.layer_norm("patch_norm.2", g.linear("patch_embd", x, width), _TORCH_EPSILON)
+    x = g.add(x, g.input("positions", width))
+    g.output("embeddings", g.layer_norm("patch_norm.3", x, _TORCH_EPSILON))
+    encoder = g.for_every_row(MOST_PATCHES)
+    epsilon = metadata.number("attention.layer_norm_epsilon", 1e-6)
+    x = g.norm_by(width, g.input("embeddings", width), epsilon)
+    g.output("embeddings", g.linear("mm.input_projection", x))
+    g.check_all_used()
+    return Tower(
+        encoder=encoder,
+        projector=g.for_every_row(MOST_PATCHES),
+        layout=partial(_layout, patch, tokens),
+        placeholder="<|image|>",
+        token="<|image|>",
+        patch=patch,
+        merge=1,
+        resample=BICUBIC,
+        mean=[0.0] * 3,
+        deviation=[1.0] * 3,
         positions=partial(_positions, table),
         longest_run=tokens,
     )
@@ -115,6 +150,27 @@ def _convert(config: Metadata, processor: Metadata, weights: Weights) -> HparamV
     }
 
 
+def _convert_unified(config: Metadata, processor: Metadata, weights: Weights) -> HparamValues:
+    vision = config.nested("vision_config")
+    patch, merge = vision.size("patch_size", 16), vision.size("pooling_kernel_size", 3)
+    # Checkpoints go pixel by pixel, and GGUF colour by colour.
+    for name in "v.patch_embd.weight", "v.patch_norm.1.weight", "v.patch_norm.1.bias":
+        shape = weights[name].shape
+        pixels = weights[name].floats().reshape(*shape[:-1], -1, 3)
+        weights[name] = constant(name, pixels.swapaxes(-1, -2).reshape(shape))
+    name = "v.position_embd.weight"
+    weights[name] = constant(name, weights[name].floats().swapaxes(0, 1))
+    return dict.fromkeys(("block_count", "feed_forward_length", "attention.head_count"), 0) | {
+        "activation": "identity",
+        "image_size": 224,
+        "embedding_length": vision.size("mm_embed_dim", 3840),
+        "patch_size": patch,
+        "projector.scale_factor": merge,
+        "soft_tokens": processor.size("max_soft_tokens", 280),
+        "attention.layer_norm_epsilon": vision.number("rms_norm_eps", 1e-6),
+    }
+
+
 _ALIASES = {
     r"\.linear\.weight$": ".weight",
     r"^v\.patch_embedder\.input_proj\.": "v.patch_embd.",
@@ -125,4 +181,17 @@ _ALIASES = {
     r"\.pre_feedforward_layernorm\.": ".ln2.",
     r"\.post_feedforward_layernorm\.": ".ffn_post_norm.",
 }
-FAMILY = TowerFamily("gemma4v", ("gemma4",), ("gemma4",), _build, _convert, _ALIASES)
+_UNIFIED_ALIASES = {
+    r"^(model\.)?vision_embedder\.": "mm.",
+    r"^mm\.patch_ln(\d)\.": r"v.patch_norm.\1.",
+    r"^mm\.pos_norm\.": "v.patch_norm.3.",
+    r"^mm\.patch_dense\.": "v.patch_embd.",
+    r"^mm\.pos_embedding$": "v.position_embd.weight",
+    r"^mm\.(multimodal_embedder\.)?embedding_projection\.": "mm.input_projection.",
+}
+FAMILIES = (
+    TowerFamily("gemma4v", ("gemma4",), ("gemma4",), _build, _convert, _ALIASES),
+    TowerFamily(
+        "gemma4uv", (), ("gemma4_unified",), _build_unified, _convert_unified, _UNIFIED_ALIASES
+    ),
+)

@@ -1,19 +1,17 @@
 """The two thin matmuls of LoRA, for rows that may each have another adapter.
 
 A span is a few neighbouring rows with one adapter. A row's sums have the same order in any span.
-An adapter's bytes start with a record for each op: the offsets of its two matrices, and its rank.
 """
 
+from wherry.backends.adapters import PANEL_OUTPUTS, RANK_UNIT
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.rows import PADDING, PIECE, row_stride
+from wherry.backends.cpu.kernels.rows import PIECE, row_stride
 from wherry.backends.cpu.lang import F32, I64, U16, Kernel, Pointer, Value
 from wherry.graph.adapters import MAX_RANK
 from wherry.units import ceil_div, round_up
 
 # A span has its first row, its count of rows and its adapter's address, in 8 bytes each.
-SPAN_ROWS, SPAN_BYTES, RECORD_BYTES = 4, 24, 24
-# Ranks are padded to a multiple of this.
-RANK_UNIT = 4
+SPAN_ROWS, SPAN_BYTES = 4, 24
 INNER_STRIDE = row_stride(MAX_RANK)
 
 
@@ -66,14 +64,16 @@ def lora_up(isa: Isa, width: int) -> Kernel:
     for item in k.items():
         first, count, weights, rank = _span(spans, item // pieces, record, 1)
         start, source = item % pieces * PIECE, inner + first * INNER_STRIDE
-        stop = (rank > 0).select((start + PIECE).min(round_up(width, PADDING)), 0)
+        stop = (rank > 0).select((start + PIECE).min(round_up(width, PANEL_OUTPUTS)), 0)
         for rows in k.cases(count, SPAN_ROWS):
-            vectors = min(PADDING // lanes, 4 if rows < 3 else 2)
+            vectors = min(PANEL_OUTPUTS // lanes, 4 if rows < 3 else 2)
             for at in k.loop(start, stop, vectors * lanes):
-                panel = weights + (at // PADDING * PADDING * rank + at % PADDING) * 2
+                panel = (
+                    weights + (at // PANEL_OUTPUTS * PANEL_OUTPUTS * rank + at % PANEL_OUTPUTS) * 2
+                )
                 sums = {(n, j): k.zero(F32[lanes]) for n in range(rows) for j in range(vectors)}
                 for r in k.loop(0, rank):
-                    own = panel + r * (2 * PADDING)
+                    own = panel + r * (2 * PANEL_OUTPUTS)
                     own.prefetch(2048, near=False)
                     floats = [
                         isa.from_half(own.load(U16[lanes], 2 * lanes * j)) for j in range(vectors)

@@ -58,6 +58,8 @@ def matmul(
         sums = _sums(x, matrix, inside, token, token < tokens, all_rows, slabs, P, SPLITS, STAGES)
         y = tl.trans(sums) * (tl.load(row_scales + inside) * F16_DIVISOR) + tl.load(biases + inside)
         line, is_token = token[:, None], token[:, None] < tokens
+        mask = is_token & (row < rows)
+        y += get(residual, line, row, mask & (has_residual != 0))
         if gating != 0:
             gate, up = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
             pair = tl.program_id(1) * (ROWS // 2) + tl.arange(0, ROWS // 2)
@@ -69,8 +71,7 @@ def matmul(
                 is_token & (2 * pair < rows),
             )
         else:
-            mask = is_token & (row < rows)
-            put(out, line, row, y + get(residual, line, row, mask & (has_residual != 0)), mask)
+            put(out, line, row, y, mask)
 
 
 @triton.jit

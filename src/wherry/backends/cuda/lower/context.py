@@ -10,7 +10,9 @@ from wherry.backends.cuda.arena import Arena
 from wherry.backends.cuda.buffers import Buffer, Buffers
 from wherry.backends.cuda.device import Device, Launch
 from wherry.backends.cuda.inputs import StepInputs
+from wherry.backends.cuda.kernels.low_rank import SPAN_ROWS
 from wherry.backends.cuda.kernels.rows import elementwise
+from wherry.backends.cuda.lower.adapters import HeldAdapters
 from wherry.backends.cuda.packing import SLAB
 from wherry.backends.gpu.buffers import BufferPlan
 from wherry.backends.gpu.fusion import fuse
@@ -36,7 +38,9 @@ class LoweringContext:
         self.graph, self.capacity, self.gpu = graph, capacity, device.gpu
         self.fused, self.layout = {stage: fuse(stage) for stage in stages}, page_layout(graph, own)
         spans = tiles.span_tokens(device.gpu, own)
-        self.inputs = StepInputs(StepLayout(graph, capacity, spans, fewest_rows=8), device)
+        layout = StepLayout(graph, capacity, spans, fewest_rows=8, adapter_rows=SPAN_ROWS.value)
+        self.inputs = StepInputs(layout, device)
+        self.adapters: HeldAdapters | None = None
         self.buffers = Buffers(graph, BufferPlan(self.fused), capacity, place)
         self.arena = Arena(graph.cache_groups, self.layout.sizes, capacity, device)
         self.given = {

@@ -75,7 +75,11 @@ class MatmulLowering:
                 pacing = {"STAGES": tile.stages, "num_warps": tile.warps, "maxnreg": tile.registers}
                 most = ceil_div(count, tile.tokens) + (routing.experts if routing else 0)
                 grid = min(count, most), ceil_div(rows, tile.rows)
-                yield Launch(matmul, grid, arguments | tiling | pacing)
+                given, held = arguments | tiling | pacing, context.adapters
+                if bucket.adapter_spans and held and op in held.parts:
+                    yield from held.launches(op, bucket.adapter_spans)
+                    given |= {"residual": held.changes(op), "has_residual": 1}
+                yield Launch(matmul, grid, given, op.parts)
 
         return launcher
 

@@ -41,7 +41,7 @@ class _StageLowering:
         for op in fused:
             *earlier, last = self._lower(op)
             yield from earlier
-            yield partial(_with_ops, last, ops_of(op))
+            yield last if isinstance(op, Matmul) else partial(_with_ops, last, ops_of(op))
             yield from self._copy(op.out)
 
     def _copy(self, tensor: Tensor) -> Iterator[Launcher]:

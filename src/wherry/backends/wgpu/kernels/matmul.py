@@ -64,14 +64,14 @@ def _shared(packing: Packing, tokens: int) -> str:
         let both = affine[(tile.expert_row + row) / 2u];
         y = y * both.xz + both.yw;
       }}
+      if p.has_residual != 0u {{
+        let four = residual[(token * p.residual_stride + row) / 4u];
+        y += select(four.xy, four.zw, row % 4u != 0u);
+      }}
       let at = token * p.out_stride;
       if p.is_gated != 0u {{
         out[at + row / 2u] = activated(y.x) * factor(y.y);
         return;
-      }}
-      if p.has_residual != 0u {{
-        let four = residual[(at + row) / 4u];
-        y += select(four.xy, four.zw, row % 4u != 0u);
       }}
       if p.has_gains != 0u {{ weighted[(at + row) / 2u] = y * gains[row / 2u]; }}
       out[at + row] = y.x;

@@ -8,8 +8,10 @@ from wherry.backends.wgpu.arena import Arena
 from wherry.backends.wgpu.device import Buffer, Device, Dispatch
 from wherry.backends.wgpu.fusion import Fused, fuse_stage, reads_of, writes_of
 from wherry.backends.wgpu.kernels import rows as row_kernels
+from wherry.backends.wgpu.kernels.low_rank import SPAN_ROWS
 from wherry.backends.wgpu.kernels.pages import page_bytes
 from wherry.backends.wgpu.kernels.shader import Kernel
+from wherry.backends.wgpu.lower.adapters import HeldAdapters
 from wherry.backends.wgpu.packing import ROW_UNIT
 from wherry.backends.wgpu.tiles import Tiles
 from wherry.backends.wgpu.weights import Uploader
@@ -54,7 +56,10 @@ class LoweringContext:
         self.fused = {stage: fuse_stage(stage) for stage in stages}
         self.pages = page_layout(graph, (op for stage in stages for op in stage.ops), page_bytes)
         self.arena = Arena(graph.cache_groups, self.pages.sizes, capacity, device)
-        self.layout = StepLayout(graph, capacity, SPAN_TOKENS, fewest_rows=1)
+        self.layout = StepLayout(
+            graph, capacity, SPAN_TOKENS, fewest_rows=1, adapter_rows=SPAN_ROWS
+        )
+        self.adapters: HeldAdapters | None = None
         self.inputs, self.uploader = device.empty(4 * self.layout.size), Uploader(device)
         self.given = {tensor: self._rows_for(tensor) for tensor in graph.inputs.values()}
         owners = _owners(self.fused)

@@ -45,7 +45,6 @@ class MatmulLowering:
             "is_gated": op.gating is not None,
             "activation": ACTIVATIONS.index(op.gating or "identity"),
             "rows": rows,
-            "has_norm": before is not None,
             "columns": first.x.width,
             "epsilon": before.epsilon if before else 0,
             "gains": context.uploader.vector(after.weight) if after else context.device.unused,
@@ -60,19 +59,27 @@ class MatmulLowering:
             at_once = lanes * tile.rows if isinstance(tile, MatvecTile) else TILE_ROWS
             tiles = min(count, ceil_div(count, tile.tokens) + (routing.experts if routing else 0))
             work = count * rows * first.x.width // len(matrix.shards)
-            for shard in matrix.shards:
+            spans, held = shape.bucket.adapter_spans, context.adapters
+            # An adapter's kernels read what the norm gives, so then it stays apart.
+            folds = bool(lanes) and not spans
+            given = arguments | {"row_lanes": lanes, "has_gains": folds and bool(after)}
+            given["has_norm"] = folds and bool(before)
+            if spans and held and op in held.parts:
+                step = {"inputs": context.inputs, "spans": context.place(("adapters", kind))}
+                yield from held.dispatches(op, spans, given | step)
+                given |= held.as_residual(op)
+            for n, shard in enumerate(matrix.shards):
                 start = 0 if routing else shard.shard_start
                 end = rows if routing else min(rows, start + shard.shard_rows)
                 yield Dispatch(
                     matmul(matrix.packing, tile),
-                    arguments
-                    | shard._asdict()
-                    | {"row_lanes": lanes, "has_gains": bool(lanes and after)},
+                    given | shard._asdict(),
                     (tiles, ceil_div(end, at_once), 1),
                     (0, start // at_once, 0),
                     work,
+                    () if n else op.parts,
                 )
-            if norm and not lanes:
+            if norm and not folds:
                 yield from norm(shape)
 
         return dispatcher

@@ -37,7 +37,8 @@ class _StageLowering:
         for op in fused:
             *earlier, last = self._lower(op)
             yield from earlier
-            yield partial(_with_ops, last, ops_of(op))
+            is_named = isinstance(op, Matmul | NormedMatmul)
+            yield last if is_named else partial(_with_ops, last, ops_of(op))
 
     def _lower(self, op: Fused) -> Iterator[Dispatcher]:
         context = self._context
