@@ -80,6 +80,11 @@ def built(common_folder):
 
 
 @pytest.fixture(scope="session")
+def download():
+    return _download
+
+
+@pytest.fixture(scope="session")
 def smol_folder():
     return _download(SMOL)
 

@@ -54,6 +54,28 @@ SHAPES = {
         use_double_wide_mlp=True,
         final_logit_softcapping=30.0,
     ),
+    "deepseek-v2-lite": _shape(
+        *("deepseek_v2", 27, 2048, 10944, 102400, 163840, 16, 16, 64),
+        q_lora_rank=None,
+        first_k_dense_replace=1,
+        num_experts_per_tok=6,
+        moe_intermediate_size=1408,
+    ),
+    "glm-4.7-flash": _shape("glm4_moe_lite", 47, 2048, 10240, 154880, 202752, 20, 20, 64),
+    "granite-4.0-h-micro": _shape(
+        *("granitemoehybrid", 40, 2048, 8192, 100352, 131072, 32, 8, 64),
+        layer_types=["linear_attention"] * 5
+        + (["full_attention"] + ["linear_attention"] * 9) * 3
+        + ["full_attention", *["linear_attention"] * 4],
+        shared_intermediate_size=8192,
+        num_local_experts=0,
+        mamba_n_heads=64,
+        mamba_d_state=128,
+        tie_word_embeddings=True,
+    ),
+    "lfm2-1.2b": _shape(
+        "lfm2", 16, 2048, 12288, 65536, 128000, 32, 8, 64, full_attn_idxs=[2, 5, 8, 10, 12, 14]
+    ),
 }
 
 
@@ -127,7 +149,7 @@ def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
     conversion = family.convert(settings.with_defaults(family.defaults))
     weights = imported(tensors, family, conversion, "the shape")
     for name, weight in weights.items():
-        if len(weight.shape) > 1:
+        if len(weight.shape) > 1 and not name.endswith(("ssm_a", "ssm_d", "ssm_norm.weight")):
             format = recipe.format_for(name, weight.shape, weights)
             weights[name] = RandomWeight(name, format, weight.shape, b"")
     values = {

@@ -30,6 +30,7 @@ from wherry.protocol.step import (
 )
 
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
+from support.draft_heads import check_drafts_against_transformers
 from support.families import FAMILIES
 from support.ggufs import random_llama
 from support.gpus import (
@@ -75,19 +76,29 @@ def test_against_transformers(model_type, settings, devices, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "experts_on_host"),
-    [("qwen35moe", 0), ("gemma4", 0), ("gemma4, experts", 3), ("gpt-oss", 0), ("mistral3", 0)],
+    [
+        ("qwen35moe", 0),
+        ("gemma4", 0),
+        ("gemma4, experts", 3),
+        ("gpt-oss", 0),
+        ("mistral3", 0),
+        ("gemma2", 0),
+        ("lfm2, experts", 0),
+        ("nemotron-h, experts", 0),
+        ("qwen3next", 0),
+        ("glm-4.7-flash", 0),
+    ],
 )
 def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
     model_type, settings = FAMILIES[family]
+    short = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
     changes = {
-        "qwen35moe": {
-            "num_hidden_layers": 2,
-            "layer_types": ["linear_attention", "full_attention"],
-        },
+        **dict.fromkeys(("qwen35moe", "qwen3next"), short),
+        **{name: {"num_hidden_layers": 2} for name in ("gemma2", "glm-4.7-flash")},
         "mistral3": {"num_hidden_layers": 1},
     }
     model = random_checkpoint(tmp_path, model_type, **settings | changes.get(family, {}))
-    count = {"qwen35moe": 19, "mistral3": 140}.get(family, 46)
+    count = {"qwen35moe": 19, "qwen3next": 9, "mistral3": 140}.get(family, 46)
     tokens = np.random.default_rng(0).integers(0, VOCABULARY, count).tolist()
     graph = graph_of(converted(tmp_path, tmp_path / "model.gguf"))
     found = cuda_outputs(graph, tokens, min(128, count - 2), left=experts_on_host)
@@ -96,6 +107,10 @@ def test_newer_families_against_transformers(family, experts_on_host, tmp_path):
     if len(graph.attending_rows) > 1:
         with closing(backend_on(graph)) as backend:
             assert agree(last_outputs(backend, graph, tokens, 2), wanted[-2:], 5e-3)
+
+
+def test_a_draft_head(tmp_path):
+    check_drafts_against_transformers(tmp_path, "qwen35moe", "cuda", length=5)
 
 
 @pytest.mark.downloads

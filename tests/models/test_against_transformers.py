@@ -69,7 +69,7 @@ def test_random_embedder(family, tmp_path):
     tokens = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
     with torch.no_grad():
         rows = model(torch.tensor([tokens])).last_hidden_state[0]
-    wanted = rows[-1] if pooling == "lasttoken" else rows.mean(0)
+    wanted = {"lasttoken": rows[-1], "cls_token": rows[0]}.get(pooling, rows.mean(0))
     for n, shape in enumerate([(128, 96), (64, 128)] if family == "gemma-embedding" else [], 2):
         (tmp_path / f"{n}_Dense").mkdir()
         save_file(

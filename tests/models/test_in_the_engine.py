@@ -32,7 +32,18 @@ def file_of(family, folder, recipe="Q8_0"):
     return converted(folder, folder / "model.gguf", recipe)
 
 
-@pytest.mark.parametrize("family", ["qwen35moe", "gemma4", "gemma4, experts", "gpt-oss"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen35moe",
+        "gemma4",
+        "gemma4, experts",
+        "gpt-oss",
+        "deepseek-v3",
+        "nemotron-h, experts",
+        "lfm2",
+    ],
+)
 def test_logits_are_bit_identical_however_they_are_reached(family, tmp_path):
     graph, seen = graph_of(file_of(family, tmp_path)), Counter()
     scripts = related_scripts(random.Random(5), 8, 300)
@@ -51,8 +62,9 @@ def test_logits_are_bit_identical_however_they_are_reached(family, tmp_path):
 
 
 @pytest.mark.parametrize("isa", host_isas().values(), ids=host_isas())
-def test_experts_and_recurrences_on_every_instruction_set(isa, tmp_path):
-    graph, tokens = graph_of(file_of("qwen35moe", tmp_path, "F16")), list(range(90))
+@pytest.mark.parametrize("family", ["qwen35moe", "deepseek-v3", "nemotron-h"])
+def test_experts_and_recurrences_on_every_instruction_set(family, isa, tmp_path):
+    graph, tokens = graph_of(file_of(family, tmp_path, "F16")), list(range(90))
     wanted = all_outputs(ReferenceBackend(graph), graph, tokens)
     assert agree(cpu_outputs(graph, tokens, 37, isa=isa), wanted, 2e-3, (graph, tokens))
 

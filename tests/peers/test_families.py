@@ -20,12 +20,17 @@ TEXT = "".join(string.ascii_letters[token % 52] for token in TOKENS)
 AS_PUBLISHED = {
     "gpt-oss": GPT_OSS | {"rope_parameters": YARN},
     "gemma3": {"query_pre_attn_scalar": 32},
+    # It scores groups by their best two experts, and knows one model without a query latent.
+    "deepseek-v2": {"topk_method": "greedy", "q_lora_rank": 64},
     "phi3": {"sliding_window": None},
     "phi3, long rope": {"original_max_position_embeddings": 100},
 }
 FOR_LLAMA_CPP = [
     *("qwen3moe", "qwen35", "qwen35moe", "gemma3", "gemma3, seeing", "gemma4", "gemma4, experts"),
     *("gpt-oss", "mistral3", "phi3", "phi3, long rope"),
+    *("mixtral", "smollm3", "gemma2", "olmo3", "granite", "granite, experts", "granite4"),
+    *("granite4, experts", "nemotron-h", "nemotron-h, experts", "lfm2", "lfm2, experts"),
+    *("qwen3next", "deepseek-v2", "deepseek-v3", "glm-4.7-flash"),
 ]
 
 
@@ -73,6 +78,16 @@ def as_on_the_hub(folder, family):
         config = {"text_config": text, "architectures": ["Gemma4ForConditionalGeneration"]}
     if family == "gpt-oss":
         text |= {"experts_per_token": 3, "initial_context_length": 128, "rope_scaling": rope}
+    if family == "olmo3":
+        text |= {"rope_theta": 5e5, "rope_scaling": YARN | {"attention_factor": 1.1386}}
+    if family == "deepseek-v3":
+        text |= {"rope_scaling": rope | {"type": "yarn"}, "scoring_func": "sigmoid"}
+    if family.startswith("nemotron"):
+        pattern = FAMILIES[family][1]["hybrid_override_pattern"]
+        text |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        del text["layers_block_type"], text["time_step_limit"]
+        unused = "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"
+        text |= {} if "E" in pattern else dict.fromkeys(unused, 0)
     if family == "gemma3":
         text["rope_local_base_freq"] = 1e4
     (folder / "config.json").write_text(json.dumps(config))
@@ -100,12 +115,34 @@ def with_hub_tensors(folder, family, model):
 
 @pytest.mark.parametrize(
     "family",
-    ["qwen35", "qwen35moe", "gemma3", "gemma4", "gemma4, experts", "gpt-oss", "mistral3", "phi3"],
+    [
+        "qwen35",
+        "qwen35moe",
+        "gemma3",
+        "gemma4",
+        "gemma4, experts",
+        "gpt-oss",
+        "mistral3",
+        "phi3",
+        "gemma2",
+        "olmo3",
+        "nemotron-h",
+        "nemotron-h, experts",
+        "lfm2",
+        "lfm2, experts",
+        "qwen3next",
+        "deepseek-v3",
+        "glm-4.7-flash",
+    ],
 )
 def test_we_give_transformers_logits_on_the_file_that_ollama_wrote(family, ollama, tmp_path):
     model_type, settings = FAMILIES[family]
-    changes = {"query_pre_attn_scalar": 32} if family == "gemma3" else {}
-    model = random_checkpoint(tmp_path, model_type, **settings | changes)
+    # It writes neither this scale nor a router's groups.
+    changes = {
+        "gemma3": {"query_pre_attn_scalar": 32},
+        "deepseek-v3": {"n_group": 1, "topk_group": 1},
+    }
+    model = random_checkpoint(tmp_path, model_type, **settings | changes.get(family, {}))
     as_on_the_hub(tmp_path, family)
     with_hub_tensors(tmp_path, family, model)
     graph = graph_of(imported_by(ollama, tmp_path))

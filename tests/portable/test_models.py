@@ -11,8 +11,10 @@ from gguf import GGMLQuantizationType as Kind
 
 import wherry
 from wherry.backends.devices import CPU, FreeMemory
+from wherry.backends.estimate import MemoryEstimate
+from wherry.backends.gpu.fusion import left_to_the_cpu
 from wherry.backends.loading import load_placed
-from wherry.backends.placement import Placement
+from wherry.backends.placement import LoadOptions, Placement, place
 from wherry.backends.reference import ReferenceBackend
 from wherry.backends.wgpu.device import Device
 from wherry.engine.sampler import log_softmax
@@ -23,6 +25,7 @@ from wherry.protocol.step import Capacity, Chunk, PageTable, Step
 
 from support.adapters import adapter, wgpu_backend, wgpu_outputs
 from support.checkpoints import VOCABULARY, converted, random_checkpoint, transformers_logits
+from support.draft_heads import check_drafts_against_transformers
 from support.families import EMBEDDERS, FAMILIES
 from support.ggufs import random_llama
 from support.stepping import (
@@ -46,6 +49,15 @@ def built(family, folder, recipe=None, **changes):
     return model, graph_of(converted(folder, folder / "model.gguf", recipe))
 
 
+def placed(graph):
+    """On the adapter, but for the ops that it has no kernels for."""
+    placement = Placement((adapter().id,) * len(placed_layers(graph)), roomy_capacity(graph), {})
+    memory = FreeMemory(1 << 30, (adapter(),))
+    if not left_to_the_cpu(graph):
+        return wgpu_backend(graph)
+    return load_placed(graph, placement, memory, engine_config(threads=1)).backend
+
+
 def check_log_probabilities(found, wanted, graph):
     errors = np.array(
         [np.abs(log_softmax(a) - log_softmax(b)).max() for a, b in zip(found, wanted, strict=True)]
@@ -61,7 +73,7 @@ def test_log_probabilities_against_transformers(family, tmp_path):
     model, graph = built(family, tmp_path)
     tables, rows = [PageTable(0, range(9))] * len(graph.cache_groups), []
     is_long = len(TOKENS) > (graph.long_after or len(TOKENS))
-    with closing(wgpu_backend(graph)) as backend:
+    with closing(placed(graph)) as backend:
         for start, end in pairwise((0, 100, 129, 132, 133, 134)):
             chunk = Chunk(TOKENS[start:end], start, tables, end - start, long_rope=is_long)
             backend.submit(Step([chunk]))
@@ -92,7 +104,22 @@ def test_an_embedder(family, tmp_path):
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text(f'{{"pooling_mode_{pooling}": true}}')
     graph, ids = graph_of(converted(tmp_path, tmp_path / "model.gguf")), TOKENS[:120]
-    assert agree(wgpu_outputs(graph, ids), all_outputs(ReferenceBackend(graph), graph, ids), 2e-3)
+    with closing(placed(graph)) as backend:
+        found, wanted = (all_outputs(b, graph, ids) for b in (backend, ReferenceBackend(graph)))
+    assert agree(found, wanted, 2e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen35moe", "deepseek-v3"])
+def test_a_draft_head(family, tmp_path):
+    check_drafts_against_transformers(tmp_path, family, "wgpu")
+
+
+def test_a_load_says_what_is_left_to_the_cpu(tmp_path):
+    _, graph = built("granite4", tmp_path)
+    memory, estimate = FreeMemory(1 << 32, (adapter(),)), MemoryEstimate.of(graph, engine_config())
+    placement = place(estimate, memory, LoadOptions(), "model")
+    assert placement.gpu_layers == 3 and 0 < placement.costs[CPU].cache_share <= 1
+    assert placement.notes == ("the CPU runs its state spaces, for which the GPU has no kernels",)
 
 
 @pytest.mark.downloads

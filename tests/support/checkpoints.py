@@ -45,10 +45,14 @@ def random_checkpoint(
     if outer:
         config = transformers.AutoConfig.for_model(**outer, text_config=config.to_dict())
         head = "ForImageTextToText"
+    # transformers' other ways to attend leave out this family's cap.
+    config._attn_implementation = "eager" if model_type == "gemma2" else None
     model = getattr(transformers, f"AutoModel{head}").from_config(config).eval()
     # Fresh norms are all ones and biases all zeros, which would hide a mistake in either.
     for name, tensor in model.state_dict().items():
-        is_gain = tensor.ndim == 1 and re.search("norm|_ln.w|scal", name) and "bias" not in name
+        is_gain = (
+            tensor.ndim == 1 and re.search("norm|_ln.w|scal", name, re.I) and "bias" not in name
+        )
         # Those that start at zero are added to one.
         mean = float(tensor.any()) if is_gain else 0
         if tensor.is_floating_point():

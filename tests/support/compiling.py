@@ -44,14 +44,16 @@ class Ops(list):
     def linear(self, x, width, format=Q4_K):
         return self.add(ops.Linear, width, x, zeros(format, width, x.width), rows=x.rows)
 
-    def attention(self, x, heads, gqa_ratio, size, cache="f16", interleaved=False, has_norms=False):
+    def attention(
+        self, x, heads, gqa_ratio, size, cache="f16", interleaved=False, has_norms=False, cap=0.0
+    ):
         q, k, v = (self.linear(x, heads * size * n) for n in (gqa_ratio, 1, 1))
         if has_norms:
             q, k = (self.add(ops.Norm, t.width, t, zeros(F32, size), 1e-6) for t in (q, k))
         rope_config = ops.RopeConfig((1.0,) * (size // 2), interleaved)
         q, k = (self.add(ops.Rope, t.width, t, size, rope_config) for t in (q, k))
         kept = ops.KeyValueCache("cache", heads, size, FullHistory(), cache)
-        return self.linear(self.add(ops.Attention, q.width, q, k, v, kept, 1.0), 256)
+        return self.linear(self.add(ops.Attention, q.width, q, k, v, kept, 1.0, cap=cap), 256)
 
 
 def every_kernel():
@@ -60,10 +62,10 @@ def every_kernel():
     x = made.add(ops.Embed, 256, zeros(Q4_K, 16, 256))
     x = made.attention(x, 8, 4, 128, interleaved=True)
     x = made.attention(x, 8, 4, 128, "q8_0", has_norms=True)
-    x = made.attention(x, 4, 3, 64)
+    x = made.attention(x, 4, 3, 64, cap=50.0)
     for heads, gqa_ratio, size in ((4, 4, 256), (1, 8, 512), (8, 8, 64)):
         x = made.attention(x, heads, gqa_ratio, size, has_norms=size > 64)
-    routing, picks = ops.Routing(256, 8, True), {"rows": ops.Rows.EXPERT_TOKENS}
+    routing, picks = ops.Routing(256, 8, True, is_sigmoid=True), {"rows": ops.Rows.EXPERT_TOKENS}
     y = made.add(ops.MoeDispatch, 256, x, made.linear(x, 256), routing, **picks)
     y = made.add(ops.Linear, 256, y, zeros(Q4_K, 256, 256, 256), routing=routing, **picks)
     x = made.add(ops.MoeCombine, 256, y, routing)

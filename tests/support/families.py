@@ -154,3 +154,92 @@ EMBEDDERS = {
     "qwen3, not causal": ("qwen3", {"head_dim": 32, "is_causal": False}, "mean_tokens"),
     "gemma3, causal": ("gemma3_text", GEMMA3, "mean_tokens"),
 }
+
+LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "n_group": 4,
+    "topk_group": 2,
+}
+MULTIPLIED = {
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+}
+GRANITE4 = MULTIPLIED | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "mamba_n_heads": 6,
+    "mamba_d_state": 16,
+    "shared_intermediate_size": 64,
+}
+NEMOTRON = {
+    "hybrid_override_pattern": "M-*M-",
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"]}
+FAMILIES |= {
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4}),
+    "gemma2": (
+        "gemma2",
+        GEMMA3 | {"num_hidden_layers": 3, "attn_logit_softcapping": 2.0},
+    ),
+    "olmo3": (
+        "olmo3",
+        {"num_hidden_layers": 4, "sliding_window": 40, "rope_scaling": YARN | {"rope_theta": 5e5}},
+    ),
+    "granite": ("granite", MULTIPLIED),
+    "granite, experts": ("granitemoe", MULTIPLIED),
+    "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0}),
+    "granite4, experts": ("granitemoehybrid", GRANITE4 | {"position_embedding_type": "rope"}),
+    "nemotron-h": ("nemotron_h", NEMOTRON),
+    "nemotron-h, experts": (
+        "nemotron_h",
+        NEMOTRON
+        | {"hybrid_override_pattern": "ME*E", "moe_intermediate_size": 32, "moe_latent_size": 64}
+        | {"moe_shared_expert_intermediate_size": 64, "routed_scaling_factor": 2.5},
+    ),
+    "lfm2": ("lfm2", LFM2 | {"block_multiple_of": 32}),
+    "lfm2, experts": ("lfm2_moe", LFM2 | EXPERTS | {"num_dense_layers": 1}),
+    "qwen3next": (
+        "qwen3_next",
+        HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32, "rope_parameters": None},
+    ),
+    "deepseek-v2": (
+        "deepseek_v2",
+        LATENT
+        | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}
+        | {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        LATENT | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "glm-4.7-flash": (
+        "glm4_moe_lite",
+        LATENT | {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-6},
+    ),
+}
+EMBEDDERS |= {
+    "xlm-roberta": ("xlm-roberta", {"pad_token_id": 1, "type_vocab_size": 1}, "cls_token"),
+    "mpnet": ("mpnet", {"pad_token_id": 1}, "mean_tokens"),
+    "modern-bert": (
+        "modernbert",
+        {"num_hidden_layers": 4, "local_attention": 40, "pad_token_id": 0},
+        "mean_tokens",
+    ),
+}

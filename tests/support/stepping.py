@@ -9,7 +9,7 @@ from wherry.backends.cpu.jit import Compiler
 from wherry.backends.cpu.processor import chosen_isa
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.tuning import Choices
-from wherry.backends.reference import ReferenceBackend
+from wherry.backends.reference import ReferenceBackend, merits
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows
@@ -110,11 +110,11 @@ def router_margins(graph, tokens):
     margins = [np.full(len(tokens), np.inf)]
 
     class Watched(ReferenceBackend):
-        def _route(self, routing, scores):
-            ranked = -np.sort(-scores)
+        def _route(self, op, scores):
+            ranked, routing = -np.sort(-merits(op, scores)), op.routing
             lead = ranked[:, routing.used - 1] - ranked[:, routing.used]
             margins.append(lead / np.linalg.norm(scores, axis=1))
-            super()._route(routing, scores)
+            super()._route(op, scores)
 
     all_outputs(Watched(graph), graph, tokens, len(tokens))
     return np.min(margins, axis=0)

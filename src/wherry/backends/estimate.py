@@ -5,13 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from wherry.backends.devices import Driver, Speed
+from wherry.backends.devices import CPU, Driver, Speed
 from wherry.backends.drivers import drivers_for
+from wherry.backends.gpu.fusion import left_to_the_cpu
 from wherry.config import EngineConfig
 from wherry.graph.cost import CostModel
 from wherry.graph.graph import Graph
 from wherry.graph.memory import workspace_bytes
-from wherry.graph.ops import Op
+from wherry.graph.ops import Linear, Op
 from wherry.graph.stages import is_experts, page_layout, placed_layers
 from wherry.protocol.step import (
     MAX_DRAFT_TOKENS,
@@ -32,8 +33,8 @@ _BYTES_A_TOKEN = 700
 # The cache stops growing when it could hold this many full contexts, or this many tokens, and
 # this many recurrent states.
 _AMPLE_CONTEXTS, _AMPLE_TOKENS, _AMPLE_STATES = 4, 4096, 256
-# A draft model's cache holds this many tokens, for all of its sequences together.
-_DRAFT_CONTEXT = 16384
+# A draft model's cache, or a draft head's, holds this many tokens for all sequences together.
+_DRAFT_CONTEXT, _DRAFT_HEAD_CONTEXT = 16384, 65536
 # The tokens of a usual request.
 _USUAL_PROMPT, _USUAL_REPLY = 1024, 256
 
@@ -119,20 +120,37 @@ class MemoryEstimate:
     # The cap on repacked weights on disk.
     weight_cache_bytes: int
     effort: Effort
-    # A draft model runs where the last layer does, and counts as a part of it.
+    # What the processor runs beside `layers`, wherever they are, and the names of those parts.
+    host_part: tuple[Layer, ...] = ()
+    host_part_names: tuple[str, ...] = ()
+    # A draft model counts as a part of the last layer, or as the processor's if it needs that.
     draft_capacity: Capacity | None = None
 
     @classmethod
     def of(cls, graph: Graph, config: EngineConfig, draft: Graph | None = None) -> Self:
         drivers, capacity = drivers_for(config), None
-        layers = [_layer(graph, ops, drivers) for ops in placed_layers(graph)]
+        left = left_to_the_cpu(graph)
+        portable = ([op for op in ops if op.out not in left] for ops in placed_layers(graph))
+        layers = [_layer(graph, ops, drivers) for ops in portable]
+        host_part = [_layer(graph, [op for op in graph.ops if op.out in left], drivers)] * bool(
+            left
+        )
         if draft:
             small = cls.of(draft, config)
             stepping, context = small.host_stepping, min(_DRAFT_CONTEXT, draft.context_length)
+            if draft.side_outputs:
+                context = min(_DRAFT_HEAD_CONTEXT, draft.context_length)
             cache = small.cache_bytes(context, stepping)
             capacity = replace(stepping.capacity, context=context, cache_bytes=cache)
-            for driver, sizes in layers[-1].weights.items():
-                sizes["the draft model"] = small.cost(small.layers, stepping, driver).total(cache)
+            if small.host_part and not host_part:
+                host_part = [_layer(graph, [], drivers)]
+            for driver, sizes in (host_part if small.host_part else layers)[-1].weights.items():
+                cost = small.cost(small.layers + small.host_part, stepping, driver)
+                sizes["the draft model"] = cost.total(cache)
+                if driver == CPU:
+                    sizes["the draft model"] -= sum(
+                        w.size for w in _matrices(graph) & _matrices(draft)
+                    )
         return cls(
             tuple(layers),
             graph.cache_groups,
@@ -143,6 +161,8 @@ class MemoryEstimate:
             _stepping(graph, config.max_sequences, _GPU_STEP_TOKENS),
             config.weight_cache_bytes,
             Effort.of(graph),
+            tuple(host_part),
+            tuple(dict.fromkeys(left.values())),
             capacity,
         )
 
@@ -180,6 +200,10 @@ class MemoryEstimate:
         recurrent = [g.page_bytes for g in self.groups if isinstance(g.kind, RecurrentState)]
         paged = sum(group.page_bytes for group in self.groups) - sum(recurrent)
         return ceil_div(tokens, PAGE_TOKENS) * paged + _AMPLE_STATES * sum(recurrent)
+
+
+def _matrices(graph: Graph) -> set[Weight]:
+    return {op.weight for op in graph.ops if isinstance(op, Linear)}
 
 
 def _layer(graph: Graph, ops: list[Op], drivers: Mapping[str, Driver]) -> Layer:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from wherry.backends.devices import CPU, DeviceError, DeviceFullError, DeviceLostError, FreeMemory
 from wherry.backends.drivers import drivers_for, require_fallback
 from wherry.backends.estimate import MemoryEstimate
+from wherry.backends.gpu.fusion import left_to_the_cpu
 from wherry.backends.placement import LoadOptions, Placement, devices_of_ops, place
 from wherry.backends.split import (
     AdapterHolder,
@@ -21,7 +22,7 @@ from wherry.backends.split import (
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
 from wherry.graph.stages import Stage, stages_of
-from wherry.protocol.step import Adapter, Backend, Capacity
+from wherry.protocol.step import Adapter, Capacity, ReadableBackend
 from wherry.system.cores import cores
 from wherry.system.disk_cache import source_digest
 from wherry.units import format_size
@@ -41,9 +42,9 @@ _ARITHMETIC = (
 
 
 class LoadedGraph(NamedTuple):
-    backend: Backend
+    backend: ReadableBackend
     placement: Placement
-    draft: Backend | None
+    draft: ReadableBackend | None
     tunables: list[Tunable]
     mappers: list[WeightMapper]
     gpus: list[Losable]
@@ -141,7 +142,8 @@ def load_placed(
         }
         last, small = stages[-1].device, None
         if draft and draft_capacity:
-            small = load(last, draft, [Stage(last, draft.ops)], draft_capacity)
+            home = CPU if left_to_the_cpu(draft) else last
+            small = load(home, draft, stages_of(draft, [home] * len(draft.ops)), draft_capacity)
         loaded.pop_all()
     whole = (
         backends[last]

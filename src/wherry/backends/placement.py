@@ -7,6 +7,7 @@ from itertools import count, takewhile
 
 from wherry.backends.devices import CPU, DeviceInfo, FreeMemory
 from wherry.backends.estimate import Cost, Layer, MemoryEstimate, Stepping
+from wherry.backends.gpu.fusion import left_to_the_cpu
 from wherry.config import EngineConfig
 from wherry.errors import NoRoomError, RequestError
 from wherry.graph.graph import Graph
@@ -148,7 +149,7 @@ def _place_on(
     stepping = estimate.host_stepping if CPU in devices else estimate.gpu_stepping
     used = {id: device for id, device in memory.devices.items() if id in (*devices, CPU)}
     own = {d: [x for x, at in zip(estimate.layers, devices, strict=True) if at == d] for d in used}
-    own[CPU] += experts
+    own[CPU] += (*experts, *estimate.host_part)
     costs = {id: estimate.cost(own[id], stepping, device.driver) for id, device in used.items()}
     runtime = estimate.runtime_bytes(device.driver for device in used.values())
     unified = tuple(id for id, device in used.items() if device.is_unified)
@@ -156,6 +157,9 @@ def _place_on(
         estimate.cache_bytes(_LEAST_CONTEXT, stepping),
         _notes(devices, left, memory, load_options),
     )
+    if estimate.host_part_names and set(devices) != {CPU}:
+        parts = " and ".join(estimate.host_part_names)
+        notes += (f"the CPU runs its {parts}, for which the GPU has no kernels",)
     capacity = replace(stepping.capacity, cache_bytes=least)
     placement = Placement(devices, capacity, costs, notes, left, runtime, unified=unified)
     if placement.pools[CPU].total(least) > memory.host_bytes:
@@ -213,8 +217,9 @@ def _with_paged_experts(
 
 
 def devices_of_ops(graph: Graph, placement: Placement) -> list[str]:
+    left = left_to_the_cpu(graph)
     return [
-        CPU if n < placement.experts_on_host and is_experts(op) else device
+        CPU if op.out in left or (n < placement.experts_on_host and is_experts(op)) else device
         for n, (ops, device) in enumerate(zip(placed_layers(graph), placement.devices, strict=True))
         for op in ops
     ]

@@ -27,6 +27,7 @@ _ACTIVATIONS: dict[ops.ActivationKind, Callable[[Floats], Floats]] = {
     "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
     "tanh": np.tanh,
+    "relu_squared": lambda x: x.clip(0) ** 2,
 }
 _Page = dict[ops.Cache, Floats]
 
@@ -64,7 +65,7 @@ class ReferenceBackend:
             case ops.Embed():
                 return self._embed(op, chunk)
             case ops.Norm():
-                x = values[op.x].reshape(-1, op.weight.columns)
+                x = values[op.x].reshape(-1, op.out.width // op.weight.columns, op.weight.columns)
                 x = x - x.mean(-1, keepdims=True) if op.bias else x
                 x = (
                     x
@@ -72,6 +73,10 @@ class ReferenceBackend:
                     * self._floats(op.weight)
                 )
                 return (x + self._floats(op.bias) if op.bias else x).reshape(-1, op.out.width)
+            case ops.Linear() if len(op.weight.shape) > 2 and not op.routing:
+                x = values[op.x].reshape(-1, op.heads, op.weight.columns)
+                y = np.einsum("thi,hoi->tho", x, self._floats(op.weight)) * op.scale
+                return y.reshape(-1, op.out.width)
             case ops.Linear(routing=None):
                 y = values[op.x] @ self._floats(op.weight).T * op.scale
                 y = y + self._floats(op.bias) if op.bias else y
@@ -84,7 +89,7 @@ class ReferenceBackend:
                 y = y * self._floats(op.expert_scales)[experts, None] if op.expert_scales else y
                 return y + self._floats(op.bias)[experts] if op.bias else y
             case ops.MoeDispatch():
-                self._route(op.routing, values[op.scores])
+                self._route(op, values[op.scores])
                 return values[op.x].repeat(op.routing.used, 0)
             case ops.MoeCombine():
                 assignments = values[op.x].reshape(*self._shares.shape, -1)
@@ -93,6 +98,12 @@ class ReferenceBackend:
                 return self._causal_conv1d(op, values[op.x], chunk)
             case ops.GatedDeltaNet():
                 return self._gated_delta_net(op, values, chunk)
+            case ops.Mamba2():
+                return self._mamba2(op, values, chunk)
+            case ops.JoinHeads():
+                sides = (op.left, op.right)
+                parts = [values[t].reshape(-1, op.heads, t.width // op.heads) for t in sides]
+                return np.concatenate(parts, -1).reshape(-1, op.out.width)
             case ops.Clamp():
                 return values[op.x].clip(op.low, op.high)
             case ops.Slice():
@@ -127,11 +138,13 @@ class ReferenceBackend:
             self._weights[weight] = weight.floats()
         return self._weights[weight]
 
-    def _route(self, routing: ops.Routing, scores: Floats) -> None:
-        self._experts = np.argsort(-scores, 1, kind="stable")[:, : routing.used]
+    def _route(self, op: ops.MoeDispatch, scores: Floats) -> None:
+        routing = op.routing
+        self._experts = np.argsort(-merits(op, scores), 1, kind="stable")[:, : routing.used]
         weights = np.exp(scores - scores.max(1, keepdims=True))
+        weights = _sigmoid(scores) if routing.is_sigmoid else weights / weights.sum(1)[:, None]
         chosen = np.take_along_axis(weights, self._experts, 1)
-        self._shares = chosen / (chosen if routing.normalizes else weights).sum(1, keepdims=True)
+        self._shares = chosen / (chosen.sum(1, keepdims=True) + 1e-20 if routing.normalizes else 1)
 
     def _states(self, state: ops.State, chunk: Chunk) -> Iterator[Floats]:
         """The state to change in place, for each token in turn."""
@@ -149,7 +162,22 @@ class ReferenceBackend:
         for token, state in enumerate(self._states(op.state, chunk)):
             window = np.vstack([state.reshape(-1, op.x.width), x[token]])
             sums[token], state[:] = (window * self._floats(op.taps).T).sum(0), window[1:].ravel()
-        return sums * _sigmoid(sums)
+        sums = sums + self._floats(op.bias) if op.bias else sums
+        return sums * _sigmoid(sums) if op.has_silu else sums
+
+    def _mamba2(self, op: ops.Mamba2, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
+        count, heads, size = len(chunk.tokens), op.steps.width, op.state_size
+        x = values[op.x][:, : op.out.width].reshape(count, heads, -1)
+        both = values[op.x][:, op.out.width :].reshape(count, 2, op.groups, size)
+        b, c = both.repeat(heads // op.groups, 2).swapaxes(0, 1)
+        steps = np.logaddexp(0, values[op.steps] + self._floats(op.biases))
+        out = x * self._floats(op.skips)[:, None]
+        for t, flat in enumerate(self._states(op.state, chunk)):
+            state = flat.reshape(heads, -1, size)
+            state *= np.exp(steps[t] * self._floats(op.rates))[:, None, None]
+            state += np.einsum("h,hp,hn->hpn", steps[t], x[t], b[t])
+            out[t] += np.einsum("hpn,hn->hp", state, c[t])
+        return out.reshape(count, -1) * _ACTIVATIONS["silu"](values[op.gate])
 
     def _gated_delta_net(
         self, op: ops.GatedDeltaNet, values: dict[Tensor, Floats], chunk: Chunk
@@ -157,7 +185,8 @@ class ReferenceBackend:
         heads, size = op.alpha.width, op.size
         x = values[op.x].reshape(len(chunk.tokens), -1, size)
         units = x / np.sqrt((x * x).sum(-1, keepdims=True) + ops.DELTA_EPSILON)
-        queries, keys = (units[:, n + np.arange(heads) % op.key_heads] for n in (0, op.key_heads))
+        own = np.arange(heads) // op.repeats % op.key_heads
+        queries, keys = (units[:, n + own] for n in (0, op.key_heads))
         paces = np.logaddexp(0, values[op.alpha] + self._floats(op.biases))
         decays, shares = np.exp(paces * self._floats(op.rates)), _sigmoid(values[op.beta])
         out = np.empty((len(x), heads, size), np.float32)
@@ -183,10 +212,10 @@ class ReferenceBackend:
     def _attention(self, op: ops.Attention, values: dict[Tensor, Floats], chunk: Chunk) -> Floats:
         cache, count, end = op.cache, len(values[op.queries]), chunk.start + len(chunk.tokens)
         if not count:
-            return values[op.queries]
+            return np.empty((0, op.out.width), np.float32)
         new = range(end - count, end)
-        if op.keys and op.values:
-            fresh = _as_stored(np.stack([values[op.keys], values[op.values]], 1), cache)
+        if op.keys:
+            fresh = _as_stored(np.stack([values[op.keys], values[op.values or op.keys]], 1), cache)
             for slot, pair in zip(self._slots(cache, chunk, new), fresh, strict=True):
                 slot[:] = pair.reshape(slot.shape)
 
@@ -196,6 +225,10 @@ class ReferenceBackend:
         queries = values[op.queries].reshape(count, cache.heads, -1, cache.head_size)
         scores = queries.transpose(1, 2, 0, 3) @ keys[:, None] * op.scale
         age = np.subtract.outer(np.array(new), np.array(seen))
+        scores = np.tanh(scores / op.cap) * op.cap if op.cap else scores
+        if op.position_bias:
+            table = self._floats(op.position_bias)
+            scores += table[:, table.shape[1] // 2 - age].reshape(scores.shape)
         is_seen = age >= -op.ahead
         for block in chunk.blocks if op.blocks else ():
             inside, keys_inside = np.isin(new, block), np.isin(seen, block)
@@ -205,8 +238,20 @@ class ReferenceBackend:
         sinks = self._floats(op.sinks).reshape(cache.heads, -1, 1, 1) if op.sinks else -np.inf
         weights = np.exp(scores - peaks)
         totals = weights.sum(-1, keepdims=True) + np.exp(sinks - peaks)
-        mixed: Floats = weights / totals @ past[:, None]
+        mixed: Floats = weights / totals @ past[:, None, :, : cache.value_size]
         return mixed.transpose(2, 0, 1, 3).reshape(count, -1)
+
+
+def merits(op: ops.MoeDispatch, scores: Floats) -> Floats:
+    """The numbers by which experts are chosen."""
+    routing = op.routing
+    scores = _sigmoid(scores) if routing.is_sigmoid else scores
+    scores = scores + op.bias.floats() if op.bias else scores
+    groups = scores.reshape(len(scores), routing.groups, -1).copy()
+    best = np.sort(groups)[..., -1 - routing.is_sigmoid :].sum(-1)
+    ranks = np.argsort(np.argsort(-best, kind="stable"))
+    groups[ranks >= routing.groups_used] = -np.inf
+    return groups.reshape(scores.shape)
 
 
 def _as_stored(values: Floats, cache: KeyValueCache) -> Floats:

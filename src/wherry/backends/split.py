@@ -8,10 +8,18 @@ from wherry.backends.batch import Batch
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Tensor
 from wherry.graph.stages import Stage
-from wherry.protocol.step import Adapter, Backend, Capacity, Floats, Outputs, PageEdit, Step
+from wherry.protocol.step import (
+    Adapter,
+    Capacity,
+    Floats,
+    Outputs,
+    PageEdit,
+    ReadableBackend,
+    Step,
+)
 
 
-class StageBackend(Backend, Protocol):
+class StageBackend(ReadableBackend, Protocol):
     """A back end that can run some stages of a graph."""
 
     def page_size(self, group: int) -> int: ...
@@ -19,8 +27,6 @@ class StageBackend(Backend, Protocol):
     def begin(self, batch: Batch) -> None: ...
 
     def run(self, stage: Stage) -> None: ...
-
-    def read(self, tensor: Tensor) -> Floats: ...
 
     def write(self, tensor: Tensor, rows: Floats) -> None: ...
 
@@ -79,7 +85,7 @@ class SplitBackend:
 
     def submit(self, step: Step) -> None:
         batch = Batch(step, self._graph, self._capacity)
-        carried: dict[Tensor, Floats] = {}
+        self._carried = carried = dict[Tensor, Floats]()
         for backend in self._backends.values():
             backend.begin(batch)
         for stage in self._stages:
@@ -92,6 +98,9 @@ class SplitBackend:
 
     def collect(self) -> Outputs:
         return self._backends[self._stages[-1].device].collect()
+
+    def read(self, tensor: Tensor) -> Floats:
+        return self._carried[tensor]
 
     def edit(self, edits: Sequence[PageEdit]) -> None:
         for backend in self._backends.values():

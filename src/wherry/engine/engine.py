@@ -15,7 +15,7 @@ from wherry.engine.sampler import draw_together
 from wherry.engine.scheduler import Plan, Scheduler
 from wherry.engine.sequence import Sequence
 from wherry.engine.spec.ngram import NgramProposer
-from wherry.engine.spec.proposer import Proposer
+from wherry.engine.spec.proposer import Proposer, StepObserver
 from wherry.engine.spec.speculator import Speculator
 from wherry.errors import WherryError
 from wherry.graph.cost import CostModel
@@ -51,6 +51,7 @@ class Engine:
         self._backend, self._cost_model, self._clock = backend, cost_model or CostModel(()), clock
         self._prefill_budget = PrefillBudget()
         self._proposers = [NgramProposer(), *proposers]
+        self._observers = [each for each in self._proposers if isinstance(each, StepObserver)]
         self._speculator = Speculator(scheduler, self._proposers)
         self._asynchronous = backend if isinstance(backend, AsynchronousBackend) else None
         self._prepared: Plan | None = None
@@ -97,6 +98,8 @@ class Engine:
             if self._prepared:
                 self._asynchronous.prepare_next(self._prepared.step)
         rows = self._backend.collect()
+        for observer in self._observers:
+            observer.observe(plan.sequences, plan.step.chunks)
         self._account(plan, costs, started - admitted, self._clock() - started)
         self._deliver(plan, rows)
         if not self._asynchronous:

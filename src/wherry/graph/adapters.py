@@ -43,7 +43,7 @@ def match_adapter(adapter: GgufFile, base: GgufFile, graph: Graph) -> dict[int, 
         is_table = isinstance(op, Embed) and op.out is graph.inputs["embeddings"]
         if isinstance(op, Embed) and is_table:
             weight = op.table
-        elif isinstance(op, Linear) and not op.routing:
+        elif isinstance(op, Linear) and len(op.weight.shape) == 2:
             weight = op.weight
         else:
             continue
@@ -69,7 +69,8 @@ def match_adapter(adapter: GgufFile, base: GgufFile, graph: Graph) -> dict[int, 
     if unused or not changes:
         first = min(unused, default="nothing")
         name = first.rpartition(".lora_")[0] or first
-        if name in base.weights:
+        # Latent attention keeps one of its matrices in two parts.
+        if {name, name.replace("_kv_b", "_k_b")} & base.weights.keys():
             raise unsupported(adapter.metadata.source, f"changes {name}, which is no plain matmul")
         raise for_another_base(adapter.metadata.source, f"it changes {name}, which this one lacks")
     return changes

@@ -31,6 +31,7 @@ from wherry.weights.widen import widening_notes
 _MAX_HEAD_SIZE, _MAX_GQA_RATIO, _MAX_EXPERTS, _MAX_EXPERTS_USED, _MAX_TAPS = 1024, 128, 1024, 32, 8
 # Each expert's rows must fill whole panels.
 _EXPERT_ROWS = 32
+_MAMBA_VECTORS = "a", "dt.bias", "d"
 
 
 class GraphBuilder(FileTensors):
@@ -42,6 +43,8 @@ class GraphBuilder(FileTensors):
         super().__init__(file, others)
         self.cache_format = cache_format
         self.pooling: Pooling | None = None
+        # Whether a draft head will read the port "hidden", for every token.
+        self.gives_hidden = False
         self._layers: list[list[Op]] = [[]]
         self._inputs: dict[str, Tensor] = {}
         self._outputs: dict[str, Tensor] = {}
@@ -76,12 +79,22 @@ class GraphBuilder(FileTensors):
         return self._add(ops.Embed(Tensor(width), table, "position"))
 
     def embed_token_type(self, name: str, width: int) -> Tensor:
+        """A model that has only one type gives it to both texts of a pair."""
+        weight = self._runnable(f"{name}.weight")
+        if weight.rows == 1:
+            weight = constant(weight.name, np.tile(weight.floats().ravel(), (2, 1)))
+        self.put(f"{name}.weight", weight)
         table = self.weight(f"{name}.weight", None, width)
         return self._add(ops.Embed(Tensor(width), table, "token_type"))
 
     def layer_norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
         weight, bias = (self.weight(f"{name}.{part}", x.width) for part in ("weight", "bias"))
         return self._add(ops.Norm(_like(x), x, weight, epsilon, bias))
+
+    def default_bias(self, name: str, width: int) -> None:
+        """Gives a layer norm a bias of zeros, unless it has one."""
+        if not self.optional(f"{name}.bias", width):
+            self.put(f"{name}.bias", constant(f"{name}.bias", np.zeros(width)))
 
     def rms_norm(self, name: str, x: Tensor, epsilon: float, width: int | None = None) -> Tensor:
         return self.norm_by(self.weight(f"{name}.weight", width or x.width), x, epsilon)
@@ -95,6 +108,16 @@ class GraphBuilder(FileTensors):
         weight = self.weight(f"{name}.weight", width, x.width)
         bias, scale = self.optional(f"{name}.bias", weight.rows), scale * self._own_scale(name)
         return self._add(ops.Linear(Tensor(weight.rows, x.rows), x, weight, bias, scale=scale))
+
+    def linear_by_head(self, name: str, x: Tensor, heads: int, size: int | None = None) -> Tensor:
+        weight = self.weight(f"{name}.weight", heads, size, x.width // heads)
+        if any(side % _EXPERT_ROWS for side in weight.shape[1:]):
+            raise self.metadata.damaged(f"the sides of {name} are no multiples of {_EXPERT_ROWS}")
+        out, scale = Tensor(weight.rows, x.rows), self._own_scale(name)
+        return self._add(ops.Linear(out, x, weight, scale=scale, heads=heads))
+
+    def join_heads(self, left: Tensor, right: Tensor, heads: int) -> Tensor:
+        return self._add(ops.JoinHeads(Tensor(left.width + right.width), left, right, heads))
 
     def rope(self, x: Tensor, head_size: int, rope_config: RopeConfig) -> Tensor:
         return self._add(ops.Rope(_like(x), x, head_size, rope_config))
@@ -110,6 +133,8 @@ class GraphBuilder(FileTensors):
         scale: float | None = None,
         sinks: str | None = None,
         blocks: ops.Blocks = ops.Blocks.IGNORED,
+        cap: float = 0.0,
+        position_bias: Weight | None = None,
     ) -> Tensor:
         gqa_ratio, rest = divmod(queries.width, cache.heads * cache.head_size)
         if rest or gqa_ratio > _MAX_GQA_RATIO:
@@ -118,21 +143,38 @@ class GraphBuilder(FileTensors):
             raise self.metadata.damaged(f"its heads have the impossible size {cache.head_size}")
         scale = scale or cache.head_size**-0.5
         own = self.weight(f"{sinks}.weight", cache.heads * gqa_ratio) if sinks else None
-        out = _like(queries)
-        return self._add(
-            ops.Attention(out, queries, keys, values, cache, scale, causal, own, blocks)
-        )
+        out = Tensor(cache.heads * gqa_ratio * cache.value_size, queries.rows)
+        op = ops.Attention(out, queries, keys, values, cache, scale, causal, own, blocks)
+        return self._add(replace(op, cap=cap, position_bias=position_bias))
 
-    def causal_conv1d(self, name: str, x: Tensor) -> Tensor:
+    def causal_conv1d(self, name: str, x: Tensor, has_silu: bool = True) -> Tensor:
         taps = self.weight(f"{name}.weight", x.width, None)
         if not 1 < taps.columns <= _MAX_TAPS:
             raise self.metadata.damaged(f"{name} has the impossible length {taps.columns}")
         state = State(name, (taps.columns - 1) * x.width)
-        return self._add(ops.CausalConv1d(_like(x), x, taps, state))
+        bias = self.optional(f"{name}.bias", x.width)
+        return self._add(ops.CausalConv1d(_like(x), x, taps, state, bias, has_silu))
+
+    def mamba2(self, block: str, x: Tensor, steps: Tensor, gate: Tensor, groups: int) -> Tensor:
+        heads, (size, rest) = steps.width, divmod(x.width - gate.width, 2 * groups)
+        if rest or heads % groups or gate.width % (8 * heads) or size > _MAX_HEAD_SIZE:
+            raise self.metadata.damaged("the heads of its recurrent layers do not fit together")
+        rates, biases, skips = (self.vector(f"{block}.ssm_{n}", heads) for n in _MAMBA_VECTORS)
+        state = State(rates.name, gate.width * size)
+        op = ops.Mamba2(_like(gate), x, steps, gate, rates, biases, skips, state, groups)
+        return self._add(op)
 
     def gated_delta_net(
-        self, x: Tensor, alpha: Tensor, beta: Tensor, rates: Weight, biases: Weight, size: int
+        self,
+        x: Tensor,
+        alpha: Tensor,
+        beta: Tensor,
+        rates: Weight,
+        biases: Weight,
+        size: int,
+        in_turns: bool = True,
     ) -> Tensor:
+        """Value heads go round the key heads in turns, or else neighbours share one."""
         heads = alpha.width
         key_heads, rest = divmod(x.width - heads * size, 2 * size)
         if rest or key_heads < 1 or heads % key_heads or size % 8 or size > _MAX_HEAD_SIZE:
@@ -141,13 +183,23 @@ class GraphBuilder(FileTensors):
         op = ops.GatedDeltaNet(
             Tensor(heads * size), x, alpha, beta, rates, biases, state, key_heads
         )
-        return self._add(op)
+        return self._add(op if in_turns else replace(op, repeats=heads // key_heads))
 
-    def moe_dispatch(self, x: Tensor, scores: Tensor, routing: Routing) -> Tensor:
+    def moe_dispatch(
+        self, x: Tensor, scores: Tensor, routing: Routing, bias: Weight | None = None
+    ) -> Tensor:
         """Gives a row for each of the experts that score best for each token."""
         if routing.used > min(routing.experts, _MAX_EXPERTS_USED) or routing.experts > _MAX_EXPERTS:
             raise self.metadata.damaged(f"it uses {routing.used} of {routing.experts} experts")
-        return self._add(ops.MoeDispatch(Tensor(x.width, Rows.EXPERT_TOKENS), x, scores, routing))
+        size, rest = divmod(routing.experts, routing.groups)
+        if routing.groups > 1 and (
+            rest or size < 2 or not routing.used <= size * routing.groups_used <= routing.experts
+        ):
+            raise self.metadata.damaged("its experts do not divide among their groups")
+        if bias and not routing.is_sigmoid:
+            raise self.metadata.damaged("its router has a bias, but no sigmoid")
+        out = Tensor(x.width, Rows.EXPERT_TOKENS)
+        return self._add(ops.MoeDispatch(out, x, scores, routing, bias))
 
     def expert_linear(
         self, name: str, x: Tensor, routing: Routing, width: int | None = None
@@ -192,7 +244,8 @@ class GraphBuilder(FileTensors):
         graph, context_length = self.for_every_row(), self.metadata.size("context_length")
         # An embedder may have been trained on shorter texts than its positions allow.
         context_length = min(context_length, self.metadata.size("max_seq_length", context_length))
-        return select_rows(replace(graph, context_length=context_length))
+        whole = graph.outputs.get("hidden") if self.gives_hidden else None
+        return select_rows(replace(graph, context_length=context_length), whole)
 
     def for_every_row(self, context_length: int = 0) -> Graph:
         """The graph so far, whose outputs have all of a step's rows. Another can be begun."""

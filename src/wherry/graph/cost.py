@@ -32,13 +32,12 @@ class CostModel:
         for op in listed:
             if isinstance(op, ops.Linear):
                 self._weights[op.out.rows] += op.weight.size
-                kind, each = (Rows.TOKENS, op.routing.used) if op.routing else (op.out.rows, 1)
-                self._multiply_adds[kind] += op.x.width * op.out.width * each
+                self._multiply_adds[Rows.TOKENS if op.routing else op.out.rows] += op.multiply_adds
                 if op.routing:
                     self._share_used = op.routing.used / op.routing.experts
             elif isinstance(op, ops.Attention):
                 self._keys[op.window, op.out.rows] += op.cache.page_bytes // PAGE_TOKENS
-                self._scores[op.window, op.out.rows] += 2 * op.queries.width
+                self._scores[op.window, op.out.rows] += op.queries.width + op.out.width
             for state in op.parts(State):
                 self._state_bytes += 2 * state.page_bytes
                 self._multiply_adds[Rows.TOKENS] += 3 * state.floats

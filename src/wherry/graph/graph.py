@@ -19,7 +19,8 @@ class Graph:
     layers: tuple[tuple[Op, ...], ...]
     # Tensors whose rows a step may give, side by side: "embeddings", and perhaps others.
     inputs: Mapping[str, Tensor]
-    # Tensors that outlast a step: "logits", or a pooling model's "embeddings".
+    # Tensors that outlast a step: "logits", or a pooling model's "embeddings". For a draft head,
+    # "hidden" has the last layer's normed rows.
     outputs: Mapping[str, Tensor]
     context_length: int
     cache_groups: tuple[CacheGroup, ...]
@@ -92,6 +93,11 @@ class Graph:
     def gives_logits(self) -> bool:
         return "logits" in self.outputs
 
+    @property
+    def side_outputs(self) -> tuple[Tensor, ...]:
+        """The ports that are read from a back end after its step."""
+        return tuple(tensor for tensor in self.outputs.values() if tensor is not self.output)
+
     @cached_property
     def vocabulary_size(self) -> int:
         tables = (op.table for op in self.ops if isinstance(op, Embed) and op.by == "token")
@@ -100,9 +106,10 @@ class Graph:
     @property
     def attention_cost(self) -> float:
         """Multiply-adds per token of context, as a share of those that a token costs anyway."""
-        scores = sum(2 * op.queries.width for op in self.ops if isinstance(op, Attention))
+        attention = (op for op in self.ops if isinstance(op, Attention))
+        scores = sum(op.queries.width + op.out.width for op in attention)
         multiply_adds = sum(
-            op.out.width * op.x.width * (op.routing.used if op.routing else 1)
+            op.multiply_adds
             for op in self.ops
             if isinstance(op, Linear) and op.out.rows is not Rows.OUTPUTS
         )

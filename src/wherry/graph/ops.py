@@ -23,7 +23,9 @@ from wherry.weights.tensor import Weight
 
 T = TypeVar("T")
 # capped_silu is gpt-oss's: with both inputs capped at 7, x * sigmoid(1.702 x) * (times + 1).
-ActivationKind = Literal["identity", "silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "capped_silu"]
+ActivationKind = Literal[
+    "identity", "silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "capped_silu", "relu_squared"
+]
 SILU_CAP, CAPPED_SILU_SLOPE = 7.0, 1.702
 # Added to the squared length of a delta rule's queries and keys.
 DELTA_EPSILON = 1e-6
@@ -69,10 +71,17 @@ class KeyValueCache(Cache):
     head_size: int
     kind: CacheKind
     format: CacheFormat = "f16"
+    # In latent attention, this many of a key's first numbers are its value too, and are kept once.
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
     @property
     def page_bytes(self) -> int:
-        return 2 * PAGE_TOKENS * self.heads * head_bytes(self.head_size, self.format)
+        halves = 1 if self.latent else 2
+        return halves * PAGE_TOKENS * self.heads * head_bytes(self.head_size, self.format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +101,14 @@ class Routing:
 
     experts: int
     used: int
-    # Whether that is a softmax of only the chosen ones.
+    # Whether the chosen ones' weights are made to add up to one.
     normalizes: bool
+    # Whether a weight is its own score's sigmoid instead.
+    is_sigmoid: bool = False
+    # Experts may be chosen only from the best few of some equal groups. A group counts by its best
+    # expert, or with sigmoids by the sum of its best two.
+    groups: int = 1
+    groups_used: int = 1
 
 
 @dataclass(frozen=True)
@@ -144,7 +159,10 @@ class Embed(BaseOp):
 
 @dataclass(frozen=True)
 class Norm(BaseOp):
-    """RMS norm, or with a bias layer norm, over each slice of a row that is as wide as `weight`."""
+    """RMS norm, or with a bias layer norm, over each slice of a row that is as wide as `weight`.
+
+    A weight of several rows has one for each slice.
+    """
 
     x: Tensor
     weight: Weight
@@ -163,6 +181,13 @@ class Linear(BaseOp):
     # With these, the weight, the bias and the scales have a first axis for the experts.
     routing: Routing | None = None
     expert_scales: Weight | None = None
+    # With several, the weight has a first axis for them, and each takes its own slice of `x`.
+    heads: int = 1
+
+    @property
+    def multiply_adds(self) -> int:
+        """For one token."""
+        return self.weight.columns * self.out.width * (self.routing.used if self.routing else 1)
 
 
 @dataclass(frozen=True)
@@ -190,6 +215,11 @@ class Attention(BaseOp):
     sinks: Weight | None = None
     # What a token in one of its chunk's blocks sees of that: all of it too, or only it.
     blocks: Blocks = Blocks.IGNORED
+    # If it is not zero, a score becomes cap * tanh(score / cap).
+    cap: float = 0.0
+    # For each query head, what is added to a score, by how far the key lies after the query. The
+    # middle column is for a token's own key.
+    position_bias: Weight | None = None
 
     @property
     def gqa_ratio(self) -> int:
@@ -208,20 +238,45 @@ class Attention(BaseOp):
 
 @dataclass(frozen=True)
 class CausalConv1d(BaseOp):
-    """The SiLU of each channel's last few values, weighed by that channel's `taps`."""
+    """The sum of each channel's last few values, weighed by its `taps`, or that sum's SiLU."""
 
     x: Tensor
     taps: Weight
     state: State
+    bias: Weight | None = None
+    has_silu: bool = True
+
+
+@dataclass(frozen=True)
+class Mamba2(BaseOp):
+    """A selective state space. `x` holds the heads' inputs, then each group's B, then each one's C.
+
+    For each token, with dt = softplus(step + bias), a head's state S fades by exp(rate * dt) and
+    gains dt * x B. The result is (S C + skip * x) * SiLU(gate). Neighbouring heads share a group.
+    """
+
+    x: Tensor
+    steps: Tensor
+    gate: Tensor
+    rates: Weight
+    biases: Weight
+    skips: Weight
+    state: State
+    groups: int
+
+    @property
+    def state_size(self) -> int:
+        return self.state.floats // self.out.width
 
 
 @dataclass(frozen=True)
 class GatedDeltaNet(BaseOp):
     """Gated linear attention. `x` holds the queries, the keys and the values, each head by head.
 
-    Value head `h` uses key head `h % key_heads`, with its query and key made unit vectors. For each
-    token, its state S fades by exp(rate * softplus(alpha + bias)). Then sigmoid(beta) of the gap
-    between S's answer to the key and the value is mended, and S answers the query over sqrt(size).
+    Value head `h` uses key head `h // repeats % key_heads`, with its query and key made unit
+    vectors. For each token, its state S fades by exp(rate * softplus(alpha + bias)). Then
+    sigmoid(beta) of the gap between S's answer to the key and the value is mended, and S answers
+    the query over sqrt(size).
     """
 
     x: Tensor
@@ -231,6 +286,7 @@ class GatedDeltaNet(BaseOp):
     biases: Weight
     state: State
     key_heads: int
+    repeats: int = 1
 
     @property
     def size(self) -> int:
@@ -244,6 +300,8 @@ class MoeDispatch(BaseOp):
     x: Tensor
     scores: Tensor
     routing: Routing
+    # It is added to each expert's sigmoid for the choice, and not for the weight.
+    bias: Weight | None = None
 
 
 @dataclass(frozen=True)
@@ -279,6 +337,15 @@ class Slice(BaseOp):
 
 
 @dataclass(frozen=True)
+class JoinHeads(BaseOp):
+    """Each head of the result is that head of `left`, and then that of `right`."""
+
+    left: Tensor
+    right: Tensor
+    heads: int
+
+
+@dataclass(frozen=True)
 class Add(BaseOp):
     left: Tensor
     right: Tensor
@@ -290,7 +357,8 @@ class SelectRows(BaseOp):
 
 
 RowOp = Embed | Norm | Activation | Clamp | Slice | Add | SelectRows
-Op = RowOp | Linear | Rope | Attention | CausalConv1d | GatedDeltaNet | MoeDispatch | MoeCombine
+RecurrentOp = CausalConv1d | GatedDeltaNet | Mamba2
+Op = RowOp | JoinHeads | Linear | Rope | Attention | RecurrentOp | MoeDispatch | MoeCombine
 
 
 def unknown_op(op: Never, backend: str) -> WherryError:

@@ -33,9 +33,9 @@ def fuse_residuals(graph: Graph) -> Graph:
     return replace(graph, layers=tuple(map(fused, graph.layers)))
 
 
-def select_rows(graph: Graph) -> Graph:
+def select_rows(graph: Graph, kept_whole: Tensor | None = None) -> Graph:
     """After the last op that needs every token, only the rows whose output is wanted go on."""
-    last = next(op for op in reversed(graph.ops) if _needs_every_token(op))
+    last = next(op for op in reversed(graph.ops) if _needs_every_token(op) or op.out is kept_whole)
     layers: list[list[Op]] = []
     selected: dict[Tensor, Tensor] = {}
 
@@ -57,7 +57,7 @@ def select_rows(graph: Graph) -> Graph:
         for op in layer:
             layers[-1].append(on_selected_rows(op) if is_past else op)
             is_past = is_past or op is last
-    outputs = {name: rows_of(tensor) for name, tensor in graph.outputs.items()}
+    outputs = {name: t if t is kept_whole else rows_of(t) for name, t in graph.outputs.items()}
     return replace(graph, layers=tuple(map(tuple, layers)), outputs=outputs)
 
 

@@ -56,7 +56,7 @@ def stages_of(graph: Graph, devices: Sequence[str]) -> list[Stage]:
     home = {op.out: device for op, device in zip(graph.ops, devices, strict=True)}
     abroad = [(t, home[op.out]) for op in graph.ops for t in op.parts(Tensor)]
     awaited = {(tensor, device) for tensor, device in abroad if home[tensor] != device}
-    sent = {tensor for tensor, _ in awaited}
+    sent = {tensor for tensor, _ in awaited} | {*graph.side_outputs}
     stages = []
     for device, run in groupby(graph.ops, lambda op: home[op.out]):
         ops = tuple(run)

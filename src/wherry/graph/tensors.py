@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from wherry.errors import ModelFileError
-from wherry.weights.derived import Indexes, outputs_of
+from wherry.weights.derived import Indexes, constant, outputs_of
 from wherry.weights.formats import RUNNABLE, Runnable
 from wherry.weights.gguf_file import GgufFile
 from wherry.weights.tensor import Weight
@@ -41,6 +41,12 @@ class FileTensors:
     def optional(self, name: str, *shape: int | None) -> Weight | None:
         return self.weight(name, *shape) if name in self._weights else None
 
+    def vector(self, name: str, size: int) -> Weight:
+        """A vector, which some files store as a matrix of one column or of one row."""
+        if (weight := self._runnable(name)).rows * weight.columns != size:
+            raise self.metadata.damaged(f"{name} has shape {list(weight.shape)}, not [{size}]")
+        return weight if weight.shape == (size,) else constant(name, weight.floats().ravel())
+
     def take(self, name: str) -> Weight | None:
         """A tensor of any shape, which is then no longer there."""
         return self._runnable(name) and self._weights.pop(name) if name in self._weights else None
@@ -66,12 +72,17 @@ class FileTensors:
         if scale := self.take(f"{name}.scale"):
             self._weights |= {f"{part}.scale": scale for part in parts}
 
-    def split_qkv(self, block: str, queries: int, keys: int, width: int) -> None:
+    def split_rows(self, name: str, sizes: Mapping[str, int]) -> None:
+        """Splits a matrix, if it is there, into parts that follow each other."""
+        if self.has(name):
+            rows = self.weight(f"{name}.weight", sum(sizes.values()), None).rows
+            parts = np.split(np.arange(rows), np.cumsum([*sizes.values()])[:-1])
+            self.split(name, dict(zip(sizes, parts, strict=True)))
+
+    def split_qkv(self, block: str, queries: int, keys: int) -> None:
         """Splits a block's matrix for queries, keys and values, if it has one for all three."""
-        if self.has(name := f"{block}.attn_qkv"):
-            rows = np.arange(self.weight(f"{name}.weight", queries + 2 * keys, width).rows)
-            names = (f"{block}.attn_{part}" for part in "qkv")
-            self.split(name, dict(zip(names, np.split(rows, [queries, -keys]), strict=True)))
+        sizes = {f"{block}.attn_q": queries} | {f"{block}.attn_{part}": keys for part in "kv"}
+        self.split_rows(f"{block}.attn_qkv", sizes)
 
     def skip(self, *prefixes: str) -> None:
         """Marks as used some tensors that the answers do not depend on."""

@@ -1,6 +1,6 @@
 """The conversion that the checkpoints of decoders have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from wherry.weights.derived import Indexes, outputs_of
 from wherry.weights.metadata import Metadata
 
 _MOST_LAYERS = 4096
+_EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
+# The values of `expert_gating_func`.
+SOFTMAX_ROUTER, SIGMOID_ROUTER = 1, 2
 
 
 def in_layers(names: dict[str, str | None]) -> dict[str, str | None]:
@@ -44,6 +47,16 @@ def expert_names(module: str) -> dict[str, str | None]:
     return in_layers({**bare, **stacked})
 
 
+def shared_expert_names(module: str) -> dict[str, str | None]:
+    return in_layers({f"{module}.{p}_proj": f"ffn_{p}_shexp" for p in ("gate", "up", "down")})
+
+
+def numbered_names(module: str, suffix: str = "") -> dict[str, str | None]:
+    """The names of a feed-forward block's matrices in Mistral's own style."""
+    parts = {"w1": "gate", "w2": "down", "w3": "up"}
+    return in_layers({f"{module}.{old}": f"ffn_{new}{suffix}" for old, new in parts.items()})
+
+
 def head_size(config: Metadata) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
 
@@ -59,7 +72,7 @@ def require_activation(config: Metadata, key: str, wanted: str) -> None:
 def convert(config: Metadata) -> Conversion:
     require_activation(config, "hidden_act", "silu")
     rotary = rope.convert(config, rope.parameters(config), head_size(config))
-    return Conversion(sizes(config) | _windows(config)).plus(rotary.hparams, *rotary.transforms)
+    return Conversion(sizes(config) | _windows(config)) | rotary
 
 
 def sizes(config: Metadata) -> HparamValues:
@@ -87,10 +100,28 @@ def sizes(config: Metadata) -> HparamValues:
 
 def experts(config: Metadata, used: str, width: str) -> HparamValues:
     return {
-        "expert_count": config.size("num_experts", config.integer("num_local_experts", 0)),
+        "expert_count": next((config.size(key) for key in _EXPERT_COUNTS if key in config), 0),
         "expert_used_count": config.size(used),
         "expert_feed_forward_length": config.size(width),
     }
+
+
+def router(config: Metadata, is_sigmoid: bool) -> HparamValues:
+    """The keys of a router in DeepSeek's style."""
+    has_groups = is_sigmoid or config.text("topk_method", "greedy") != "greedy"
+    return {
+        "expert_gating_func": SIGMOID_ROUTER if is_sigmoid else SOFTMAX_ROUTER,
+        "expert_weights_norm": config.flag("norm_topk_prob", is_sigmoid),
+        "expert_weights_scale": config.number("routed_scaling_factor", 1),
+        "expert_group_count": config.size("n_group", 1) if has_groups else 1,
+        "expert_group_used_count": config.size("topk_group", 1) if has_groups else 1,
+    }
+
+
+def recurrent_layers(config: Metadata, attends: Iterable[bool]) -> HparamValues:
+    """GGUF marks a layer without attention by its having no heads of keys."""
+    heads = config.size("num_key_value_heads", config.size("num_attention_heads"))
+    return {"attention.head_count_kv": [heads * each for each in attends]}
 
 
 def in_halves(rows: int) -> list[Indexes]:
@@ -101,7 +132,7 @@ def parting_experts(places: Callable[[int], list[Indexes]] = in_halves) -> Tenso
     """Gate and up get a tensor each, as every engine reads them. `places` gives their rows."""
 
     def transform(weights: Weights) -> None:
-        for name in [name for name in weights if "gate_up_exps" in name]:
+        for name in [name for name in weights if ".ffn_gate_up" in name]:
             both = weights.pop(name)
             rows = both.shape[-1 if name.endswith(".bias") else -2]
             for part, order in zip(("gate", "up"), places(rows), strict=True):
@@ -109,6 +140,15 @@ def parting_experts(places: Callable[[int], list[Indexes]] = in_halves) -> Tenso
                 weights[own] = outputs_of(both, order, own)
 
     return transform
+
+
+def period_of(pattern: list[bool]) -> int | list[bool]:
+    """The period that ends with a layer which is not of the kind, if there is one.
+
+    For some families llama.cpp reads no list.
+    """
+    period = [*pattern, False].index(False) + 1
+    return period if pattern == [(n + 1) % period > 0 for n in range(len(pattern))] else pattern
 
 
 def layer_kinds(config: Metadata, kind: str, period: int) -> list[bool]:

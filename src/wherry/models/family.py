@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from wherry.graph.builder import GraphBuilder
+from wherry.graph.ops import Tensor
 from wherry.weights.derived import Indexes, constant, outputs_of
 from wherry.weights.metadata import Metadata
 from wherry.weights.tensor import Weight
@@ -30,6 +32,9 @@ class Conversion:
     def plus(self, hparams: HparamValues, *transforms: TensorTransform) -> "Conversion":
         return Conversion(self.hparams | hparams, self.transforms + transforms)
 
+    def __or__(self, other: "Conversion") -> "Conversion":
+        return self.plus(other.hparams, *other.transforms)
+
 
 @dataclass(frozen=True)
 class Family:
@@ -49,6 +54,8 @@ class Family:
     # Takes a GGUF file's settings, and gives what `convert` does to the order of matrices' rows,
     # and of their columns. An adapter needs the same.
     reorders: Callable[[Metadata], Reorders] = lambda _: ([], [])
+    # Builds the layer of that number, if the family's models may have a draft head.
+    draft_layer: Callable[[GraphBuilder, Tensor, int], Tensor] | None = None
 
     @property
     def architecture(self) -> str:
@@ -97,6 +104,17 @@ def dropping(pattern: str) -> TensorTransform:
     return transform
 
 
+def flat_taps(pattern: str) -> TensorTransform:
+    """A transform for convolutions, whose checkpoints have an axis of one input channel."""
+    return each(
+        rf"{pattern}\.weight$", lambda w: constant(w.name, w.floats().reshape(-1, w.columns))
+    )
+
+
 def plus_one(pattern: str) -> TensorTransform:
     """A transform for norms whose checkpoints store each weight less one."""
     return each(pattern, lambda weight: constant(weight.name, weight.floats() + 1))
+
+
+# Checkpoints store the logarithm of the rate at which a recurrent state fades.
+NEGATIVE_RATES = each(r"\.ssm_a$", lambda rates: constant(rates.name, -np.exp(rates.floats())))

@@ -110,11 +110,8 @@ def _full_rope(g: GraphBuilder, hparams: Hparams, is_ollamas: bool) -> RopeConfi
 def convert(config: Metadata, full_size: int) -> Conversion:
     """The conversion that Gemma 3 and 4 have in common."""
     decoder_config.require_activation(config, "hidden_activation", "gelu_pytorch_tanh")
-    by_kind = rope.parameters(config)
-    full = by_kind.nested("full_attention") if "full_attention" in by_kind else by_kind
-    local = by_kind.nested("sliding_attention").number(
-        "rope_theta", config.number("rope_local_base_freq")
-    )
+    full, sliding = rope.by_layer_kind(config)
+    local = sliding.number("rope_theta", config.number("rope_local_base_freq"))
     rotary = rope.convert(config, full, full_size)
     return rotary.plus(
         decoder_config.sizes(config)
@@ -134,11 +131,7 @@ def slides(config: Metadata) -> list[bool]:
 
 def _convert(config: Metadata) -> Conversion:
     hparams: HparamValues = {"attention.scale": config.size("query_pre_attn_scalar") ** -0.5}
-    pattern = slides(config)
-    period = [*pattern, False].index(False) + 1
-    # llama.cpp reads only a period for this family.
-    if pattern == [(layer + 1) % period > 0 for layer in range(len(pattern))]:
-        hparams["attention.sliding_window_pattern"] = period
+    hparams["attention.sliding_window_pattern"] = decoder_config.period_of(slides(config))
     return convert(config, decoder_config.head_size(config)).plus(
         hparams, plus_one(r"_norm\.weight$")
     )

@@ -30,7 +30,9 @@ class Hparams:
         return self.metadata.size("attention.key_length", self.width // self.heads)
 
     def kv_heads(self, layer: int) -> int:
-        return self.metadata.size_at("attention.head_count_kv", layer, self.heads)
+        """A draft head's layer, which a list may lack, has as many as the last."""
+        own = min(layer, self.layers - 1)
+        return self.metadata.size_at("attention.head_count_kv", own, self.heads)
 
     def is_sliding(self, layer: int) -> bool:
         """A pattern lists the layers, or is a period that ends with one which does not slide."""

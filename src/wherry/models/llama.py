@@ -1,4 +1,4 @@
-"""Llama 2 and 3, Mistral and SmolLM."""
+"""Llama 2 and 3, Mistral, Mixtral and SmolLM."""
 
 import numpy as np
 
@@ -28,13 +28,23 @@ def convert(config: Metadata) -> Conversion:
     keys = config.size("num_key_value_heads", heads)
     if max(heads, keys) * size > _MOST_ROWS or size % 2:
         raise config.damaged("its heads are impossibly many or large")
-    return decoder_config.convert(config).plus({}, *_pairings(heads, keys, size))
+    conversion = decoder_config.convert(config).plus({}, *_pairings(heads, keys, size))
+    if config.integer("num_local_experts", 0) <= 0:
+        return conversion
+    experts = decoder_config.experts(config, "num_experts_per_tok", "intermediate_size")
+    return conversion.plus(experts, decoder_config.parting_experts())
 
 
 def reorders(metadata: Metadata) -> Reorders:
     heads = metadata.size("attention.head_count")
     size = metadata.size("attention.key_length", metadata.size("embedding_length") // heads)
-    return _pairings(heads, metadata.size("attention.head_count_kv", heads), size), []
+    key = "attention.head_count_kv"
+    keys = (
+        max(metadata.items(key, int), default=0)
+        if metadata.is_list(key)
+        else metadata.size(key, heads)
+    )
+    return _pairings(heads, keys or heads, size), []
 
 
 def _pairings(heads: int, keys: int, size: int) -> list[TensorTransform]:
@@ -49,9 +59,14 @@ def pairs_side_by_side(heads: int, size: int) -> Indexes:
 
 FAMILY = Family(
     ("llama",),
-    ("llama", "mistral", "idefics3", "smolvlm"),
+    ("llama", "mistral", "mixtral", "idefics3", "smolvlm"),
     build,
     convert,
-    decoder_config.TENSOR_NAMES,
+    decoder_config.TENSOR_NAMES
+    | decoder_config.expert_names("mlp.experts")
+    | decoder_config.numbered_names("block_sparse_moe.experts", "_exps")
+    | decoder_config.in_layers(
+        dict.fromkeys(("block_sparse_moe.gate", "mlp.gate"), "ffn_gate_inp")
+    ),
     reorders=reorders,
 )

@@ -33,3 +33,8 @@ def convert_pooling(config: Metadata) -> HparamValues:
             f"run; choose a model that pools by one of {', '.join(_NUMBERS)}"
         )
     return {"pooling_type": _NUMBERS[modes[0]]}
+
+
+def is_classifier(config: Metadata) -> bool:
+    names = config.items("architectures", str, [])
+    return any(name.endswith("ForSequenceClassification") for name in names)

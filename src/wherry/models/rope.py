@@ -81,6 +81,13 @@ def parameters(config: Metadata) -> Metadata:
     return config.nested("rope_parameters" if "rope_parameters" in config else "rope_scaling")
 
 
+def by_layer_kind(config: Metadata) -> tuple[Metadata, Metadata]:
+    """The parameters of the layers that see everything, and any of those with a window."""
+    both = parameters(config)
+    full = both.nested("full_attention") if "full_attention" in both else both
+    return full, both.nested("sliding_attention")
+
+
 def convert(config: Metadata, scaling: Metadata, head_size: int) -> Conversion:
     base = scaling.number("rope_theta", config.number("rope_theta", _USUAL_BASE))
     share = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
@@ -153,7 +160,7 @@ def _yarn_settings(scaling: Metadata, context: int) -> HparamValues:
     return {
         "context_length": max(context, int(original * factor)),
         "rope.scaling.original_context_length": original,
-        "rope.scaling.attn_factor": mscale / _yarn_mscale(factor),
+        "rope.scaling.attn_factor": mscale / yarn_mscale(factor),
         "rope.scaling.yarn_beta_fast": scaling.number("beta_fast", _YARN_FAST_TURNS),
         "rope.scaling.yarn_beta_slow": scaling.number("beta_slow", _YARN_SLOW_TURNS),
         # No other engine reads this one.
@@ -184,10 +191,10 @@ def _yarn_mscale_of(scaling: Metadata, factor: float) -> float:
     over, under = scaling.number("mscale", 0), scaling.number("mscale_all_dim", 0)
     if not (over and under):
         over, under = 1, scaling.number("yarn_log_multiplier", 0)
-    return _yarn_mscale(factor, over) / _yarn_mscale(factor, under)
+    return yarn_mscale(factor, over) / yarn_mscale(factor, under)
 
 
-def _yarn_mscale(factor: float, multiplier: float = 1) -> float:
+def yarn_mscale(factor: float, multiplier: float = 1) -> float:
     return 1 + 0.1 * multiplier * math.log(max(factor, 1))
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -228,6 +228,11 @@ class Backend(Protocol):
         """Writes a page between steps. Several threads may each write one at once."""
 
     def close(self) -> None: ...
+
+
+class ReadableBackend(Backend, Protocol):
+    def read(self, tensor: Any) -> Floats:
+        """The rows that the last step left in one of its graph's ports."""
 
 
 @runtime_checkable

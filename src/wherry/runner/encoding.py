@@ -38,7 +38,7 @@ def encodings(
         check_length(sum(map(len, job.texts)))
         texts = [tokenizer.encode_document(text) for text in job.texts]
     query = [] if job.query is None else tokenizer.encode_document(job.query)
-    between = [] if job.query is None else tokenizer.closing
+    between = [] if job.query is None else tokenizer.separator
     frame = len(tokenizer.opening) + len(between) + len(tokenizer.closing)
     room, longest = context.tokens - frame, len(query) + max(map(len, texts))
     if room < 1 + bool(query) or (longest > room and job.truncate is False):

@@ -15,7 +15,7 @@ from wherry.errors import ModelFileError
 from wherry.graph.adapters import match_adapter
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Attention, Blocks
-from wherry.models import build_graph
+from wherry.models import build_draft_head, build_graph
 from wherry.models.vision import build_tower, has_tower
 from wherry.models.vision.tower import Tower
 from wherry.system.disk_cache import DiskCache
@@ -74,22 +74,28 @@ class ModelFiles(msgspec.Struct, frozen=True):
         return build_tower(file, graph) if has_tower(file) else None
 
     def open(self, config: EngineConfig) -> OpenedModel:
-        """An unusable draft model gives only a note, since the replies are the same without it."""
+        """A draft model goes before the model's own draft head.
+
+        If either is unusable that gives only a note, since the replies are the same without it.
+        """
         cache, kv_format = DiskCache(config.cache_folder / "vocabularies"), config.kv_format
-        graph = build_graph(file := open_parts(self.weights, self.label, cache), kv_format)
-        draft, notes = None, list(graph.notes)
-        if any(isinstance(op, Attention) and op.blocks is not Blocks.IGNORED for op in graph.ops):
-            with suppress(ModelFileError):  # A request with a picture is told.
-                tower = self.open_tower(file, graph)
-                graph = replace(graph, longest_block=tower.longest_run if tower else 0)
+        file, draft, notes = open_parts(self.weights, self.label, cache), None, []
         try:
             if self.draft:
                 small = open_parts(self.draft, "its draft model", cache)
                 check_same_tokens(small.metadata, file.metadata)
                 draft = build_graph(small, kv_format)
+            else:
+                draft = build_draft_head(file, kv_format)
         except ModelFileError as error:
-            notes.insert(0, f"draft tokens come from the prompt alone, since {error}")
-        return OpenedModel(file, graph, draft, notes)
+            notes.append(f"draft tokens come from the prompt alone, since {error}")
+        graph = build_graph(file, kv_format, gives_hidden=bool(draft) and not self.draft)
+        if any(isinstance(op, Attention) and op.blocks is not Blocks.IGNORED for op in graph.ops):
+            with suppress(ModelFileError):  # A request with a picture is told.
+                tower = self.open_tower(file, graph)
+                graph = replace(graph, longest_block=tower.longest_run if tower else 0)
+        draft = None if graph.pooling else draft
+        return OpenedModel(file, graph, draft, [*notes, *graph.notes])
 
 
 @lru_cache(maxsize=64)

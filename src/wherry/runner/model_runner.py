@@ -20,7 +20,9 @@ from wherry.engine.cache.disk import PageFileStore
 from wherry.engine.engine import Engine
 from wherry.engine.scheduler import Scheduler
 from wherry.engine.sequence import SequenceGroup
+from wherry.engine.spec.draft_head import DraftHeadProposer
 from wherry.engine.spec.draft_model import DraftModelProposer
+from wherry.engine.spec.proposer import Proposer
 from wherry.engine.status import Status
 from wherry.engine.thread import EngineThread
 from wherry.errors import WherryError
@@ -92,9 +94,13 @@ class ModelRunner:
             raise
 
         def make_engine() -> Engine:
-            proposers = []
-            if draft and devices.draft and (own := estimate.draft_capacity):
-                proposers = [DraftModelProposer(devices.draft, draft, own, graph.vocabulary_size)]
+            proposers: list[Proposer] = []
+            if draft and (small := devices.draft) and (own := estimate.draft_capacity):
+                proposers = [
+                    DraftHeadProposer(small, draft, own, devices.backend, graph)
+                    if "hidden" in graph.outputs
+                    else DraftModelProposer(small, draft, own, graph.vocabulary_size)
+                ]
             return Engine(
                 devices.backend,
                 Scheduler.for_graph(graph, capacity),

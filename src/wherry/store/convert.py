@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from wherry.errors import ModelFileError, RequestError
-from wherry.models import build_graph, checkpoint_family
+from wherry.models import build_graph, checkpoint_family, draft_head
 from wherry.models.family import Conversion, Family, dropping
 from wherry.models.vision import convert_tower
 from wherry.store.checkpoint import Checkpoint
@@ -78,6 +78,7 @@ def convert_checkpoint(
     family, conversion = check_config(checkpoint, recipe)
     tensors, config = checkpoint.weights(), checkpoint.json("config.json")
     weights = imported(tensors, family, conversion, checkpoint.label)
+    conversion = draft_head.counted(conversion, weights)
     if config.flag("tie_word_embeddings", False) and "text_config" not in config:
         dropping(r"^output\.")(weights)
     values: dict[str, object] = {
@@ -103,6 +104,8 @@ def convert_projector(checkpoint: Checkpoint, model: GgufFile, out: Path, report
     """Writes any vision tower as llama.cpp's projector file for `model`, and tells if it did."""
     tensors, config = checkpoint.weights(), checkpoint.json("config.json")
     others = {name: tensor for name, tensor in tensors.items() if is_of_other_model(name)}
+    if draft_head.has_draft_head(model.weights):
+        others = {name: tensor for name, tensor in others.items() if "mtp." not in name}
     try:
         converted = convert_tower(config, checkpoint.image_processor(), others)
     except ModelFileError as error:

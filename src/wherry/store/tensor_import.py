@@ -5,8 +5,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from wherry.errors import ModelFileError
+from wherry.models.draft_head import QWENS_NAMES
 from wherry.models.family import Conversion, Family, Weights
 from wherry.weights.derived import stacked
+from wherry.weights.metadata import Metadata
 
 # The parts of a checkpoint that see, hear or draft tokens.
 _OTHER_MODELS = re.compile(
@@ -19,6 +21,7 @@ _PREFIXES = {
     r"^language_model\.(?=lm_head)": "",
     r"^(?=(embed_tokens|layers|norm)\.)": "model.",
 }
+_DRAFT_HEAD = re.compile(rf"(model\.)?mtp\.(layers\.0\.(.*)|({'|'.join(QWENS_NAMES)})\.(\w+))")
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)(\..*)")
 
 
@@ -27,6 +30,9 @@ def is_of_other_model(name: str) -> bool:
 
 
 def imported(tensors: Weights, family: Family, conversion: Conversion, label: str) -> Weights:
+    if family.draft_layer:
+        layers = Metadata(conversion.hparams, label).size("block_count")
+        tensors = {_as_last_layer(name, layers): tensor for name, tensor in tensors.items()}
     own = {
         plain_name(name): tensor for name, tensor in tensors.items() if not is_of_other_model(name)
     }
@@ -49,6 +55,13 @@ def imported(tensors: Weights, family: Family, conversion: Conversion, label: st
             f"the tensors of {label} do not fit its config.json ({error}); fetch both again"
         ) from None
     return weights
+
+
+def _as_last_layer(name: str, layers: int) -> str:
+    """Qwen keeps its draft head apart, where DeepSeek has one more layer."""
+    if not (match := _DRAFT_HEAD.fullmatch(name)):
+        return name
+    return f"model.layers.{layers}.{match[3] or f'{QWENS_NAMES[match[4]]}.{match[5]}'}"
 
 
 def plain_name(name: str) -> str:

@@ -1,5 +1,6 @@
 """Reads the steps of a tokenizer.json around its model. Each is honoured, or refused by name."""
 
+import base64
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,6 +61,26 @@ class TokenizerPipeline:
                     pass
                 case {"type": kind} if kind not in NORMALIZERS:
                     raise self.refusal(f"the step {kind}")
+        return keys
+
+    def unigram(self) -> Json:
+        if self._model.get("byte_fallback"):
+            raise self.refusal("Unigram with byte_fallback")
+        keys = self._for_bpe() | {"remove_extra_whitespaces": False}
+        for step in self._steps:
+            match step:
+                case {"type": "Precompiled", "precompiled_charsmap": str(table)}:
+                    keys["precompiled_charsmap"] = base64.b64decode(table)
+                case {"type": "Metaspace", "replacement": "▁"} if step.get("split", True):
+                    is_off = step.get("prepend_scheme") == "never"
+                    keys["add_space_prefix"] = step.get("add_prefix_space", not is_off)
+                case {"type": "WhitespaceSplit" | "Strip"} | {"pattern": {"Regex": " {2,}"}}:
+                    keys["remove_extra_whitespaces"] = True
+                case {"type": kind} if kind not in NORMALIZERS:
+                    raise self.refusal(f"the step {kind}")
+        if "add_space_prefix" not in keys:
+            raise self.refusal("Unigram without Metaspace")
+        del keys["ignore_merges"]
         return keys
 
     def wordpiece(self) -> Json:

@@ -51,14 +51,14 @@ class _Draft:
 def tokenizer_keys(checkpoint: Checkpoint, size: int, architecture: str) -> Json:
     """`size` is the number of rows in the model's embedding table."""
     try:
-        return _keys(checkpoint, size, architecture == "gemma4")
+        return _keys(checkpoint, size, architecture)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ModelFileError(
             f"the tokenizer files of {checkpoint.label} are damaged ({error!r}); fetch them again"
         ) from None
 
 
-def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
+def _keys(checkpoint: Checkpoint, size: int, architecture: str) -> Json:
     config: Json = {
         **checkpoint.optional_json("special_tokens_map.json").values,
         **checkpoint.optional_json("tokenizer_config.json").values,
@@ -68,7 +68,7 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
         draft = _from_sentencepiece(checkpoint, config)
     else:
         document = dict(checkpoint.json("tokenizer.json").values)
-        draft = _from_tokenizer_json(document, config, checkpoint.label, keeps_merges)
+        draft = _from_tokenizer_json(document, config, checkpoint.label, architecture == "gemma4")
     # For the other families that name this class, transformers takes tokenizer.json as it is.
     is_llama = checkpoint.optional_json("config.json").text("model_type", "") == "llama"
     names_class = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
@@ -94,6 +94,8 @@ def _keys(checkpoint: Checkpoint, size: int, keeps_merges: bool) -> Json:
         "tokens": [e[0] for e in entries],
         "token_type": [int(e[1]) for e in entries],
     }
+    if architecture == "bert":
+        keys["token_type_count"] = checkpoint.json("config.json").size("type_vocab_size", 2)
     if draft.scores:
         keys["scores"] = [draft.scores.get(n, _NEVER) for n in range(size)]
     for side in ("lstrip", "rstrip"):
@@ -143,6 +145,11 @@ def _from_tokenizer_json(document: Json, config: Json, label: str, keeps_merges:
     if "max_input_chars_per_word" in model:
         draft = _wordpiece(model["vocab"])
         draft.keys |= pipeline.wordpiece()
+    elif "unk_id" in model:
+        draft = _Draft({"model": "t5", "pre": "default"} | pipeline.unigram())
+        for n, (text, score) in enumerate(model["vocab"]):
+            draft.tokens[n], draft.scores[n] = (text, Kind.NORMAL), float(score)
+        draft.keys["unknown_token_id"] = model["unk_id"]
     elif merges and pipeline.is_byte_level:
         keys = {"model": "gpt2", "merges": [" ".join(merge) for merge in merges]}
         tokens = {n: (text, Kind.NORMAL.value) for text, n in model["vocab"].items()}
@@ -155,7 +162,7 @@ def _from_tokenizer_json(document: Json, config: Json, label: str, keeps_merges:
     else:
         raise ModelFileError(
             f"{label} has a tokenizer of a kind that wherry does not know; choose a model with "
-            "byte-level BPE, SentencePiece BPE or WordPiece"
+            "byte-level BPE, SentencePiece BPE, Unigram or WordPiece"
         )
     for entry in document.get("added_tokens", []):
         if entry.get("single_word") and not entry.get("special"):
@@ -175,7 +182,7 @@ def _wordpiece(ids: dict[str, int]) -> _Draft:
         return word[2:] if word.startswith("##") else SPACE_MARK + word
 
     tokens: dict[int, tuple[str, int]] = {n: (spelled(w), Kind.NORMAL) for w, n in ids.items()}
-    return _Draft({"model": "bert", "pre": "default", "token_type_count": 2}, tokens)
+    return _Draft({"model": "bert", "pre": "default"}, tokens)
 
 
 def _sentencepiece_from_merges(ids: dict[str, int], merges: list[list[str]]) -> _Draft:

@@ -1,5 +1,6 @@
 """Builds the `tokenizers` library's models from a vocabulary. They encode plain text only."""
 
+import base64
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,9 @@ def build_encoder(vocabulary: Vocabulary, cache_folder: Path | None) -> Tokenize
     try:
         if vocabulary.model == "llama":
             return _sentencepiece(vocabulary, cache_folder)
-        return _byte_level(vocabulary) if vocabulary.model == "gpt2" else _wordpiece(vocabulary)
+        return {"gpt2": _byte_level, "t5": _unigram, "bert": _wordpiece}[vocabulary.model](
+            vocabulary
+        )
     except ModelFileError:
         raise
     except Exception as error:  # The library raises nothing more specific.
@@ -94,6 +97,31 @@ def _sentencepiece(vocabulary: Vocabulary, cache_folder: Path | None) -> Tokeniz
     encoder.normalizer = normalizers.Sequence([*_normalizers(vocabulary), mark_spaces])
     if vocabulary.settings.flag("splits_at_spaces", False):
         encoder.pre_tokenizer = pre_tokenizers.Split(SPACE_MARK, "merged_with_next")
+    return encoder
+
+
+def _unigram(vocabulary: Vocabulary) -> Tokenizer:
+    settings = vocabulary.settings
+    listed = zip(vocabulary.tokens, vocabulary.kinds, settings.items("scores", float), strict=False)
+    # No text has a space by the time it gets here, so none spells a control token.
+    pieces = [(text, score) if kind == Kind.NORMAL else (" ", 0.0) for text, kind, score in listed]
+    encoder = Tokenizer(models.Unigram(pieces, vocabulary.unknown or 0))
+    steps = _normalizers(vocabulary)
+    if table := settings.values.get("tokenizer.ggml.precompiled_charsmap"):
+        assert isinstance(table, list | bytes)
+        # Ollama has written it in base64, a letter to a string.
+        data = (
+            base64.b64decode("".join(map(str, table)))
+            if isinstance(table[0], str)
+            else bytes(table)
+        )
+        steps.insert(0, normalizers.Precompiled(data))
+    encoder.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if settings.flag("add_space_prefix", True) else "never"
+    splits = [pre_tokenizers.WhitespaceSplit()] * settings.flag("remove_extra_whitespaces", False)
+    encoder.pre_tokenizer = pre_tokenizers.Sequence(
+        [*splits, pre_tokenizers.Metaspace(prepend_scheme=scheme)]
+    )
     return encoder
 
 

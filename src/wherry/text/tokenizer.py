@@ -47,9 +47,12 @@ class Tokenizer:
         adds_start = model == "bert" or settings.flag("add_bos_token", usually_starts)
         # Some files of Gemma 4 say otherwise, and it answers badly without.
         adds_start = adds_start or vocabulary.lists_merges
-        adds_end = model == "bert" or settings.flag("add_eos_token", False)
+        adds_end = model == "bert" or settings.flag("add_eos_token", model == "t5")
         self.opening = [vocabulary.start] if adds_start and vocabulary.start is not None else []
         self.closing = [vocabulary.end] if adds_end and vocabulary.end is not None else []
+        # RoBERTa's frame has two end tokens between the texts of a pair, and BERT's has one.
+        is_robertas = self.opening and vocabulary.tokens[self.opening[0]] == "<s>"
+        self.separator = self.closing * (2 if is_robertas else 1)
         self._unspellable = frozenset(
             byte
             for byte, character in enumerate(byte_alphabet() if model == "gpt2" else [])
@@ -90,7 +93,9 @@ class Tokenizer:
         pieces, starts_text = [], True
         for token in tokens:
             piece = self.vocabulary.piece(token)
-            is_padded = starts_text and (self._space_prefix or self.vocabulary.model == "bert")
+            is_padded = starts_text and (
+                self._space_prefix or self.vocabulary.model in ("bert", "t5")
+            )
             pieces.append(piece.removeprefix(b" ") if is_padded else piece)
             starts_text = token in self._added_ids
         return b"".join(pieces).decode(errors="replace")

@@ -55,10 +55,10 @@ class Vocabulary:
         # Gemma 4's is SentencePiece's kind, but with merges in place of scores.
         self.lists_merges = "gemma4" in (self.model, settings.text("pre", ""))
         self.model = "llama" if self.lists_merges else self.model
-        if self.model not in ("gpt2", "llama", "bert"):
+        if self.model not in ("gpt2", "llama", "bert", "t5"):
             raise ModelFileError(
                 f"{metadata.source} has a tokenizer of the kind {self.model!r}; choose a model "
-                "with byte-level BPE, SentencePiece or WordPiece"
+                "with byte-level BPE, SentencePiece, Unigram or WordPiece"
             )
         self.tokens = settings.items("tokens", str)
         self.kinds = settings.items("token_type", int, [Kind.NORMAL.value] * len(self.tokens))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from wherry.weights.formats import F32, Format
+from wherry.weights.formats import F16, F32, Format
 from wherry.weights.tensor import Bytes, Weight
 
 Indexes = NDArray[np.intp]
@@ -67,26 +67,29 @@ def origin(weight: Weight) -> tuple[Weight, Indexes]:
     return weight, np.arange(weight.rows)
 
 
-def with_columns(weight: Weight, runs: Indexes) -> Weight:
-    """The weight with its columns cut into equal runs of whole blocks, put in that order."""
-    if weight.columns % (len(runs) * weight.format.block):
+def with_columns(weight: Weight, runs: Indexes, count: int, name: str = "") -> Weight:
+    """The weight with its columns cut into `count` runs of whole blocks, of which it has those."""
+    if weight.columns % (count * weight.format.block):
         raise ValueError(f"the columns of {weight.name} cannot be parted")
 
     def make() -> Bytes:
-        return weight.raw().reshape(weight.rows, len(runs), -1)[:, runs]
+        return weight.raw().reshape(weight.rows, count, -1)[:, runs]
 
-    return derived(weight.name, weight.format, weight.shape, make, weight)
+    shape = *weight.shape[:-1], weight.columns // count * len(runs)
+    return derived(name or weight.name, weight.format, shape, make, weight)
 
 
 def transposed(weight: Weight) -> Weight:
-    """A weight of floats, with its last two axes exchanged."""
+    """The weight with its last two axes exchanged. One in blocks becomes 16-bit floats."""
     *outer, rows, columns = weight.shape
+    format = weight.format if weight.format.block == 1 else F16
 
     def make() -> Bytes:
-        numbers = weight.raw().view(f"u{weight.format.block_bytes}").reshape(-1, rows, columns)
+        stored = weight.raw() if format is weight.format else weight.floats().astype(np.float16)
+        numbers = stored.view(f"u{format.block_bytes}").reshape(-1, rows, columns)
         return np.ascontiguousarray(numbers.swapaxes(1, 2)).view(np.uint8)
 
-    return derived(weight.name, weight.format, (*outer, columns, rows), make, weight)
+    return derived(weight.name, format, (*outer, columns, rows), make, weight)
 
 
 def stacked(name: str, weights: Sequence[Weight]) -> Weight:

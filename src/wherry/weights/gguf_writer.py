@@ -69,6 +69,8 @@ def write_gguf(
 
 
 def _usual_types(value: object) -> tuple[int, ...]:
+    if isinstance(value, bytes):
+        return _Type.ARRAY, _Type.UINT8
     if isinstance(value, list):
         return _Type.ARRAY, _Type.INT32 if type(value[0]) is int else _TYPES[type(value[0])]
     return (_TYPES[type(value)],)

@@ -35,6 +35,9 @@ _KEPT_EXACT = (
     "token_types.weight",
     "gate_inp.weight",
     "conv1d.weight",
+    "shortconv.conv.weight",
+    "attn_rel_b.weight",
+    *("ssm_a", "ssm_d", "ssm_norm.weight"),
     ".bias",
 )
 

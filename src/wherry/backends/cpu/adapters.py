@@ -40,7 +40,7 @@ class AdaptedCommands:
         self.main_ops: dict[int, list[Op]] = {}
         for n, call in enumerate(plain.calls):
             op = next(iter(main_ops.get(n, ())), None)
-            if not isinstance(op, Linear) or op.routing:
+            if not isinstance(op, Linear) or len(op.weight.shape) > 2:
                 self.main_ops[len(calls)] = main_ops.get(n, [])
                 calls.append(call)
                 continue

@@ -1,7 +1,8 @@
 """Runs a graph, or some stages of one, on this machine's processor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from wherry.backends.cpu.lowering import Lowering
 from wherry.backends.cpu.thread_pool import ThreadPool
 from wherry.backends.cpu.trials import words
 from wherry.backends.cpu.tuning import Choices, tuned
-from wherry.backends.cpu.weights import Matrices
+from wherry.backends.cpu.weights import Matrices, Matrix
 from wherry.backends.profiler import KernelProfiler
 from wherry.graph.graph import Graph
 from wherry.graph.ops import Linear, Tensor
@@ -22,6 +23,7 @@ from wherry.graph.stages import Stage
 from wherry.protocol.phases import timed
 from wherry.protocol.step import Capacity, CopyPage, DiscardPage, Floats, PageEdit, Step
 from wherry.system.weight_cache import WeightCache
+from wherry.weights.tensor import Weight
 
 
 class CpuBackend:
@@ -32,20 +34,26 @@ class CpuBackend:
         pool: ThreadPool,
         stages: Sequence[Stage],
         weight_cache: WeightCache | None = None,
+        loaded: Mapping[Weight, Matrix] = MappingProxyType({}),
     ) -> None:
-        """The back end closes the pool when it is closed itself, or fails to load."""
+        """The back end closes the pool when it is closed itself, or fails to load.
+
+        It uses the matrices that another has `loaded`, as a draft head does its model's output.
+        """
         self._graph, self._capacity, self._pool, self._stages = graph, capacity, pool, stages
         self._profilers: dict[CommandList, KernelProfiler] = {}
         self._adapted: dict[Stage, AdaptedCommands] = {}
         self.choices, self._tuning = Choices(pool.threads, pool.threads), words(Tuning())
         try:
             linears = [op for stage in stages for op in stage.ops if isinstance(op, Linear)]
-            weights = (op.weight for op in linears)
+            weights = (op.weight for op in linears if op.weight not in loaded)
             self._weights = Matrices(
                 weights, pool, graph.sources, weight_cache, capacity.pages_experts
             )
-            matrices = self._weights.by_weight
-            self._matrices = {matrices[op.weight]: bool(op.routing) for op in linears}
+            self.matrices = matrices = {**loaded, **self._weights.by_weight}
+            self._matrices = {
+                matrices[op.weight]: bool(op.routing) for op in linears if op.heads == 1
+            }
             self._lowered = Lowering(graph, stages, capacity, matrices, pool, self._tuning)
         except BaseException:
             pool.close()

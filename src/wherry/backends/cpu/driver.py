@@ -1,6 +1,6 @@
 """The processor as a device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from wherry.weights.tensor import Weight
 
 if TYPE_CHECKING:
     from wherry.backends.cpu.thread_pool import ThreadPool
+    from wherry.backends.cpu.weights import Matrix
 
 
 class CpuDriver:
@@ -30,6 +31,7 @@ class CpuDriver:
 
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
+        self._loaded: Mapping[Weight, Matrix] = {}
 
     def discover(self) -> tuple[list[DeviceInfo], list[str]]:
         free = self._config.memory or machine.available_memory()
@@ -49,7 +51,10 @@ class CpuDriver:
     ) -> StageBackend:
         from wherry.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(graph, capacity, self._pool, stages, WeightCache(self._config))
+        cache = WeightCache(self._config)
+        backend = CpuBackend(graph, capacity, self._pool, stages, cache, self._loaded)
+        self._loaded = backend.matrices
+        return backend
 
     def numerics(self, device: DeviceInfo) -> str:
         from wherry.backends.cpu.processor import chosen_isa

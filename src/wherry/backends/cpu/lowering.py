@@ -9,7 +9,7 @@ from wherry.backends.cpu.inputs import SPLIT_TOKENS, Integers, StepInputs
 from wherry.backends.cpu.jit import Code
 from wherry.backends.cpu.kernels import attention, experts, recurrence, rows
 from wherry.backends.cpu.kernels.embed import embed
-from wherry.backends.cpu.kernels.matmul import experts_matmul, matmul
+from wherry.backends.cpu.kernels.matmul import experts_matmul, heads_matmul, matmul
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, store_kv
 from wherry.backends.cpu.kernels.quantize import quantize
 from wherry.backends.cpu.kernels.rows import row_stride
@@ -19,7 +19,7 @@ from wherry.backends.cpu.weights import Matrix, padded_vector
 from wherry.graph import ops
 from wherry.graph.graph import Graph
 from wherry.graph.memory import share_buffers
-from wherry.graph.ops import Op, RopeConfig, Routing, Rows, State, Tensor
+from wherry.graph.ops import Op, RopeConfig, Routing, Rows, Tensor
 from wherry.graph.stages import Stage, page_layout
 from wherry.protocol.step import Capacity
 from wherry.system.native import Memory
@@ -110,7 +110,8 @@ class Lowering:
                     scale=float(op.scale),
                 )
             case ops.Norm():
-                code = self._code(rows.norm, width, op.weight.columns, op.bias is not None)
+                kind = op.bias is not None, op.weight.rows == 1
+                code = self._code(rows.norm, width, op.weight.columns, *kind)
                 weight, bias = _vector(op.weight), _vector(op.bias) if op.bias else None
                 self._each_row(op, code, x=op.x, weight=weight, bias=bias, epsilon=op.epsilon)
             case ops.Linear():
@@ -123,25 +124,8 @@ class Lowering:
                 )
             case ops.Attention():
                 self._attention(op)
-            case ops.CausalConv1d():
-                code = self._code(recurrence.causal_conv1d, width, op.taps.columns)
-                taps = padded_vector(op.taps.floats().T.ravel())
-                self._recurrent(
-                    op, op.state, code, ceil_div(width, recurrence.CHANNELS), x=op.x, taps=taps
-                )
-            case ops.GatedDeltaNet():
-                code = self._code(recurrence.gated_delta_net, op.alpha.width, op.key_heads, op.size)
-                vectors = {"rates": _vector(op.rates), "biases": _vector(op.biases)}
-                self._recurrent(
-                    op,
-                    op.state,
-                    code,
-                    op.alpha.width,
-                    x=op.x,
-                    alpha=op.alpha,
-                    beta=op.beta,
-                    **vectors,
-                )
+            case ops.CausalConv1d() | ops.GatedDeltaNet() | ops.Mamba2():
+                self._recurrent(op)
             case ops.MoeDispatch():
                 self._moe_dispatch(op)
             case ops.MoeCombine():
@@ -158,6 +142,10 @@ class Lowering:
             case ops.Slice():
                 code = self._code(rows.slice_columns, width, op.x.width)
                 self._each_row(op, code, x=op.x, start=op.start)
+            case ops.JoinHeads():
+                sizes = (side.width // op.heads for side in (op.left, op.right))
+                code = self._code(rows.join_heads, op.heads, *sizes)
+                self._each_row(op, code, left=op.left, right=op.right)
             case ops.Add():
                 self._each_row(op, self._code(rows.add, width), left=op.left, right=op.right)
             case ops.SelectRows():
@@ -180,7 +168,7 @@ class Lowering:
             "stride": row_stride(op.out.width),
         }
         if routing := op.routing:
-            each, kernel = matrix.panels // routing.experts, experts_matmul
+            each, code = matrix.panels // routing.experts, self._code(experts_matmul, matrix.layout)
             work = matrix.work(self.inputs.experts_in_use[routing.experts], each)
             scales = (
                 op.expert_scales.floats()
@@ -193,12 +181,18 @@ class Lowering:
             }
             arguments["expert_panels"] = each
         else:
-            work, kernel = matrix.work(self.inputs.any[op.out.rows], matrix.panels), matmul
-        self._call(self._code(kernel, matrix.layout), work, self.buffers[op.out], **arguments)
+            work = matrix.work(self.inputs.any[op.out.rows], matrix.panels)
+            code = (
+                self._code(heads_matmul, matrix.layout, op.heads)
+                if op.heads > 1
+                else self._code(matmul, matrix.layout)
+            )
+        self._call(code, work, self.buffers[op.out], **arguments)
 
     def _tiles_of(self, op: ops.Linear, matrix: Matrix) -> Memory:
         """Matmuls that read one tensor in one layout share its tiles."""
-        layout, strips, routing = shape = matrix.layout.activations, matrix.strips, op.routing
+        shape = matrix.layout.activations, matrix.strips * op.heads, op.routing
+        layout, strips, routing = shape
         if shape not in self._tiles:
             count = self._graph.max_rows(
                 Rows.EXPERT_TOKENS if routing else Rows.TOKENS, self._capacity
@@ -226,8 +220,10 @@ class Lowering:
 
     def _moe_dispatch(self, op: ops.MoeDispatch) -> None:
         routing, assignments, counts = op.routing, self._assignments[op.routing], self.inputs.counts
-        code = self._code(experts.route, routing.experts, routing.used, routing.normalizes)
-        self._call(code, Work(counts[Rows.TOKENS]), assignments.records, scores=op.scores)
+        code, bias = self._code(experts.route, routing), _vector(op.bias) if op.bias else None
+        self._call(
+            code, Work(counts[Rows.TOKENS]), assignments.records, scores=op.scores, bias=bias
+        )
         self._call(
             self._code(experts.sort_by_expert, routing.experts, routing.used),
             Work(Count(1)),
@@ -242,9 +238,24 @@ class Lowering:
             op, self._code(rows.select_rows, op.out.width), x=op.x, rows=assignments.tokens
         )
 
-    def _recurrent(
-        self, op: Op, state: State, code: Code, each: int, /, **arguments: Argument | Tensor
-    ) -> None:
+    def _recurrent(self, op: ops.RecurrentOp) -> None:
+        width, state = op.out.width, op.state
+        arguments: dict[str, Argument | Tensor] = {"x": op.x}
+        if isinstance(op, ops.CausalConv1d):
+            code = self._code(recurrence.causal_conv1d, width, op.taps.columns, op.has_silu)
+            bias = op.bias.floats() if op.bias else np.zeros(width, np.float32)
+            each = ceil_div(width, recurrence.CHANNELS)
+            arguments["taps"] = padded_vector(np.append(op.taps.floats().T, bias))
+        else:
+            each = op.rates.columns
+            arguments |= {"rates": _vector(op.rates), "biases": _vector(op.biases)}
+            if isinstance(op, ops.Mamba2):
+                code = self._code(recurrence.mamba2, each, width // each, op.groups, op.state_size)
+                arguments |= {"steps": op.steps, "gate": op.gate, "skips": _vector(op.skips)}
+            else:
+                sizes = each, op.key_heads, op.size, op.repeats
+                code = self._code(recurrence.gated_delta_net, *sizes)
+                arguments |= {"alpha": op.alpha, "beta": op.beta}
         group = self.inputs.groups[self._graph.group_of(state)]
         arguments |= {"runs": group.runs, "pages": group.memory, "page_stride": group.stride}
         work, offset = Work(self.inputs.chunk_count, each), self._layout.offsets[state]
@@ -287,8 +298,9 @@ class Lowering:
             "splits": queries.splits.memory,
             "sinks": _vector(op.sinks) if op.sinks else None,
         }
+        bias = op.position_bias
         self._call(
-            self._code(attention.paged_attention, heads),
+            self._code(attention.paged_attention, heads, op.cap, bias.columns if bias else 0),
             Work(queries.attended_spans, heads.count),
             out,
             queries=op.queries,
@@ -298,6 +310,9 @@ class Lowering:
             sees_block=int(op.blocks is not ops.Blocks.IGNORED),
             is_alone=int(op.blocks is ops.Blocks.ALONE),
             scale=float(op.scale),
+            position_bias=padded_vector(np.pad(bias.floats().ravel(), (0, SEGMENT)))
+            if bias
+            else None,
             **paging,
             **splitting,
         )
@@ -326,7 +341,7 @@ class Lowering:
 
 def _heads(op: ops.Attention) -> Heads:
     cache = op.cache
-    return Heads(cache.heads, cache.head_size, op.gqa_ratio, cache.format)
+    return Heads(cache.heads, cache.head_size, op.gqa_ratio, cache.format, cache.latent)
 
 
 def _vector(weight: Weight) -> Memory:

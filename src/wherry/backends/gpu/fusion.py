@@ -7,8 +7,10 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from wherry.graph import ops
+from wherry.graph.graph import Graph
 from wherry.graph.ops import ActivationKind, Op, Tensor
-from wherry.graph.stages import Stage
+from wherry.graph.stages import Stage, is_experts
+from wherry.weights.tensor import Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,29 @@ def fuse(stage: Stage, norms_values: bool = False) -> list[Fused]:
     return list(_Fusion(stage, norms_values).result())
 
 
+def left_to_the_cpu(graph: Graph) -> dict[Tensor, str]:
+    """The ops that GPUs have no kernels for, by their results, each with what it is a part of."""
+    has_groups = any(isinstance(op, ops.MoeDispatch) and op.routing.groups > 1 for op in graph.ops)
+    found: dict[Tensor, str] = {}
+    for op in graph.ops:
+        match op:
+            case ops.Mamba2() | ops.CausalConv1d(bias=Weight()):
+                found[op.out] = "state spaces"
+            case ops.Norm() if op.weight.rows > 1:
+                found[op.out] = "state spaces"
+            case ops.Attention(position_bias=Weight()):
+                found[op.out] = "attention with position biases"
+            case ops.Attention() if op.cache.latent:
+                found[op.out] = "latent attention"
+            case ops.Linear() if len(op.weight.shape) > 2 and not op.routing:
+                found[op.out] = "latent attention"
+            case ops.JoinHeads():
+                found |= dict.fromkeys((op.out, op.left, op.right), "latent attention")
+            case _ if has_groups and is_experts(op):
+                found[op.out] = "experts in groups"
+    return found
+
+
 def ops_of(op: Fused) -> tuple[Op, ...]:
     """The ops whose main work a fused op does."""
     if isinstance(op, Matmul):
@@ -85,6 +110,7 @@ class _Fusion:
                 yield Matmul(op.out, (op,))
             else:
                 assert not isinstance(op, ops.Rope | ops.Attention), "rope serves attention alone"
+                assert not isinstance(op, ops.JoinHeads | ops.Mamba2), "the CPU runs those"
                 yield op
 
     def _fuse_attention(self, op: ops.Attention) -> None:

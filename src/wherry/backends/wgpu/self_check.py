@@ -61,9 +61,11 @@ def cases_for(model_ops: Iterable[Op]) -> Cases:
                 shape = op.cache.head_size, op.gqa_ratio, op.cache.format
                 cases[f"attention {shape}"] = partial(_attention, *shape)
             case ops.MoeDispatch():
-                cases[f"routing among {op.routing.experts}"] = partial(_routing, op.routing)
+                cases[str(op.routing)] = partial(_routing, op.routing)
             case ops.GatedDeltaNet():
                 cases[f"recurrence {op.size}"] = partial(_recurrence, op.size)
+            case ops.CausalConv1d(has_silu=False):
+                cases["recurrence 32"] = partial(_recurrence, 32)
     return cases
 
 

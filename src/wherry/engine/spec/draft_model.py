@@ -15,8 +15,8 @@ from wherry.protocol.step import Backend, Capacity, Chunk, Logits, Step, TopLogi
 
 # By the small model's own probability, in fifths: how often it is right, until there is a score.
 _BY_PROBABILITY = (0.3, 0.45, 0.6, 0.75, 0.9)
-# While streams are decoding, it catches up on no more than this many tokens for each step.
-_CATCHING_UP = 32
+# It catches up on a sequence that it does not draft for, once it is this many tokens behind.
+_DUE = 32
 # A sequence for which draft tokens do not pay is tried again after this many steps.
 _REST = 32
 _SMOOTHING = 0.1
@@ -45,6 +45,9 @@ class _DraftSequence(CachedSequence):
 
 
 class DraftModelProposer:
+    # While streams are decoding, it catches up on no more than this many tokens for each step.
+    _catching_up = _DUE
+
     def __init__(
         self,
         backend: Backend,
@@ -119,8 +122,8 @@ class DraftModelProposer:
         room, chunks = self._capacity.step_tokens, {}
         for sequence, mirror in self._mirrors.items():
             behind = mirror.backlog if sequence in eager else sequence.computed - mirror.computed
-            count = min(behind, room, _CATCHING_UP if is_urgent else room)
-            is_due = sequence in eager or behind >= _CATCHING_UP
+            count = min(behind, room, self._catching_up if is_urgent else room)
+            is_due = sequence in eager or behind >= _DUE
             if is_due and count > 0 and self._cache.reserve(mirror, count):
                 known = mirror.tokens[mirror.computed : mirror.computed + count]
                 tokens = [min(token, self._vocabulary - 1) for token in known]
@@ -138,12 +141,17 @@ class DraftModelProposer:
         if not chunks:
             return {}
         started = self._clock()
-        self._backend.submit(Step(list(chunks.values()), self._cache.pool.take_edits()))
+        prepared = [self._prepared(sequence, chunk) for sequence, chunk in chunks.items()]
+        self._backend.submit(Step(prepared, self._cache.pool.take_edits()))
         rows = self._backend.collect()
         if all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
             seconds = (self._clock() - started) / 1e9
             self._step_seconds += _SMOOTHING * (seconds - self._step_seconds)
         return dict(zip((s for s, chunk in chunks.items() if chunk.outputs), rows, strict=True))
+
+    def _prepared(self, sequence: Sequence, chunk: Chunk) -> Chunk:
+        """The chunk as the small model's graph takes it."""
+        return chunk
 
     def _likeliest(self, row: Logits) -> tuple[int, float]:
         scores = row.scores if isinstance(row, TopLogits) else row

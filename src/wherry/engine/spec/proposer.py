@@ -2,9 +2,10 @@
 
 from collections import abc
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from wherry.engine.sequence import Sequence
+from wherry.protocol.step import Chunk
 
 # What was believed beforehand counts as this many tries, and each try fades by this factor.
 _PRIOR_TRIES, _FADING = 2.0, 0.97
@@ -52,3 +53,11 @@ class Proposer(Protocol):
 
     def discard_pages(self) -> None:
         """Gives back the memory of any cache of its own, after which it is of no use."""
+
+
+@runtime_checkable
+class StepObserver(Protocol):
+    """A proposer that reads the model's own rows."""
+
+    def observe(self, sequences: abc.Iterable[Sequence], chunks: abc.Iterable[Chunk]) -> None:
+        """It is called once a step's outputs have been collected."""

@@ -46,7 +46,7 @@ class Encoder:
 
     @property
     def head_size(self) -> int:
-        self.g.split_qkv("blk.0", self.width, self.width, self.width)
+        self.g.split_qkv("blk.0", self.width, self.width)
         return self.g.weight("blk.0.attn_q.weight", None, self.width).rows // self.heads
 
     def patches(self, has_positions: bool) -> Tensor:
@@ -117,7 +117,7 @@ class Encoder:
         self, block: str, x: Tensor, rope: RopeConfig | None, is_windowed: bool
     ) -> Tensor:
         g, size = self.g, self.head_size
-        g.split_qkv(block, self.width, self.width, self.width)
+        g.split_qkv(block, self.width, self.width)
         q = self.linear(f"{block}.attn_q", x, self.heads * size)
         k = self.linear(f"{block}.attn_k", x, self._cache.heads * size if self._cache else None)
         v, scale = self.linear(f"{block}.attn_v", x, k.width), None

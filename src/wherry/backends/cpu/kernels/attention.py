@@ -10,7 +10,7 @@ then leaves a *partial* (its mix, peak and sum), which `merge_splits` joins by t
 from typing import NamedTuple
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.elementary import decay
+from wherry.backends.cpu.kernels.elementary import decay, tanh
 from wherry.backends.cpu.kernels.pages import SEGMENT, Heads, Span, Spans
 from wherry.backends.cpu.kernels.rows import copy_row, row_stride
 from wherry.backends.cpu.lang import F32, I32, I64, U16, Kernel, Pointer, Value, Variable
@@ -22,9 +22,10 @@ _HIDDEN = -1e30
 _LINE = 64
 
 
-def paged_attention(isa: Isa, heads: Heads) -> Kernel:
+def paged_attention(isa: Isa, heads: Heads, cap: float = 0.0, bias_columns: int = 0) -> Kernel:
+    """Any table of position biases has that many columns, and is read a segment past its end."""
     k = Kernel("paged_attention")
-    _Attention(isa, k, heads).write()
+    _Attention(isa, k, heads, cap, bias_columns).write()
     return k
 
 
@@ -32,10 +33,10 @@ def merge_splits(isa: Isa, heads: Heads) -> Kernel:
     """Joins the partials of split attention. An item is one query head of one token."""
     k = Kernel("merge_splits")
     out, partials, splits, sinks = k.pointers("out", "partials", "splits", "sinks")
-    query_heads, count, size = heads.count * heads.gqa_ratio, splits.load(I64), 4 * heads.size
+    query_heads, count, size = heads.count * heads.gqa_ratio, splits.load(I64), 4 * heads.value_size
     for item in k.items():
-        row = out + item // query_heads * row_stride(query_heads * heads.size)
-        for at, lanes in k.strips(heads.size, 4 * isa.lanes):
+        row = out + item // query_heads * row_stride(query_heads * heads.value_size)
+        for at, lanes in k.strips(heads.value_size, 4 * isa.lanes):
             mix, total, peak = k.zero(F32[lanes]), k.zero(F32), Variable(k.constant(F32, _HIDDEN))
             with k.when(sinks.is_set()):
                 peak.value, total.value = sinks.load(F32, item % query_heads * 4), total.value + 1
@@ -49,7 +50,7 @@ def merge_splits(isa: Isa, heads: Heads) -> Kernel:
 
 
 def partial_bytes(heads: Heads) -> int:
-    return round_up(4 * (heads.size + 2), _LINE)
+    return round_up(4 * (heads.value_size + 2), _LINE)
 
 
 def _shares(isa: Isa, old_peak: Value, peak: Value) -> tuple[Value, Value, Value]:
@@ -70,8 +71,12 @@ class _Keys(NamedTuple):
 class _Attention:
     """A row is one query head of one token. A tile is a few rows that share each load."""
 
-    def __init__(self, isa: Isa, k: Kernel, heads: Heads) -> None:
+    def __init__(self, isa: Isa, k: Kernel, heads: Heads, cap: float, bias_columns: int) -> None:
         self._isa, self._k, self._heads = isa, k, heads
+        self._cap, self._bias_columns = cap, bias_columns
+        (self._position_bias,) = k.pointers("position_bias")
+        # A segment's values, which in latent attention are turned out of its keys.
+        self._latents = k.stack(U16, max(1, SEGMENT * heads.latent))
         self._out, self._given, self._sinks = k.pointers("out", "queries", "sinks")
         self._partials, splits = k.pointers("partials", "splits")
         # How many segments are items of their own, or 0.
@@ -107,6 +112,8 @@ class _Attention:
             ):
                 if self._heads.format != "f16":
                     self._widen_value_scales(span, segment)
+                if self._heads.latent:
+                    self._transpose_latents(span, segment)
                 for row in k.loop(0, rows, self._tile):
                     count = (rows - row).min(self._tile)
                     start = self._earliest(span, span.start + row // gqa_ratio).max(segment)
@@ -125,17 +132,17 @@ class _Attention:
         own = span.start + row // self._heads.gqa_ratio + 1 + self._ahead
         return own.max(span.block_end * self._sees_block).min(span.chunk_end)
 
-    def _place(self, span: Span, row: Value) -> Value:
-        """The offset of a row's query in the input, and of its result in the output."""
+    def _place(self, span: Span, row: Value, size: int) -> Value:
+        """The offset of a row's query in the input, or of its result in the output."""
         heads = self._heads
-        stride = row_stride(heads.count * heads.gqa_ratio * heads.size)
+        stride = row_stride(heads.count * heads.gqa_ratio * size)
         head = span.head * heads.gqa_ratio + row % heads.gqa_ratio
-        return (span.first_row + row // heads.gqa_ratio) * stride + head * self._row_bytes
+        return (span.first_row + row // heads.gqa_ratio) * stride + head * size * 4
 
     def _begin(self, span: Span, rows: Value) -> None:
         k = self._k
         for row in k.loop(0, rows):
-            given = self._given + self._place(span, row)
+            given = self._given + self._place(span, row, self._heads.size)
             for at, lanes in k.strips(self._heads.size, self._isa.lanes):
                 place = row * self._row_bytes + at * 4
                 self._queries.store(given.load(F32[lanes], at * 4) * self._scale, place)
@@ -149,8 +156,9 @@ class _Attention:
 
     def _end(self, span: Span, rows: Value) -> None:
         for row in self._k.loop(0, rows):
-            out, total = self._out + self._place(span, row), self._sums.load(F32, row * 4)
-            for at, lanes in self._k.strips(self._heads.size, self._isa.lanes):
+            size, total = self._heads.value_size, self._sums.load(F32, row * 4)
+            out = self._out + self._place(span, row, size)
+            for at, lanes in self._k.strips(size, self._isa.lanes):
                 mix = self._mixes.load(F32[lanes], row * self._row_bytes + at * 4)
                 out.store(mix / total, at * 4)
 
@@ -160,9 +168,10 @@ class _Attention:
             token = span.first_row + row // heads.gqa_ratio
             head = (token * heads.count + span.head) * heads.gqa_ratio + row % heads.gqa_ratio
             partial = self._partials + (head * self._splits + segment) * partial_bytes(heads)
-            copy_row(self._isa, self._k, partial, self._mixes + row * self._row_bytes, heads.size)
-            partial.store(self._peaks.load(F32, row * 4), self._row_bytes)
-            partial.store(self._sums.load(F32, row * 4), self._row_bytes + 4)
+            size = heads.value_size
+            copy_row(self._isa, self._k, partial, self._mixes + row * self._row_bytes, size)
+            partial.store(self._peaks.load(F32, row * 4), 4 * size)
+            partial.store(self._sums.load(F32, row * 4), 4 * size + 4)
 
     def _tile_of_rows(self, span: Span, first_row: Value, count: Value, keys: _Keys) -> None:
         k = self._k
@@ -213,7 +222,8 @@ class _Attention:
         for offset, numbers in self._k.strips(count, _LINE // step):
             places = [heads.key(*column, first + offset) for column in columns]
             for place in places[:: PAGE_TOKENS // isa.lanes]:
-                place.prefetch(heads.half_bytes, near=False)
+                if not heads.latent:
+                    place.prefetch(heads.half_bytes, near=False)
             for n in range(numbers):
                 pairs = zip(places, scales, strict=True)
                 keys = [heads.floats(isa, at + n * step, isa.lanes, scale) for at, scale in pairs]
@@ -231,6 +241,9 @@ class _Attention:
         peaks = Variable(k.constant(F32[isa.lanes], _HIDDEN))
         for start in k.loop(first, keys.stop, type.lanes):
             own = Variable(scores.load(type, start * 4))
+            if self._cap or self._bias_columns:
+                own.value = self._adjusted(own.value, span, first_row + row, start)
+                scores.store(own.value, start * 4)
             with k.when((start < earliest) | (start + type.lanes > end)):
                 indexes = k.constant(I32, range(type.lanes)) + start.to(I32)
                 is_visible = (indexes >= earliest.to(I32)) & (indexes < end.to(I32))
@@ -252,11 +265,21 @@ class _Attention:
         self._old_shares.store(old, row * 4)
         self._new_shares.store(new, row * 4)
 
+    def _adjusted(self, scores: Value, span: Span, row: Value, first_key: Value) -> Value:
+        ratio, columns = self._heads.gqa_ratio, self._bias_columns
+        if self._cap:
+            scores = tanh(self._isa, scores * (1 / self._cap)) * self._cap
+        if columns:
+            head, index = span.head * ratio + row % ratio, span.start + row // ratio
+            place = head * columns + columns // 2 + first_key - index
+            scores += self._position_bias.load(scores.type, place * 4)
+        return scores
+
     def _mix(self, span: Span, first_row: Value, rows: int, keys: _Keys) -> None:
         isa, k, heads = self._isa, self._k, self._heads
         weights = self._scores + keys.segment * -4
         last_page = (span.chunk_end - 1) // PAGE_TOKENS
-        for at, width in k.strips(heads.size, self._vectors(rows, 8) * isa.lanes):
+        for at, width in k.strips(heads.value_size, self._vectors(rows, 8) * isa.lanes):
             parts = [(n, min(isa.lanes, width - n)) for n in range(0, width, isa.lanes)]
             totals = [[k.zero(F32[lanes]) for _, lanes in parts] for _ in range(rows)]
             for number in k.loop(keys.start // PAGE_TOKENS, (keys.stop - 1) // PAGE_TOKENS + 1):
@@ -265,12 +288,15 @@ class _Attention:
                 coming = span.page((number + SEGMENT // PAGE_TOKENS).min(last_page))
                 for index in k.loop(base.max(keys.start), (base + PAGE_TOKENS).min(keys.stop)):
                     slot, stored = index - base, []
-                    for line in range(0, width * heads.number.size, _LINE):
+                    value = heads.value(page, slot, at)
+                    if heads.latent:
+                        value = self._latents + ((index - keys.segment) * heads.latent + at) * 2
+                    for line in range(0, 0 if heads.latent else width * heads.number.size, _LINE):
                         heads.value(coming, slot, at).prefetch(line - heads.half_bytes, near=False)
                     for n, lanes in parts:
                         if n % CACHE_BLOCK == 0:
                             scale = self._value_scale(index - keys.segment, at + n)
-                        numbers = heads.value(page, slot, at) + n * heads.number.size
+                        numbers = value + n * heads.number.size
                         stored.append(heads.floats(isa, numbers, lanes, scale))
                     self._accumulate(totals, stored, weights + index * 4, SEGMENT * 4)
             for row in range(rows):
@@ -278,6 +304,25 @@ class _Attention:
                 old, new = (s.load(F32, row * 4) for s in (self._old_shares, self._new_shares))
                 for (n, lanes), total in zip(parts, totals[row], strict=True):
                     mix.store(mix.load(F32[lanes], 4 * n) * old + total.value * new, 4 * n)
+
+    def _transpose_latents(self, span: Span, segment: Value) -> None:
+        """Makes rows of them once, for all tiles. Each half of a vector is turned by itself."""
+        k, heads, last = self._k, self._heads, (span.chunk_end - 1) // PAGE_TOKENS
+        low = [half + n // 2 + n % 2 * PAGE_TOKENS for half in (0, 8) for n in range(8)]
+        end = span.chunk_end.min(segment + SEGMENT)
+        for index in k.loop(segment, end, PAGE_TOKENS):
+            page, coming = (span.page((index // PAGE_TOKENS + n).min(last)) for n in (0, 1))
+            for at in k.loop(0, heads.latent, 8):
+                stored = heads.key(page, k.index(0), at)
+                for line in range(0, 8 * 2 * PAGE_TOKENS, _LINE):
+                    heads.key(coming, k.index(0), at).prefetch(line, near=False)
+                rows = [stored.load(U16[PAGE_TOKENS], 2 * PAGE_TOKENS * n) for n in range(8)]
+                for _ in range(3):
+                    pairs = ((rows[n // 2], rows[n // 2 + 4], n % 2 * 4) for n in range(8))
+                    rows = [a.shuffle([lane + up for lane in low], b) for a, b, up in pairs]
+                for slot in range(PAGE_TOKENS):
+                    numbers = rows[slot % 8].shuffle(range(slot // 8 * 8, slot // 8 * 8 + 8))
+                    self._latents.store(numbers, ((index - segment + slot) * heads.latent + at) * 2)
 
     def _widen_value_scales(self, span: Span, segment: Value) -> None:
         """Makes floats of them once, for all tiles of rows."""

@@ -65,6 +65,10 @@ def capped_silu(isa: Isa, x: Value) -> Value:
     return silu(isa, x.min(SILU_CAP) * CAPPED_SILU_SLOPE) * (1 / CAPPED_SILU_SLOPE)
 
 
+def relu_squared(isa: Isa, x: Value) -> Value:
+    return x.max(0) * x.max(0)
+
+
 def gelu_tanh(isa: Isa, x: Value) -> Value:
     return x * sigmoid(isa, (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
 

@@ -5,9 +5,10 @@ rows lie together and its weights are read once, and not at all if no token chos
 """
 
 from wherry.backends.cpu.isa import Isa
-from wherry.backends.cpu.kernels.elementary import exp
-from wherry.backends.cpu.kernels.rows import copy_row, row_stride
-from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Variable
+from wherry.backends.cpu.kernels.elementary import exp, sigmoid
+from wherry.backends.cpu.kernels.rows import row_stride
+from wherry.backends.cpu.lang import F32, I32, I64, Kernel, Pointer, Value, Variable
+from wherry.graph.ops import Routing
 
 # An assignment's record, in the tokens' order: its expert, its weight, and its row once sorted.
 EXPERT, WEIGHT, ROW, ASSIGNMENT_BYTES = 0, 4, 8, 12
@@ -15,37 +16,75 @@ EXPERT, WEIGHT, ROW, ASSIGNMENT_BYTES = 0, 4, 8, 12
 # and its first row among tiles, where each expert starts a new one.
 GROUP_FIELDS = 4
 GROUP_BYTES = 8 * GROUP_FIELDS
+_STRUCK = -3e38
 
 
-def route(isa: Isa, experts: int, used: int, normalizes: bool) -> Kernel:
-    """An item is a token. Of equal scores, the lower expert wins."""
-    k = Kernel("route")
-    out, scores = k.pointers("out", "scores")
+def route(isa: Isa, routing: Routing) -> Kernel:
+    """An item is a token. Of equal scores, the lower expert wins. `bias` may be null."""
+    k, experts, used = Kernel("route"), routing.experts, routing.used
+    out, scores, bias = k.pointers("out", "scores", "bias")
     left = k.stack(F32, experts)
     for token in k.items():
-        row, assignments = (
-            scores + token * row_stride(experts),
-            out + token * used * ASSIGNMENT_BYTES,
-        )
-        copy_row(isa, k, left, row, experts)
+        row = scores + token * row_stride(experts)
+        assignments = out + token * used * ASSIGNMENT_BYTES
+        for at, lanes in k.strips(experts, isa.lanes):
+            own = row.load(F32[lanes], at * 4)
+            left.store(own := sigmoid(isa, own) if routing.is_sigmoid else own, at * 4)
+            with k.when(bias.is_set()):
+                left.store(own + bias.load(F32[lanes], at * 4), at * 4)
+        if routing.groups > 1:
+            _keep_best_groups(k, routing, left)
         for rank in k.loop(0, used):
-            best, peak = k.zero(I64), Variable(left.load(F32))
-            for expert in k.loop(1, experts):
-                with k.when(left.load(F32, expert * 4) > peak.value):
-                    best.value, peak.value = expert, left.load(F32, expert * 4)
-            assignments.store(best.value.to(I32), rank * ASSIGNMENT_BYTES + EXPERT)
-            assignments.store(peak.value, rank * ASSIGNMENT_BYTES + WEIGHT)
-            left.store(k.constant(F32, -3e38), best.value * 4)
-        top, total = assignments.load(F32, WEIGHT), k.zero(F32)
-        for index in k.loop(0, used if normalizes else experts):
-            place = (
-                assignments + index * ASSIGNMENT_BYTES + WEIGHT if normalizes else row + index * 4
-            )
-            total.value += exp(isa, place.load(F32) - top)
-        for rank in k.loop(0, used):
-            place = assignments + rank * ASSIGNMENT_BYTES + WEIGHT
-            place.store(exp(isa, place.load(F32) - top) / total.value)
+            best = _take_best(k, left, experts)
+            assignments.store(best.to(I32), rank * ASSIGNMENT_BYTES + EXPERT)
+            assignments.store(row.load(F32, best * 4), rank * ASSIGNMENT_BYTES + WEIGHT)
+        _weigh(isa, k, routing, row, assignments + WEIGHT)
     return k
+
+
+def _take_best(k: Kernel, numbers: Pointer, count: int) -> Value:
+    """Gives the place of the largest, which is then struck out."""
+    best, peak = k.zero(I64), Variable(numbers.load(F32))
+    for place in k.loop(1, count):
+        with k.when(numbers.load(F32, place * 4) > peak.value):
+            best.value, peak.value = place, numbers.load(F32, place * 4)
+    numbers.store(k.constant(F32, _STRUCK), best.value * 4)
+    return best.value
+
+
+def _keep_best_groups(k: Kernel, routing: Routing, merits: Pointer) -> None:
+    size, groups = routing.experts // routing.groups, k.stack(F32, routing.groups)
+    for group in k.loop(0, routing.groups):
+        first, second = (Variable(k.constant(F32, _STRUCK / 4)) for _ in range(2))
+        for expert in k.loop(group * size, (group + 1) * size):
+            own = merits.load(F32, expert * 4)
+            first.value, second.value = first.value.max(own), second.value.max(first.value.min(own))
+        groups.store(first.value + second.value if routing.is_sigmoid else first.value, group * 4)
+    for _ in k.loop(0, routing.groups_used):
+        _take_best(k, groups, routing.groups)
+    for expert in k.loop(0, routing.experts):
+        with k.when(groups.load(F32, expert // size * 4) > _STRUCK):
+            merits.store(k.constant(F32, _STRUCK), expert * 4)
+
+
+def _weigh(isa: Isa, k: Kernel, routing: Routing, scores: Pointer, chosen: Pointer) -> None:
+    """Turns the chosen experts' scores into their weights."""
+    top, total = chosen.load(F32), Variable(k.constant(F32, 1e-20))
+
+    def weight(score: Value) -> Value:
+        return sigmoid(isa, score) if routing.is_sigmoid else exp(isa, score - top)
+
+    if routing.normalizes:
+        for rank in k.loop(0, routing.used):
+            total.value += weight(chosen.load(F32, rank * ASSIGNMENT_BYTES))
+    elif routing.is_sigmoid:
+        total.value += 1
+    else:
+        for expert in k.loop(0, routing.experts):
+            total.value += weight(scores.load(F32, expert * 4))
+    for rank in k.loop(0, routing.used):
+        place = chosen + rank * ASSIGNMENT_BYTES
+        place.store(weight(place.load(F32)) / total.value)
 
 
 def sort_by_expert(isa: Isa, experts: int, used: int) -> Kernel:

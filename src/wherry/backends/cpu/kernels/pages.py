@@ -2,6 +2,7 @@
 
 For each head, a page holds its 16 keys transposed (number by number, with the tokens in the lanes)
 and then its 16 values. In q8_0, each of those two halves ends with its scales, in the same order.
+Latent attention has only the first half.
 """
 
 from dataclasses import dataclass
@@ -34,15 +35,24 @@ class Heads:
     size: int
     gqa_ratio: int
     format: CacheFormat
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
 
     @property
     def span_tokens(self) -> int:
-        return max(1, _SPAN_ROWS // self.gqa_ratio)
+        return max(1, _SPAN_ROWS * (2 if self.latent else 1) // self.gqa_ratio)
 
     @property
     def half_bytes(self) -> int:
         """One head's keys in one page, or its values."""
         return PAGE_TOKENS * head_bytes(self.size, self.format)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.half_bytes * (1 if self.latent else 2)
 
     @property
     def number(self) -> Type:
@@ -101,7 +111,7 @@ class Spans:
             record.load(I32, 4 * n).to(I64) for n in range(SPAN_FIELDS)
         )
         table = self._tables + self._table_starts.load(I32, index * 4).to(I64) * 4
-        cache = self._cache + head * 2 * self._heads.half_bytes
+        cache = self._cache + head * self._heads.page_bytes
         return Span(
             head,
             first_row,
@@ -142,6 +152,7 @@ def store_kv(isa: Isa, heads: Heads) -> Kernel:
                     heads.key(page, slot, at).store(
                         key[lane], lane * PAGE_TOKENS * heads.number.size
                     )
-                value = narrowed(values.load(F32[lanes], place), heads.value_scale(page, slot, at))
-                heads.value(page, slot, at).store(value)
+                if not heads.latent:
+                    value, scale = values.load(F32[lanes], place), heads.value_scale(page, slot, at)
+                    heads.value(page, slot, at).store(narrowed(value, scale))
     return k

@@ -67,6 +67,18 @@ def slice_columns(isa: Isa, width: int, whole_width: int) -> Kernel:
     return k
 
 
+def join_heads(isa: Isa, heads: int, left_size: int, right_size: int) -> Kernel:
+    k = Kernel("join_heads")
+    (out, left, right), size = k.pointers("out", "left", "right"), left_size + right_size
+    for row in k.items():
+        for head in k.loop(0, heads):
+            target = out + row * row_stride(heads * size) + head * size * 4
+            for side, own, start in (left, left_size, 0), (right, right_size, left_size):
+                source = side + row * row_stride(heads * own) + head * own * 4
+                copy_row(isa, k, target + start * 4, source, own)
+    return k
+
+
 def activation(isa: Isa, width: int, kind: str, is_gated: bool, is_one_column: bool) -> Kernel:
     """An item is a piece."""
     k = Kernel(kind)
@@ -98,7 +110,7 @@ def activation(isa: Isa, width: int, kind: str, is_gated: bool, is_one_column: b
     return k
 
 
-def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
+def norm(isa: Isa, width: int, span: int, is_centred: bool, repeats_weight: bool) -> Kernel:
     """Each `span` values of a row are normalized by themselves. Layer norm is the centred kind."""
     k = Kernel("norm")
     out, x, weight, bias = k.pointers("out", "x", "weight", "bias")
@@ -107,6 +119,7 @@ def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
         for start in k.loop(0, width, span):
             place = row * row_stride(width) + start * 4
             source, target = x + place, out + place
+            own = weight if repeats_weight else weight + start * 4
             if is_centred:
                 mean = _total(isa, k, source, span, Value.__add__) / span
                 for at, lanes in k.strips(span, isa.lanes):
@@ -115,7 +128,7 @@ def norm(isa: Isa, width: int, span: int, is_centred: bool) -> Kernel:
             squares = _total(isa, k, source, span, lambda total, x: isa.fma(x, x, total))
             factor = epsilon.like(1) / sqrt(squares / span + epsilon)
             for at, lanes in k.strips(span, isa.lanes):
-                scaled = source.load(F32[lanes], at * 4) * factor * weight.load(F32[lanes], at * 4)
+                scaled = source.load(F32[lanes], at * 4) * factor * own.load(F32[lanes], at * 4)
                 target.store(
                     scaled + bias.load(F32[lanes], at * 4) if is_centred else scaled, at * 4
                 )

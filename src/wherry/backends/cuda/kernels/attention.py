@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from wherry.backends.cuda.kernels.pages import PAGE_TOKENS, read
-from wherry.backends.cuda.kernels.values import HIDDEN, put
+from wherry.backends.cuda.kernels.values import HIDDEN, put, sigmoid
 from wherry.backends.gpu import inputs
 
 _SPAN_FIELDS = tl.constexpr(inputs.SPAN_FIELDS)
@@ -32,6 +32,7 @@ def paged_attention(
     sees_block: tl.tensor,
     is_alone: tl.tensor,
     scale: tl.tensor,
+    CAP: tl.constexpr,
     H: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -68,6 +69,8 @@ def paged_attention(
             slot, is_there = key[:, None] % PAGE_TOKENS, key[:, None] < end
             page = tl.load(table + key // PAGE_TOKENS, key < end, other=0)[:, None]
             scores = tl.dot(query, tl.trans(read(cache, page, 2 * head, slot, is_there, H)))
+            if CAP:
+                scores = (2 * sigmoid(scores * (2 * scale / CAP)) - 1) * (CAP / scale)
             is_seen = (key < end) & (key <= last) & (key > index - window)
             scores = tl.where(is_seen, scores * (scale * _LOG2_E), -math.inf)
             new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))

@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from wherry.backends.cuda.kernels.values import get, own_tokens, put
+from wherry.backends.cuda.kernels.values import get, own_tokens, put, sigmoid
 
 # After their number, a record for each tile: its expert, its first row, and that expert's end.
 TILE_FIELDS = tl.constexpr(3)
@@ -20,10 +20,12 @@ def route(
     chosen: tl.tensor,
     shares: tl.tensor,
     scores: tl.tuple,
+    bias: tl.tensor,
     count: tl.tensor,
     experts: tl.tensor,
     used: tl.tensor,
     normalizes: tl.tensor,
+    IS_SIGMOID: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     RANKS: tl.constexpr,
@@ -31,19 +33,24 @@ def route(
     """Chooses each token's experts. Of equal scores, the lower expert wins."""
     token, is_token = own_tokens(count, TOKENS)
     expert, rank = tl.arange(0, COLUMNS), tl.arange(0, RANKS)
-    left = tl.where(
-        expert < experts, get(scores, token, expert, is_token & (expert < experts)), -math.inf
-    )
-    top = tl.max(left, 1, keep_dims=True)
-    total = tl.sum(tl.exp(left - top), 1, keep_dims=True)
+    own = get(scores, token, expert, is_token & (expert < experts))
+    left = tl.where(expert < experts, own, -math.inf)
+    if IS_SIGMOID:
+        own, total = sigmoid(own), tl.full((TOKENS, 1), 1.0, tl.float32)
+        left = own + tl.load(bias + expert, expert < experts, other=-math.inf)
+    else:
+        own = tl.exp(left - tl.max(left, 1, keep_dims=True))
+        total = tl.sum(own, 1, keep_dims=True)
     weights = tl.full((TOKENS, RANKS), 0.0, tl.float32)
     for n in range(used):
         peak = tl.max(left, 1, keep_dims=True)
         best = tl.min(tl.where(left == peak, expert, experts - 1), 1, keep_dims=True)
         tl.store(chosen + token * used + n, best, is_token)
-        weights = tl.where(rank == n, tl.exp(peak - top), weights)
+        weights = tl.where(
+            rank == n, tl.sum(tl.where(expert == best, own, 0.0), 1, keep_dims=True), weights
+        )
         left = tl.where(expert == best, -math.inf, left)
-    total = tl.where(normalizes != 0, tl.sum(weights, 1, keep_dims=True), total)
+    total = tl.where(normalizes != 0, tl.sum(weights, 1, keep_dims=True) + 1e-20, total)
     tl.store(shares + token * used + rank, weights / total, is_token & (rank < used))
 
 

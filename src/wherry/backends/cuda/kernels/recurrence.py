@@ -31,6 +31,7 @@ def causal_conv1d(
     runs: tl.tensor,
     width: tl.tensor,
     LENGTH: tl.constexpr,
+    HAS_SILU: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -48,7 +49,13 @@ def causal_conv1d(
             for n in tl.static_range(LENGTH):
                 tap = tl.load(taps + n * width + column, column < width, other=0.0)
                 total += _input(past, first + step + (n + 1 - LENGTH), column, mask) * tap
-            put(out, first_row + first + step, column, total * sigmoid(total), mask)
+            put(
+                out,
+                first_row + first + step,
+                column,
+                total * sigmoid(total) if HAS_SILU else total,
+                mask,
+            )
         mask = (step < LENGTH - 1) & (column < width)
         after_known = _input(past, known + step + (1 - LENGTH), column, mask)
         after_all = _input(past, length + step + (1 - LENGTH), column, mask)
@@ -66,7 +73,7 @@ def _input(past: tl.tuple, token: tl.tensor, column: tl.tensor, mask: tl.tensor)
     return earlier + get(x, first_row + token, column, mask & (token >= 0))
 
 
-@triton.jit(do_not_specialize=["key_heads"])
+@triton.jit(do_not_specialize=["key_heads", "repeats"])
 def gated_delta_net(
     out: tl.tuple,
     x: tl.tuple,
@@ -77,6 +84,7 @@ def gated_delta_net(
     states: tl.tensor,
     runs: tl.tensor,
     key_heads: tl.tensor,
+    repeats: tl.tensor,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -90,7 +98,7 @@ def gated_delta_net(
         state = tl.load(kept + places, mask & has_past, other=0.0)
         rate, bias = tl.load(rates + head), tl.load(biases + head)
         for token in range(length):
-            row, own = first_row + token, head % key_heads * SIZE + at
+            row, own = first_row + token, head // repeats % key_heads * SIZE + at
             query = _unit(get(x, row, own, at < SIZE))
             key = _unit(get(x, row, key_heads * SIZE + own, at < SIZE))
             value = get(x, row, (2 * key_heads + head) * SIZE + column, column < SIZE)

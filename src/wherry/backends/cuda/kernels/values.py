@@ -13,9 +13,9 @@ F16_DIVISOR = tl.constexpr(packing.F16_DIVISOR)
 # Lower than any score. Infinity would give NaN where two of them are subtracted.
 HIDDEN = tl.constexpr(-1e30)
 ACTIVATIONS = get_args(ops.ActivationKind)
-_SILU, _GELU, _GELU_TANH, _TANH, _SIGMOID, _CAPPED_SILU = (
+_SILU, _GELU, _GELU_TANH, _TANH, _SIGMOID, _CAPPED_SILU, _RELU_SQUARED = (
     tl.constexpr(ACTIVATIONS.index(kind))
-    for kind in ("silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "capped_silu")
+    for kind in ("silu", "gelu", "gelu_tanh", "tanh", "sigmoid", "capped_silu", "relu_squared")
 )
 _CAP, _SLOPE = tl.constexpr(ops.SILU_CAP), tl.constexpr(ops.CAPPED_SILU_SLOPE)
 
@@ -80,6 +80,8 @@ def activated(x: tl.tensor, kind: tl.tensor) -> tl.tensor:
     elif kind == _CAPPED_SILU:
         x = tl.where(x > _CAP, _CAP, x)
         x *= sigmoid(x * _SLOPE)
+    elif kind == _RELU_SQUARED:
+        x *= tl.where(x < 0, 0.0, x)
     return x
 
 

@@ -62,6 +62,7 @@ class AttentionLowering:
                 "sees_block": int(op.op.blocks is not Blocks.IGNORED),
                 "is_alone": int(op.op.blocks is Blocks.ALONE),
                 "scale": float(op.op.scale),
+                "CAP": op.op.cap,
             }
         )
         spans = [context.inputs["spans", rows, group, kind] for kind in (0, 1)]

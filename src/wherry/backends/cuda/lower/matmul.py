@@ -91,6 +91,10 @@ class MatmulLowering:
             chosen=self._chosen,
             shares=self._shares,
             scores=context.buffers.f32(op.scores),
+            bias=self._uploader.vector(op.bias)
+            if op.bias
+            else context.empty(routing.experts).zero_(),
+            IS_SIGMOID=routing.is_sigmoid,
             experts=routing.experts,
             used=routing.used,
             normalizes=int(routing.normalizes),

@@ -22,7 +22,11 @@ def causal_conv1d(context: LoweringContext, uploader: Uploader, op: CausalConv1d
     columns = tiles.columns_at_once(context.gpu, _CONVOLVED_TOKENS * 2, width)
     sizes = {"width": width, "LENGTH": length, "TOKENS": _CONVOLVED_TOKENS, "COLUMNS": columns}
     return _each_chunk(
-        context, op, recurrence.causal_conv1d, (ceil_div(width, columns),), sizes | {"taps": taps}
+        context,
+        op,
+        recurrence.causal_conv1d,
+        (ceil_div(width, columns),),
+        sizes | {"taps": taps, "HAS_SILU": op.has_silu},
     )
 
 
@@ -35,6 +39,7 @@ def gated_delta_net(context: LoweringContext, uploader: Uploader, op: GatedDelta
         "rates": uploader.vector(op.rates),
         "biases": uploader.vector(op.biases),
         "key_heads": op.key_heads,
+        "repeats": op.repeats,
         "SIZE": op.size,
         "ROWS": rows,
         "COLUMNS": columns,

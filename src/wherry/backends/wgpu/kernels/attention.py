@@ -156,7 +156,9 @@ def paged_attention(head: Head, tile: AttentionTile, segments: Segments) -> Kern
       let is_known = (age >= vec4i(-i32(p.ahead))) | vec4(key < bounds.z);
       let is_there = bounds.x <= key && key < bounds.y;
       let is_seen = (age < vec4i(i32(p.window))) & is_known & vec4(is_there);
-      return select(vec4f({HIDDEN}), scores, is_seen);
+      var own = scores;
+      if f.cap != 0.0 {{ own = tanh(clamp(scores / f.cap, vec4f(-15.0), vec4f(15.0))) * f.cap; }}
+      return select(vec4f({HIDDEN}), own, is_seen);
     }}
 
     fn weight_of(scores: vec4f, peak: vec4f) -> vec4f {{

@@ -7,7 +7,7 @@ of tokens never spans two experts.
 from functools import cache
 
 from wherry.backends.wgpu.kernels.rows import PART_COLUMNS
-from wherry.backends.wgpu.kernels.shader import HIDDEN, Features, Kernel, reductions
+from wherry.backends.wgpu.kernels.shader import HIDDEN, SIGMOID, Features, Kernel, reductions
 
 # After their number, a record for each tile: its expert, its first row, and that expert's end.
 TILE_FIELDS = 3
@@ -19,16 +19,25 @@ def route(features: Features, experts: int) -> Kernel:
     text = f"""
     var<storage> inputs: array<u32>;
     var<storage> scores: array<f32>;
+    var<storage> bias: array<f32>;
     var<storage, read_write> chosen: array<u32>;
     var<storage, read_write> shares: array<f32>;
     var<workgroup> own: array<f32, {experts}>;
     var<workgroup> best: array<u32, {experts}>;
     {reductions(features)}
+    {SIGMOID}
+
+    fn weight(token: u32, expert: u32, peak: f32) -> f32 {{
+      let score = scores[token * p.scores_stride + expert];
+      if p.is_sigmoid != 0u {{ return sigmoid(score); }}
+      return exp(score - peak);
+    }}
 
     fn run(group: vec3u) {{
       if group.x >= inputs[p.count] {{ return; }}
       for (var n = lane; n < {experts}u; n += LANES) {{
         own[n] = scores[group.x * p.scores_stride + n];
+        if p.is_sigmoid != 0u {{ own[n] = sigmoid(own[n]) + bias[n]; }}
         // Scores that are not numbers would leave some ranks unfilled.
         best[n] = n;
       }}
@@ -45,12 +54,12 @@ def route(features: Features, experts: int) -> Kernel:
       peak = workgroup_max(peak);
       var total = 0.0;
       for (var n = lane; n < select({experts}u, p.used, p.normalizes != 0u); n += LANES) {{
-        total += exp(own[best[n]] - peak);
+        total += weight(group.x, best[n], peak);
       }}
-      total = workgroup_sum(total);
+      total = select(workgroup_sum(total) + 1e-20, 1.0, p.is_sigmoid > p.normalizes);
       if lane < p.used {{
         chosen[group.x * p.used + lane] = best[lane];
-        shares[group.x * p.used + lane] = exp(own[best[lane]] - peak) / total;
+        shares[group.x * p.used + lane] = weight(group.x, best[lane], peak) / total;
       }}
     }}"""
     return Kernel("route", 128, text)

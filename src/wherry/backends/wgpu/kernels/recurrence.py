@@ -57,7 +57,7 @@ def causal_conv1d(taps: int, segments: Segments) -> Kernel:
         let at = (chunk.row + n) * p.out_stride + column;
         let x{taps - 1} = x[at];
         let sum = 0.0 {each("+ tap# * x#", range(taps))};
-        out[at] = sum * sigmoid(sum);
+        out[at] = select(sum, sum * sigmoid(sum), p.has_silu != 0u);
         {" ".join(f"x{n} = x{n + 1};" for n in past)}
         if saves(chunk, n + 1u) {{
           {each("store(page_after(chunk, n + 1u), own + #u * p.width, x#);", past)}
@@ -106,7 +106,7 @@ def gated_delta_net(size: int, segments: Segments) -> Kernel:
       }}
       for (var n = 0u; n < chunk.length; n++) {{
         let token = chunk.row + n;
-        let query = token * p.x_stride + head % p.key_heads * {size}u + part;
+        let query = token * p.x_stride + head / p.repeats % p.key_heads * {size}u + part;
         let key = query + p.key_heads * {size}u;
         {each(f"let q# = select(0.0, x[query + #u * {_DELTA_PARTS}u], has#);", rows)}
         {each(f"let k# = select(0.0, x[key + #u * {_DELTA_PARTS}u], has#);", rows)}

@@ -133,6 +133,7 @@ _FORMULAS: dict[ops.ActivationKind, str] = {
     # Metal's own tanh gives no number for large arguments.
     "tanh": "2.0 * sigmoid(2.0 * x) - 1.0",
     "sigmoid": "sigmoid(x)",
+    "relu_squared": "x * select(x, 0.0, x < 0.0)",
     "capped_silu": f"min(x, {ops.SILU_CAP}) * sigmoid(min(x, {ops.SILU_CAP}) * "
     f"{ops.CAPPED_SILU_SLOPE})",
 }

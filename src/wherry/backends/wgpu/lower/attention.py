@@ -88,6 +88,7 @@ class AttentionLowering:
             "tables": context.place("tables"),
             "window": op.window,
             "ahead": op.ahead,
+            "cap": op.cap,
             "sees_block": op.blocks is not Blocks.IGNORED,
             "is_alone": op.blocks is Blocks.ALONE,
         }

@@ -87,6 +87,8 @@ class MatmulLowering:
     def moe_dispatch(self, op: MoeDispatch) -> Iterator[Dispatcher]:
         context, routing = self._context, op.routing
         given = self._routes | vars(routing) | context.tensors(scores=op.scores)
+        bias = op.bias.floats() if op.bias else np.zeros(routing.experts, np.float32)
+        given["bias"] = context.device.filled(bias)
         route = experts.route(context.device.features, routing.experts)
         yield context.each_row(route, Rows.TOKENS, 1, given)
         given |= context.counting(Rows.EXPERT_TOKENS) | {"tiles": self._tiles}

@@ -123,13 +123,13 @@ class _StageLowering:
     def _causal_conv1d(self, op: ops.CausalConv1d) -> Dispatcher:
         kernel = partial(recurrence.causal_conv1d, op.taps.columns)
         grid = ceil_div(op.out.width, recurrence.CONVOLVED_COLUMNS), 1
-        given = {"taps": self._vector(op.taps), "width": op.out.width}
+        given = {"taps": self._vector(op.taps), "width": op.out.width, "has_silu": op.has_silu}
         return self._each_chunk(op, kernel, grid, given)
 
     def _gated_delta_net(self, op: ops.GatedDeltaNet) -> Dispatcher:
         context, constants = self._context, np.stack([op.rates.floats(), op.biases.floats()], -1)
         given = context.tensors(alpha=op.alpha, beta=op.beta) | {"key_heads": op.key_heads}
-        given["constants"] = context.device.filled(constants)
+        given |= {"repeats": op.repeats, "constants": context.device.filled(constants)}
         grid = op.alpha.width, ceil_div(op.size, recurrence.DELTA_COLUMNS)
         return self._each_chunk(op, partial(recurrence.gated_delta_net, op.size), grid, given)
 

@@ -47,6 +47,18 @@ def experts_matmul(isa: Isa, panel: Panel) -> Kernel:
     return k
 
 
+def heads_matmul(isa: Isa, panel: Panel, heads: int) -> Kernel:
+    """An item is a panel. Each head's panels take that head's strips of the tiles."""
+    k = Kernel(f"heads_{panel.format.name}")
+    whole, layout = _whole_job(isa, k, panel), panel.activations
+    each, head_bytes = whole.panels // heads, whole.block_strips * layout.tile * layout.size
+    for head in k.loop(k.first // each, (k.last - 1) // each + 1):
+        first, last = k.first.max(head * each), k.last.min((head + 1) * each)
+        tiles = whole.tiles + head * whole.blocks * head_bytes
+        _multiply(replace(whole, tiles=tiles, first=first, last=last, heads=heads))
+    return k
+
+
 def _whole_job(isa: Isa, k: Kernel, panel: Panel) -> Job:
     out, weights, tiles, count = k.pointers("out", "weights", "tiles", "count")
     bias, residual, tuning = k.pointers("bias", "residual", "tuning")

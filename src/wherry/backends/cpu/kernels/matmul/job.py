@@ -52,6 +52,8 @@ class Job:
     panels: Value
     stride: Value
     tuning: Pointer
+    # The matrices whose strips lie side by side in each tile.
+    heads: int = 1
 
     @property
     def block_strips(self) -> int:
@@ -76,7 +78,7 @@ class Job:
     def tile(self, start: Index, size: int) -> Tile:
         """`size` tokens from `start` on. They lie in one stored tile, or begin one."""
         layout, token = self.panel.activations, self.k.index(start)
-        member, strips = token % layout.tile, self.blocks * self.block_strips
+        member, strips = token % layout.tile, self.blocks * (self.block_strips * self.heads)
         first = self.tiles + (strips * (token - member) + member) * layout.size
 
         def records(strip: Index) -> list[Pointer]:
