@@ -12,7 +12,7 @@ import torch
 import transformers
 from gguf import LlamaFileType
 
-from wherry.models import checkpoint_family
+from wherry.models import checkpoint_family, draft_head
 from wherry.store.tensor_import import imported
 from wherry.text.vocabulary import Kind, Vocabulary, byte_alphabet
 from wherry.weights.formats import F32, RUNNABLE, BlockFormat, GridFormat
@@ -135,7 +135,16 @@ def _recipe(name: str) -> Recipe:
     return recipe_named(name)
 
 
-def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
+def _draft_head(weights: dict[str, Weight], layers: int, width: int) -> dict[str, Weight]:
+    """One more layer like the last, and what joins its two inputs."""
+    last, own = f"blk.{layers - 1}.", f"blk.{layers}."
+    shapes = {n.replace(last, own): w.shape for n, w in weights.items() if n.startswith(last)}
+    shapes |= {f"{own}nextn.{n}.weight": (width,) for n in ("enorm", "hnorm", "shared_head_norm")}
+    shapes[f"{own}nextn.eh_proj.weight"] = (width, 2 * width)
+    return {name: RandomWeight(name, F32, shape, b"") for name, shape in shapes.items()}
+
+
+def random_file(shape: dict[str, Any], recipe: Recipe, has_head: bool = False) -> GgufFile:
     """transformers gives the tensors' shapes, and the importer their names. None is made yet."""
     config = transformers.AutoConfig.for_model(**shape)
     with torch.device("meta"):
@@ -148,6 +157,9 @@ def random_file(shape: dict[str, Any], recipe: Recipe) -> GgufFile:
     family = checkpoint_family(settings)
     conversion = family.convert(settings.with_defaults(family.defaults))
     weights = imported(tensors, family, conversion, "the shape")
+    if has_head:
+        weights |= _draft_head(weights, config.num_hidden_layers, config.hidden_size)
+        conversion = draft_head.counted(conversion, weights)
     for name, weight in weights.items():
         if len(weight.shape) > 1 and not name.endswith(("ssm_a", "ssm_d", "ssm_norm.weight")):
             format = recipe.format_for(name, weight.shape, weights)
@@ -183,9 +195,13 @@ def tokenizer_keys(size: int, lender: Path | None) -> dict[str, object]:
 
 
 def write_model(
-    path: Path, shape: dict[str, Any], recipe: Recipe, lender: Path | None = None
+    path: Path,
+    shape: dict[str, Any],
+    recipe: Recipe,
+    lender: Path | None = None,
+    has_head: bool = False,
 ) -> None:
-    file = random_file(shape, recipe)
+    file = random_file(shape, recipe, has_head)
     values = {**file.metadata.values, **tokenizer_keys(shape["vocab_size"], lender)}
     outputs = [Output(name, weight, weight.format) for name, weight in file.weights.items()]
     write_gguf(path, values, {}, outputs, lambda *_: None)
@@ -204,9 +220,10 @@ def main() -> None:
         type=Path,
         help="a GGUF file whose tokenizer to use, so that a word is a token",
     )
+    parser.add_argument("--draft-head", action="store_true", help="for a family that has one")
     given = parser.parse_args()
     shape = SHAPES[given.shape] | ({"num_hidden_layers": given.layers} if given.layers else {})
-    write_model(given.out, shape, given.quantize, given.vocabulary)
+    write_model(given.out, shape, given.quantize, given.vocabulary, given.draft_head)
 
 
 if __name__ == "__main__":

@@ -121,6 +121,18 @@ SCRIPTS = {
         *("<|channel>", "thought\nhm", "<channel|>", "On it.", "<|tool_call>"),
         *("call:note{n:2,text:", '<|"|>', 'x}y <é><|"|>}', "<tool_call|>", "<|tool_response>", "!"),
     ),
+    "glm-4.7": (
+        *("hm", "</think>", "On it.", "<tool_call>", "note<arg_key>n</arg_key><arg_value>2</arg_"),
+        *("value><arg_key>text</arg_key><arg_value>x}y <é></arg_value>", "</tool_call>"),
+    ),
+    "lfm2-thinking": (
+        *("<think>", "hm", "</think>", "On it.<|tool_call_start|>[note(n=2, te"),
+        "xt='x}y <é>')]<|tool_call_end|>",
+    ),
+    "nemotron-3-nano": (
+        *("hm\n", "</think>", "\nOn it.\n", "<tool_call>", "\n<function=note>\n<parameter=n>\n2\n"),
+        *("</parameter>\n<parameter=text>\nx}y <é>\n</parameter>\n</function>\n", "</tool_call>"),
+    ),
     "harmony": (
         *("<|channel|>", "analysis", "<|message|>", "hm", "<|end|>", "<|start|>"),
         "assistant<|channel|>commentary<|message|>On it.<|end|><|start|>assistant",
@@ -137,6 +149,34 @@ def test_a_model_with_only_a_placeholder_thinks_and_calls_in_its_format(server, 
     assert "Does note." in server.render(model, HELLO, tools=[tool("note", NOTE)])
     for ask in DIALECTS:
         assert ask(server, model, [tool("note", NOTE)]) == ("hm", "On it.", [WRITTEN])
+
+
+@pytest.mark.parametrize(
+    ("renderer", "parser", "script", "wanted"),
+    [
+        (
+            *("olmo3.1", "olmo3"),
+            ['On it.<function_calls>note(n=2, text="x}y <é>")</function_calls>'],
+            ("", "On it.", [WRITTEN]),
+        ),
+        ("olmo3-32b-think", "olmo3-think", ["hm", "</think>", "Yes."], ("hm", "Yes.", [])),
+        (
+            *("deepseek3.1", "deepseek3"),
+            [
+                *(
+                    "hm",
+                    "</think>",
+                    "On it.<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>note<｜tool▁sep｜>",
+                ),
+                '{"n":2,"text":"x}y <é>"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
+            ],
+            ("hm", "On it.", [WRITTEN]),
+        ),
+    ],
+)
+def test_a_renderer_and_a_parser_of_two_names(server, renderer, parser, script, wanted):
+    model = server.scripted(*script, template="{{ .Prompt }}", renderer=renderer, parser=parser)
+    assert by_ollama(server, model, [tool("note", NOTE)] * len(wanted[2])) == wanted
 
 
 def test_a_renderer_replaces_the_placeholder_and_an_unknown_one_is_refused(server):

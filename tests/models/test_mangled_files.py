@@ -10,8 +10,10 @@ import pytest
 
 import wherry
 from wherry.errors import WherryError
+from wherry.models import checkpoint_family, family_named
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.gguf_writer import Output, write_gguf
+from wherry.weights.metadata import Metadata
 
 from support.checkpoints import converted, random_checkpoint
 from support.families import FAMILIES
@@ -93,3 +95,11 @@ def test_a_checkpoints_settings(folder, tmp_path, name):
     finally:
         (folder / name).write_text(sound)
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("name", ["gemma3n", "llama4"])
+def test_a_family_that_does_not_run_is_refused_by_name(name):
+    with pytest.raises(WherryError, match=f"family '{name}'.*llama"):
+        family_named(name, "the file")
+    with pytest.raises(WherryError, match=f"family '{name}_text'"):
+        checkpoint_family(Metadata({"model_type": f"{name}_text"}, "config.json"))

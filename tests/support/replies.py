@@ -4,6 +4,7 @@ import json
 from functools import cache
 
 import pytest
+from hypothesis import strategies as st
 
 from wherry.protocol.messages import join_deltas
 from wherry.text.jinja_template import JinjaSource, JinjaTemplate
@@ -29,6 +30,37 @@ REPLY_BOUNDS = {
     GPT_OSS: ("<|end|><|start|>assistant", "<|call|>"),
     R1: ("<｜Assistant｜>", "<｜end▁of▁sentence｜>"),
 }
+TYPES = {"text": "string", "n": "integer", "x": "number", "on": "boolean", "more": "object"}
+SCHEMA = {
+    "properties": {name: {"type": kind} for name, kind in TYPES.items()}
+    | {"maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}},
+    "$defs": {"word": {"type": "string"}},
+}
+TOOLS = {"say": SCHEMA, "say_more": SCHEMA}
+TEXTS = st.lists(
+    st.sampled_from(
+        [*'{}[]",:\\ \n\t<>é🦊', "a<b", "12", "true", "say", "<tool_call>", "</think>"]
+    ),
+    max_size=8,
+).map("".join)
+NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
+VALUES = st.recursive(
+    TEXTS | st.integers() | NUMBERS | st.booleans() | st.none(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abé"), inner),
+    max_leaves=4,
+)
+ARGUMENTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "text": TEXTS,
+        "n": st.integers(),
+        "x": NUMBERS,
+        "on": st.booleans(),
+        "more": st.fixed_dictionaries({"k": VALUES}),
+        "maybe": TEXTS | st.none(),
+    },
+)
+CALLS = st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1, max_size=2)
 
 
 def source(name):
@@ -40,13 +72,13 @@ def vendor(name, start="<s>"):
     return JinjaTemplate(JinjaSource(source(name), start, "</s>"))
 
 
-def by_transformers(name, messages, tools=None, add_generation_prompt=True, **variables):
+def by_transformers(name, messages, tools=None, add_generation_prompt=True, text=None, **variables):
     from transformers.utils.chat_template_utils import render_jinja_template
 
     rendered, _ = render_jinja_template(
         [messages],
         tools=tools,
-        chat_template=source(name),
+        chat_template=text or source(name),
         add_generation_prompt=add_generation_prompt,
         **{"bos_token": "<s>", "eos_token": "</s>"} | variables,
     )

@@ -21,6 +21,7 @@ from support.server import user
 from support.shared import SHARED, needs_shared
 
 NAMES = sorted(path.stem for path in replies.FOLDER.glob("*.jinja"))
+MORE = "../more-chat-templates/"
 FIELDS = {
     "city": {"type": "string", "description": "Où <ça> & 'quoi'?"},
     "days": {"type": "integer", "description": "How many"},
@@ -73,7 +74,9 @@ def conversation(messages, tools=(), think=None):
 def less_instructions(prompt):
     """Without the sentences that a template adds of its own, which ours word differently."""
     prompt = re.sub(r"(?s)(You are Qwen[^\n]*\n\n)?# Tools\n\n(?!##).*?(?=<tools>\n)", "", prompt)
-    prompt = re.sub(r"(?s)(?<=\n</tools>).*?(?=(\n\nBe brief\.)?<\|im_end\|>)", "", prompt)
+    prompt = re.sub(
+        r"(?s)(?<=\n</tools>).*?(?=(\n\nBe brief\.)?<\|(im_end|system|user)\|>)", "", prompt
+    )
     return re.sub(r"You are .*(?=\nKnowledge)|(?<=commentary, final\.)[^<]*", "", prompt)
 
 
@@ -157,6 +160,8 @@ def test_the_format_is_chosen_from_the_template():
         ("qwen3-vl-thinking", "", replies.QWEN3, [True], "<think>\n"),
         ("gemma4-large", "", replies.GEMMA4, [True, False], ""),
         ("", "harmony", replies.GPT_OSS, [True, "low"], ""),
+        ("glm-4.7", "", f"{MORE}GLM-4.7-Flash", [True, False], ""),
+        ("nemotron-3-nano", "", f"{MORE}NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", [True, False], ""),
     ],
 )
 def test_our_own_template_writes_what_the_vendors_does(renderer, parser, name, thinks, opening):
@@ -204,7 +209,8 @@ def test_gemma_4_is_shown_just_the_keywords_that_its_vendor_shows():
     [
         *(("qwen3-coder", replies.CODER), ("qwen3.5", replies.QWEN35), ("qwen3", replies.QWEN25)),
         *(("gemma4", replies.GEMMA4), ("harmony", replies.GPT_OSS)),
-        ("ministral", "../more-chat-templates/mistralai-Ministral-3-14B-Reasoning-2512"),
+        ("ministral", f"{MORE}mistralai-Ministral-3-14B-Reasoning-2512"),
+        *(("glm-4.7", f"{MORE}GLM-4.7-Flash"), ("lfm2", f"{MORE}LFM2-8B-A1B")),
     ],
 )
 def test_a_vendors_template_that_was_fetched_replaces_ours(parser, path):
@@ -242,6 +248,22 @@ def test_beside_a_renderer_a_template_of_the_same_format_in_the_file_is_used():
     for name, is_used in ((replies.CODER, True), (replies.QWEN35, False), (replies.QWEN3, False)):
         template = template_of(None, JinjaSource(replies.source(name)), *["qwen3-coder"] * 2)
         assert (template.render(given) == vendor(name).render(given)) == is_used
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("renderer", "name", "start"),
+    [
+        ("lfm2", "LFM2-8B-A1B", "<|startoftext|>"),
+        ("deepseek3.1", "deepseek-ai-DeepSeek-V3.1", "<｜begin▁of▁sentence｜>"),
+    ],
+)
+def test_ours_agrees_with_a_vendors_that_shows_only_calls_or_only_tools(renderer, name, start):
+    ours, theirs = template_of(None, None, renderer), vendor(MORE + name, start)
+    for label, (messages, tools) in CHATS.items():
+        given = conversation(messages, tools if renderer == "lfm2" else (), think=False)
+        wanted = theirs.render(with_all_shown(theirs, given)).replace("<think></think>", "</think>")
+        assert re.sub("<think>.*?</think>", "", ours.render(given)) == wanted, label
 
 
 def test_qwen_3_8_is_told_how_hard_to_think_and_keeps_its_thinking():

@@ -10,16 +10,8 @@ from wherry.text.reply import known
 from wherry.text.reply.parser import ReplyFormat, ReplyParser
 
 from support import replies
-from support.replies import cuts, read, source, written_reply
+from support.replies import CALLS, TOOLS, cuts, read, source, written_reply
 from support.shared import needs_shared
-
-TYPES = {"text": "string", "n": "integer", "x": "number", "on": "boolean", "more": "object"}
-SCHEMA = {
-    "properties": {name: {"type": kind} for name, kind in TYPES.items()}
-    | {"maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}},
-    "$defs": {"word": {"type": "string"}},
-}
-TOOLS = {"say": SCHEMA, "say_more": SCHEMA}
 
 
 def expecting(calls, **fields):
@@ -40,7 +32,10 @@ HARMONY = expecting(known.HARMONY, channels=known.HARMONY_CHANNELS)
 GO_LIST = go(f"[TOOL_CALLS] [{EACH}{GO_CALL}{END}]</s>")
 GO_NAMED = go(EACH + "<f>{{ .Function.Name }}[ARGS]{{ .Function.Arguments }}" + END)
 FORMATS = {
-    **{name: expecting(getattr(known, name)) for name in ("MISTRAL", "GRANITE", "DEEPSEEK")},
+    **{
+        name: expecting(getattr(known, name))
+        for name in ("MISTRAL", "GRANITE", "DEEPSEEK", "GLM", "KIMI", "LFM2")
+    },
     "HERMES": HERMES,
     "XML": XML,
     "LLAMA": LLAMA,
@@ -236,32 +231,6 @@ def test_a_whole_number_gets_the_type_that_its_schema_asks_for(reply_format, out
     assert repr(arguments) == "{'n': 5, 'x': 2.0, 'all': [{'n': 10}]}"
 
 
-TEXTS = st.lists(
-    st.sampled_from(
-        [*'{}[]",:\\ \n\t<>é🦊', "a<b", "12", "true", "say", "<tool_call>", "</think>"]
-    ),
-    max_size=8,
-).map("".join)
-NUMBERS = st.floats(allow_nan=False, allow_infinity=False)
-VALUES = st.recursive(
-    TEXTS | st.integers() | NUMBERS | st.booleans() | st.none(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abé"), inner),
-    max_leaves=4,
-)
-ARGUMENTS = st.fixed_dictionaries(
-    {},
-    optional={
-        "text": TEXTS,
-        "n": st.integers(),
-        "x": NUMBERS,
-        "on": st.booleans(),
-        "more": st.fixed_dictionaries({"k": VALUES}),
-        "maybe": TEXTS | st.none(),
-    },
-)
-CALLS = st.lists(st.tuples(st.sampled_from(list(TOOLS)), ARGUMENTS), min_size=1, max_size=2)
-
-
 @needs_shared
 @pytest.mark.parametrize("name", replies.REPLY_BOUNDS)
 @settings(max_examples=5)
@@ -283,6 +252,7 @@ def test_any_output_is_read_alike_however_it_is_cut_and_none_is_lost(name, data)
     starts = [h.trigger + h.before_name + "say" + h.after_name for h in syntax.heads]
     words = [*sorted(syntax.leading_words), syntax.closing, *'{}[]":,\\ \n1é', "{}", "x" * 70]
     words += ['{"text": "', "<parameter=text>", "</parameter>", "</function>", '<|"|>', "{n:"]
+    words += ["<arg_key>text</arg_key><arg_value>", "</arg_value>", "(n=", ")", "'"]
     parts = st.sampled_from(starts) | st.sampled_from(words)
     output = "".join(data.draw(st.lists(parts, max_size=7)))
     _, text, calls = whole = read(FORMATS[name], [output.encode()])

@@ -81,9 +81,11 @@ def build_template(spec: TemplateSpec) -> Template:
 def builtin_in_use(
     go_source: str | None, jinja: JinjaSource | None, renderer: str, parser: str
 ) -> BuiltinTemplate | None:
+    """The built-in format that writes the prompt, if a vendor's template could do so instead."""
     with suppress(RequestError):  # A request that needs the template is told.
         chosen = (renderer or parser) and choose_template(go_source, jinja, renderer, parser)
-        return _builtin(renderer, parser) if chosen and chosen.kind == "builtin" else None
+        ours = _builtin(renderer, parser) if chosen and chosen.kind == "builtin" else None
+        return ours if ours and ours.vendor.repository else None
     return None
 
 

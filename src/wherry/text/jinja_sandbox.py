@@ -147,6 +147,8 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    # Templates that were written for llama.cpp pass it the result of `map`.
+    value = _measured(list(value)) if isinstance(value, Iterator) else value
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 

@@ -4,20 +4,24 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property, partial
 
 from wherry.errors import RequestError
-from wherry.protocol.messages import Json, Message
+from wherry.protocol.messages import Json, Message, ToolCall
 from wherry.protocol.pictures import split_at
 from wherry.text import history
 from wherry.text.budget import OverBudgetError
 from wherry.text.jinja_sandbox import compile_jinja
-from wherry.text.reply import known
+from wherry.text.reply import known, probe
+from wherry.text.reply.writing import to_json
 from wherry.text.template import Conversation, Features
 from wherry.text.vocabulary import Vocabulary
 from wherry.weights.metadata import Metadata
 
 _USES_TOOLS = re.compile(r"\b(if|in|set|not|and|or)\s+\(?tools\b|\btools\s*(\||is\b)")
+_TOOL_FORMS = ("usual", "text arguments", "functions")
+_CLOSED = {"add_generation_prompt": False}
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,32 @@ class JinjaTemplate:
     def __init__(self, source: JinjaSource) -> None:
         self._source = source
         self._render = compile_jinja(source.text)
+        thinking, channels = known.thinking_in(source.text)
+        self._tool_form = _TOOL_FORMS[0]
         # A template that never lists the tools could not tell the model of them.
-        calls = known.calls_in(source.text) if _USES_TOOLS.search(source.text) else None
-        self.features = Features(calls, *known.thinking_in(source.text))
+        written = known.calls_in(source.text)
+        calls = written if _USES_TOOLS.search(source.text) else None
+        with suppress(OverBudgetError):  # A request that needs the template is told.
+            # Older templates take tools and calls in other forms, and fail with the usual ones.
+            running = (form for form in _TOOL_FORMS if self._probed(probe.ONE_CALL, form))
+            self._tool_form = next(running, self._tool_form)
+            found = probe.CallProbe(partial(self._probed, form=self._tool_form), thinking)
+            calls = found.syntax(written) if found.lists_tools else calls
+        self.features = Features(calls, thinking, channels)
+
+    def _probed(self, reply: Message, form: str) -> str:
+        chat = Conversation((probe.QUESTION, reply))
+        texts = [message.content for message in chat.messages]
+        for contents in (texts, [_parts([text]) for text in texts]):
+            try:
+                text = self._render(self._variables(chat, probe.TOOLS, contents, form) | _CLOSED)
+            except OverBudgetError:
+                raise
+            except RequestError:
+                continue
+            if probe.QUESTION.content in text:
+                return text
+        return ""
 
     def render(self, conversation: Conversation) -> str:
         refusals = []
@@ -120,15 +147,27 @@ class JinjaTemplate:
     def _filled(
         self, conversation: Conversation, tools: list[Json] | None, contents: Sequence[object]
     ) -> str:
+        return self._render(self._variables(conversation, tools, contents, self._tool_form))
+
+    def _variables(
+        self,
+        conversation: Conversation,
+        tools: list[Json] | None,
+        contents: Sequence[object],
+        form: str,
+    ) -> dict[str, object]:
         messages, think = conversation.messages, conversation.think
         variables: dict[str, object] = {
-            "messages": list(map(_as_json, messages, contents)),
+            "messages": [_as_json(*pair, form) for pair in zip(messages, contents, strict=True)],
             "tools": tools,
             "documents": None,
             "add_generation_prompt": not history.is_unfinished(messages[-1]),
             "bos_token": self._source.start_token,
             "eos_token": self._source.end_token,
         }
+        if form == "functions":
+            functions = to_json([tool["function"] for tool in tools or ()])
+            variables |= {"functions": functions, "datetime": f"{date.today():%b %d %Y}"}
         if think is not None:
             variables |= dict.fromkeys(("enable_thinking", "thinking"), bool(think))
         if isinstance(think, str):
@@ -136,7 +175,7 @@ class JinjaTemplate:
             # Qwen3.8 has its own word for the highest level, and refuses the usual one.
             is_extra = effort == "high" and "xhigh" in self._source.text
             variables["reasoning_effort"] = "xhigh" if is_extra else effort
-        return self._render(variables)
+        return variables
 
 
 def _completed(function: Json) -> Json:
@@ -150,11 +189,12 @@ def _parts(split: list[str]) -> list[Json]:
     return [{"type": "image"} if n % 2 else {"type": "text", "text": text} for n, text in kept]
 
 
-def _as_json(message: Message, content: object) -> Json:
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in message.tool_calls
-    ]
+def _as_json(message: Message, content: object, form: str) -> Json:
+    def function(call: ToolCall) -> Json:
+        arguments = to_json(call.arguments) if form == "text arguments" else call.arguments
+        return {"name": call.name, "arguments": arguments}
+
+    calls = [{"id": c.id, "type": "function", "function": function(c)} for c in message.tool_calls]
     optional = {
         "reasoning_content": message.thinking,
         "thinking": message.thinking,

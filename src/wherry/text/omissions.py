@@ -16,11 +16,10 @@ from wherry.errors import RequestError
 from wherry.protocol.messages import Message, ToolCall
 from wherry.text import history
 from wherry.text.budget import OverBudgetError
-from wherry.text.builtin.qwen import xml_call
-from wherry.text.builtin.turns import to_json
 from wherry.text.history import Messages
 from wherry.text.reply import known
 from wherry.text.reply.syntax import CallSyntax
+from wherry.text.reply.writing import calls_text, to_json
 from wherry.text.template import Conversation, Template
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -182,12 +181,7 @@ def _calls_text(calls: tuple[ToolCall, ...], syntax: CallSyntax | None) -> str:
     """The calls as the model writes them, where that is known, since it will copy what it sees."""
     if not syntax or not _is_inline(syntax):
         return "\n".join(f'{{"name": {to_json(c.name)}, "arguments": {_json(c)}}}' for c in calls)
-    if syntax.notation == "xml":
-        return "\n".join(map(xml_call, calls))
-    head = syntax.heads[0]
-    start = head.trigger + head.before_name
-    texts = (c.name + head.after_name + _json(c) + syntax.closing for c in calls)
-    return start + (syntax.separator or f"\n{start}").join(texts) + syntax.ending
+    return calls_text(syntax, calls)
 
 
 def _json(call: ToolCall) -> str:

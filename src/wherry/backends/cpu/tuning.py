@@ -121,7 +121,7 @@ def _knobs(pool: ThreadPool, layout: Panel, has_unit: bool) -> Iterator[_Knob]:
     yield _Knob(MAX_TOKENS, {"prefill_threads": pool.sizes})
     if not isinstance(layout, GridPanel):
         pairs = [0, 1] if isinstance(layout, BlockPanel) else [0]
-        yield _Knob(1, {"pairs_panels": pairs, "prefetch_bytes": [0, 512, 2048]})
+        yield _Knob(1, {"pairs_panels": pairs, "prefetch_bytes": [0, 1024, 2048, 4096]})
     if isinstance(layout, BlockPanel):
         yield _Knob(2 * tile, {"packed_tiles": [1]})
         yield _Knob(5 * tile // 2, {"packed_tiles": [3]})

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from wherry.protocol.messages import Json, Message
-from wherry.text.builtin.turns import runs, split_system, to_json
+from wherry.text.builtin.turns import runs, split_system
 from wherry.text.reply.values import GEMMA_QUOTE
+from wherry.text.reply.writing import to_json
 from wherry.text.schemas import properties, required
 from wherry.text.template import Conversation
 

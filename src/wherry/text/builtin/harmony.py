@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from datetime import date
 
 from wherry.protocol.messages import Json, Message
-from wherry.text.builtin.turns import split_system, to_json
+from wherry.text.builtin.turns import split_system
 from wherry.text.history import one_call_a_turn, reasoning_effort
+from wherry.text.reply.writing import to_json
 from wherry.text.schemas import branches, choices, properties
 from wherry.text.template import Conversation
 

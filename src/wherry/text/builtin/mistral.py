@@ -1,7 +1,8 @@
 """The format of Mistral's models from Ministral 3 on."""
 
 from wherry.protocol.messages import Message
-from wherry.text.builtin.turns import split_system, to_json
+from wherry.text.builtin.turns import split_system
+from wherry.text.reply.writing import to_json
 from wherry.text.template import Conversation
 
 

@@ -6,10 +6,14 @@ from functools import partial
 from typing import NamedTuple
 
 from wherry.errors import RequestError
+from wherry.text.builtin.deepseek import deepseek
 from wherry.text.builtin.gemma import gemma4
+from wherry.text.builtin.glm import glm
 from wherry.text.builtin.harmony import harmony
+from wherry.text.builtin.lfm2 import lfm2
 from wherry.text.builtin.mistral import ministral
-from wherry.text.builtin.qwen import qwen3, qwen3_coder, qwen35, qwen38
+from wherry.text.builtin.olmo import olmo
+from wherry.text.builtin.qwen import nemotron, qwen3, qwen3_coder, qwen35, qwen38
 from wherry.text.history import continued, paired
 from wherry.text.reply import known
 from wherry.text.template import Conversation, Features
@@ -18,6 +22,7 @@ from wherry.text.template import Conversation, Features
 class Vendor(NamedTuple):
     """The place of a format's own template on Hugging Face, and the tokens that it is given."""
 
+    # It is empty if there is none that offers tools.
     repository: str
     start_token: str = ""
     end_token: str = "<|im_end|>"
@@ -47,6 +52,17 @@ def _gemma4(repository: str, *, is_large: bool) -> BuiltinTemplate:
     return BuiltinTemplate(partial(gemma4, is_large=is_large), _GEMMA, vendor)
 
 
+def _lfm2(repository: str, *, thinks: bool) -> BuiltinTemplate:
+    features = Features(known.LFM2, known.THINK if thinks else None)
+    return BuiltinTemplate(lfm2, features, Vendor(repository, "<|startoftext|>"))
+
+
+def _olmo(repository: str, *, thinks: bool) -> BuiltinTemplate:
+    features = Features(thinking=known.THINK) if thinks else Features(known.OLMO)
+    vendor = Vendor(repository, end_token="<|endoftext|>")
+    return BuiltinTemplate(partial(olmo, thinks=thinks), features, vendor)
+
+
 _GEMMA_SMALL = _gemma4("google/gemma-4-E4B-it", is_large=False)
 _BOTH = {
     "qwen3-coder": BuiltinTemplate(
@@ -61,11 +77,29 @@ _BOTH = {
     "qwen3-vl-instruct": _qwen3("Qwen/Qwen3-VL-8B-Instruct", thinks=False),
     "qwen3-vl-thinking": _qwen3("Qwen/Qwen3-VL-8B-Thinking", thinks=True),
     "gemma4": _GEMMA_SMALL,
+    "glm-4.7": BuiltinTemplate(
+        glm, Features(known.GLM, known.THINK), Vendor("zai-org/GLM-4.7-Flash")
+    ),
+    "lfm2": _lfm2("LiquidAI/LFM2-8B-A1B", thinks=False),
+    "lfm2-thinking": _lfm2("LiquidAI/LFM2.5-1.2B-Thinking", thinks=True),
+    "olmo3": _olmo("allenai/Olmo-3-7B-Instruct", thinks=False),
+    "olmo3-think": _olmo("allenai/Olmo-3-7B-Think", thinks=True),
+    "nemotron-3-nano": BuiltinTemplate(
+        partial(nemotron, thought_end="\n</think>\n"),
+        _XML_THINKING,
+        Vendor("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"),
+    ),
+    "nemotron-3.5-nano": BuiltinTemplate(
+        partial(nemotron, thought_end="</think>"), _XML_THINKING, Vendor("")
+    ),
 }
 RENDERERS = _BOTH | {
     "qwen3.8": BuiltinTemplate(qwen38, _XML_THINKING, Vendor("Qwen/Qwen3.8-27B")),
     "gemma4-small": _GEMMA_SMALL,
     "gemma4-large": _gemma4("google/gemma-4-31B-it", is_large=True),
+    "olmo3.1": _olmo("allenai/Olmo-3.1-32B-Instruct", thinks=False),
+    "olmo3-32b-think": _olmo("allenai/Olmo-3-32B-Think", thinks=True),
+    "deepseek3.1": BuiltinTemplate(deepseek, Features(known.DEEPSEEK, known.THINK), Vendor("")),
 }
 # Each comes with the prompt that goes with it, for a model that has only a placeholder.
 PARSERS: dict[str, BuiltinTemplate | Features] = {
@@ -87,9 +121,6 @@ PARSERS: dict[str, BuiltinTemplate | Features] = {
     "passthrough": Features(),
     "deepseek3": Features(known.DEEPSEEK, known.THINK),
     "cogito": Features(known.DEEPSEEK_R1, known.THINK),
-    "nemotron-3-nano": _XML_THINKING,
-    "nemotron-3.5-nano": _XML_THINKING,
-    "olmo3-think": Features(thinking=known.THINK),
 }
 
 

@@ -1,14 +1,15 @@
-"""Qwen's formats."""
+"""Qwen's formats, and Nemotron's, which is made of theirs."""
 
 from collections.abc import Callable, Iterable
 
-from wherry.protocol.messages import Json, Message, ToolCall
-from wherry.text.builtin.turns import runs, split_system, to_json
+from wherry.protocol.messages import Json, Message
+from wherry.text.builtin.turns import CHATML_ANSWER, chatml, runs, split_system
 from wherry.text.history import reasoning_effort
+from wherry.text.reply import known
+from wherry.text.reply.writing import calls_text, to_json
 from wherry.text.schemas import properties
 from wherry.text.template import Conversation
 
-_ANSWER = "<|im_start|>assistant\n"
 _JSON_OFFER = (
     "# Tools\n\nThe tools that are at hand stand between <tools></tools> tags:\n"
     "<tools>\n{}\n</tools>\n\n"
@@ -44,9 +45,10 @@ def qwen3(conversation: Conversation, *, thinks: bool) -> str:
         content, thought = message.content, ""
         if thinks and is_current and (message.thinking or message is messages[-1]):
             content, thought = content.lstrip("\n"), _thought(message.thinking.strip("\n"))
-        return thought + "\n".join(filter(None, [content, *map(_json_call, message.tool_calls)]))
+        calls = calls_text(known.HERMES, message.tool_calls)
+        return thought + "\n".join(filter(None, [content, calls]))
 
-    prompt = _chat(system, messages, answer) + _ANSWER
+    prompt = _chat(system, messages, answer) + CHATML_ANSWER
     return prompt + (_thinking_start(conversation) if thinks else "")
 
 
@@ -58,10 +60,9 @@ def qwen35(conversation: Conversation, *, keeps_thinking: bool = False, effort: 
 
     def answer(message: Message, is_current: bool) -> str:
         thought = _thought(message.thinking.strip()) if is_current or keeps_thinking else ""
-        calls = "\n".join(map(xml_call, message.tool_calls))
-        return thought + _paragraphs(message.content.strip(), calls)
+        return thought + _paragraphs(message.content.strip(), _xml_calls(message))
 
-    prompt = _chat(system, messages, answer, str.strip) + _ANSWER
+    prompt = _chat(system, messages, answer, str.strip) + CHATML_ANSWER
     return prompt + _thinking_start(conversation)
 
 
@@ -80,10 +81,27 @@ def qwen3_coder(conversation: Conversation) -> str:
     def answer(message: Message, is_current: bool) -> str:
         if not message.tool_calls:
             return message.content
-        calls = "\n".join(map(xml_call, message.tool_calls))
-        return _paragraphs(message.content.strip(), calls)
+        return _paragraphs(message.content.strip(), _xml_calls(message))
 
-    return _chat(system, messages, answer, after_results="\n") + _ANSWER
+    return _chat(system, messages, answer, after_results="\n") + CHATML_ANSWER
+
+
+def nemotron(conversation: Conversation, *, thought_end: str) -> str:
+    system, messages = split_system(conversation)
+    declared = "\n".join(_declaration(tool["function"]) for tool in conversation.tools)
+    system = _paragraphs(system, declared and _XML_OFFER.format(declared, _NESTING))
+
+    def answer(message: Message, is_current: bool) -> str:
+        thought = "<think></think>"
+        if message.thinking.strip() and is_current:
+            thought = f"<think>\n{message.thinking}{thought_end}"
+        elif message.thinking.strip() and not message.tool_calls:
+            thought = f"<think>{thought_end.lstrip()}"
+        text = (thought + message.content).strip()
+        return f"{text}\n{_xml_calls(message)}\n" if message.tool_calls else text
+
+    start = "<think></think>" if conversation.think is False else "<think>\n"
+    return _chat(system, messages, answer, after_results="\n") + CHATML_ANSWER + start
 
 
 def _chat(
@@ -102,7 +120,7 @@ def _chat(
             turns.append((role, answer(run[0], is_current)))
         else:
             turns.append((role, tidy(run[0].content)))
-    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
+    return chatml(turns)
 
 
 def _thought(text: str) -> str:
@@ -121,14 +139,8 @@ def json_offer(tools: Iterable[Json]) -> str:
     return _JSON_OFFER.format("\n".join(map(to_json, tools)))
 
 
-def _json_call(call: ToolCall) -> str:
-    return f"<tool_call>\n{to_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
-
-
-def xml_call(call: ToolCall) -> str:
-    blocks = (f"<parameter={k}>\n{_bare(v)}\n</parameter>\n" for k, v in call.arguments.items())
-    body = f"{call.broken_arguments}\n" if call.broken_arguments else "".join(blocks)
-    return f"<tool_call>\n<function={call.name}>\n{body}</function>\n</tool_call>"
+def _xml_calls(message: Message) -> str:
+    return calls_text(known.QWEN_XML, message.tool_calls, _bare)
 
 
 def _bare(value: object) -> str:
@@ -140,8 +152,8 @@ def _declaration(function: Json) -> str:
     lines = ["<function>", *_elements(function, "name", "description"), "<parameters>"]
     for name, fields in properties(schema).items():
         fields = (fields if isinstance(fields, dict) else {}) | {"name": name}
-        known = ("name", "type", "description")
-        lines += ["<parameter>", *_elements(fields, *known), *_rest(fields, *known), "</parameter>"]
+        first = ("name", "type", "description")
+        lines += ["<parameter>", *_elements(fields, *first), *_rest(fields, *first), "</parameter>"]
     lines += [*_rest(schema, "type", "properties"), "</parameters>"]
     return "\n".join(
         [*lines, *_rest(function, "type", "name", "description", "parameters"), "</function>"]
@@ -152,5 +164,5 @@ def _elements(fields: Json, *keys: str) -> list[str]:
     return [f"<{key}>{str(fields[key]).strip()}</{key}>" for key in keys if key in fields]
 
 
-def _rest(fields: Json, *known: str) -> list[str]:
-    return [f"<{key}>{_bare(value)}</{key}>" for key, value in fields.items() if key not in known]
+def _rest(fields: Json, *shown: str) -> list[str]:
+    return [f"<{key}>{_bare(value)}</{key}>" for key, value in fields.items() if key not in shown]

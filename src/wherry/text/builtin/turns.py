@@ -1,15 +1,16 @@
 """The parts that the built-in formats have in common."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from wherry.protocol.messages import Message
 from wherry.text.template import Conversation
 
+CHATML_ANSWER = "<|im_start|>assistant\n"
 
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+
+def chatml(turns: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in turns)
 
 
 def split_system(conversation: Conversation) -> tuple[str | None, tuple[Message, ...]]:

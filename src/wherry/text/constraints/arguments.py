@@ -5,12 +5,14 @@ keywords, and JSON for any value that uses others, which their readers take too.
 """
 
 import json
+from collections.abc import Iterable
 
 from wherry.errors import RequestError
 from wherry.protocol.messages import Json
 from wherry.text.builtin.gemma import to_gemma
 from wherry.text.constraints.lark import NOTHING, Rules, either, literal, without
-from wherry.text.reply import parameters
+from wherry.text.reply.parameters import value_ends
+from wherry.text.reply.syntax import CallSyntax, Parameters
 from wherry.text.reply.values import BARE_KEY, GEMMA_QUOTE
 from wherry.text.schemas import (
     branches,
@@ -26,12 +28,17 @@ from wherry.text.schemas import (
 
 _OBJECT_KEYWORDS = ("type", "properties", "required", "additionalProperties")
 _CHOOSING = ("type", "enum", "const")
+_BOOLEAN = "/[Tt]rue|[Ff]alse/"
 
 
-def arguments_rule(rules: Rules, notation: str, schema: Json) -> str:
-    if notation == "json":
+def arguments_rule(rules: Rules, syntax: CallSyntax, schema: Json) -> str:
+    if syntax.notation == "json":
         return rules.json({"type": "object"} | schema)
-    writer = _Xml(rules, schema) if notation == "xml" else _Gemma(rules, schema)
+    writer: _Tagged | _Python | _Gemma
+    if isinstance(tags := syntax.notation, Parameters):
+        writer = _Tagged(rules, schema, tags, value_ends(syntax, tags))
+    else:
+        writer = (_Python if syntax.notation == "python" else _Gemma)(rules, schema)
     return rules.rule(either(map(writer.members_rule, branches(schema, schema))))
 
 
@@ -53,34 +60,83 @@ class _Notation:
         keys = dict.fromkeys([*declared, *needed])
         return [(key, declared.get(key, other), key in needed) for key in keys]
 
+    def _forms(self, branch: Json) -> list[Json]:
+        """Plain objects that stand for one with other keywords, where JSON cannot."""
+        if not self._rules.is_lenient:
+            raise RequestError(f"in this model's format its top level takes {_OBJECT_KEYWORDS}")
+        return list(object_forms(branch, self._root))
 
-class _Xml(_Notation):
-    _END = f"\n{parameters.CLOSING}\n"
+    def _listed(self, members: list[tuple[str, bool]], comma: str) -> str:
+        """Each member's rule, in order, if it is required and maybe otherwise."""
+        # The members from here on, when one came before them and when none did.
+        later = first = NOTHING
+        for member, is_required in reversed(members):
+            first = self._rules.rule(member, later, "" if is_required else f"| {first}")
+            later = self._rules.rule(f"({comma} {member}){'' if is_required else '?'}", later)
+        return first
+
+
+class _Tagged(_Notation):
+    def __init__(self, rules: Rules, root: Json, tags: Parameters, ends: list[str]) -> None:
+        super().__init__(rules, root)
+        self._tags, self._ends = tags, ends
 
     def members_rule(self, branch: Json) -> str:
         if not has_only(branch, *_OBJECT_KEYWORDS):
-            if self._rules.is_lenient:
-                return either(map(self.members_rule, object_forms(branch, self._root)))
-            raise RequestError(f"in this model's format its top level takes {_OBJECT_KEYWORDS}")
+            return either(map(self.members_rule, self._forms(branch)))
         members = self._members(branch)
         if not members and (other := branch.get("additionalProperties", False)) is not False:
-            key = self._rules.terminal(literal(parameters.OPENING), r'/[^<>\n]+/ ">\n"')
-            return f"({key} {self._value(other)})*"
-        opening = parameters.OPENING + "{}>\n"
+            return self._member('/[^<>"\\n]+/', other) + "*"
         return " ".join(
-            f"({literal(opening.format(key))} {self._value(schema)}){'' if is_required else '?'}"
+            self._member(literal(key), schema) + ("" if is_required else "?")
             for key, schema, is_required in members
         )
 
-    def _value(self, schema: object) -> str:
-        alternatives = branches(schema, self._root)
+    def _member(self, key: str, schema: object) -> str:
+        tags, terminal = self._tags, self._rules.terminal
+        alternatives, end = branches(schema, self._root), literal(tags.closing)
+        kinds = types(*alternatives)
+        # The middle of each way to write the value, and its rule.
+        values: dict[str, list[str]] = {tags.middle: [], tags.typed_middle: []}
         if is_plain_text(*alternatives):
-            texts = [_text(b, parameters.TAGS) for b in alternatives if "string" in types(b)]
-            nulls = ['"null"', '"None"'] if "null" in types(*alternatives) else []
-            return self._rules.terminal(either(texts + nulls), literal(self._END))
-        if types(*alternatives) == {"boolean"} and all(has_only(b, "type") for b in alternatives):
-            return self._rules.terminal("/[Tt]rue|[Ff]alse/", literal(self._END))
-        return f"{self._json(schema)} {literal(self._END)}"
+            values[tags.middle] += [
+                _text(b, self._ends) for b in alternatives if "string" in types(b)
+            ]
+            values[tags.typed_middle] += ['"null"', '"None"'] if "null" in kinds else []
+            rules = {middle: terminal(either(v), end) for middle, v in values.items() if v}
+        elif _is_boolean(alternatives):
+            rules = {tags.typed_middle: terminal(_BOOLEAN, end)}
+        else:
+            rules = {tags.typed_middle: f"{self._json(schema)} {end}"}
+        opening = literal(tags.opening)
+        return either(f"{terminal(opening, key, literal(m))} {rule}" for m, rule in rules.items())
+
+
+class _Python(_Notation):
+    def members_rule(self, branch: Json) -> str:
+        if not has_only(branch, *_OBJECT_KEYWORDS):
+            return either(map(self.members_rule, self._forms(branch)))
+        members = [
+            (f"{literal(key + '=')} {self._value(schema)}", is_required)
+            for key, schema, is_required in self._members(branch)
+        ]
+        if not members and (other := branch.get("additionalProperties", False)) is not False:
+            member = rf"/[A-Za-z_]\w*=/ {self._value(other)}"
+            return f'"(" ({member} (/, ?/ {member})*)? ")"'
+        return f'"(" {self._listed(members, "/, ?/")} ")"'
+
+    def _value(self, schema: object) -> str:
+        """JSON, or else Python's own spelling of a simple value."""
+        alternatives = branches(schema, self._root)
+        if _is_boolean(alternatives):
+            return _BOOLEAN
+        spellings = [self._json(schema), *['"None"'] * ("null" in types(*alternatives))]
+        for branch in alternatives if is_plain_text(*alternatives) else ():
+            if (listed := choices(branch)) is not None:
+                spellings += [literal(repr(choice)) for choice in listed if isinstance(choice, str)]
+            elif "string" in types(branch):
+                spellings.append(rf"""/'([^'\\\n]|\\['"nrt\\]){_lengths(branch)}'/""")
+        return either(spellings)
 
 
 class _Gemma(_Notation):
@@ -92,14 +148,11 @@ class _Gemma(_Notation):
         members = sorted(self._members(branch), key=lambda member: member[0].lower())
         if not members or not has_only(branch, *_OBJECT_KEYWORDS):
             return self._json(branch | {"type": "object"})
-        # The members from here on, when one came before them and when none did.
-        later = first = NOTHING
-        for key, schema, is_required in reversed(members):
-            is_bare = BARE_KEY.fullmatch(key) and key == key.strip()
-            member = f"{literal((key if is_bare else json.dumps(key)) + ':')} {self._value(schema)}"
-            first = self._rules.rule(member, later, "" if is_required else f"| {first}")
-            later = self._rules.rule(f'("," {member}){"" if is_required else "?"}', later)
-        return f'"{{" {first} "}}"'
+        rules = [
+            (f"{literal(_gemma_key(key))} {self._value(schema)}", is_required)
+            for key, schema, is_required in members
+        ]
+        return f'"{{" {self._listed(rules, literal(","))} "}}"'
 
     def _value(self, schema: object) -> str:
         return either(map(self._named, branches(schema, self._root)))
@@ -129,13 +182,25 @@ class _Gemma(_Notation):
         return body + (' | "null"' if "null" in kinds else "")
 
 
-def _text(branch: Json, markers: tuple[str, ...]) -> str:
+def _gemma_key(key: str) -> str:
+    return (key if BARE_KEY.fullmatch(key) and key == key.strip() else json.dumps(key)) + ":"
+
+
+def _is_boolean(alternatives: list[Json]) -> bool:
+    return types(*alternatives) == {"boolean"} and all(has_only(b, "type") for b in alternatives)
+
+
+def _text(branch: Json, markers: Iterable[str]) -> str:
     """A terminal's expression for a string with no quoting."""
-    least, most = _count(branch.get("minLength", 0)), branch.get("maxLength")
-    text = f"/(?s:.{{{least},{'' if most is None else _count(most)}}})/"
+    text = f"/(?s:.{_lengths(branch)})/"
     if (listed := choices(branch)) is not None:
         text += " & " + either(literal(choice) for choice in listed if isinstance(choice, str))
     return without(markers, text)
+
+
+def _lengths(branch: Json) -> str:
+    least, most = _count(branch.get("minLength", 0)), branch.get("maxLength")
+    return f"{{{least},{'' if most is None else _count(most)}}}"
 
 
 def _count(value: object) -> int:

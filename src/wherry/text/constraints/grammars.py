@@ -110,7 +110,7 @@ def _markup(reply_format: ReplyFormat) -> list[str]:
     tags = [reply_format.thinking or (), *channels.thoughts, *channels.answers]
     texts = [channels.gap, *(text for pair in tags for text in pair)]
     if syntax := reply_format.calls:
-        texts += [*syntax.leading_words, *syntax.trailing_words]
+        texts += syntax.texts
         texts += [GEMMA_QUOTE] if syntax.notation == "gemma" else []
     return texts
 

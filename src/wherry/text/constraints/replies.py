@@ -12,7 +12,7 @@ from wherry.protocol.messages import Json
 from wherry.text.constraints.arguments import arguments_rule
 from wherry.text.constraints.lark import ANY_TEXT, Rules, either, literal, without
 from wherry.text.reply.parser import ReplyFormat
-from wherry.text.reply.syntax import CallSyntax, Head
+from wherry.text.reply.syntax import ID, CallSyntax, Head
 from wherry.text.tokenizer import any_of
 from wherry.text.vocabulary import Vocabulary
 
@@ -90,12 +90,15 @@ class ReplyGrammars:
         return "@answer"
 
     def _opened(self, head: Head, calls: str) -> str:
-        return f"{literal(head.trigger + head.before_name)} {calls}"
+        return f"{_markup(head.start)} {calls}"
 
     def _free(self, heads: tuple[Head, ...], calls: str) -> str:
         """Any text, in which a trigger leads to calls or, if there may be none, never comes."""
         rules, text = self._rules, ANY_TEXT
-        if bare := [literal(head.trigger) for head in heads if head.only_first]:
+        tools = self._reply_format.tools
+        if bare := [
+            literal(w) for head in heads if head.only_first for w in head.first_words(tools)
+        ]:
             # The start of the answer also lies after a thought, which is the other grammars' part.
             bare += map(literal, (self._reply_format.thinking or ())[:1])
             text = f"({ANY_TEXT} & ~(/\\s*/ {either(bare)} {ANY_TEXT}))"
@@ -104,7 +107,7 @@ class ReplyGrammars:
             text = without((head.trigger for head in marked), text) if marked else text
             return f"{literal(self._reply_format.channels.answer_opening)} {rules.terminal(text)}"
         text = rules.terminal(text)
-        starts = (f"{rules.up_to(text, h.trigger)} {literal(h.before_name)}" for h in marked)
+        starts = (f"{rules.up_to(text, h.trigger)} {_markup(h.before_name)}" for h in marked)
         return rules.rule(either([text, *(f"{start} {calls}" for start in starts)]))
 
     def _calls(self, syntax: CallSyntax, tools: Mapping[str, Json]) -> str:
@@ -112,20 +115,24 @@ class ReplyGrammars:
         rules, middles = self._rules, dict.fromkeys(head.after_name for head in syntax.heads)
         call = rules.rule(
             either(
-                f"{rules.terminal(literal(name), either(map(literal, middles)))} "
-                + arguments_rule(rules, syntax.notation, schema)
+                f"{rules.terminal(literal(name), either(map(_markup, middles)))} "
+                + arguments_rule(rules, syntax, schema)
                 for name, schema in tools.items()
             )
         )
         closing, *is_final = self._ends.split(syntax.closing)
         if is_final:
-            return rules.rule(call, literal(closing))
+            return rules.rule(call, _markup(closing))
         ending = literal(self._ends.split(syntax.ending)[0])
         if syntax.separator is None or self._reply_format.one_call:
-            return rules.rule(call, literal(closing), ending)
-        call, head = rules.rule(call, literal(closing)), syntax.heads[0]
-        run = rules.rule(call, f"({literal(syntax.separator)} {call})*", ending)
+            return rules.rule(call, _markup(closing), ending)
+        call, head = rules.rule(call, _markup(closing)), syntax.heads[0]
+        run = rules.rule(call, f"({_markup(syntax.separator)} {call})*", ending)
         # Some templates put all calls in one wrapper, though their models write one for each.
-        again = f'("\\n"? {literal(head.trigger + head.before_name)} {run})*'
+        again = f'("\\n"? {_markup(head.start)} {run})*'
         # Neither the first character of a marker nor a line break should commit it to another.
         return rules.rule(run, again if head.trigger in self._added else "", r'"\n"?')
+
+
+def _markup(text: str) -> str:
+    return " /[A-Za-z0-9_-]{1,32}/ ".join(map(literal, text.split(ID)))

@@ -53,13 +53,10 @@ def _call_syntax(nodes: tuple[Node, ...]) -> CallSyntax:
     if parts[1::2] != [_EACH, _NAME, _ARGUMENTS, _END]:
         parts = _MARKS.split(f"{parts[0].partition('{')[0]}{_EACH}{_CALL}{_END}")
     opening, before_name, after_name, closing, ending = parts[::2]
-    start = (opening + before_name).lstrip()
-    tag = start.partition("{")[0].strip()
-    trigger = tag.removesuffix("[").strip() or tag or "{"
-    if not start.startswith(trigger):  # Nothing marks a call that begins with its name.
+    head = Head.of(opening + before_name, after_name)
+    if not head.trigger:  # Nothing marks a call that begins with its name.
         return _call_syntax(())
     comma = ", " if opening.rstrip().endswith("[") and "," not in closing else ""
-    head = Head(trigger, start.removeprefix(trigger), after_name)
     # Llama's templates leave out the tag that its models often write.
     others = (known.PYTHON_TAG,) if head.only_first else ()
     return CallSyntax((head,), closing, comma + before_name, ending.rstrip(), other_heads=others)

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from wherry.protocol.messages import Delta, Json
 from wherry.text.reply.cursor import Cursor, MalformedError, Markers, Reading
 from wherry.text.reply.document import CallInProgress, Document, decoded
-from wherry.text.reply.parameters import read_parameters
-from wherry.text.reply.syntax import BRACKETS, CallSyntax
-from wherry.text.reply.values import read_members, read_value
+from wherry.text.reply.parameters import ParameterReader
+from wherry.text.reply.syntax import BRACKETS, CallSyntax, Parameters
+from wherry.text.reply.values import read_keywords, read_members, read_value
 from wherry.text.schemas import properties
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
 _NAME, _ID = re.compile(r"[\w.:/-]*"), re.compile(r"[\w-]*")
 # Mistral's newer models write these, whatever their template shows.
 _CALL_ID, _ARGS = "[CALL_ID]", "[ARGS]"
@@ -33,8 +32,15 @@ class CallReader:
     ) -> None:
         self.count = 0
         self._tools, self._cursor, self._emit = tools, cursor, emit
-        self._is_xml, self._is_marked = syntax.notation == "xml", False
-        self._triggers = tuple({head.trigger for head in syntax.all_heads}.difference(BRACKETS))
+        self._notation, self._is_marked = syntax.notation, False
+        self._parameters = None
+        if isinstance(syntax.notation, Parameters):
+            self._parameters = ParameterReader(syntax, syntax.notation, cursor)
+        self._name_key, arguments_key = syntax.envelope_keys
+        self._argument_keys = (arguments_key, "arguments", "parameters")
+        self._triggers = tuple({head.trigger for head in syntax.all_heads} - {*BRACKETS, ""})
+        self._id_leads = (*syntax.words_before_ids, _CALL_ID)
+        self._ending = syntax.ending.split()[-1:]
         self._name_leads = tuple(syntax.words_before_names)
         self._before_name = Markers([*syntax.leading_words, *tools])
         self._after_name = Markers(syntax.leading_words - {"["} | {_CALL_ID, _ARGS})
@@ -53,14 +59,12 @@ class CallReader:
                 yield from self._envelope()
             else:
                 has_body = False
-                while word := (yield from cursor.token(self._after_name)):
+                while word := (yield from self._word(self._after_name)):
                     has_body = word.endswith("<|message|>")
-                    if word == _CALL_ID:
-                        yield from cursor.run(_ID)
                 if has_body and lead.endswith("to=") and (yield from cursor.ahead(1)) != "{":
                     yield from self._code(name)
                 else:
-                    yield from self._arguments(name, self._is_xml)
+                    yield from self._arguments(name)
         except MalformedError:
             # A call whose arguments are whole stands, even if what is around them is not.
             return self.count > count
@@ -70,8 +74,9 @@ class CallReader:
     def skip_closing(self) -> Reading[str]:
         """Returns what is left of a broken envelope."""
         rest = self._cursor.passed().strip()
-        while (yield from self._cursor.token(self._trailing)):
-            pass
+        while word := (yield from self._cursor.token(self._trailing)):
+            # Nothing else would tell prose from the name of one more call.
+            self._is_marked &= self._notation != "python" or word not in self._ending
         self._cursor.passed()
         return rest
 
@@ -79,15 +84,28 @@ class CallReader:
         """The name, unless an envelope holds it, and the markup just before it."""
         lead = ""
         while True:
-            word = yield from self._cursor.token(self._before_name)
+            word = yield from self._word(self._before_name)
             is_name_due = bool(lead) and lead.endswith(self._name_leads)
+            if self._notation == "python":
+                is_name_due = self._is_marked
             # A name may begin as a tool's does, or as a word of the markup.
             may_go_on = is_name_due and (not word or word[-1].isalnum() or word in self._tools)
             rest = (yield from self._cursor.run(_NAME)) if may_go_on else ""
             if rest or not word or word in self._tools:
-                return word + rest, lead
+                return self._less_id(word + rest), lead
             self._is_marked |= word.startswith(self._triggers)
             lead = word
+
+    def _word(self, markers: Markers) -> Reading[str]:
+        word = yield from self._cursor.token(markers)
+        if word.endswith(self._id_leads) and word not in self._tools:
+            yield from self._cursor.run(_ID)
+        return word
+
+    def _less_id(self, name: str) -> str:
+        """Kimi's ids follow a colon, which a name may hold too."""
+        lead = next((lead for lead in self._id_leads if lead in name), "")
+        return name.rpartition(lead)[0] if lead and name not in self._tools else name
 
     def _code(self, name: str) -> Reading[None]:
         """gpt-oss gives python bare text, which becomes the tool's first argument."""
@@ -106,11 +124,13 @@ class CallReader:
         is_word = isinstance(name, str) and bool(name and _NAME.fullmatch(name))
         return (isinstance(name, str) and name in self._tools) or (is_word and self._is_marked)
 
-    def _arguments(self, name: str, is_xml: bool = False) -> Reading[None]:
+    def _arguments(self, name: str, is_json: bool = False) -> Reading[None]:
         call = self._begin(name)
         try:
-            if is_xml:
-                yield from read_parameters(self._cursor, call, self._tools.get(name, {}))
+            if self._parameters and not is_json:
+                yield from self._parameters.read(call, self._tools.get(name, {}))
+            elif self._notation == "python" and self._is_marked and not is_json:
+                yield from read_keywords(self._cursor, call)
             elif (yield from self._cursor.ahead(1)) == "{":
                 yield from read_value(self._cursor, call)
             else:
@@ -128,8 +148,10 @@ class CallReader:
         def member(key: str) -> Reading[None]:
             yield from cursor.space()
             is_object = (yield from cursor.ahead(1)) == "{"
-            if key in _ARGUMENT_KEYS and "name" in fields and is_object and self.count == count:
-                yield from self._arguments(fields["name"])
+            key = "name" if key == self._name_key else key
+            is_due = key in self._argument_keys and "name" in fields and self.count == count
+            if is_due and is_object:
+                yield from self._arguments(fields["name"], is_json=True)
                 return
             yield from read_value(cursor, document := Document())
             fields[key] = value = document.value()
@@ -152,7 +174,7 @@ class CallReader:
         if isinstance(name := inner.get("name"), str):
             rest = {key: value for key, value in inner.items() if key != "name"}
             usual = rest if name in self._tools or not rest else False
-            arguments = next((inner[key] for key in _ARGUMENT_KEYS if key in inner), usual)
+            arguments = next((inner[key] for key in self._argument_keys if key in inner), usual)
         elif len(fields) == 1 and fields.keys() <= self._tools.keys():
             ((name, arguments),) = fields.items()
         else:

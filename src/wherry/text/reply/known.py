@@ -1,8 +1,11 @@
-"""The ways in which known models write calls and thinking."""
+"""Written descriptions of how models write calls and thinking.
+
+They serve the built-in formats, the templates that show no call, and habits that no template shows.
+"""
 
 from dataclasses import replace
 
-from wherry.text.reply.syntax import CallSyntax, Channels, Head, Tags
+from wherry.text.reply.syntax import ID, CallSyntax, Channels, Head, Parameters, Tags
 
 NAME, ARGUMENTS = '{"name": "', '", "arguments": '
 
@@ -10,7 +13,13 @@ THINK = Tags("<think>", "</think>")
 MISTRAL_THINK = Tags("[THINK]", "[/THINK]")
 GEMMA_THINK = Tags("<|channel>thought", "<channel|>")
 HARMONY_THINK = Tags("<|channel|>analysis<|message|>", "<|end|>")
+COHERE_THINK = Tags("<|START_THINKING|>", "<|END_THINKING|>")
+APRIEL_THINK = Tags("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]")
 
+COHERE_CHANNELS = Channels(
+    answers=tuple(Tags(f"<|START_{kind}|>", f"<|END_{kind}|>") for kind in ("RESPONSE", "TEXT"))
+)
+FUNCTIONARY_CHANNELS = Channels(answers=(Tags("all\n", ""),), answer_opening="all\n")
 GEMMA_CHANNELS = Channels(thoughts=(GEMMA_THINK,))
 GRANITE_CHANNELS = Channels(answers=(Tags("<response>", "</response>"),))
 HARMONY_CHANNELS = Channels(
@@ -33,7 +42,7 @@ QWEN_XML = CallSyntax(
     (Head("<tool_call>", "\n<function=", ">\n"), Head("<function=", "", ">\n")),
     closing="</function>\n</tool_call>",
     separator="\n<tool_call>\n<function=",
-    notation="xml",
+    notation=Parameters("<parameter=", ">\n", "\n</parameter>\n", ">\n"),
 )
 PYTHON_TAG = Head("<|python_tag|>", NAME, '", "parameters": ')
 LLAMA = CallSyntax((Head("{", NAME[1:], '", "parameters": '), PYTHON_TAG), closing="}")
@@ -79,13 +88,44 @@ DEEPSEEK = CallSyntax(
     separator="<｜tool▁call▁begin｜>",
     ending="<｜tool▁calls▁end｜>",
 )
+_GLM_MIDDLE = "</arg_key><arg_value>"
+GLM = CallSyntax(
+    (Head("<tool_call>", "", ""),),
+    closing="</tool_call>",
+    separator="<tool_call>",
+    notation=Parameters("<arg_key>", _GLM_MIDDLE, "</arg_value>", _GLM_MIDDLE),
+)
+KIMI = CallSyntax(
+    (
+        Head(
+            "<|tool_calls_section_begin|>",
+            "<|tool_call_begin|>functions.",
+            f":{ID}<|tool_call_argument_begin|>",
+        ),
+    ),
+    closing="<|tool_call_end|>",
+    separator="<|tool_call_begin|>functions.",
+    ending="<|tool_calls_section_end|>",
+)
+LFM2 = CallSyntax(
+    (Head("<|tool_call_start|>", "[", ""),),
+    separator=", ",
+    ending="]<|tool_call_end|>",
+    notation="python",
+)
+OLMO = CallSyntax(
+    (Head("<function_calls>", "", ""),),
+    separator="\n",
+    ending="</function_calls>",
+    notation="python",
+)
 
-# A Jinja template writes the first format whose texts it all holds. None is one that is not read.
-_CALL_SIGNS: tuple[tuple[tuple[str, ...], CallSyntax | None], ...] = (
+# A template that holds all of a format's texts likely writes that format.
+_CALL_SIGNS = (
     (("<|channel|>", "<|call|>"), HARMONY),
     (("<|tool_call>",), GEMMA),
     (("<tool_call>", "<function=", "<parameter="), QWEN_XML),
-    (("<tool_call>", "<arg_key>"), None),
+    (("<tool_call>", "<arg_key>"), GLM),
     (("<tool_call>",), HERMES),
     (("[TOOL_CALLS]", "[CALL_ID]"), MISTRAL_WITH_IDS),
     (("[TOOL_CALLS]", "[ARGS]"), MISTRAL),
@@ -94,13 +134,19 @@ _CALL_SIGNS: tuple[tuple[tuple[str, ...], CallSyntax | None], ...] = (
     (("<｜tool▁calls▁begin｜>", "```json"), DEEPSEEK_R1),
     (("<｜tool▁calls▁begin｜>",), DEEPSEEK),
     (("<|start_header_id|>", '"parameters"'), LLAMA),
+    (("<|tool_calls_section_begin|>",), KIMI),
+    (("List of tools: ", "<|im_start|>"), LFM2),
+    (("<function_calls>", "<functions>"), OLMO),
 )
 _THINKING_SIGNS = (
     ("<|channel|>analysis", HARMONY_THINK, HARMONY_CHANNELS),
     ("<|channel>thought", GEMMA_THINK, GEMMA_CHANNELS),
     ("[/THINK]", MISTRAL_THINK, Channels()),
     ("<response></response>", THINK, GRANITE_CHANNELS),
-    ("</think>", THINK, Channels()),
+    ("<|START_THINKING|>", COHERE_THINK, COHERE_CHANNELS),
+    (APRIEL_THINK.opening, APRIEL_THINK, Channels()),
+    (">>>all", None, FUNCTIONARY_CHANNELS),
+    ("think>", THINK, Channels()),
 )
 
 

@@ -27,6 +27,12 @@ class ReplyFormat:
     tools: Mapping[str, Json] = field(default_factory=dict)
     one_call: bool = False
 
+    @property
+    def first_words(self) -> list[str]:
+        """The texts that begin a call only at the start of an answer."""
+        heads = self.calls.all_heads if self.calls else ()
+        return [word for h in heads if h.only_first for word in h.first_words(self.tools)]
+
 
 class ReplyParser:
     def __init__(self, reply_format: ReplyFormat, answer_stops: StopScanner | None = None) -> None:
@@ -134,7 +140,7 @@ class ReplyParser:
         if self._stops:
             cursor.end_at(self._stops)
         stops = Markers([closing, *(head.trigger for head in self._heads if not head.only_first)])
-        if bare := [head.trigger for head in self._heads if head.only_first]:
+        if bare := self._reply_format.first_words if self._heads else []:
             self._space.append((yield from cursor.space()))
             if (yield from cursor.peek(Markers(bare))):
                 yield from self._call_run()

@@ -1,4 +1,4 @@
-"""Reads JSON, and Gemma's variant of it, which has bare keys and a token for a quotation mark."""
+"""Reads JSON and its variants: Python's, and Gemma's, with bare keys and a token for a quote."""
 
 import re
 from collections.abc import Callable
@@ -11,11 +11,11 @@ BARE_KEY = re.compile(r"""[^:{}\[\],"'<\n]*""")
 # Templates print a bare value as Python does, and models learn that.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
-_OPENERS = Markers(["{", "[", '"', GEMMA_QUOTE])
-_QUOTES = Markers(['"', GEMMA_QUOTE])
-_STRING_STOPS = {'"': Markers(['"', "\\"]), GEMMA_QUOTE: Markers([GEMMA_QUOTE])}
-_MARKS = {mark: Markers([mark]) for mark in ":,]}"}
-_WORD = re.compile(r"[\w.+-]*")
+_STRING_STOPS = {quote: Markers([quote, "\\"]) for quote in "\"'"}
+_STRING_STOPS[GEMMA_QUOTE] = Markers([GEMMA_QUOTE])
+_QUOTES, _OPENERS = Markers(_STRING_STOPS), Markers([*"{[", *_STRING_STOPS])
+_MARKS = {mark: Markers([mark]) for mark in ":,]}(=)"}
+_WORD, _KEYWORD = re.compile(r"[\w.+-]*"), re.compile(r"[^=(),\n]*")
 
 
 def read_value(cursor: Cursor, document: Document) -> Reading[None]:
@@ -31,13 +31,29 @@ def read_value(cursor: Cursor, document: Document) -> Reading[None]:
         document.member(key)
         return read_value(cursor, document)
 
-    document.open('"' if opener == GEMMA_QUOTE else opener)
+    document.open('"' if opener in _STRING_STOPS else opener)
     if opener == "{":
         yield from read_members(cursor, item)
     elif opener == "[":
         yield from _read_items(cursor, "]", item)
     else:
         yield from _read_string(cursor, opener, document.characters)
+    document.close()
+
+
+def read_keywords(cursor: Cursor, document: Document) -> Reading[None]:
+    """Reads the arguments of a call in Python, with their parentheses."""
+
+    def keyword() -> Reading[None]:
+        document.member((yield from cursor.run(_KEYWORD)).strip())
+        if not (yield from cursor.token(_MARKS["="])):
+            raise MalformedError
+        yield from read_value(cursor, document)
+
+    if not (yield from cursor.take(_MARKS["("])):
+        raise MalformedError
+    document.open("{")
+    yield from _read_items(cursor, ")", keyword)
     document.close()
 
 
@@ -75,10 +91,10 @@ def _read_string(cursor: Cursor, quote: str, sink: Callable[[str], None]) -> Rea
         if not stop:
             raise MalformedError
         escape = yield from cursor.ahead(2)
-        if escape == "\\u":
-            escape = yield from cursor.ahead(6)
-        if "d8" <= escape[2:4].lower() <= "db":  # The first half of a surrogate pair.
+        escape = yield from cursor.ahead({"\\u": 6, "\\x": 4}.get(escape, 2))
+        if "\\ud8" <= escape[:4].lower() <= "\\udb":  # The first half of a surrogate pair.
             escape = yield from cursor.ahead(12)
-        sink(str(decoded(f'"{escape}"')))
+        as_json = "'" if escape == "\\'" else escape.replace("\\x", "\\u00", 1)
+        sink(str(decoded(f'"{as_json}"')))
         cursor.advance(len(escape))
     cursor.advance(len(quote))
