@@ -9,9 +9,10 @@ import numpy as np
 
 from wherry.backends.devices import FreeMemory
 from wherry.backends.loading import load_placed
-from wherry.backends.placement import Placement, placed_layers
+from wherry.backends.placement import Placement
 from wherry.config import EngineConfig
 from wherry.graph.graph import Graph
+from wherry.graph.stages import placed_layers
 from wherry.protocol.step import Backend, Capacity, Chunk, PageTable, RecurrentState, Step
 from wherry.runner.model_files import ModelFiles
 
