@@ -35,7 +35,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 # Needs the shared material and its peers; see docs/development.md.
-compat: .venv/dev
+compat: .venv/compat
 	$(BIN)/pytest -q tests/peers
 
 $(BIN)/python:
@@ -49,3 +49,7 @@ $(BIN)/python:
 .venv/dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@ .venv/plain
+
+.venv/compat: .venv/dev
+	$(BIN)/pip install --quiet --editable '.[compat]'
+	@touch $@

@@ -23,7 +23,7 @@ from wherry.backends.drivers import discover, drivers_for
 from wherry.config import EngineConfig
 from wherry.runner.model_files import ModelFiles
 from wherry.runner.model_spec import ModelSpec
-from wherry.runner.planning import PlanRequest, make_plan
+from wherry.runner.planning import Planner, PlanRequest
 from wherry.weights.gguf_file import open_gguf
 from wherry.weights.recipes import RECIPES
 
@@ -118,7 +118,7 @@ def limits(device: DeviceInfo, shape: dict[str, Any], tokens: int) -> tuple[Roof
 def measure(path: Path, device: DeviceInfo, given: argparse.Namespace) -> dict[str, float]:
     rounds, prompt = [], given.prompt_tokens
     spec = ModelSpec(ModelFiles.of(path.name, [path]), EngineConfig.from_env())
-    planned = make_plan(spec, PlanRequest())["devices"]
+    planned = Planner(spec.config, PlanRequest()).of_spec(spec)["devices"]
     if (used := [id for id, use in planned.items() if use["weights"]]) != [device.id]:
         sys.exit(f"the model would run on {used}; choose a smaller shape, or fewer --layers")
     with wherry.load(path) as model:

@@ -7,6 +7,7 @@ TOO_LONG = "maximum context length"
 MAY_CUT = ", or set truncate to have it cut"
 # Of a prompt, or of all texts to embed.
 MAX_CHARACTERS = 10_000_000
+MAX_BODY_BYTES = 128_000_000
 
 
 class WherryError(Exception):

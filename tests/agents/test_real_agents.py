@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.server import AGENT_TEMPLATE
+from support.server import AGENT_TEMPLATE, WHERRY
 
 pytestmark = pytest.mark.skipif(
     "AGENTS" not in os.environ or [name for _, name in socket.if_nameindex()] != ["lo"],
@@ -33,10 +33,10 @@ def calling(server, *calls):
     return server.scripted(*script, ANSWER, template=template, keys={"context_length": CONTEXT})
 
 
-def check(server, folder, command, **env):
-    env |= {"HOME": str(folder), "PATH": os.environ["PATH"]}
+def check(server, folder, program, model, *flags, **env):
+    env |= server.env | {"HOME": str(folder), "PATH": f"{program.parent}:{os.environ['PATH']}"}
     done = subprocess.run(
-        [*command, "Do the job."],
+        [*WHERRY, "launch", program.name, "--model", model, "--", *flags, "Do the job."],
         env=env,
         cwd=folder,
         input="",
@@ -64,34 +64,21 @@ def test_codex(own_server, tmp_path):
     (tmp_path / ".codex").mkdir()
     (tmp_path / ".codex/config.toml").write_text(
         f"""
-        model = "{model}"
-        model_provider = "wherry"
-        model_context_window = {CONTEXT}
-        [model_providers.wherry]
-        name = "wherry"
-        base_url = "{own_server.url}/v1"
-        wire_api = "responses"
         [mcp_servers.sea]
         command = "{program}"
         args = {json.dumps(arguments)}
         """
     )
     flags = ["exec", "--skip-git-repo-check", "--sandbox", "danger-full-access"]
-    check(own_server, tmp_path, [MODULES / ".bin/codex", *flags])
+    check(own_server, tmp_path, MODULES / ".bin/codex", model, *flags)
 
 
 def test_opencode(own_server, tmp_path):
     shell = {"command": "touch by-shell", "description": "Makes a file"}
     model = calling(own_server, ("bash", shell), ("sea_tide", {}))
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{own_server.url}/v1"},
-        "models": {model: {"limit": {"context": CONTEXT, "output": 4096}}},
-    }
-    settings = {"model": f"wherry/{model}", "provider": {"wherry": provider}}
-    settings["mcp"] = {"sea": {"type": "local", "command": mcp_command(tmp_path)}}
+    settings = {"mcp": {"sea": {"type": "local", "command": mcp_command(tmp_path)}}}
     (tmp_path / "opencode.json").write_text(json.dumps(settings))
-    check(own_server, tmp_path, [MODULES / "opencode-linux-x64/bin/opencode", "run"])
+    check(own_server, tmp_path, MODULES / "opencode-linux-x64/bin/opencode", model, "run")
 
 
 def test_claude_code(own_server, tmp_path):
@@ -101,22 +88,6 @@ def test_claude_code(own_server, tmp_path):
     )
     program, *arguments = mcp_command(tmp_path)
     servers = json.dumps({"mcpServers": {"sea": {"command": program, "args": arguments}}})
-    flags = [
-        "--mcp-config",
-        servers,
-        "--allowedTools",
-        "Bash,mcp__sea__tide",
-        "--model",
-        model,
-        "-p",
-    ]
-    check(
-        own_server,
-        tmp_path,
-        [MODULES / "@anthropic-ai/claude-code-linux-x64/claude", *flags],
-        ANTHROPIC_BASE_URL=own_server.url,
-        ANTHROPIC_AUTH_TOKEN="unused",
-        CLAUDE_CODE_MAX_CONTEXT_TOKENS=str(CONTEXT),
-        ENABLE_TOOL_SEARCH="true",
-        **{f"ANTHROPIC_DEFAULT_{size}_MODEL": model for size in ("HAIKU", "SONNET", "OPUS")},
-    )
+    flags = ["--mcp-config", servers, "--allowedTools", "Bash,mcp__sea__tide", "-p"]
+    claude = MODULES / "@anthropic-ai/claude-code-linux-x64/claude"
+    check(own_server, tmp_path, claude, model, *flags, ENABLE_TOOL_SEARCH="true")

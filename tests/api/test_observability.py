@@ -114,7 +114,7 @@ def test_every_response_has_an_id_and_every_dialect_a_trace(own):
     for trace in traces:
         check_sums(trace["phases"], trace["total_duration"])
     listed = [trace["id"] for trace in own.http.get("/api/traces").json()["traces"]]
-    assert listed[:2] == [traces[1]["id"], traces[0]["id"]]
+    assert listed[:3] == [trace["id"] for trace in traces[2::-1]]
     for _ in range(256):
         own.http.get("/healthz")
     statuses = [own.http.get(f"/api/traces/{traces[n]['id']}").status_code for n in (0, -1)]
@@ -197,8 +197,10 @@ def test_a_plan_foretells_the_memory_of_a_load(own, smol_gguf):
     own.generate("smol", "", keep_alive=0)
     plan = own.ok("/api/plan", model="smol", num_ctx=1024)
     assert "smol" not in own.loaded() and plan["longest_context"] == 8192
-    reply = own.generate("smol", "rain " * 1010, raw=True, options={"num_ctx": 1024})
-    assert reply["prompt_eval_count"] > 1000
+    # Scoring uses all of the workspace.
+    scoring = {"echo": True, "logprobs": 0, "max_tokens": 1, "options": {"num_ctx": 1024}}
+    own.ok("/v1/completions", model="smol", prompt=[300] * 1010, **scoring)
+    assert own.loaded()["smol"]["memory"]["cpu"]["workspace"] == plan["devices"]["cpu"]["workspace"]
     planned = sum(
         plan["devices"]["cpu"][kind] for kind in ("weights", "cache", "workspace", "runtime")
     )
@@ -240,3 +242,26 @@ def test_spans_reach_a_collector_and_join_the_callers_trace(tmp_path):
     assert root.parent_span_id.hex() == "cd" * 8 and joined["decode"].parent_span_id == root.span_id
     assert root.end_time_unix_nano - root.start_time_unix_nano == trace["total_duration"]
     assert joined["repack"].parent_span_id == joined["load"].span_id and SECRET not in str(spans)
+
+
+def test_a_trace_is_found_by_its_responses_id_and_tells_rates_cuts_and_causes(server):
+    model = server.scripted("a ", "b ", "c", keys={"context_length": 256})
+    messages = [{"role": "user", "content": "Hi"}]
+    for path, body in (
+        ("/v1/chat/completions", {"messages": messages}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": messages, "max_tokens": 9}),
+    ):
+        id = server.ok(path, model=model, **body)["id"]
+        trace = server.http.get(f"/api/traces/{id}").json()
+        assert (trace["path"], trace["output_tokens"]) == (path, 4) and trace["tokens_per_second"]
+    assert re.search(rb"first token came after .* tokens a second", server.cli("trace", id).stdout)
+    cut = server.generate(model, "word " * 300, truncate=True)["prompt_truncated_count"]
+    cause = server.refusal("/api/chat", 404, model="absent", messages=messages)
+    failed, shortened = server.http.get("/api/traces?limit=2").json()["traces"]
+    assert (failed["model"], failed["status"], failed["cause"]) == ("absent", 404, cause)
+    assert shortened["truncated_tokens"] == cut and "were cut" in shortened["warnings"][0]
+    assert cause.encode() in server.cli("trace", failed["id"]).stdout
+    _, first, second, *_ = server.cli("trace", "--list").stdout.decode().splitlines()
+    assert failed["id"] in first and cause in first and f"{cut} tokens were cut" in second

@@ -137,3 +137,9 @@ def test_bench_reaches_the_commands_own_server(alone, tmp_path):
     path = scripted_llama(tmp_path / "m.gguf", ["a"], loops=True)
     done = alone("bench", path, "--parallel", "1", "--tokens", "2", "--rounds", "1")
     assert done.returncode == 0 and b"FIRST TOKEN" in done.stdout, done.stderr
+
+
+def test_help_is_a_command_too(alone):
+    assert alone("help").stdout == alone("--help").stdout != b""
+    assert alone("help", "ls").stdout == alone("ls", "--help").stdout
+    assert b"No such command" in alone("help", "sail").stderr

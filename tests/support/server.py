@@ -76,11 +76,11 @@ def run_cli(*arguments, env, stdin="", cwd=None):
 
 
 class Server:
-    def __init__(self, folder, command=WHERRY, flags=(), **env):
+    def __init__(self, folder, command=WHERRY, flags=(), url=None, **env):
         self.folder, self._names = folder, itertools.count()
         folder.mkdir(exist_ok=True)
         certificate, key = env.get("WHERRY_TLS_CERT"), env.get("WHERRY_API_KEY")
-        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{free_port()}"
+        self.url = url or f"{'https' if certificate else 'http'}://127.0.0.1:{free_port()}"
         self.env = {"OLLAMA_HOST": self.url, "OLLAMA_MODELS": str(folder / "models"), **env}
         self.http = httpx.Client(
             base_url=self.url,

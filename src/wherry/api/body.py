@@ -8,11 +8,10 @@ from contextlib import AsyncExitStack
 import msgspec
 from starlette.requests import Request
 
-from wherry.errors import BusyError, RequestError, TooLargeError
+from wherry.errors import MAX_BODY_BYTES, BusyError, RequestError, TooLargeError
 from wherry.protocol.conversation import as_json, within_depth
 from wherry.units import format_size
 
-MAX_BYTES = 128_000_000
 # A value of three bytes can take a hundred once it is decoded.
 MAX_VALUES, _VALUE_BYTES = 1_500_000, 100
 MAX_HELD_BYTES = 1_000_000_000
@@ -89,8 +88,8 @@ def _sample(data: bytearray, error: Exception) -> str:
 
 
 def _check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise TooLargeError(f"the request is over {format_size(MAX_BYTES)}; send less")
+    if size > MAX_BODY_BYTES:
+        raise TooLargeError(f"the request is over {format_size(MAX_BODY_BYTES)}; send less")
 
 
 async def _most_values(data: bytearray) -> int:

@@ -161,8 +161,9 @@ def with_effort(request: Request, model: ModelHandle, effort: str | None) -> Req
         return request
 
 
-def warnings_field(reply: AsyncReply) -> Json:
-    return {"warnings": reply.warnings} if reply.warnings else {}
+def warnings_field(*replies: AsyncReply) -> Json:
+    warnings = list(dict.fromkeys(warning for reply in replies for warning in reply.warnings))
+    return {"warnings": warnings} if warnings else {}
 
 
 def whole_calls(delta: Delta) -> list[CallPiece]:

@@ -28,6 +28,8 @@ _WITHOUT_EFFECT = (
     *("include", "client_metadata", "store", "service_tier", "stream_options", "cache_control"),
     *("prompt_cache_retention", "prompt_cache_options", "prediction", "inference_geo", "speed"),
 )
+_MODEL_PATHS = ("/api/generate", "/api/chat", "/api/embed", "/api/rerank", "/v1/")
+_MOST_NAME = 200
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class RequestContext:
         self.service, self.host, self.tracer = server.service, server.host, server.tracer
         self.store = server.service.store
         self.trace: HttpTrace = request.scope["trace"]
+        self.trace.is_for_model = request.method == "POST" and request.url.path.startswith(
+            _MODEL_PATHS
+        )
         self.state = RequestState(self.trace, on_gap=server.tracer.metrics.count_gap)
         # It is closed when the reply has been sent, or the client has left.
         self.resources = AsyncExitStack()
@@ -71,6 +76,8 @@ class RequestContext:
         ]
         document = read(parsed, Json)
         given = {key.lower(): value for key, value in document.items() if value is not None}
+        if self.trace.is_for_model and isinstance(name := given.get("model"), str):
+            self.trace.named_model = name[:_MOST_NAME]
         unknown = (
             key
             for key, value in given.items()

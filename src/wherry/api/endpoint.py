@@ -90,7 +90,7 @@ class Endpoint:
             return
         except Exception as error:
             failure = _failure(error)
-            _log.info("%s failed: %s", context.trace.id, failure.message)
+            context.trace.fail(failure)
             result = json_response(self.dialect.error(failure), failure.status)
         response = result if isinstance(result, Response) else json_response(result)
         await response(request.scope, request.receive, send)
@@ -122,7 +122,7 @@ class Endpoint:
         except Exception as error:
             failure = _failure(error)
             last = dialect.line((stream.error or dialect.error)(failure))
-            context.trace.status = failure.status
+            context.trace.fail(failure)
         finally:
             if beating:
                 beating.cancel()

@@ -14,6 +14,7 @@ from wherry.config import ClientConfig, Config
 from wherry.errors import RequestError, WherryError
 
 Json = dict[str, Any]
+_Body = bytes | Iterable[bytes] | None
 _LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1", "0.0.0.0", "::")
 _CONNECT_SECONDS = 10
 
@@ -47,42 +48,51 @@ class Client:
         with self._open("POST", f"/api/blobs/{digest}", pieces):
             pass
 
-    @contextmanager
-    def _open(
-        self, method: str, path: str, body: bytes | Iterable[bytes] | None
-    ) -> Iterator[http.client.HTTPResponse]:
+    def connect(self) -> http.client.HTTPConnection:
         address = self.address
         kind = (
             http.client.HTTPSConnection if address.scheme == "https" else http.client.HTTPConnection
         )
-        with closing(
-            kind(address.client_host, address.port, timeout=_CONNECT_SECONDS)
-        ) as connection:
-            try:
-                connection.connect()
-            except ssl.SSLError as error:
-                raise WherryError(
-                    f"TLS to {address.url} failed ({error.strerror}); check the scheme in "
-                    "WHERRY_HOST, or name the server's certificate in SSL_CERT_FILE"
-                ) from None
-            except OSError as error:
-                raise NoServerError(
-                    f"no server answers at {address.url} ({error.strerror or error}); "
-                    "start one with `wherry serve`, or set WHERRY_HOST"
-                ) from None
-            # A load or a long prompt can take any time.
-            connection.sock.settimeout(None)
-            try:
-                connection.request(method, address.path + path, body, self.headers)
-                response = connection.getresponse()
-                self.last_request_id = response.getheader("X-Request-Id", "")
-                if response.status >= 400:
-                    raise Failure(_complaint(response), response.status).error()
-                yield response
-            except (OSError, http.client.HTTPException) as error:
-                raise WherryError(
-                    f"the connection to {address.url} broke ({error!r}); see the server's log"
-                ) from None
+        connection = kind(address.client_host, address.port, timeout=_CONNECT_SECONDS)
+        try:
+            connection.connect()
+        except ssl.SSLError as error:
+            raise WherryError(
+                f"TLS to {address.url} failed ({error.strerror}); check the scheme in "
+                "WHERRY_HOST, or name the server's certificate in SSL_CERT_FILE"
+            ) from None
+        except OSError as error:
+            raise NoServerError(
+                f"no server answers at {address.url} ({error.strerror or error}); "
+                "start one with `wherry serve`, or set WHERRY_HOST"
+            ) from None
+        # A load or a long prompt can take any time.
+        connection.timeout = None
+        connection.sock.settimeout(None)
+        return connection
+
+    @contextmanager
+    def exchange(
+        self, connection: http.client.HTTPConnection, method: str, path: str, body: _Body
+    ) -> Iterator[http.client.HTTPResponse]:
+        try:
+            connection.request(method, self.address.path + path, body, self.headers)
+            yield connection.getresponse()
+        except (OSError, http.client.HTTPException) as error:
+            raise WherryError(
+                f"the connection to {self.address.url} broke ({error!r}); see the server's log"
+            ) from None
+
+    @contextmanager
+    def _open(self, method: str, path: str, body: _Body) -> Iterator[http.client.HTTPResponse]:
+        with (
+            closing(self.connect()) as connection,
+            self.exchange(connection, method, path, body) as response,
+        ):
+            self.last_request_id = response.getheader("X-Request-Id", "")
+            if response.status >= 400:
+                raise Failure(_complaint(response), response.status).error()
+            yield response
 
     def _document(self, data: bytes) -> Json:
         try:

@@ -191,17 +191,25 @@ def ps(prefix: str, verbose: bool) -> None:
 
 
 @app.command(short_help="Show where a request's time goes.")
-@argument("model_or_id", shell_complete=_model_names)
+@argument("model_or_id", required=False, shell_complete=_model_names)
 @argument("prompt", nargs=-1)
 @option(
     "--tokens", type=click.IntRange(1), default=64, help="The most in the reply; 64 if not given."
 )
 @option("--out", type=_FILE, help="Also write a file that Perfetto opens.")
-def trace(model_or_id: str, prompt: tuple[str, ...], tokens: int, out: Path | None) -> None:
-    """Send a prompt and show where its time goes, or show a request by its X-Request-Id."""
+@option("--list", "lists", is_flag=True, help="List the recent requests instead.")
+def trace(
+    model_or_id: str | None, prompt: tuple[str, ...], tokens: int, out: Path | None, lists: bool
+) -> None:
+    """Send a prompt and show where its time goes, or show a request by its or its response's id."""
     from wherry.cli.trace import command
 
-    command.trace(model_or_id, list(prompt), tokens, out)
+    if lists == bool(model_or_id) or (lists and out):
+        raise RequestError("give a model and a prompt, a request's id, or --list alone")
+    if model_or_id:
+        command.trace(model_or_id, list(prompt), tokens, out)
+    else:
+        command.list_traces()
 
 
 @app.command(short_help="Show the memory and speed to expect.")
@@ -211,11 +219,57 @@ def trace(model_or_id: str, prompt: tuple[str, ...], tokens: int, out: Path | No
 @option(
     "--vram", multiple=True, help="Plan for a GPU with this much free, such as 12GB. May repeat."
 )
-def plan(model: str, ctx: int, parallel: int, vram: tuple[str, ...]) -> None:
-    """Show the memory and speed to expect of a stored model or a GGUF file, without loading it."""
+@_insecure
+def plan(model: str, ctx: int, parallel: int, vram: tuple[str, ...], insecure: bool) -> None:
+    """Show the memory and speed to expect of a model or a GGUF file, without pulling or loading."""
     from wherry.cli import plan as planning
 
-    planning.plan(model, ctx, parallel, vram)
+    planning.plan(model, ctx, parallel, vram, insecure)
+
+
+@app.command(short_help="Measure how well a model predicts a text.")
+@_model
+@argument("file", type=_FILE)
+@option("--against", shell_complete=_model_names, help="The same model, at a finer precision.")
+@option("--ctx", type=click.IntRange(8), help="The tokens in a window; 512 if not given.")
+@option("--tokens", type=click.IntRange(1), help="Score only the first so many.")
+def perplexity(
+    model: str, file: Path, against: str | None, ctx: int | None, tokens: int | None
+) -> None:
+    """Measure a model's perplexity on a text, and with --against what its quantization costs."""
+    from wherry.cli import perplexity as measuring
+
+    measuring.perplexity([model, against] if against else [model], file, ctx, tokens)
+
+
+@app.command(short_help="Answer a file of requests.")
+@option("--input", "-i", "source", type=_FILE, required=True, help="A request on each line.")
+@option("--output", "-o", "target", type=_FILE, required=True, help="Results are added to it.")
+@option("--parallel", type=click.IntRange(1, 512), default=96, help="At once; 96 if not given.")
+def batch(source: Path, target: Path, parallel: int) -> None:
+    """Answer a file in OpenAI's batch format. The same command goes on after an interruption."""
+    from wherry.cli.batch import command
+
+    command.batch(source, target, parallel)
+
+
+@app.command(short_help="Start a coding agent.")
+@argument("agent", type=click.Choice(["claude", "codex", "opencode"]))
+@argument("arguments", nargs=-1)
+@option("--model", shell_complete=_model_names, help="It is pulled if absent.")
+def launch(agent: str, arguments: tuple[str, ...], model: str | None) -> None:
+    """Start a coding agent against this server. What follows -- is passed to it."""
+    from wherry.cli import launch as launching
+
+    raise SystemExit(launching.launch(agent, model, arguments))
+
+
+@app.command("help")
+@argument("command", required=False)
+@click.pass_context
+def show_help(context: click.Context, command: str | None) -> None:
+    """Describe a command, or list them all."""
+    app([*filter(None, [command]), "--help"], context.find_root().info_name, standalone_mode=False)
 
 
 @app.command()

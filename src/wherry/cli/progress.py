@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import (
     BarColumn,
     DownloadColumn,
+    MofNCompleteColumn,
     Progress,
     TaskID,
     TaskProgressColumn,
@@ -31,6 +32,22 @@ def progress() -> Iterator[Show]:
             yield bars.show
     else:
         yield _Lines().show
+
+
+@contextmanager
+def counting(things: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+    """Gives a function to call for each one. A log gets a line for each tenth."""
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn(things), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task("", total=total, completed=done)
+
+        def count() -> None:
+            nonlocal done
+            bar.update(task, completed=(done := done + 1))
+            if bar.disable and done * 10 // total > (done - 1) * 10 // total:
+                note(f"{done} of {total} {things}")
+
+        yield count
 
 
 def follow(statuses: Iterable[Json]) -> None:

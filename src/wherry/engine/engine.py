@@ -164,7 +164,14 @@ class Engine:
             self._draw(plan, rows)
         for sequence, chunk in zip(plan.sequences, plan.step.chunks, strict=True):
             own, rows = rows[: chunk.outputs], rows[chunk.outputs :]
-            if chunk.outputs and sequence.is_running:
+            if (scores := sequence.open_scores) and sequence.is_running:
+                started = self._clock()
+                scored = scores.outputs_for(chunk.start, chunk.start + len(chunk.tokens))
+                if not _guarded(sequence, partial(sequence.score, own[:scored])):
+                    self.scheduler.remove(sequence)
+                own = own[scored:]
+                sequence.current_stats.sampling += self._clock() - started
+            if len(own) and sequence.is_running:
                 accept = partial(sequence.accept, own, plan.drafts.get(sequence, []))
                 started, length = self._clock(), len(sequence.tokens)
                 sequence.first_output_ns = sequence.first_output_ns or started

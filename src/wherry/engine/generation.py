@@ -2,9 +2,10 @@
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
-from wherry.engine.sampler import Draw, Sampler, best, log_softmax
+from wherry.engine.prompt_scores import PromptScores
+from wherry.engine.sampler import Draw, Sampler, Scores, log_softmax
 from wherry.engine.sequence import Sequence
 from wherry.protocol.sequence_input import SequenceInput
 from wherry.protocol.step import Floats, Logits, Outputs, TopLogits, whole_row
@@ -12,18 +13,16 @@ from wherry.protocol.step import Floats, Logits, Outputs, TopLogits, whole_row
 Reason = Literal["stop", "length"]
 
 
-class Scores(NamedTuple):
-    """Log-probabilities as the model gave them, before any sampler."""
-
-    chosen: float
-    alternatives: list[tuple[int, float]]
-
-
 class Listener(Protocol):
     """The receiver of a generation's tokens, which is called on the engine's thread."""
 
+    def on_prompt_scores(self, scores: PromptScores) -> None:
+        """More of the prompt's tokens have their scores."""
+
     def on_token(self, token: int, scores: Scores | None) -> bool:
         """Returns whether to go on."""
+
+    def on_end_token(self, token: int, scores: Scores | None) -> None: ...
 
     def on_finish(self, generation: "Generation", reason: Reason) -> None: ...
 
@@ -50,6 +49,8 @@ class StopCriteria:
     keep_on_shift: int | None = None
     # The most that one step may check.
     max_draft_tokens: int = 0
+    # No end token is drawn before there are this many.
+    min_tokens: int = 0
 
 
 class Generation(Sequence):
@@ -83,7 +84,14 @@ class Generation(Sequence):
 
     def draw_from(self, row: TopLogits) -> Draw | None:
         needs_all = self._top_logprobs is not None or (self._constraint and self._constraint.binds)
+        needs_all = needs_all or self._sampled < self._stop.min_tokens
         return None if needs_all else Draw(self._sampler, row, self.tokens, self._sampled)
+
+    def score(self, rows: Outputs) -> bool:
+        assert self.prompt_scores
+        super().score(rows)
+        self._listener.on_prompt_scores(self.prompt_scores)
+        return True
 
     def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:
         """Each token is drawn as it would be without speculation, so drafts change no reply."""
@@ -111,7 +119,9 @@ class Generation(Sequence):
         accepted, self._unemitted = self._unemitted, []
         for token, scores in accepted:
             self.generated += 1
-            if token in self._stop.end_tokens or not self._listener.on_token(token, scores):
+            if is_end := token in self._stop.end_tokens:
+                self._listener.on_end_token(token, scores)
+            if is_end or not self._listener.on_token(token, scores):
                 self._finish("stop")
                 return False
         return True
@@ -136,6 +146,9 @@ class Generation(Sequence):
             logprobs = log_softmax(logits := whole_row(logits))
         if self._constraint and self._constraint.binds:
             self._constraint.mask(logits := whole_row(logits))
+        if self._sampled < self._stop.min_tokens:
+            logits = whole_row(logits)
+            logits[list(self._stop.end_tokens)] = float("-inf")
         token, self.drawn = self.drawn, None
         if token is None:
             token = self._sampler.choose(logits, self.tokens, self._sampled)
@@ -143,8 +156,7 @@ class Generation(Sequence):
             self._constraint.advance(token)
         if logprobs is None:
             return token, None
-        top = best(logprobs, self._top_logprobs).tolist() if self._top_logprobs else []
-        return token, Scores(float(logprobs[token]), [(n, float(logprobs[n])) for n in top])
+        return token, Scores.of(logprobs, token, self._top_logprobs or 0)
 
     def _shifted(self) -> SequenceInput:
         keep = self._stop.keep_on_shift or 0

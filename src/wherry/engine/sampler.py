@@ -21,6 +21,24 @@ _COLUMNS, _FEW = 512, 128
 # Fewer rows are quicker one by one.
 _WORTH_A_PASS = 5
 _NO_IDS: Ids = np.arange(0)
+_NOT_NUMBERS = (
+    "the model gave scores that are not numbers, so its weights are likely damaged; "
+    "download or convert it again"
+)
+
+
+class Scores(NamedTuple):
+    """Log-probabilities as the model gave them, before any sampler."""
+
+    chosen: float
+    alternatives: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, logprobs: Floats, token: int, alternatives: int) -> "Scores":
+        if math.isnan(chosen := float(logprobs[token])):
+            raise WherryError(_NOT_NUMBERS)
+        top = best(logprobs, alternatives).tolist() if alternatives else []
+        return cls(chosen, [(n, float(logprobs[n])) for n in top])
 
 
 class Sampler:
@@ -69,10 +87,7 @@ class Sampler:
         options = self._options
         likeliest = int(logits.argmax())
         if not math.isfinite(logits[likeliest]):
-            raise WherryError(
-                "the model gave scores that are not numbers, so its weights are likely damaged; "
-                "download or convert it again"
-            )
+            raise WherryError(_NOT_NUMBERS)
         if options.temperature == 0:
             return likeliest
         ids = best(logits, options.top_k) if options.top_k > 0 else np.arange(len(logits))

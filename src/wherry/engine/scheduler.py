@@ -120,6 +120,7 @@ class Scheduler:
         Draft tokens are for a step in which every sequence is decoding.
         """
         shares = self._shares.share_out(self.running, self.waiting, prefill_budget)
+        self._limit_scoring(shares)
         # Preemption shortens this list from its end, where nothing is planned yet.
         sequences = [s for s in self.running if shares.get(s) and self._reserve(s, shares[s])]
         # They get only the pages that are left over.
@@ -135,11 +136,22 @@ class Scheduler:
             count, start, drafted = shares[sequence], sequence.computed, tried.get(sequence, [])
             tokens = sequence.tokens[start : start + count] + drafted
             outputs = count if sequence.needs_single_chunk else int(count == sequence.backlog)
+            if scores := sequence.open_scores:
+                outputs += scores.outputs_for(start, start + count)
             chunks.append(self._chunk(sequence, tokens, outputs, len(drafted)))
             cost += len(tokens) * self.token_cost(sequence)
         step = Step(chunks, self.cache.pool.take_edits())
         decoding = [sequence.is_decoding for sequence in sequences]
         return Plan(step, sequences, cost, any(decoding), not all(decoding), tried)
+
+    def _limit_scoring(self, shares: dict[Sequence, int]) -> None:
+        """Each token that is scored takes a row of output, and a step has only so many."""
+        spare = self._capacity.step_outputs - len(self.running)
+        for sequence in self.running:
+            if (scores := sequence.open_scores) and shares.get(sequence):
+                plain = max(0, scores.count - 1 - sequence.computed)
+                shares[sequence] = min(shares[sequence], plain + 1 + spare)
+                spare -= max(0, shares[sequence] - plain - 1)
 
     def prepare_next(self) -> Plan | None:
         """The next plan, if each sequence only awaits a token. They are filled in by `confirm`."""
@@ -214,7 +226,7 @@ class Scheduler:
             size = self.cache.bytes_to_start(sequence, hit)
             room = self.cache.pool.available_bytes - promised
             if not is_full and size <= room:
-                if restore and not sequence.needs_single_chunk:
+                if restore and not (sequence.needs_single_chunk or sequence.open_scores):
                     restore(sequence, room)
                     hit = self.cache.find(sequence)
                 if lacking := sequence.input.lacking(hit.tokens):
@@ -301,7 +313,10 @@ class Scheduler:
             or running.group.priority > waiting.group.priority
         ):
             return False
-        end = self.cache.next_reusable(running, cached) or 0
+        if scores := waiting.open_scores:
+            end = (scores.count // PAGE_TOKENS + 1) * PAGE_TOKENS if running.open_scores else 0
+        else:
+            end = self.cache.next_reusable(running, cached) or 0
         return running.computed < end < len(waiting.tokens) and (
             running.input.keys[:end] == waiting.input.keys[:end]
         )

@@ -8,7 +8,7 @@ from wherry.engine.sampler import Draw
 from wherry.engine.stats import SequenceStats
 from wherry.errors import NoRoomError
 from wherry.protocol.sequence_input import SequenceInput
-from wherry.protocol.step import Outputs, TopLogits
+from wherry.protocol.step import PAGE_TOKENS, Outputs, TopLogits
 
 
 class SequenceGroup:
@@ -65,6 +65,14 @@ class Sequence(CachedSequence, ABC):
     def draw_from(self, row: TopLogits) -> Draw | None:
         """The draw that `accept` would make from its first row, if it needs no more of that."""
         return None
+
+    def score(self, rows: Outputs) -> bool:
+        """Takes the outputs that predict the prompt's next tokens. Returns whether to go on."""
+        assert self.prompt_scores and self.last_node
+        for row in rows:
+            self.prompt_scores.add(row)
+        self.prompt_scores.publish(self.last_node, self.computed // PAGE_TOKENS * PAGE_TOKENS)
+        return True
 
     @abstractmethod
     def accept(self, rows: Outputs, drafts: list[int]) -> SequenceInput | None:

@@ -35,16 +35,21 @@ class Opened(NamedTuple):
 
 def open_model(model: str | os.PathLike[str], threads: int | None, report: Report) -> Opened:
     config, store = EngineConfig.from_env(), Store(StoreConfig.from_env())
-    path = as_path(model) if isinstance(model, str) else Path(model)
-    if path is None:
-        spec = ModelSpec.of(_pulled(store, ModelName.parse(str(model)), report), config)
-    elif in_place := ModelSpec.of_files(files := model_files(path), str(path), config):
-        spec = in_place
-    else:
-        spec = ModelSpec.of(_imported(store, path, files, config.cache_folder, report), config)
+    spec = find_spec(model, store, config, report)
     options: Json = {"num_thread": threads} if threads else {}
     host = InProcessHost(spec.read_ahead(), spec.options(options)[0])
     return Opened(spec, host, Service(store, host, config), options)
+
+
+def find_spec(
+    model: str | os.PathLike[str], store: Store, config: EngineConfig, report: Report
+) -> ModelSpec:
+    path = as_path(model) if isinstance(model, str) else Path(model)
+    if path is None:
+        return ModelSpec.of(_pulled(store, ModelName.parse(str(model)), report), config)
+    return ModelSpec.of_files(files := model_files(path), str(path), config) or ModelSpec.of(
+        _imported(store, path, files, config.cache_folder, report), config
+    )
 
 
 def _pulled(store: Store, name: ModelName, report: Report) -> StoredModel:

@@ -97,6 +97,11 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
 
     messages: tuple[Message, ...] = ()
     raw: str | None = None
+    # With an empty `raw`, these are the prompt, just as they are.
+    tokens: list[int] | None = None
+    # Whether the reply begins with its raw prompt. With `top_logprobs`, every token then has its
+    # log-probability, from the prompt's first, which is 0, to the one that ends the reply.
+    echo: bool = False
     # The service moves the messages' pictures here, each once.
     pictures: tuple[Picture, ...] = ()
     # A Go template of the caller's own, to use in place of the model's.
@@ -114,10 +119,16 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     must_call: bool = False
     one_call: bool = False
     think: Think = None
+    # More variables for a Jinja template.
+    template_variables: Json = field(default_factory=dict)
     # A JSON schema, or what `grammar_format` gives.
     schema: Json | None = None
     options: Options = field(default_factory=Options)
     logit_bias: dict[int, float] = field(default_factory=dict)
+    # Neither an end token nor a stop string ends the reply within this many tokens.
+    min_tokens: int = 0
+    # Whether the reply goes on past the model's own end tokens and stop strings.
+    ignore_eos: bool = False
     # How many alternatives to report with each token's log-probability, if that is wanted at all.
     top_logprobs: int | None = None
     # True cuts a prompt that is too long, and False refuses it. With None, old turns may leave a

@@ -5,10 +5,13 @@ from dataclasses import replace
 
 from wherry.config import EngineConfig
 from wherry.engine.generation import Constraint, Generation, StopCriteria
+from wherry.engine.prompt_scores import PromptScores
 from wherry.engine.sampler import Sampler
 from wherry.engine.sequence import Sequence
+from wherry.errors import RequestError
 from wherry.graph.graph import Graph
 from wherry.protocol.messages import (
+    Delta,
     Detokenize,
     EmbedRequest,
     Job,
@@ -35,6 +38,8 @@ from wherry.weights.metadata import Metadata
 
 # With no num_predict, a model that never ends its reply is stopped after this many contexts.
 _MOST_CONTEXTS = 10
+# The choices of a question part about this far from their ends, so recurrent state is saved there.
+_CHOICE_TOKENS = (32, 64)
 
 
 class InputProcessor:
@@ -82,30 +87,36 @@ class InputProcessor:
             return []
         reply_format = _reply_format(request, prompt, template.features if template else Features())
         grammar, check = self._grammars.for_request(request, reply_format)
+        if grammar and (request.min_tokens or request.ignore_eos):
+            raise RequestError(
+                "a format or a forced call decides where the reply ends; leave out min_tokens and "
+                "ignore_eos"
+            )
         constraint: Constraint | None = grammar
         if reply_format.thinking and options.thinking_budget >= 0:
             constraint = ThinkingBudget(options.thinking_budget, reply_format, tokenizer, grammar)
         prompt = replace(prompt, warnings=context.warnings(options) + prompt.warnings)
         answer_stops = () if options.stop == request.own_stops else options.stop
-        output = OutputStream(request.own_stops, reply_format, answer_stops)
+        own_stops = () if request.ignore_eos else request.own_stops
+        output = OutputStream(own_stops, reply_format, answer_stops)
         stop = StopCriteria(
-            tokenizer.vocabulary.end_tokens,
+            set() if request.ignore_eos else tokenizer.vocabulary.end_tokens,
             options.num_predict if options.num_predict >= 0 else _MOST_CONTEXTS * context.tokens,
             context.tokens,
             tokens_to_keep(request, prompt, context.tokens) if request.shift else None,
             options.draft_num_predict if options.draft_num_predict >= 0 else MAX_DRAFT_TOKENS,
+            request.min_tokens,
         )
+        listener = OutputProcessor(tokenizer, prompt, context, output, check, sink, request)
         generation = Generation(
             prompt.input,
             stop,
             Sampler(options, request.logit_bias, tokenizer.vocabulary.suppressed),
-            OutputProcessor(
-                tokenizer, prompt, context, output, check, sink, request.context is not None
-            ),
+            listener,
             constraint,
             request.top_logprobs,
         )
-        generation.checkpoints = _checkpoints(prompt.tokens, stop.end_tokens)
+        generation.checkpoints = _checkpoints(prompt.tokens, tokenizer.vocabulary.end_tokens)
         started = Started(len(prompt.tokens))
         if request.shows_prompt:
             pieces = (tokenizer.vocabulary.piece(n).decode(errors="replace") for n in prompt.tokens)
@@ -113,6 +124,12 @@ class InputProcessor:
                 len(prompt.tokens), prompt.text, tuple(zip(prompt.tokens, pieces, strict=True))
             )
         sink(started)
+        if request.echo:
+            sink(Delta(prompt.text))
+        if request.echo and request.top_logprobs is not None:
+            generation.prompt_scores = PromptScores(prompt.tokens, request.top_logprobs)
+            generation.checkpoints |= {len(prompt.tokens) - n for n in _CHOICE_TOKENS}
+            listener.on_prompt_scores(generation.prompt_scores)
         return [generation]
 
     def _context(self, options: Options, in_memory: int) -> Context:

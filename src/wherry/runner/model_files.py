@@ -73,13 +73,13 @@ class ModelFiles(msgspec.Struct, frozen=True):
             return build_tower(open_parts(self.projector, self.label), graph)
         return build_tower(file, graph) if has_tower(file) else None
 
-    def open(self, config: EngineConfig) -> OpenedModel:
-        """A draft model goes before the model's own draft head.
+    def open(self, config: EngineConfig, file: GgufFile | None = None) -> OpenedModel:
+        """`file` takes the place of the weights. A draft model goes before the model's own head.
 
         If either is unusable that gives only a note, since the replies are the same without it.
         """
         cache, kv_format = DiskCache(config.cache_folder / "vocabularies"), config.kv_format
-        file, draft, notes = open_parts(self.weights, self.label, cache), None, []
+        file, draft, notes = file or open_parts(self.weights, self.label, cache), None, []
         try:
             if self.draft:
                 small = open_parts(self.draft, "its draft model", cache)

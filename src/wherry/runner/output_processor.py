@@ -3,8 +3,10 @@
 import time
 from collections.abc import Callable
 
-from wherry.engine.generation import Generation, Reason, Scores
-from wherry.protocol.messages import Delta, Event, Failed, Finished, Logprob
+from wherry.engine.generation import Generation, Reason
+from wherry.engine.prompt_scores import PromptScores
+from wherry.engine.sampler import Scores
+from wherry.protocol.messages import Delta, Event, Failed, Finished, Logprob, Request
 from wherry.text.constraints.validation import ReplyCheck
 from wherry.text.context import Context
 from wherry.text.output import OutputStream
@@ -23,22 +25,35 @@ class OutputProcessor:
         output: OutputStream,
         check: ReplyCheck | None,
         sink: Sink,
-        wants_context: bool,
+        request: Request,
     ) -> None:
         self._tokenizer, self._prompt, self._output, self._sink = tokenizer, prompt, output, sink
-        self._context, self._check, self._wants_context = context, check, wants_context
+        self._context, self._check, self._request = context, check, request
         self._tokens: list[int] = []
-        self._thinking_tokens = 0
+        self._thinking_tokens = self._scored_tokens = 0
+
+    def on_prompt_scores(self, scores: PromptScores) -> None:
+        if new := range(self._scored_tokens, scores.count):
+            tokens, self._scored_tokens = self._prompt.tokens, scores.count
+            self._sink(Delta(logprobs=tuple(self._logprob(tokens[n], scores[n]) for n in new)))
 
     def on_token(self, token: int, scores: Scores | None) -> bool:
-        piece_of = self._tokenizer.vocabulary.piece
-        piece, logprob = piece_of(token), None
-        if scores:
-            others = tuple(Logprob(piece_of(other), score) for other, score in scores.alternatives)
-            logprob = Logprob(piece, scores.chosen, others)
+        vocabulary, request = self._tokenizer.vocabulary, self._request
         self._tokens.append(token)
-        self._send(self._output.feed(piece, logprob))
+        logprob = self._logprob(token, scores) if scores else None
+        # Evaluations count from the end, so no entry may go missing with a stop string.
+        if logprob and request.echo:
+            self._sink(Delta(logprobs=(logprob,)))
+            logprob = None
+        is_hidden = token in vocabulary.end_tokens
+        piece, may_stop = vocabulary.piece(token), len(self._tokens) > request.min_tokens
+        deltas = self._output.feed(b"" if is_hidden else piece, logprob, may_stop)
+        self._send(deltas or [Delta()] * is_hidden)
         return not self._output.is_done
+
+    def on_end_token(self, token: int, scores: Scores | None) -> None:
+        if scores and self._request.echo:
+            self._sink(Delta(logprobs=(self._logprob(token, scores),)))
 
     def on_finish(self, generation: Generation, reason: Reason) -> None:
         self._send(self._output.finish(is_cut=reason == "length"))
@@ -58,6 +73,7 @@ class OutputProcessor:
                 f"the reply was cut off at the end of the context of {context.tokens} tokens; "
                 f"{context.remedy}, or set shift to let it go on and forget its start"
             )
+        wants_context = self._request.context is not None
         first, input = generation.first_output_ns, self._prompt.input
         towers = sum(source.nanoseconds for source in {p.source for p in input.pictures})
         self._sink(
@@ -74,13 +90,18 @@ class OutputProcessor:
                 accepted_tokens=generation.accepted_tokens,
                 prompt_ns=towers + first - (generation.started_ns or first),
                 output_ns=max(1, time.monotonic_ns() - first),
-                context=input.text_tokens + self._shown_tokens() if self._wants_context else [],
+                context=input.text_tokens + self._shown_tokens() if wants_context else [],
                 warnings=warnings,
             )
         )
 
     def on_error(self, error: Exception) -> None:
         self._sink(Failed.of(error))
+
+    def _logprob(self, token: int, scores: Scores) -> Logprob:
+        piece_of = self._tokenizer.vocabulary.piece
+        others = tuple(Logprob(piece_of(other), score) for other, score in scores.alternatives)
+        return Logprob(piece_of(token), scores.chosen, others)
 
     def _send(self, deltas: list[Delta]) -> None:
         for delta in deltas:

@@ -98,8 +98,15 @@ class ModelHandle:
             self.warnings += notes
         if request.go_template:
             # Learning what a new template can do means running it.
-            return await asyncio.to_thread(self.spec.apply_defaults, request)
-        return self.spec.apply_defaults(request)
+            request = await asyncio.to_thread(self.spec.apply_defaults, request)
+        else:
+            request = self.spec.apply_defaults(request)
+        chosen = request.template
+        source = chosen.source if chosen and chosen.kind in ("jinja", "vendor") else ""
+        for key in sorted(key for key in request.template_variables if key not in source):
+            if (warning := f"{key} in chat_template_kwargs was not used") not in self.warnings:
+                self.warnings.append(warning)
+        return request
 
     async def _lease(self, job: Job | None) -> Lease:
         self.spec.require_runnable()
@@ -120,7 +127,8 @@ class ModelHandle:
     async def _submit(self, job: Job) -> Events:
         lease = await self._lease(job)
         trace, on_gap = self._trace, partial(self._state.on_gap, self.spec.label)
-        events = Events(lease, JobTrace(trace, self._phases_before), on_gap)
+        echoes = isinstance(job, Request) and job.echo
+        events = Events(lease, JobTrace(trace, self._phases_before, echoes), on_gap)
         lease.submit(job, events.put, trace.id, "kernels" in trace.extras)
         self._state.add_job(events)
         return events

@@ -17,16 +17,16 @@ from wherry.system.weight_cache import WeightCache
 
 class Service:
     def __init__(self, store: Store, host: ModelHost, config: EngineConfig) -> None:
-        self.store, self._host, self._config = store, host, config
+        self.store, self._host, self.config = store, host, config
         self._vendors = VendorFetcher(store.config)
 
     def spec(self, model: StoredModel) -> ModelSpec:
-        return ModelSpec.of(model, self._config)
+        return ModelSpec.of(model, self.config)
 
     def delete(self, name: ModelName) -> None:
         """Removes a model, and any repacked copy of weights that no other has. It blocks."""
         self.store.delete(name)
-        WeightCache(self._config).prune()
+        WeightCache(self.config).prune()
 
     def find(self, name: str) -> ModelSpec:
         """Reads files, so it is called off the event loop."""

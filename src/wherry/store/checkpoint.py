@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from wherry.errors import ModelFileError
@@ -52,9 +52,14 @@ def checkpoint_files(names: Iterable[str]) -> list[str]:
 
 
 class Checkpoint:
-    def __init__(self, files: Mapping[str, Path], label: str) -> None:
+    def __init__(
+        self,
+        files: Mapping[str, Path],
+        label: str,
+        open_tensors: Callable[[Path, str], dict[str, Weight]] = open_safetensors,
+    ) -> None:
         self.label = label
-        self._files = files
+        self._files, self._open_tensors = files, open_tensors
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -129,7 +134,7 @@ class Checkpoint:
         tensors: dict[str, Weight] = {}
         for shard in self._shards():
             prefix = f"{PurePosixPath(shard).parent}." if shard in _DENSE_FILES else ""
-            found = open_safetensors(self.path(shard), f"{shard} of {self.label}")
+            found = self._open_tensors(self.path(shard), f"{shard} of {self.label}")
             if twice := [name for name in found if prefix + name in tensors]:
                 raise ModelFileError(
                     f"{shard} of {self.label} repeats the tensor {twice[0]} of another file; "

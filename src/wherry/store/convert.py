@@ -71,10 +71,8 @@ def is_outdated(metadata: Metadata) -> bool:
     return bool(pooling) or metadata.text("tokenizer.ggml.pre", "") not in _UNHARMED
 
 
-def convert_checkpoint(
-    checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
-) -> None:
-    """Writes a checkpoint as GGUF. With no recipe, the weights keep their own precision."""
+def as_gguf(checkpoint: Checkpoint, recipe: Recipe | None = None) -> GgufFile:
+    """A checkpoint's keys and tensors as GGUF has them, but at their own precision."""
     family, conversion = check_config(checkpoint, recipe)
     tensors, config = checkpoint.weights(), checkpoint.json("config.json")
     weights = imported(tensors, family, conversion, checkpoint.label)
@@ -92,6 +90,15 @@ def convert_checkpoint(
     graph = build_graph(GgufFile(Metadata(values, checkpoint.label), {}, weights))
     values |= tokenizer_keys(checkpoint, graph.vocabulary_size, family.architecture)
     values |= _sampling_keys(checkpoint.optional_json("generation_config.json"))
+    return GgufFile(Metadata(values, checkpoint.label), {}, weights)
+
+
+def convert_checkpoint(
+    checkpoint: Checkpoint, recipe: Recipe | None, out: Path, report: Report
+) -> None:
+    """Writes a checkpoint as GGUF. With no recipe, the weights keep their own precision."""
+    file = as_gguf(checkpoint, recipe)
+    values, weights = dict(file.metadata.values), file.weights
     if unused := checkpoint.activation_scales():
         report(Status(f"leaving out {len(unused)} activation and cache scales for other engines"))
     recipe = recipe_as_quantized(weights) or recipe

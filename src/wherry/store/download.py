@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
 
 import httpx
 import msgspec
@@ -11,12 +10,12 @@ import msgspec
 from wherry.errors import RegistryError
 from wherry.store.blobs import Blobs, digest_of, file_name
 from wherry.store.progress import Report, Status
+from wherry.store.registry import Opener
 from wherry.store.retries import TRIES, TransientError, wait_after
 from wherry.system.files import publish
 from wherry.units import ceil_div
 
 # Opens a GET of the blob, with the given extra headers.
-Opener = Callable[[dict[str, str]], AbstractContextManager[httpx.Response]]
 
 MAX_PARTS = 16
 LEAST_PART_BYTES = 64 << 20

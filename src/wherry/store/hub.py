@@ -1,42 +1,37 @@
 """Pulls from a Hugging Face repository of GGUF files or of safetensors."""
 
-import re
-from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import httpx
 import msgspec
 from huggingface_hub import RepoFile
 
-from wherry.errors import ModelFileError, NotFoundError, RequestError, WherryError
+from wherry.errors import ModelFileError, RequestError, WherryError
 from wherry.models import family_named
 from wherry.models.vision import is_projector
 from wherry.protocol.messages import Json
 from wherry.store.blobs import digest_of_bytes
-from wherry.store.checkpoint import CONFIG_FILES, Checkpoint, checkpoint_files
+from wherry.store.checkpoint import CONFIG_FILES, Checkpoint
 from wherry.store.convert import CONVERTER_VERSION, check_config, check_tokenizer
 from wherry.store.create import CreateRequest, create
 from wherry.store.hub_client import HubRepository
-from wherry.store.local import is_side_file, projector_among
+from wherry.store.hub_files import choose, has_no_tag
+from wherry.store.local import projector_among
 from wherry.store.names import ModelName
 from wherry.store.progress import WARNING, Report, Status
-from wherry.store.registry import http_client
+from wherry.store.registry import http_client, start_of
 from wherry.store.retries import TransientError, patiently
 from wherry.store.store import Store
 from wherry.system.files import decode_text
 from wherry.text.encoders import pre_tokenizer
 from wherry.text.vocabulary import Vocabulary
-from wherry.weights.gguf_file import open_gguf, peek_header
-from wherry.weights.recipes import RECIPES, recipe_named
+from wherry.weights.gguf_file import HEADER_SIZES, open_gguf, peek_header
+from wherry.weights.recipes import RECIPES
 
-_PREFERRED = ("Q4_K_M", "Q4_K_S", "Q5_K_M", "Q4_0", "Q6_K", "Q8_0", "F16", "BF16")
-_PART = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # Publishers put these beside GGUF files for Ollama to use.
 _EXTRAS = ("template", "system", "params")
-# The first names the family. A header with a large vocabulary takes about 10 MB.
-_HEADER_SIZES = (1 << 15, 1 << 22, 1 << 24, 1 << 27)
 
 
 def pull_from_hub(store: Store, name: ModelName, report: Report) -> None:
@@ -54,7 +49,7 @@ def _pull(
     listing: dict[str, RepoFile],
     report: Report,
 ) -> None:
-    wanted, quantize = _choose(name, list(listing))
+    wanted, quantize = choose(name, list(listing))
     wanted += [extra for extra in _EXTRAS if extra in listing]
     inputs = [quantize, [listing[path].blob_id for path in wanted]]
     source = digest_of_bytes(repr([*inputs, CONVERTER_VERSION] if quantize else inputs).encode())
@@ -108,9 +103,9 @@ def _is_projector(path: Path) -> bool:
 
 def _check_header(repository: HubRepository, file: RepoFile, label: str, report: Report) -> None:
     """Refuses a family, a number format or a tokenizer that cannot run."""
-    for size in _HEADER_SIZES:
+    for size in HEADER_SIZES:
         try:
-            start = patiently(partial(repository.start_of, file.path, size), report)
+            start = patiently(partial(start_of, partial(repository.open, file.path), size), report)
         except (httpx.TransportError, TransientError):
             return  # The download copes with a poor line.
         metadata, is_whole = peek_header(start, label)
@@ -122,50 +117,9 @@ def _check_header(repository: HubRepository, file: RepoFile, label: str, report:
             return
 
 
-def _gguf_sets(paths: list[str], tag: str) -> dict[str, list[str]]:
-    """Each model's files, by their stem. A whole file goes before its parts."""
-    sets: dict[tuple[int, str], list[str]] = defaultdict(list)
-    for path in sorted(paths):
-        file_name = PurePosixPath(path).name
-        if (part := _PART.search(path)) and (file_name == tag or not is_side_file(file_name)):
-            sets[int(part[1] or 0), path[: part.start()]].append(path)
-    return {
-        stem: files
-        for (count, stem), files in sorted(sets.items(), reverse=True)
-        if len(files) == (count or 1)
-    }
-
-
-def _choose(name: ModelName, paths: list[str]) -> tuple[list[str], str | None]:
-    """The files to fetch for the name's tag, and the quantization to convert them to."""
-    ggufs = dict(sorted(_gguf_sets(paths, name.tag).items()))
-    is_default, projectors = _is_default(name), [*filter(None, [projector_among(paths)])]
-    for tag in _PREFERRED if is_default else [_PART.sub("", name.tag)]:
-        ending = re.compile(rf"(^|[-_./]){re.escape(tag)}$", re.IGNORECASE)
-        if stems := list(filter(ending.search, ggufs)):
-            return ggufs[min(stems, key=len)] + projectors, None
-    if (checkpoint := checkpoint_files(paths)) and (
-        is_default or not ggufs or name.tag.upper() in RECIPES
-    ):
-        return checkpoint, recipe_named("Q8_0" if is_default else name.tag).name
-    if is_default and len(ggufs) == 1:
-        return next(iter(ggufs.values())) + projectors, None
-    if not ggufs:
-        raise RequestError(
-            f"{name} holds neither safetensors nor a whole GGUF model; choose another, or give a "
-            "file's name as the tag"
-        )
-    tags = ", ".join(re.split(r"[-./]", stem)[-1] for stem in ggufs)
-    raise NotFoundError(f"{name} not found; end the name with a colon and one of {tags}")
-
-
-def _is_default(name: ModelName) -> bool:
-    return name.tag.lower() == "latest"
-
-
 def _checked_quantization(checkpoint: Checkpoint, name: ModelName, quantize: str) -> str | None:
     """The default is for floats: a checkpoint that is already quantized keeps its width."""
-    check_config(checkpoint, None if _is_default(name) else RECIPES[quantize])
+    check_config(checkpoint, None if has_no_tag(name) else RECIPES[quantize])
     return None if checkpoint.quantization().formats else quantize
 
 

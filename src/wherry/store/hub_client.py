@@ -64,15 +64,6 @@ class HubRepository:
             raise TransientError(f"{file.path} of {self.name} arrived damaged; pull again")
         return blobs.add_bytes(data)
 
-    def start_of(self, path: str, size: int) -> bytes:
-        data = bytearray()
-        with self.open(path, {"Range": f"bytes=0-{size - 1}"}) as response:
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= size:
-                    break
-        return bytes(data)
-
     @contextmanager
     def open(self, path: str, headers: dict[str, str]) -> Iterator[httpx.Response]:
         bearer = {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}

@@ -28,8 +28,7 @@ class _Config(msgspec.Struct):
 
 
 def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = False) -> None:
-    if name.tag == "cloud" or name.tag.endswith("-cloud"):
-        raise RequestError(f"{name} runs on Ollama's hosted service; choose a tag with weights")
+    check_tag(name)
     report(Status("pulling manifest"))
     if name.is_on_hub:
         from wherry.store.hub import pull_from_hub  # Its library is slow to import.
@@ -38,15 +37,15 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
         return
     with http_client(store.config, name.host) as client:
         repository = Repository(store.config, client, name, insecure)
-        served, manifest_bytes = _manifests(repository, report)
+        served, manifest_bytes = manifests(repository, report)
         manifest = Manifest.decode(manifest_bytes, name)
-        _check_layers(manifest, name)
+        check_layers(manifest, name)
         with store.transaction() as store:
             for layer in (manifest.config, *manifest.blobs[:-1]):
                 open_blob = partial(repository.open, "GET", f"blobs/{layer.digest}")
                 download(store.blobs, layer.digest, layer.size, open_blob, report)
                 if layer is manifest.config:
-                    _check_config(store.blobs.read(layer.digest), name)
+                    check_config(store.blobs.read(layer.digest), name)
             report(Status("verifying sha256 digest"))
             report(Status("writing manifest"))
             # Where Ollama keeps the list, its weights for other runners must outlast this pull.
@@ -57,7 +56,12 @@ def pull(store: Store, name: ModelName, report: Report, *, insecure: bool = Fals
     fetch_for_pull(store.config, store.get(name), report)
 
 
-def _manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:
+def check_tag(name: ModelName) -> None:
+    if name.tag == "cloud" or name.tag.endswith("-cloud"):
+        raise RequestError(f"{name} runs on Ollama's hosted service; choose a tag with weights")
+
+
+def manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:
     """The manifest that is served, which may be a list, and the one to run."""
 
     def document(path: str) -> bytes:
@@ -76,14 +80,14 @@ def _manifests(repository: Repository, report: Report) -> tuple[bytes, bytes]:
     return served, data
 
 
-def _check_layers(manifest: Manifest, name: ModelName) -> None:
+def check_layers(manifest: Manifest, name: ModelName) -> None:
     if manifest.of_kind("tensor") or not manifest.of_kind("model"):
         raise no_weights(name)
     if len(manifest.of_kind("adapter")) > 1:
         raise several_adapters(name)
 
 
-def _check_config(data: bytes, name: ModelName) -> None:
+def check_config(data: bytes, name: ModelName) -> None:
     """Spares a large download. The version of Ollama that it `requires` says nothing of wherry."""
     try:
         config = msgspec.json.decode(data, type=_Config)

@@ -5,7 +5,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import httpx
 
@@ -19,6 +19,9 @@ from wherry.version import OLLAMA_API_VERSION, VERSION
 # Also how long a download may stall before its range is asked for again.
 TIMEOUT_SECONDS = 30
 _MAX_DOCUMENT_BYTES = 8 << 20
+
+# It is given the request's headers.
+Opener = Callable[[dict[str, str]], AbstractContextManager[httpx.Response]]
 
 
 @contextmanager
@@ -75,6 +78,17 @@ def read_document(response: httpx.Response) -> bytes:
             raise RegistryError(
                 f"{response.url.host} sent an endless reply; check the model's name"
             )
+    return bytes(data)
+
+
+def start_of(open_file: Opener, size: int) -> bytes:
+    """A file's first bytes, whether or not its host honours a range."""
+    data = bytearray()
+    with open_file({"Range": f"bytes=0-{size - 1}"}) as response:
+        for piece in response.iter_bytes():
+            data += piece
+            if len(data) >= size:
+                break
     return bytes(data)
 
 

@@ -37,6 +37,7 @@ class ControlTokenEscaper:
             messages=tuple(self._message(message, marker) for message in conversation.messages),
             tools=tuple(_marked(tool, self._markup, marker) for tool in conversation.tools),
             suffix=_marked(conversation.suffix, self._markup, marker),
+            variables=_marked(conversation.variables, self._markup, marker),
         )
         return marked, marker
 

@@ -175,7 +175,7 @@ class JinjaTemplate:
             # Qwen3.8 has its own word for the highest level, and refuses the usual one.
             is_extra = effort == "high" and "xhigh" in self._source.text
             variables["reasoning_effort"] = "xhigh" if is_extra else effort
-        return variables
+        return variables | conversation.variables
 
 
 def _completed(function: Json) -> Json:

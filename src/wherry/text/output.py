@@ -43,7 +43,10 @@ class OutputStream:
     def _shown_length(self) -> int:
         return self._released_length - self._answer_stops.withheld
 
-    def feed(self, piece: bytes, logprob: Logprob | None = None) -> list[Delta]:
+    def feed(
+        self, piece: bytes, logprob: Logprob | None = None, may_stop: bool = True
+    ) -> list[Delta]:
+        self._stops.is_armed = self._answer_stops.is_armed = may_stop
         if logprob:
             self._logprobs.append((self._decoded_length, logprob))
         text = self._decoder.decode(piece)
@@ -62,7 +65,9 @@ class OutputStream:
         self._released.append(text)
         self._released_length += len(text)
         deltas, logprobs = self._parser.feed(text, is_last, is_cut), []
-        while self._logprobs and self._logprobs[0][0] < self._shown_length:
+        # At the end, tokens that have no text may be left.
+        shown = self._shown_length + (is_last and not self.stop_string)
+        while self._logprobs and self._logprobs[0][0] < shown:
             logprobs.append(self._logprobs.popleft()[1])
         if logprobs:
             deltas.append(replace(deltas.pop() if deltas else Delta(), logprobs=tuple(logprobs)))

@@ -91,6 +91,9 @@ class PromptMaker:
         messages: Messages,
     ) -> Prompt:
         tokenizer, marker = self._tokenizer, ""
+        if request.tokens is not None:
+            given = SequenceInput(list(request.tokens), request.cache_scope)
+            return Prompt(tokenizer.decode(request.tokens), given)
         if template is None:
             text = request.raw or ""
         else:
@@ -101,6 +104,7 @@ class PromptMaker:
                 request.suffix,
                 tuple(pictures.by_mark),
                 pictures.placeholder,
+                request.template_variables,
             )
             if not template.features.passes_through:
                 conversation, marker = self._escaper.apply(conversation)

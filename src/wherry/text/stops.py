@@ -38,9 +38,13 @@ class StopScanner:
         self.matched: str | None = None
         # How much of what it was fed has not been returned.
         self.withheld = 0
+        # While this is false, all text passes.
+        self.is_armed = True
 
     def feed(self, text: str) -> str:
         """Returns the text that is now sure to come before any stop string."""
+        if not self.is_armed:
+            return text
         found = [
             (len(self._held) + end - len(matcher.stop), matcher.stop)
             for matcher in self._matchers

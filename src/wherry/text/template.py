@@ -17,6 +17,7 @@ class Conversation:
     # The marks of the pictures in the messages, and what a vendor's template writes for one.
     marks: tuple[str, ...] = ()
     placeholder: str = ""
+    variables: Json = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,16 @@ from wherry.system.files import FileStamp, refuse_lfs_pointer
 from wherry.units import format_size, round_up
 from wherry.weights.formats import Format, format_with_id
 from wherry.weights.metadata import Metadata
-from wherry.weights.tensor import Weight
+from wherry.weights.tensor import AbsentWeight, Weight
 
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
 # In all arrays together.
 MAX_ARRAY_ITEMS = 1 << 23
 MAX_HEADER_BYTES = 128_000_000
+# How much of a distant file to fetch, in turn. The first names the family, and a header with a
+# large vocabulary takes about 10 MB.
+HEADER_SIZES = (1 << 15, 1 << 22, 1 << 24, 1 << 27)
 _MAX_DIMENSIONS = 4
 _MANY_STRINGS = 10_000
 
@@ -67,7 +70,7 @@ def open_gguf(path: Path, label: str | None = None, cache: DiskCache | None = No
     except OSError as error:
         failure = ModelFileError(f"{label} cannot be read: {error.strerror}")
         raise out_of_files(error) or failure from None
-    return replace(_Header(data, label, cache, repr(stamp)).read(), sources=(stamp,))
+    return replace(_Header(data, label, cache, repr(stamp)).read(len(data)), sources=(stamp,))
 
 
 def open_parts(paths: Sequence[Path], label: str, cache: DiskCache | None = None) -> GgufFile:
@@ -103,6 +106,11 @@ def peek_header(start: bytes, label: str) -> tuple[Metadata, bool]:
     return header.metadata, True
 
 
+def header_only(start: bytes, size: int, label: str) -> GgufFile:
+    """A file of that size, from first bytes that hold its header. Its weights are absent."""
+    return _Header(start, label).read(size)
+
+
 class _TruncatedError(ModelFileError):
     pass
 
@@ -130,17 +138,17 @@ class _Header:
             self._values[key], self._types[key] = self._value(self._integer("I"))
         return [self._tensor_entry() for _ in range(tensor_count)]
 
-    def read(self) -> GgufFile:
+    def read(self, size: int) -> GgufFile:
         entries = self.entries()
-        assert isinstance(self._data, mmap.mmap)
+        kind = Weight if isinstance(self._data, mmap.mmap) else AbsentWeight
         start = round_up(self._at, self.metadata.size("general.alignment", 32))
         weights = {
-            name: Weight(name, format, shape, self._data, start + offset)
+            name: kind(name, format, shape, self._data, start + offset)
             for name, format, shape, offset in entries
         }
         if len(weights) < len(entries):
             raise self.metadata.damaged("two tensors have the same name")
-        self._require(max((weight.offset + weight.size for weight in weights.values()), default=0))
+        self._require(max((w.offset + w.size for w in weights.values()), default=0), size)
         return GgufFile(self.metadata, self._types, {n: w for n, w in weights.items() if w.size})
 
     def _tensor_entry(self) -> tuple[str, Format, tuple[int, ...], int]:
@@ -217,14 +225,14 @@ class _Header:
         return self._data[start : self._at]
 
     def _advance(self, position: int) -> None:
-        self._require(position)
+        self._require(position, len(self._data))
         if position > MAX_HEADER_BYTES:
             raise self.metadata.damaged(f"its header passes {format_size(MAX_HEADER_BYTES)}")
         self._at = position
 
-    def _require(self, size: int) -> None:
-        if size > len(self._data):
+    def _require(self, needed: int, size: int) -> None:
+        if needed > size:
             raise _TruncatedError(
-                f"{self.metadata.source} is truncated: it has {len(self._data):,} bytes and its "
-                f"header needs {size:,}; download it again"
+                f"{self.metadata.source} is truncated: it has {size:,} bytes and its "
+                f"header needs {needed:,}; download it again"
             )

@@ -61,6 +61,16 @@ class Weight:
             self.buffer.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
+class AbsentWeight(Weight):
+    """A weight of which only the header has been read. A graph that has one cannot be run."""
+
+    def raw(self) -> Bytes:
+        """Families work some constants out as they build, and may divide by them."""
+        ones = {"F32": b"\0\0\x80\x3f", "F16": b"\0\x3c", "BF16": b"\x80\x3f"}
+        row = np.resize(np.frombuffer(ones.get(self.format.name, b"\0"), np.uint8), self.row_bytes)
+        return np.broadcast_to(row, (self.rows, self.row_bytes))
+
+
 def decode(rows: Bytes, format: Format) -> Floats:
     if format in (F32, F16):
         return rows.view(np.float32 if format is F32 else np.float16).astype(np.float32)

@@ -12,7 +12,6 @@ from wherry.api.compat import (
     Format,
     make_request,
     named_event,
-    new_id,
     pieces,
     text_of,
     warnings_field,
@@ -84,7 +83,12 @@ async def messages(context: RequestContext) -> Result:
         raise RequestError("max_tokens is required, and cannot be negative")
     model, request = await _translated(context, body)
     reply = await model.generate(request)
-    head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": body.model}
+    head = {
+        "id": context.trace.response_id("msg_"),
+        "type": "message",
+        "role": "assistant",
+        "model": body.model,
+    }
     if body.stream:
         return Stream(_events(reply, body, head), lambda: {"type": "ping"})
     whole = await reply.whole()

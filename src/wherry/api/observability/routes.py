@@ -3,37 +3,44 @@
 import asyncio
 import json
 import os
+import re
 import sys
-from importlib.resources import files
+from datetime import datetime
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from wherry.api.context import RequestContext
+from wherry.api.observability.page import page_file
 from wherry.api.observability.tracer import KEPT
 from wherry.api.ollama.loaded import loaded_models
-from wherry.errors import BusyError, NotFoundError, WherryError
+from wherry.errors import BusyError, NotFoundError, RequestError, WherryError
 from wherry.protocol.messages import Json
-from wherry.runner.planning import PlanRequest, make_plan
+from wherry.runner.planning import Planner, PlanRequest
+from wherry.store.names import ModelName
 
-_PAGE_FILES = {"": "text/html", "page.css": "text/css", "page.js": "text/javascript"}
-# Whatever a model writes, the page runs no script but its own, and reaches no other server.
-_PAGE_POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
 # Two measurements at once would halve each other.
 _measuring = asyncio.Lock()
 
 
 class _Plan(PlanRequest, kw_only=True):
     model: str = ""
+    # Whether to read its registry's header, and not the store's.
+    remote: bool = False
+    insecure: bool = False
 
 
 async def traces(context: RequestContext) -> Json:
-    return {"traces": [trace.as_json() for trace in context.tracer.recent()]}
+    limit = context.request.query_params.get("limit", str(KEPT))
+    if not re.fullmatch("[0-9]{1,9}", limit):
+        raise RequestError(f"limit cannot be {limit[:40]!r}; give a number of requests")
+    listed = [trace.as_json() for trace in context.tracer.recent(int(limit))]
+    return {"traces": listed, "now": datetime.now().astimezone().isoformat()}
 
 
 async def trace(context: RequestContext) -> Json:
     if found := context.tracer.find(id := context.request.path_params["id"]):
-        return found.as_json(for_caller=id == found.callers_id)
+        return found.as_json(for_caller=id.endswith(found.callers_id))
     raise NotFoundError(
         f"there is no trace {id[:40]!r}; the server keeps its last {KEPT}, which /api/traces lists"
     )
@@ -61,9 +68,18 @@ async def plan(context: RequestContext) -> Json:
     body = await context.body(_Plan)
     local = (m for m in await context.host.statuses() if m.replica is None and not m.size_vram)
     cached = sum({m.pid: m.status.pages.cached for m in local if m.status}.values())
-    return await asyncio.to_thread(
-        lambda: make_plan(context.service.find(body.model), body, cached)
-    )
+
+    def make() -> Json:
+        planner = Planner(context.service.config, body, cached)
+        if not body.remote:
+            return planner.of_spec(context.service.find(body.model))
+        from wherry.store.remote import remote_variants  # Its libraries are slow to import.
+
+        name = ModelName.parse(body.model)
+        with remote_variants(context.store.config, name, body.insecure) as variants:
+            return planner.of_variants(str(name), variants)
+
+    return await asyncio.to_thread(make)
 
 
 async def limits(context: RequestContext) -> Json:
@@ -81,8 +97,4 @@ async def limits(context: RequestContext) -> Json:
 
 
 async def page(context: RequestContext) -> Response:
-    if (name := context.request.path_params.get("name", "")) not in _PAGE_FILES:
-        raise NotFoundError("the page has no such file; open /ui")
-    content = files("wherry.api.observability").joinpath("page", name or "index.html").read_bytes()
-    headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
-    return Response(content, headers=headers, media_type=_PAGE_FILES[name])
+    return page_file(context.request.path_params.get("name", ""))

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 from collections import OrderedDict
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from wherry.api.observability.otel import SpanSender
 
 _log = logging.getLogger("wherry.requests")
-# Of each kind: requests that ran a model, and others, which polling would soon push them out with.
+# Of each kind: requests to models, and others, which polling would soon push them out with.
 KEPT = 256
 _MOST_PATH = 200
 _POLLED = ("/api/ps", "/api/traces", "/metrics", "/healthz", "/readyz", "/ui")
@@ -32,12 +34,15 @@ class Tracer:
         self._sender = _span_sender() if sends_spans else None
 
     def find(self, id: str) -> HttpTrace | None:
+        """A response's id, such as chatcmpl-ID, will do too."""
+        id = re.split("[-_]", id)[-1]
         traces = (trace for kept in (self._open, *self._ended.values()) for trace in kept.values())
         return next((trace for trace in traces if id in (trace.id, trace.callers_id)), None)
 
-    def recent(self) -> list[HttpTrace]:
-        """The traces of requests that ran a model, the newest first."""
-        traces = [*self._ended[True].values(), *(t for t in self._open.values() if t.model)]
+    def recent(self, limit: int) -> list[HttpTrace]:
+        """The requests to models that are open, and the last so many to end, the newest first."""
+        ended = islice(reversed(self._ended[True].values()), limit)
+        traces = [*ended, *(trace for trace in self._open.values() if trace.is_listed)]
         return sorted(traces, key=lambda trace: -trace.arrived_ns)
 
     def close(self) -> None:
@@ -81,7 +86,7 @@ class Tracer:
         if not self._open.pop(trace.id, None):
             return
         trace.close()
-        kept = self._ended[bool(trace.model)]
+        kept = self._ended[trace.is_listed]
         kept[trace.id] = trace
         if len(kept) > KEPT:
             kept.popitem(last=False)

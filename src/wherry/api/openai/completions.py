@@ -13,7 +13,6 @@ from wherry.api.compat import (
     Format,
     make_request,
     message_of,
-    new_id,
     tool_result,
     warnings_field,
 )
@@ -141,10 +140,31 @@ class _Chat(_Body, kw_only=True):
 
 
 class _Completion(_Body, kw_only=True):
-    prompt: str | list[str] = ""
+    prompt: str | list[str | int | list[int]] = ""
     suffix: str = ""
     logprobs: int | None = None
     echo: bool = False
+
+    def prompts(self) -> list[str | list[int]]:
+        given = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        if not (ids := [item for item in given if isinstance(item, int)]):
+            return [item for item in given if not isinstance(item, int)]
+        if len(ids) < len(given):
+            raise RequestError("prompt mixes token ids with prompts; give each prompt a list")
+        return [ids]
+
+    def request(self, common: Request, prompt: str | list[int]) -> tuple[Request, str]:
+        """Also gives the text to put before the reply, if the runner does not."""
+        if isinstance(prompt, str) and not (self.echo and self.logprobs is not None):
+            return replace(common, messages=(Message("user", prompt),)), prompt * self.echo
+        if self.suffix:
+            raise RequestError("token ids and scored text get no template; leave out suffix")
+        bare = replace(common, echo=self.echo, think=False)
+        if isinstance(prompt, str):
+            return replace(bare, raw=prompt), ""
+        if not all(0 <= token < 2**31 for token in prompt):
+            raise RequestError("prompt holds a number that is no token; /api/tokenize gives ids")
+        return replace(bare, raw="", tokens=prompt), ""
 
 
 async def chat(context: RequestContext) -> Result:
@@ -158,37 +178,37 @@ async def chat(context: RequestContext) -> Result:
         logit_bias=body.bias(),
     )
     model = await body.open_model(context, **body.own_options())
-    request = body.with_reasoning(request, model, body.reasoning_effort)
+    request = body.applied(request, model, body.reasoning_effort)
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     is_older = bool(body.functions) and not body.tools
     choices = [(request, ChatShape(toolbox, is_older)) for _ in range(body.n)]
     return await _respond(
-        context, body, model, list(choices), {"id": new_id("chatcmpl-"), "object": kind}
+        context,
+        body,
+        model,
+        list(choices),
+        {"id": context.trace.response_id("chatcmpl-"), "object": kind},
     )
 
 
 async def complete(context: RequestContext) -> Result:
     body = await context.body(_Completion)
-    prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    if not 0 < len(prompts) * body.n <= MAX_CHOICES:
+    if not 0 < len(prompts := body.prompts()) * body.n <= MAX_CHOICES:
         raise RequestError(f"the number of prompts times n must be from 1 to {MAX_CHOICES}")
-    if body.echo and body.logprobs is not None:
-        raise RequestError("a prompt's own logprobs are not supported yet; leave out echo")
-    top_logprobs = read_logprobs(body.logprobs is not None, body.logprobs or 0)
+    common = Request(
+        suffix=body.suffix,
+        schema=body.format(),
+        top_logprobs=read_logprobs(body.logprobs is not None, body.logprobs or 0),
+        logit_bias=body.bias(),
+        truncate=False,
+    )
+    model = await body.open_model(context, **body.own_options())
+    common = body.applied(common, model)
     choices: list[tuple[Request, Shape]] = []
     for prompt in prompts:
-        request = replace(
-            make_request([Message("user", prompt)], []),
-            suffix=body.suffix,
-            schema=body.format(),
-            top_logprobs=top_logprobs,
-            logit_bias=body.bias(),
-        )
-        choices += [(request, TextShape(prompt if body.echo else "")) for _ in range(body.n)]
-    head = {"id": new_id("cmpl-"), "object": "text_completion"}
-    model = await body.open_model(context, **body.own_options())
-    thinking = body.with_reasoning(choices[0][0], model).think
-    choices = [(replace(request, think=thinking), shape) for request, shape in choices]
+        request, echo = body.request(common, prompt)
+        choices += [(request, TextShape(echo, request.echo)) for _ in range(body.n)]
+    head = {"id": context.trace.response_id("cmpl-"), "object": "text_completion"}
     return await _respond(context, body, model, choices, head)
 
 
@@ -212,14 +232,20 @@ async def _respond(
     async def chunks() -> AsyncIterator[Json]:
         async for index, delta in _interleaved(context, replies):
             warnings = {} if delta else warnings_field(replies[index])
-            yield head | {"choices": [choice(index, delta or Delta(), not delta)], **warnings}
+            yield head | {"choices": [choice(index, delta or Delta(), delta is None)], **warnings}
         if body.stream_options and body.stream_options.include_usage:
             yield head | {"choices": [], "usage": _usage(replies, body.n)}
 
+    def heartbeat() -> Json | bytes:
+        # Benchmarks take any chunk of a completion for its first token, and skip a comment.
+        return (
+            head | {"choices": [choice(0, Delta(), False)]} if isinstance(body, _Chat) else b":\n\n"
+        )
+
     if body.stream:
-        return Stream(chunks(), lambda: head | {"choices": [choice(0, Delta(), False)]})
+        return Stream(chunks(), heartbeat)
     whole = [choice(index, await reply.whole(), True) for index, reply in enumerate(replies)]
-    return head | {"choices": whole, "usage": _usage(replies, body.n), **warnings_field(replies[0])}
+    return head | {"choices": whole, "usage": _usage(replies, body.n), **warnings_field(*replies)}
 
 
 async def _interleaved(

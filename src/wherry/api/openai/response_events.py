@@ -44,7 +44,7 @@ def usage(replies: list[Finished]) -> Json:
 
 
 class ResponseWriter:
-    def __init__(self, echoed: Json, toolbox: Toolbox) -> None:
+    def __init__(self, id: str, echoed: Json, toolbox: Toolbox) -> None:
         """`echoed` are the request's fields that a response repeats."""
         self._toolbox, self._numbers = toolbox, count()
         self._output: list[Json] = []
@@ -53,7 +53,7 @@ class ResponseWriter:
         # The same for a call.
         self._open_call: tuple[str, list[str]] | None = None
         self._fields = {
-            "id": new_id("resp_"),
+            "id": id,
             "object": "response",
             "created_at": int(time.time()),
             **echoed,

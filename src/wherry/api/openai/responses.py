@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from msgspec.structs import replace
 
-from wherry.api.compat import Format, make_request, named_event, new_id
+from wherry.api.compat import Format, make_request, named_event
 from wherry.api.context import RequestContext
 from wherry.api.endpoint import Dialect, Result, Stream
 from wherry.api.ollama.wire import present
@@ -53,7 +53,8 @@ async def respond(context: RequestContext) -> Result:
     toolbox.add(body.tools)
     is_trigger = bool(body.items) and body.items[-1].get("type") == "compaction_trigger"
     history = History(body.items[:-1] if is_trigger else body.items, toolbox)
-    writer = ResponseWriter({name: getattr(body, name) for name in _ECHOED}, toolbox)
+    echoed = {name: getattr(body, name) for name in _ECHOED}
+    writer = ResponseWriter(context.trace.response_id("resp_"), echoed, toolbox)
     if is_trigger:
         events = writer.of_compaction(
             Compaction(await _model(context, body, history), history.messages)
@@ -72,7 +73,7 @@ async def compact(context: RequestContext) -> Json:
     compaction = Compaction(await _model(context, body, history), history.messages)
     item = await compaction.item()
     return {
-        "id": new_id("resp_"),
+        "id": context.trace.response_id("resp_"),
         "object": "response.compaction",
         "created_at": int(time.time()),
         "output": [item],
@@ -98,5 +99,5 @@ async def _reply_events(
     request = replace(request, schema=(format or Format()).read())
     model = await _model(context, body, history)
     model.warnings += toolbox.warnings
-    reply = await model.generate(body.with_reasoning(request, model, history.effort))
+    reply = await model.generate(body.applied(request, model, history.effort))
     return writer.of_reply(reply, body.stream)

@@ -1,11 +1,12 @@
 """Writes one choice of a completion, whole or in pieces."""
 
+import codecs
 from typing import Protocol
 
 from wherry.api.compat import streamed_calls, whole_calls
 from wherry.api.logprobs import logprob_entries
 from wherry.api.openai.toolbox import Toolbox
-from wherry.protocol.messages import CallPiece, Delta, Json, ToolCall
+from wherry.protocol.messages import CallPiece, Delta, Json, Logprob, ToolCall
 
 
 class Shape(Protocol):
@@ -59,20 +60,45 @@ class ChatShape:
 class TextShape:
     calls_field = "tool_calls"
 
-    def __init__(self, echo: str) -> None:
-        self._echo, self._offset = echo, len(echo)
+    def __init__(self, lead: str, has_prompt: bool) -> None:
+        """`lead` goes before the text. With `has_prompt`, the first delta's text holds that."""
+        self._lead, self._offset = lead, len(lead)
+        self._prompt, self._is_prompt_next = "", has_prompt
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def __call__(self, delta: Delta, is_whole: bool) -> Json:
-        offsets = []
+        if self._is_prompt_next and delta.text:
+            self._prompt = delta.text
+        tokens, scores, alternatives, offsets = [], list[float | None](), list[Json | None](), []
         for entry in delta.logprobs:
-            offsets.append(self._offset)
-            self._offset += len(entry.token)
+            # Nothing predicts a prompt's first token.
+            is_first, self._is_prompt_next = self._is_prompt_next, False
+            tokens.append(entry.token)
+            scores.append(None if is_first else entry.logprob)
+            alternatives.append(None if is_first else _alternatives(entry))
+            offsets.append(self._offset_of(entry, is_first))
         logprobs = {
-            "tokens": [entry.token for entry in delta.logprobs],
-            "token_logprobs": [entry.logprob for entry in delta.logprobs],
-            "top_logprobs": [{x.token: x.logprob for x in e.top_logprobs} for e in delta.logprobs],
+            "tokens": tokens,
+            "token_logprobs": scores,
+            "top_logprobs": alternatives,
             "text_offset": offsets,
         }
-        text, self._echo = self._echo + delta.text, ""
+        text, self._lead = self._lead + delta.text, ""
         thinking = {"reasoning": delta.thinking} if delta.thinking else {}
-        return {"text": text, **thinking, "logprobs": logprobs if offsets else None}
+        return {"text": text, **thinking, "logprobs": logprobs if tokens else None}
+
+    def _offset_of(self, entry: Logprob, is_first: bool) -> int:
+        offset, text = self._offset, self._decoder.decode(entry.piece)
+        if offset < len(self._prompt) and not self._prompt.startswith(text, offset):
+            # A tokenizer adds a space, or a start token, that the text lacks.
+            text = text[1:] if text[0] == " " else "" if is_first else text
+        self._offset += len(text)
+        return offset
+
+
+def _alternatives(entry: Logprob) -> Json:
+    """The chosen token is always among them. Of two that read alike, the likelier is given."""
+    found: Json = {}
+    for each in (*entry.top_logprobs, entry):
+        found.setdefault(each.token, each.logprob)
+    return found

@@ -1,8 +1,10 @@
 """The parts that OpenAI's routes have in common."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import msgspec
+from msgspec.structs import replace
 
 from wherry.api.compat import with_effort, with_thinking
 from wherry.api.context import RequestContext
@@ -56,6 +58,8 @@ class SamplingBody(msgspec.Struct, kw_only=True):
     top_k: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    min_tokens: Annotated[int, msgspec.Meta(ge=0, le=2**31)] = 0
+    ignore_eos: bool = False
     thinking_token_budget: int | None = None
     chat_template_kwargs: Json = {}
     # Ollama's own, for what this dialect has no word for, such as num_ctx.
@@ -71,12 +75,20 @@ class SamplingBody(msgspec.Struct, kw_only=True):
         options = self.options | {name: value for name, value in given.items() if value is not None}
         return await context.model(self.model, options, self.keep_alive)
 
-    def with_reasoning(
-        self, request: Request, model: ModelHandle, effort: str | None = None
-    ) -> Request:
+    def applied(self, request: Request, model: ModelHandle, effort: str | None = None) -> Request:
+        """The request with those of these fields that are no options."""
         variables = read(self.chat_template_kwargs, _Variables, "chat_template_kwargs")
-        unknown = self.chat_template_kwargs.keys() - set(_Variables.__struct_fields__)
-        model.warnings += [f"{key} in chat_template_kwargs was not used" for key in sorted(unknown)]
+        others = self.chat_template_kwargs.keys() - set(_Variables.__struct_fields__)
+        if taken := sorted(others & {"messages", "tools"}):
+            raise RequestError(f"chat_template_kwargs cannot hold {taken[0]}; give it as a field")
+        request = replace(
+            request,
+            template_variables={key: self.chat_template_kwargs[key] for key in others},
+            min_tokens=self.min_tokens,
+            ignore_eos=self.ignore_eos,
+        )
+        if self.min_tokens > model.options.num_predict >= 0:
+            raise RequestError("min_tokens is above the most tokens of the reply; lower it")
         effort = effort or self.reasoning.effort or variables.reasoning_effort
         is_on = (
             variables.thinking if variables.enable_thinking is None else variables.enable_thinking

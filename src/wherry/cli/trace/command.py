@@ -15,11 +15,13 @@ from wherry.cli.trace.verdicts import verdicts
 from wherry.errors import RequestError
 from wherry.system.files import check_writable, write_atomically
 
+_LISTED = 20
+
 
 def trace(subject: str, words: list[str], tokens: int, out: Path | None) -> None:
     if out:
         check_writable(out)
-    if not words and re.fullmatch("[0-9a-f]{16}", subject):
+    if not words and re.fullmatch("([a-z]+[-_])?[0-9a-f]{16}", subject):
         _show(running_server(), subject, out)
         return
     if not (prompt := read_prompt(words)):
@@ -39,6 +41,10 @@ def trace(subject: str, words: list[str], tokens: int, out: Path | None) -> None
             out,
             reply.get("thinking", "") + reply.get("response", ""),
         )
+
+
+def list_traces() -> None:
+    say(report.listing(running_server().call("GET", f"/api/traces?limit={_LISTED}")["traces"]))
 
 
 def _show(client: Client, id: str, out: Path | None, reply: str = "") -> None:

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 
 from wherry.cli.client import Json
-from wherry.cli.terminal import table
+from wherry.cli.terminal import relative_time, table
+from wherry.system.logs import one_line
 from wherry.units import format_duration
 
 _BAR = 40
@@ -21,10 +22,36 @@ def sections(trace: Json, reply: str) -> Iterator[str]:
     title = f"{trace['method']} {trace['path']} {trace['model']}".rstrip()
     rows = list(_waterfall(trace["phases"], 0, max(1, total), ""))
     outcome = trace["status"] or "under way"
-    yield f"{title}: {outcome} in {format_duration(total)}, trace {trace['id']}\n{table(rows)}"
+    lines = [f"{title}: {outcome} in {format_duration(total)}, trace {trace['id']}"]
+    if first := trace["first_token_duration"]:
+        rate = f", and then {rate} tokens a second" if (rate := trace["tokens_per_second"]) else ""
+        lines.append(f"The first token came after {format_duration(first)}{rate}.")
+    lines += [f"It failed: {trace['cause']}"] if "cause" in trace else []
+    lines += [f"Warning: {warning}" for warning in trace.get("warnings", ())]
+    yield "\n".join([*map(one_line, lines), table(rows)])
     for phase in trace["phases"]:
         if kernels := phase["facts"].get("kernels"):
             yield f"Kernels of {phase['name']}\n{_kernel_table(kernels)}"
+
+
+def listing(traces: list[Json]) -> str:
+    rows: list[tuple[object, ...]] = [
+        ("ID", "WHEN", "MODEL", "STATUS", "IN", "CACHED", "OUT", "FIRST", "TOKENS/S", "TOTAL", "")
+    ]
+    for trace in traces:
+        first, cut = trace["first_token_duration"], trace["truncated_tokens"]
+        rows.append(
+            (
+                *(trace["id"], relative_time(trace["created_at"]), trace["model"] or "-"),
+                trace["status"] or "running",
+                *(trace[f"{kind}_tokens"] for kind in ("prompt", "cached", "output")),
+                format_duration(first) if first else "-",
+                trace["tokens_per_second"] or "-",
+                format_duration(trace["total_duration"]),
+                trace.get("cause") or (f"{cut} tokens were cut" if cut else ""),
+            )
+        )
+    return table(rows)
 
 
 def _waterfall(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
 from wherry.engine.cache.pool import Page, PagePool
-from wherry.engine.cache.prefix import Hit, PrefixNode, first_page, longest_hit
+from wherry.engine.cache.prefix import Hit, PrefixNode, first_page, longest_hit, matching_path
 from wherry.engine.cache.sequence import BlockTable, CachedSequence
 from wherry.protocol.step import (
     PAGE_TOKENS,
@@ -58,12 +58,15 @@ class KVCacheManager:
     def find(self, sequence: CachedSequence) -> Hit:
         if sequence.needs_single_chunk:
             return Hit(0, [])
+        root, keys = self.root_of(sequence), sequence.input.keys[:-1]
+        if scores := sequence.open_scores:
+            scores.take(matching_path(root, self.groups, keys)[1:])
+            # The first token that lacks a score needs the output of the one before it.
+            return longest_hit(root, self.groups, keys[: scores.count - 1], whole_pages=False)
         # A recurrent state fits only one who knows all that led to it, so it spells nothing out.
         whole_pages = sequence.input.scope.is_shared and not self._recurrent
         # The last token is always computed, since its output is what the sequence is waiting for.
-        return longest_hit(
-            self.root_of(sequence), self.groups, sequence.input.keys[:-1], whole_pages
-        )
+        return longest_hit(root, self.groups, keys, whole_pages)
 
     def most_bytes(self, sequence: CachedSequence) -> int:
         """The most bytes that a sequence holds until it has no backlog."""

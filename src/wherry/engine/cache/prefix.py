@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from wherry.engine.cache.pool import Page
 from wherry.protocol.step import PAGE_TOKENS, CacheGroup, CacheKind, FullHistory, RecurrentState
 from wherry.units import ceil_div
@@ -21,6 +24,7 @@ class PrefixNode:
         "open_sequences",
         "pages",
         "parent",
+        "scores",
     )
 
     def __init__(self, keys: tuple[int, ...] = (), parent: "PrefixNode | None" = None) -> None:
@@ -32,6 +36,8 @@ class PrefixNode:
         self.open_sequences = 0
         # Set by the disk cache, if there is one: the node's name there, and how many lead up to it.
         self.digest, self.depth = b"", 0
+        # Its tokens' rows of `PromptScores`, if a request has asked for those.
+        self.scores: NDArray[np.void] | None = None
 
     def child(self, keys: Sequence[int]) -> "PrefixNode":
         own = tuple(keys)
@@ -75,10 +81,10 @@ def first_page(kind: CacheKind, tokens: int) -> int:
     return kind.first_page(tokens)
 
 
-def longest_hit(
-    root: PrefixNode, groups: Sequence[CacheGroup], keys: Sequence[int], whole_pages: bool
-) -> Hit:
-    """The longest prefix from which every group can go on."""
+def matching_path(
+    root: PrefixNode, groups: Sequence[CacheGroup], keys: Sequence[int]
+) -> list[PrefixNode]:
+    """The root, and the nodes of the whole pages with which the keys begin."""
     whole = [n for n, group in enumerate(groups) if isinstance(group.kind, FullHistory)]
     path = [root]
     while len(path) * PAGE_TOKENS <= len(keys):
@@ -87,6 +93,14 @@ def longest_hit(
         if node is None or any(group not in node.pages for group in whole):
             break
         path.append(node)
+    return path
+
+
+def longest_hit(
+    root: PrefixNode, groups: Sequence[CacheGroup], keys: Sequence[int], whole_pages: bool
+) -> Hit:
+    """The longest prefix from which every group can go on."""
+    path = matching_path(root, groups, keys)
     hits = _candidates(path, keys[: (len(path) - 1) * PAGE_TOKENS] if whole_pages else keys)
     return next((hit for hit in hits if _holds(hit, groups)), Hit(0, []))
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from wherry.engine.cache.pool import Page
 from wherry.engine.cache.prefix import PrefixNode
+from wherry.engine.prompt_scores import PromptScores
 from wherry.protocol.sequence_input import SequenceInput
 
 
@@ -33,6 +34,13 @@ class CachedSequence:
         self.checkpoints: set[int] = set()
         # Whether it is computed with long RoPE, which changes the keys of all of its tokens.
         self.long_rope = False
+        self.prompt_scores: PromptScores | None = None
+
+    @property
+    def open_scores(self) -> PromptScores | None:
+        """Its prompt's scores, for as long as some are lacking."""
+        scores = self.prompt_scores
+        return scores if scores and not scores.is_whole else None
 
     @property
     def tokens(self) -> list[int]:
