@@ -3,11 +3,8 @@ BIN := .venv/bin
 
 .PHONY: run test cuda cuda-interpreted cuda-compiled wgpu cluster network lint compat
 
-run: .venv/plain
-	$(BIN)/wherry run hf.co/HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" </dev/null
-
-test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not ray and not cuda and not wgpu" --ignore tests/cuda --ignore tests/portable
+run test:
+	$(PYTHON) tasks.py $@
 
 # Needs no GPU: the kernels run in Triton's interpreter, and are compiled for three GPUs.
 cuda: cuda-interpreted cuda-compiled
@@ -36,20 +33,7 @@ lint: .venv/dev
 
 # Needs the shared material and its peers; see docs/development.md.
 compat: .venv/compat
-	$(BIN)/pytest -q tests/peers
+	$(BIN)/pytest -q tests/peers tests/release
 
-$(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit("wherry needs Python 3.11 or later; name one with PYTHON=" if sys.version_info < (3, 11) else 0)'
-	$(PYTHON) -m venv .venv
-
-.venv/plain: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
-	@touch $@
-
-.venv/dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	@touch $@ .venv/plain
-
-.venv/compat: .venv/dev
-	$(BIN)/pip install --quiet --editable '.[compat]'
-	@touch $@
+.venv/plain .venv/dev .venv/compat: pyproject.toml
+	$(PYTHON) tasks.py $(@F)

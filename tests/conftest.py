@@ -1,4 +1,5 @@
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,14 @@ settings.load_profile("seeded")
 if "ON_A_GPU" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Windows has no pseudo-terminal for pexpect, and Ray is not installed there.
+collect_ignore = ["cli/test_chat_prompt.py", "cluster"] if sys.platform == "win32" else []
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("it needs POSIX's permissions, links or signals")
+
 
 @pytest.fixture(scope="session")
 def common_folder(tmp_path_factory):
@@ -45,6 +54,8 @@ def own_home(tmp_path_factory, common_folder):
         patch.setenv("HOME", home)
         patch.setenv("USERPROFILE", home)
         patch.setenv("WHERRY_CACHE", str(common_folder / "cache"))
+        # wherry itself must do without it.
+        patch.delenv("PYTHONUTF8", raising=False)
         # Tests start hundreds of processes, each of which would compile the package again.
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         yield

@@ -12,6 +12,7 @@ from wherry.config import ClientConfig, Config, EngineConfig
 from wherry.errors import RequestError, WherryError
 from wherry.protocol.options import resolve_options
 from wherry.system import cores, machine
+from wherry.system.platforms.windows import top_class_cores
 from wherry.units import parse_keep_alive, parse_size
 
 
@@ -195,8 +196,8 @@ def test_windows_classes_of_cores_are_read():
     def core(efficiency_class, has_smt):
         return struct.pack("<IIBB20xH16x", 0, 48, has_smt, efficiency_class, 1)
 
-    assert cores.top_class_cores(core(1, True) * 6 + core(0, False) * 8) == 6
-    assert cores.top_class_cores(core(0, True) * 4) == 4
+    assert top_class_cores(core(1, True) * 6 + core(0, False) * 8) == 6
+    assert top_class_cores(core(0, True) * 4) == 4
 
 
 def test_memory_follows_the_cgroup(tmp_path):

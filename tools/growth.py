@@ -83,9 +83,9 @@ def measure(
     processes = [server, *server.children()]
     for process in processes:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
-    before, started = sum(map(_peak, processes)), time.monotonic()
+    before, started = sum(map(_peak, processes)), time.perf_counter()
     reply = http.post(f"/api/{route}", content=content)
-    seconds = time.monotonic() - started
+    seconds = time.perf_counter() - started
     if not reply.is_success:
         sys.exit(reply.text)
     return seconds, sum(map(_peak, processes)) - before

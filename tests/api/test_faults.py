@@ -57,6 +57,7 @@ def test_a_stuck_runner_is_replaced_and_a_busy_or_idle_one_is_not(tmp_path):
         assert first not in pids(server)
 
 
+@pytest.mark.posix
 def test_requests_that_outlast_a_stopping_server_are_told_so(own_server):
     body = {"model": own_server.scripted("a", loops=True), "prompt": "x", **ENDLESS}
     with ThreadPoolExecutor() as pool:

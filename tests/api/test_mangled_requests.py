@@ -54,6 +54,14 @@ BODIES = {
     "/api/show": {"verbose": True},
     "/api/plan": {"num_ctx": 512, "parallel": 2, "vram": [10**9]},
     "/v1/completions": {"prompt": ["hi"], "n": 2, "logprobs": 1, "logit_bias": {"1": 1}} | SAMPLING,
+    "/v1/completions?scored": {
+        "prompt": [[1, 2, 3]],
+        "echo": True,
+        "logprobs": 2,
+        "max_tokens": 2,
+        "min_tokens": 1,
+        "chat_template_kwargs": {"enable_thinking": False, "other": 1},
+    },
     "/v1/chat/completions": {
         "messages": history('{"n": 1}'),
         "tools": TOOLS,

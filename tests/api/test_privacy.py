@@ -98,6 +98,7 @@ def test_only_the_caller_gets_a_traced_prompt(server, model):
     assert SECRET not in public + server.http.get(f"/api/traces/{newest}").text
 
 
+@pytest.mark.posix
 def test_a_saved_conversation_is_its_owners_alone(server, model):
     server.create(model, "diary", system="SYSTEM " + SECRET, messages=[user(SECRET)])
     files = [

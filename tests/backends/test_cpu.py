@@ -78,6 +78,7 @@ def test_any_number_of_threads_may_come_and_go_between_steps(tmp_path):
     backend.close()
 
 
+@pytest.mark.posix
 def test_no_kernel_touches_a_guard_page(tmp_path):
     from support.checkpoints import converted, random_checkpoint
 

@@ -45,7 +45,7 @@ def world(monkeypatch):
         return cost
 
     monkeypatch.setattr(trials.Trials, "seconds", seconds)
-    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: world.now))
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(perf_counter=lambda: world.now))
     monkeypatch.setattr(OtherWork, "share", lambda _: world.busy)
     monkeypatch.setattr(tuning, "_LEAST_BYTES", 1)
     monkeypatch.setattr(trials, "_BYTES", 1)
@@ -134,7 +134,7 @@ def test_a_matrix_unit_that_gives_other_bits_is_refused(world, tune, monkeypatch
 def test_other_work_is_told_from_ours(busy, process, thread, share, monkeypatch):
     """Four cores are watched for a second."""
     times, now = namedtuple("times", "user idle"), 0
-    clocks = {"monotonic": 1, "process_time": process, "thread_time": thread}
+    clocks = {"perf_counter": 1, "process_time": process, "thread_time": thread}
     time = SimpleNamespace(**{name: lambda rate=rate: now * rate for name, rate in clocks.items()})
     monkeypatch.setattr(cores, "time", time)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)

@@ -18,12 +18,15 @@ from wherry.backends.devices import CPU, FreeMemory
 from wherry.errors import NoRoomError
 from wherry.graph.stages import Stage
 from wherry.system import weight_cache
+from wherry.system.platforms import PLATFORM
 from wherry.system.weight_cache import WeightCache
 from wherry.weights.recipes import RECIPES
 
 from support.ggufs import random_llama
 from support.server import Server, wait_until
 from support.stepping import all_outputs, engine_config, graph_of, roomy_capacity
+
+pytestmark = pytest.mark.posix
 
 
 class Loader:
@@ -136,6 +139,7 @@ def test_a_file_that_windows_has_mapped_stays_and_counts(loader, monkeypatch):
         unlink(path, missing_ok)
 
     monkeypatch.setattr(Path, "unlink", refuse)
+    monkeypatch.setattr(PLATFORM, "is_in_use", lambda _: True)
     assert [loader.is_mapped(n) for n in (2, 0, 2)] == [False, True, True] and len(
         loader.files
     ) == 2

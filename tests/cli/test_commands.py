@@ -19,7 +19,7 @@ def alone(tmp_path):
     return lambda *arguments, **settings: run_cli(*arguments, env=env, cwd=tmp_path, **settings)
 
 
-def test_run_fetches_from_hugging_face_and_answers_with_no_server(alone):
+def test_run_fetches_from_hugging_face_and_answers_with_no_server(alone, tmp_path):
     done = alone(
         "run",
         "hf.co/HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -29,6 +29,7 @@ def test_run_fetches_from_hugging_face_and_answers_with_no_server(alone):
     )
     assert json.loads(done.stdout) in ("Paris", "Rome"), done.stderr
     assert b"100% of 269 MB" in done.stderr and b"converting to Q8_0" in done.stderr
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 200e6
 
 
 def test_run_imports_a_file_once_and_again_when_it_changes(alone, tmp_path):
@@ -117,7 +118,9 @@ def test_the_shell_completes_commands_and_models(server):
 
 def test_ps_imports_nothing_heavy(server):
     command = [sys.executable, "-X", "importtime", "-m", "wherry", "ps"]
-    done = subprocess.run(command, env=server.env, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        command, env=os.environ | server.env, capture_output=True, text=True, check=True
+    )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and not imported & {"numpy", "rich", "httpx", "starlette", "jinja2"}
 

@@ -8,6 +8,7 @@ import pytest
 
 from support.server import AGENT_TEMPLATE, Server, run_cli
 
+pytestmark = pytest.mark.posix
 AGENT = f"""#!{sys.executable}
 import json, os, sys
 print(json.dumps([sys.argv[1:], dict(os.environ)]))

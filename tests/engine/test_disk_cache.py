@@ -41,6 +41,7 @@ def test_outputs_stay_right_through_restarts_damage_and_loss(groups, tmp_path):
         session(folder, groups, scripts, seed + 1)
 
 
+@pytest.mark.posix
 def test_pages_are_private_bounded_and_only_their_own_models(tmp_path):
     folder, script = tmp_path / "prompts", [list(range(161))]
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from contextlib import contextmanager
 
 import gguf
 import pytest
@@ -17,7 +16,7 @@ from wherry.weights.metadata import Metadata
 
 from support.checkpoints import converted, random_checkpoint
 from support.families import FAMILIES
-from support.mangling import ABSENT, CASES, ODD, variants
+from support.mangling import ABSENT, CASES, ODD, noting, variants
 
 NAMES = list(FAMILIES) if "MANGLED_CASES" in os.environ else ["gemma4"]
 IN_GGUF = [ABSENT, True, 0, 1, 3, -1, 2**31 - 1, 2**62, 0.5, 1e308, 1e-320, math.nan, math.inf, "x"]
@@ -30,15 +29,6 @@ def folder(request, tmp_path_factory):
     model_type, settings = FAMILIES[request.param]
     random_checkpoint(folder := tmp_path_factory.mktemp("checkpoint"), model_type, **settings)
     return folder
-
-
-@contextmanager
-def noting(failures, description):
-    try:
-        yield
-    except Exception as error:
-        if not isinstance(error, WherryError) or "internal error" in str(error):
-            failures.append(f"{description}: {error!r:.200}")
 
 
 def answer(path):

@@ -8,7 +8,6 @@ from wherry.errors import NotFoundError
 from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
 
-from support.clients import anthropic_client, openai_client
 from support.ggufs import random_llama, scripted_llama, split
 from support.ollama_store import LIST_TYPE, OllamaStore, listing, reference
 from support.server import Server, digest, user
@@ -97,6 +96,8 @@ def test_a_model_made_from_a_pulled_one_holds_no_copy_of_its_manifests(theirs):
 def test_borrowed_models_answer_everywhere_and_their_store_is_not_touched(
     theirs, smol_gguf, tmp_path
 ):
+    from support.clients import anthropic_client, openai_client
+
     real = theirs.blob(
         theirs.manifest(("model", smol_gguf.read_bytes()), ("params", b'{"temperature":0}'))
     )

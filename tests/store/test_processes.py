@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import random
+import sys
 import time
 
 import pytest
@@ -17,7 +18,7 @@ from support.store_worker import work
 from support.stores import store_at
 
 # Other tests have left threads in this process, which a plain fork would cut in two.
-PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 PROCESSES.set_forkserver_preload(["wherry.store.pull", "wherry.store.create"])
 
 

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from wherry.config import StoreConfig
 from wherry.errors import NotFoundError, RequestError, WherryError
-from wherry.store import names
 from wherry.store.create import CreateRequest, create
 from wherry.store.names import ModelName
 from wherry.store.store import Store
+from wherry.system.platforms import PLATFORM
 
 from support.ggufs import random_llama
 from support.stores import store_at
@@ -78,7 +78,7 @@ def test_a_blob_goes_with_the_last_model_that_uses_it(weights, tmp_path):
     store.delete(name("a"))
     assert blob.exists() and b"one" not in snapshot(store.root).values()
     store.delete(name("b"))
-    assert list(snapshot(store.root)) == [store.root / ".wherry/lock"]
+    assert set(snapshot(store.root)) <= {store.root / ".wherry/lock"}
 
 
 def test_a_failed_write_leaves_the_old_model_whole(weights, tmp_path, monkeypatch):
@@ -148,9 +148,10 @@ def test_every_name_lies_four_folders_below_the_manifests_on_any_system(parts):
 
 
 def test_on_windows_a_name_cannot_be_a_device(monkeypatch):
+    monkeypatch.setattr(PLATFORM, "takes_any_name", True)
     assert name("nul")
-    monkeypatch.setattr(names, "_ON_WINDOWS", True)
-    for text in ("nul", "m:CON", "aux/m", "com1.example/a/m"):
+    monkeypatch.setattr(PLATFORM, "takes_any_name", False)
+    for text in ("nul", "m:CON", "aux/m", "com1.example/a/m", "m.", "m:v1.", "host./a/m"):
         with pytest.raises(RequestError, match="device"):
             name(text)
 
@@ -184,6 +185,7 @@ def test_what_cannot_be_read_counts_as_in_use(weights, tmp_path, monkeypatch, pa
     assert blob.read_bytes() == weights.read_bytes()
 
 
+@pytest.mark.posix
 def test_blobs_that_a_link_to_an_absent_disk_kept_go_once_it_is_removed(weights, tmp_path):
     store = store_at(tmp_path / "store")
     blob = make(store, "a", weights).weights_path
@@ -207,6 +209,7 @@ def test_a_job_keeps_its_blobs_while_another_removes_their_model(weights, tmp_pa
     assert store.get(name("b")).weights_path.read_bytes() == weights.read_bytes()
 
 
+@pytest.mark.posix
 def test_a_conversation_that_version_1_saved_becomes_private(weights, tmp_path):
     make(store := store_at(tmp_path / "store"), "a", weights, system="Public.")
     make(store, "diary", parent="a", messages=[{"role": "user", "content": "Secret."}])
@@ -217,6 +220,7 @@ def test_a_conversation_that_version_1_saved_becomes_private(weights, tmp_path):
         assert path.stat().st_mode & 0o777 == (0o600 if b"Secret." in path.read_bytes() else 0o644)
 
 
+@pytest.mark.posix
 def test_in_a_store_that_a_group_shares_that_group_can_run_a_conversation(weights, tmp_path):
     (root := tmp_path / "store").mkdir()
     root.chmod(0o2775)

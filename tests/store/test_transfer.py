@@ -120,10 +120,10 @@ def test_a_pull_replaces_a_damaged_blob(registry, tmp_path):
 
 @pytest.mark.parametrize("part", ["manifests", "token", digest(WEIGHTS)])
 def test_a_wait_that_the_registry_asks_for_is_kept(registry, tmp_path, part):
-    name, started = registry.publish("m", {"model": WEIGHTS}), time.monotonic()
+    name, started = registry.publish("m", {"model": WEIGHTS}), time.perf_counter()
     registry.waits[part] = "1"
     assert pulled(tmp_path, name).weights_path.read_bytes() == WEIGHTS
-    assert time.monotonic() - started >= 1
+    assert time.perf_counter() - started >= 1
 
 
 def test_a_wait_may_be_a_date_and_one_that_is_too_long_is_passed_on(registry, tmp_path):

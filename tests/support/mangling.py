@@ -3,6 +3,9 @@
 import copy
 import os
 import random
+from contextlib import contextmanager
+
+from wherry.errors import WherryError
 
 CASES = int(os.environ.get("MANGLED_CASES", 80))
 ABSENT = object()
@@ -19,6 +22,15 @@ def variants(document, seed, values=ODD, count=CASES):
     random.Random(seed).shuffle(cases)
     for place, value in cases[:count]:
         yield f"{place} = {value!r:.30}", _mangled(document, place, value)
+
+
+@contextmanager
+def noting(failures, description):
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, WherryError) or "internal error" in str(error):
+            failures.append(f"{description}: {error!r:.200}")
 
 
 def _places(value):

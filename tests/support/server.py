@@ -36,9 +36,9 @@ def loopback_only(folder):
 
 
 def wait_until(check, seconds=60):
-    deadline = time.monotonic() + seconds
+    deadline = time.perf_counter() + seconds
     while not (result := check()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.perf_counter() < deadline, "it never happened"
         time.sleep(0.03)
     return result
 
@@ -112,11 +112,18 @@ class Server:
 
     @property
     def log(self):
-        return (self.folder / "log").read_text()
+        return (self.folder / "log").read_text("utf-8", "replace")
+
+    @property
+    def serving(self):
+        """On Windows, a virtual environment's Python only launches the one that serves."""
+        process = psutil.Process(self.process.pid)
+        is_launcher = sys.platform == "win32" and sys.prefix != sys.base_prefix
+        return process.children()[0] if is_launcher else process
 
     @property
     def runners(self):
-        return psutil.Process(self.process.pid).children()
+        return self.serving.children()
 
     def post(self, path, **body):
         return self.http.post(path, json=body)

@@ -12,6 +12,7 @@ from wherry.api import callers
 from wherry.api.body import Bodies
 from wherry.api.observability.trace import HttpTrace
 from wherry.api.observability.tracer import Tracer
+from wherry.api.reclaiming import Reclaimer
 from wherry.api.shutdown import Shutdown
 from wherry.hosting.host import ServerHost
 from wherry.protocol.conversation import read, read_priority
@@ -41,13 +42,14 @@ class ServerState:
     tracer: Tracer
     shutdown: Shutdown = field(default_factory=Shutdown)
     bodies: Bodies = field(default_factory=Bodies)
+    reclaimer: Reclaimer = field(default_factory=Reclaimer)
 
 
 class RequestContext:
     def __init__(self, request: Request, server: ServerState) -> None:
         self.request, self._bodies = request, server.bodies
         self.service, self.host, self.tracer = server.service, server.host, server.tracer
-        self.store = server.service.store
+        self.store, self.reclaimer = server.service.store, server.reclaimer
         self.trace: HttpTrace = request.scope["trace"]
         self.trace.is_for_model = request.method == "POST" and request.url.path.startswith(
             _MODEL_PATHS

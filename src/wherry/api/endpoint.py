@@ -90,6 +90,7 @@ class Endpoint:
             return
         except Exception as error:
             failure = _failure(error)
+            _log.info("%s failed: %s", context.trace.id, failure.message)
             context.trace.fail(failure)
             result = json_response(self.dialect.error(failure), failure.status)
         response = result if isinstance(result, Response) else json_response(result)

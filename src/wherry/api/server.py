@@ -34,6 +34,7 @@ from wherry.hosting.process_host import ProcessHost
 from wherry.service.service import Service
 from wherry.store.store import Store
 from wherry.system.logs import log_to_stderr
+from wherry.system.platforms import PLATFORM
 from wherry.version import VERSION
 
 _log = logging.getLogger(__name__)
@@ -68,8 +69,8 @@ class _Server(uvicorn.Server):
         """Spares the log thousands of tracebacks a second when file descriptors run out."""
         if not (busy := out_of_files(context.get("exception"))):
             loop.default_exception_handler(context)
-        elif time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        elif time.perf_counter() > self._quiet_until:
+            self._quiet_until = time.perf_counter() + _QUIET_SECONDS
             _log.warning("new connections have to wait: %s", busy)
 
 
@@ -147,6 +148,7 @@ def _check_tls(certificate: Path, key: Path) -> None:
 
 
 def _server(listener: socket.socket, config: Config, host: ServerHost) -> _Server:
+    PLATFORM.prepare_server()
     own, tls = config.server, config.server.tls
     service = Service(Store(config.store), host, config.engine)
     state = ServerState(service, host, Tracer(own.sends_spans))

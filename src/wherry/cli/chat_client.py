@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from wherry.cli.client import Client, Json
-from wherry.cli.terminal import Wrapper, harmless, note
+from wherry.cli.terminal import Wrapper, harmless, note, write
 from wherry.errors import MAY_CUT, RequestError
 
 _GREY, _PLAIN = "\x1b[38;5;245m", "\x1b[0m"
@@ -91,7 +91,7 @@ class _Printer:
             text = harmless(text)
             text = self._wrapper.wrap(text) if self._wrapper else text
             text = colour + text + _PLAIN if colour else text
-        print(text, end="", flush=True)
+        write(text)
 
 
 def _statistics(reply: Json) -> list[str]:

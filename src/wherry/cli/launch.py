@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from wherry.cli.terminal import note, table
 from wherry.errors import RequestError
 
 _KEY = "WHERRY_AGENT_KEY"
+_FOR_CMD = re.compile("[&|<>^%\r\n]")
 _MOST_OUTPUT = 32_000
 # An agent's own first prompt takes up to 13,000 tokens.
 _LEAST_CONTEXT = 32_768
@@ -100,6 +102,11 @@ def launch(agent: str, model: str | None, arguments: tuple[str, ...]) -> int:
     start, package = _AGENTS[agent]
     if not (program := shutil.which(agent)):
         raise RequestError(f"{agent} is not on the PATH; install it: npm install -g {package}")
+    if program.lower().endswith((".cmd", ".bat")) and any(map(_FOR_CMD.search, arguments)):
+        raise RequestError(
+            f"Windows runs {program} through cmd, which would act on a character of these "
+            "arguments; leave out & | < > ^ % and line breaks, or type that text into the agent"
+        )
     with any_server() as client:
         target = _target(client, model or _chosen_model(client))
         note(f"Starting {agent} with {target.model}, and a context of {target.context} tokens")

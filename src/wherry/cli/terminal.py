@@ -1,5 +1,6 @@
 """Writing to people: results go to standard output, and all else to standard error."""
 
+import os
 import re
 import shutil
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from wherry.system.logs import one_line
+from wherry.system.platforms import PLATFORM
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _AGES = (
@@ -27,7 +29,18 @@ def harmless(text: str) -> str:
 
 
 def say(text: str = "", end: str = "\n") -> None:
-    print(harmless(text) if sys.stdout.isatty() else text, end=end, flush=True)
+    write((harmless(text) if sys.stdout.isatty() else text) + end)
+
+
+def write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        if not PLATFORM.is_closed_pipe(error):
+            raise
+        # Whoever was reading has had enough. Python would fail again at its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(1) from None
 
 
 def note(*lines: str) -> None:

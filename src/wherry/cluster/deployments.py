@@ -171,7 +171,7 @@ class Deployments:
         await asyncio.to_thread(self._delete)
 
     def _wait_until_running(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline = time.perf_counter() + timeout
         while True:
             found = serve.status().applications
             late = [found[a.name] for a in self.remotes if found[a.name].status != "RUNNING"]
@@ -180,7 +180,7 @@ class Deployments:
             if failed := [state for state in late if state.status == "DEPLOY_FAILED"]:
                 remedy = "install this version of wherry, with its cluster extra, on every node"
                 raise WherryError(f"a replica failed to start ({_cause(failed[0])}); {remedy}")
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 remedy = "see that nothing else holds Ray's CPUs, or raise WHERRY_LOAD_TIMEOUT"
                 raise WherryError(f"a replica did not start in time ({_cause(late[0])}); {remedy}")
             time.sleep(0.2)

@@ -61,7 +61,7 @@ class ReplicaClient:
 
     @property
     def is_quiet(self) -> bool:
-        return time.monotonic() - self._heard_at > _QUIET_SECONDS
+        return time.perf_counter() - self._heard_at > _QUIET_SECONDS
 
     def send(self, command: Command) -> None:
         if self.node:
@@ -121,7 +121,7 @@ class ReplicaClient:
             for count in itertools.count(1):
                 async with asyncio.timeout(SILENCE_SECONDS):
                     batch = await anext(batches)
-                self._heard_at = time.monotonic()
+                self._heard_at = time.perf_counter()
                 if count % BATCHES_PER_RECEIPT == 0:
                     self.send(Receipt())
                 for id, response in decode_responses(batch):

@@ -39,7 +39,7 @@ class Engine:
         proposers: Iterable[Proposer] = (),
         page_files: PageFileStore | None = None,
         cost_model: CostModel | None = None,
-        clock: Clock = time.monotonic_ns,
+        clock: Clock = time.perf_counter_ns,
     ) -> None:
         """`proposers` are asked after the n-gram lookup, which every engine has."""
         self.scheduler = scheduler

@@ -16,7 +16,7 @@ class SequenceGroup:
 
     def __init__(self, id: str = "", priority: int = 0) -> None:
         """A lower `priority` goes first."""
-        self.id, self.priority, self.arrived_ns = id, priority, time.monotonic_ns()
+        self.id, self.priority, self.arrived_ns = id, priority, time.perf_counter_ns()
 
     @property
     def rank(self) -> tuple[int, int]:

@@ -38,7 +38,7 @@ class EngineThread:
         self._has_gpus = bool(measure_gpus())
         self._grant: CacheGrant | None = None
         self._claim: CacheClaim | None = None
-        self._claim_due, self._stepped_ns, self._is_blocked = 0.0, time.monotonic_ns(), False
+        self._claim_due, self._stepped_ns, self._is_blocked = 0.0, time.perf_counter_ns(), False
         self._engine = make_engine()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="wherry-engine", daemon=True)
@@ -83,7 +83,7 @@ class EngineThread:
         return self._engine.scheduler.cache.pool.committed_bytes
 
     def idle_seconds(self) -> float:
-        return 0 if self._engine.has_work else (time.monotonic_ns() - self._stepped_ns) / 1e9
+        return 0 if self._engine.has_work else (time.perf_counter_ns() - self._stepped_ns) / 1e9
 
     def status(self) -> Status:
         return Status.of(self._engine)
@@ -105,7 +105,7 @@ class EngineThread:
                 if not self._handle_commands():
                     break
                 self._is_blocked = not self._engine.step()
-                self._stepped_ns = time.monotonic_ns()
+                self._stepped_ns = time.perf_counter_ns()
             except Exception as error:
                 _log.exception("a step failed")
                 # Pages may be half written, so nothing that is cached can be trusted.
@@ -138,7 +138,7 @@ class EngineThread:
                 command()
 
     def _send_claim(self) -> None:
-        cache, now = self._engine.elastic_cache, time.monotonic()
+        cache, now = self._engine.elastic_cache, time.perf_counter()
         if (claim := cache.claim()) != self._claim or now >= self._claim_due:
             self._claim, self._claim_due = claim, now + _CLAIM_SECONDS
             rank = first.group.rank if (first := cache.first) else (0, self._stepped_ns)

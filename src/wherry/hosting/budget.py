@@ -103,13 +103,13 @@ class Budget:
     @property
     def is_shrinking(self) -> bool:
         """True while the last load has to wait for other caches to make room."""
-        return time.monotonic() < self._opened + _SHRINK_SECONDS and any(
+        return time.perf_counter() < self._opened + _SHRINK_SECONDS and any(
             account.claim.budget > account.grant.cache_bytes for account in list(self._accounts)
         )
 
     def open(self, account: Account) -> None:
         self._accounts.append(account)
-        self._opened = time.monotonic()
+        self._opened = time.perf_counter()
         self.share_out()
 
     def activate(
@@ -134,7 +134,7 @@ class Budget:
         (self.share_out if is_news else self.refresh)()
 
     def refresh(self) -> None:
-        if time.monotonic() > self._measured + _FRESH_SECONDS:
+        if time.perf_counter() > self._measured + _FRESH_SECONDS:
             self.share_out()
 
     def offer(
@@ -165,7 +165,7 @@ class Budget:
         """Grants each level of the claims to all models before the next level to any."""
         if not (accounts := self._accounts):
             return
-        self._measured = time.monotonic()
+        self._measured = time.perf_counter()
         room, cached_room = self._rooms()
         sizes = _Sizes({account: account.least for account in accounts})
         most = {account: sizes.most(account, room) for account in accounts}

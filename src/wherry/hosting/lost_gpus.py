@@ -16,10 +16,10 @@ class LostGpus:
 
     def record(self, gpus: Iterable[DeviceInfo]) -> None:
         for gpu in gpus:
-            self._times[gpu.id].append(time.monotonic())
+            self._times[gpu.id].append(time.perf_counter())
 
     def is_avoided(self, gpu: DeviceInfo) -> bool:
-        since = time.monotonic() - 60 * _MINUTES
+        since = time.perf_counter() - 60 * _MINUTES
         self._times[gpu.id] = recent = [at for at in self._times[gpu.id] if at > since]
         return len(recent) > gpu.losses_allowed
 

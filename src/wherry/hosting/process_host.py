@@ -195,7 +195,7 @@ class ProcessHost:
 
     async def _load(self, entry: LoadedModel) -> None:
         spec, timeout = entry.spec, self._config.load_timeout
-        queued = time.monotonic_ns()
+        queued = time.perf_counter_ns()
         try:
             async with self._turn_to_load:
                 if entry.loaded:
@@ -210,7 +210,7 @@ class ProcessHost:
             ) from None
         finally:
             entry.is_leaving = entry.is_leaving or not entry.loaded
-        duration = time.monotonic_ns() - started
+        duration = time.perf_counter_ns() - started
         # What the runner has not counted is its start, and its imports.
         spawn = Phase("spawn", max(0, duration - sum(phase.duration for phase in loaded.phases)))
         entry.load_phases = [Phase("turn", started - queued), spawn, *loaded.phases]
@@ -224,7 +224,7 @@ class ProcessHost:
         spec, timeout = entry.spec, self._config.load_timeout
         load_options = LoadOptions.of(entry.options, spec.config)
         memory, placement, hints = await self._make_room(entry, load_options)
-        started = time.monotonic_ns()
+        started = time.perf_counter_ns()
         runner = entry.runner = await self._take_spare()
         runner.gpus = [gpu for gpu in memory.gpus if gpu.id in placement.devices]
         account = await self._open_account(entry, runner, placement)

@@ -5,7 +5,6 @@ import itertools
 import logging
 import math
 import os
-import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,6 +34,7 @@ from wherry.runner.protocol import (
     decode_responses,
     frame,
 )
+from wherry.system.platforms import PLATFORM
 
 # NumPy's own threads would only compete with ours, and take time to start.
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -70,15 +70,17 @@ class RunnerClient:
     @classmethod
     async def start(cls, stall_timeout: float) -> "RunnerClient":
         """The process does its imports, and then waits to be told which model to load."""
+        # Ctrl+C at a terminal is the server's to act on.
+        executable, env, options = PLATFORM.child_settings()
         process = await asyncio.create_subprocess_exec(
             # -P keeps the files of the current folder from standing in for modules.
-            *(sys.executable, "-P", "-m", "wherry.runner.process"),
+            *(executable, "-P", "-m", "wherry.runner.process"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=_ONE_THREAD | dict(os.environ),
-            # Ctrl+C at a terminal is the server's to act on.
-            start_new_session=True,
+            env=_ONE_THREAD | dict(os.environ) | env,
+            **options,
         )
+        PLATFORM.end_with_us(process.pid)
         return cls(process, stall_timeout)
 
     @cached_property
@@ -95,8 +97,7 @@ class RunnerClient:
     def private_bytes(self) -> int:
         """The held bytes without those of mapped files, where the system counts those as free."""
         with suppress(psutil.Error):
-            sizes = self._watched.memory_info()
-            return int(sizes.rss - getattr(sizes, "shared", 0))
+            return PLATFORM.private_bytes(self.pid, self._watched.memory_info())
         return 0
 
     @property

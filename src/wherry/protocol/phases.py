@@ -67,12 +67,12 @@ _current: ContextVar[Stopwatch | None] = ContextVar("stopwatch", default=None)
 
 @contextmanager
 def timed(name: str) -> Iterator[None]:
-    watch, started = _current.get() or Stopwatch(), time.monotonic_ns()
+    watch, started = _current.get() or Stopwatch(), time.perf_counter_ns()
     watch.sections.append(name)
     try:
         yield
     finally:
-        duration = time.monotonic_ns() - started
+        duration = time.perf_counter_ns() - started
         watch.spent[watch.sections.pop()] += duration
         if watch.sections:
             watch.spent[watch.sections[-1]] -= duration

@@ -89,7 +89,7 @@ class OutputProcessor:
                 draft_tokens=generation.draft_tokens,
                 accepted_tokens=generation.accepted_tokens,
                 prompt_ns=towers + first - (generation.started_ns or first),
-                output_ns=max(1, time.monotonic_ns() - first),
+                output_ns=max(1, time.perf_counter_ns() - first),
                 context=input.text_tokens + self._shown_tokens() if wants_context else [],
                 warnings=warnings,
             )

@@ -89,7 +89,7 @@ class PictureEncoder:
 
     def _start(self, key: _Key, picture: Picture, layout: Layout, work: Work, to: _Rows) -> None:
         def compute() -> None:
-            started = time.monotonic_ns()
+            started = time.perf_counter_ns()
             with work():
                 cancellation.check()
                 if (rows := self._kept.get(key)) is None:
@@ -97,7 +97,7 @@ class PictureEncoder:
                         seen = views(picture.data, layout, self._tower.resample)
                         rows = np.vstack([self.runner.rows(view) for view in seen])
                     self._keep(key, rows)
-                to.nanoseconds = time.monotonic_ns() - started
+                to.nanoseconds = time.perf_counter_ns() - started
             # The job may go on only once its phases are written down.
             to.rows = self._kept.get(key)
             self._on_ready()

@@ -5,7 +5,6 @@ import importlib
 import logging
 import os
 import queue
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +34,7 @@ from wherry.runner.protocol import (
     frame,
 )
 from wherry.system.logs import log_to_stderr
+from wherry.system.platforms import PLATFORM
 
 _log = logging.getLogger(__name__)
 
@@ -125,7 +125,9 @@ class _Runner:
             try:
                 self._output.write(frame(responses))
                 self._output.flush()
-            except ConnectionError:
+            except OSError as error:
+                if not PLATFORM.is_closed_pipe(error):
+                    raise
                 return
 
 
@@ -140,12 +142,15 @@ def main() -> None:
     # Whatever a library prints must not land among the frames.
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    # On Windows, a library that looks at standard input as it loads would wait for our read of it.
+    source = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A spare runner imports this while it waits for its model.
     importlib.import_module("wherry.backends.cpu.backend")
     runner = _Runner(output)
     # Under some event loops the pipes are sockets, which a killed parent resets.
     with suppress(ConnectionError):
-        for command in _commands(sys.stdin.buffer):
+        for command in _commands(source):
             runner.handle(command)
     runner.finish()
 

@@ -15,11 +15,11 @@ class JobClock:
     def __init__(self, sink: Sink) -> None:
         self.preparation = Stopwatch()
         self.sequences: list[Sequence] = []
-        self._sink, self._arrived = sink, time.monotonic_ns()
+        self._sink, self._arrived = sink, time.perf_counter_ns()
 
     def __call__(self, event: Event) -> None:
         if is_last(event):
-            self._sink(Timed(self._phases(time.monotonic_ns())))
+            self._sink(Timed(self._phases(time.perf_counter_ns())))
         self._sink(event)
 
     def _phases(self, now: int) -> list[Phase]:

@@ -28,7 +28,7 @@ class WeightSaver:
 
     def finish(self, seconds: float = _GRACE_SECONDS) -> None:
         """Writes now, for up to that long. Another thread's call may cut it shorter."""
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._deadline = min(self._deadline, time.perf_counter() + seconds)
         self._closing.set()
         self._thread.join(seconds + _GRACE_SECONDS)
 
@@ -38,6 +38,6 @@ class WeightSaver:
         try:
             self._cache.prune()
             for mapper in self.unsaved:
-                mapper.save(lambda: time.monotonic() < self._deadline)
+                mapper.save(lambda: time.perf_counter() < self._deadline)
         except (OSError, NoRoomError) as error:
             _log.warning("the next load will repack the weights again: %s", error)

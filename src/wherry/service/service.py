@@ -28,6 +28,11 @@ class Service:
         self.store.delete(name)
         WeightCache(self.config).prune()
 
+    def tidy(self) -> None:
+        """Removes what no model needs. It blocks."""
+        self.store.tidy()
+        WeightCache(self.config).prune()
+
     def find(self, name: str) -> ModelSpec:
         """Reads files, so it is called off the event loop."""
         return self.spec(self.store.get(ModelName.parse(name))).read_ahead()

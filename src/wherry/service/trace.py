@@ -15,7 +15,7 @@ class Trace:
 
     def __init__(self, extras: frozenset[str] = frozenset()) -> None:
         self.id, self.extras = secrets.token_hex(8), extras
-        self.arrived_ns = time.monotonic_ns()
+        self.arrived_ns = time.perf_counter_ns()
         self.model = ""
         self.phases: list[Phase] = []
         self.counts = dict.fromkeys(("prompt_tokens", "cached_tokens", "output_tokens"), 0)
@@ -29,7 +29,7 @@ class Trace:
 
     @property
     def elapsed(self) -> int:
-        return time.monotonic_ns() - self.arrived_ns
+        return time.perf_counter_ns() - self.arrived_ns
 
     @property
     def duration(self) -> int:

@@ -10,16 +10,20 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
+from functools import partial
 from pathlib import Path
 
 from wherry.errors import NoRoomError, NotFoundError, RequestError, WherryError
 from wherry.store.workspace import Workspace
-from wherry.system.files import publish
+from wherry.system.files import once_not_in_use, publish, remove_unless_in_use
+from wherry.system.platforms import PLATFORM
 from wherry.units import format_size
 
 # A client uploads blobs first and names them in a model later.
 _GRACE_SECONDS = 3600
 _RESUMING_SECONDS = 7 * 24 * 3600
+# A marker's time, long before any grace, and one that every file system can hold.
+_OVERDUE = 10**9
 ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
@@ -105,6 +109,7 @@ class Blobs:
     def is_intact(self, digest: str) -> bool:
         """True if the blob is there, with the bytes that its name says. This reads all of it."""
         try:
+            self._renew(digest)
             return (path := self.find(digest)) is not None and digest_of(path) == digest
         except OSError as error:
             raise unreadable(error) from None
@@ -120,6 +125,11 @@ class Blobs:
         try:
             yield
         except OSError as error:
+            if PLATFORM.is_in_use(error) and os.path.lexists(error.filename2 or error.filename):
+                raise WherryError(
+                    f"{error.filename2 or error.filename} cannot be changed ({error.strerror}); "
+                    "stop the model or the program that has it open, or check its permissions"
+                ) from None
             kind = NoRoomError if error.errno in (errno.ENOSPC, errno.EDQUOT) else WherryError
             raise kind(
                 f"the store at {self._root} cannot be written ({error.strerror or error}); "
@@ -145,9 +155,11 @@ class Blobs:
         except FileNotFoundError:
             is_there = False
             self._mark_unclaimed(digest)
-        if not is_there:
+        if is_there:
+            remove_unless_in_use(finished)
+            self._renew(digest)
+        else:
             publish(finished, self._own(digest))
-        finished.unlink(missing_ok=True)
         return digest
 
     def add_bytes(self, data: bytes, *, is_private: bool = False) -> str:
@@ -173,7 +185,7 @@ class Blobs:
                     shutil.copy2(source, path)
                 self._mark_unclaimed(digest)
                 self._own(digest).parent.mkdir(exist_ok=True)
-                path.replace(self._own(digest))
+                once_not_in_use(partial(path.replace, self._own(digest)))
 
     def claim(self, digest: str) -> None:
         """A manifest now names the blob."""
@@ -189,9 +201,18 @@ class Blobs:
             for digest in set(digests).difference(used or ()):
                 if used is None or digest in held:
                     self._mark_unclaimed(digest)
-                else:
-                    self._own(digest).unlink(missing_ok=True)
+                elif remove_unless_in_use(self._own(digest)):
                     self.claim(digest)
+                else:
+                    self._mark_unclaimed(digest)
+                    os.utime(self._unclaimed / file_name(digest), (_OVERDUE, _OVERDUE))
+
+    @property
+    def has_overdue(self) -> bool:
+        """True if a blob that no model names could not be removed, since it was mapped."""
+        with suppress(FileNotFoundError):
+            return any(m.stat().st_mtime == _OVERDUE for m in self._unclaimed.glob("sha256-*"))
+        return True
 
     def keep_only(self, digests: Collection[str]) -> None:
         """Removes all other blobs from a folder of copies, which no manifest names."""
@@ -232,6 +253,11 @@ class Blobs:
                 with suppress(FileNotFoundError):
                     held.update(holds.read_text().split())
         return held
+
+    def _renew(self, digest: str) -> None:
+        """A blob that is wanted again gets its grace again."""
+        with suppress(FileNotFoundError, PermissionError):
+            os.utime(self._unclaimed / file_name(digest))
 
     def _mark_unclaimed(self, digest: str) -> None:
         self._unclaimed.mkdir(parents=True, exist_ok=True)

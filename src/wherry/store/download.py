@@ -15,8 +15,6 @@ from wherry.store.retries import TRIES, TransientError, wait_after
 from wherry.system.files import publish
 from wherry.units import ceil_div
 
-# Opens a GET of the blob, with the given extra headers.
-
 MAX_PARTS = 16
 LEAST_PART_BYTES = 64 << 20
 _REPORT_SECONDS = 0.1

@@ -6,24 +6,28 @@ from pathlib import Path
 
 from wherry.store.blobs import ABSENT
 from wherry.store.names import PUBLIC_HOSTS, ModelName
+from wherry.system.platforms import PLATFORM
 
 # Every version of Ollama reads the old tree, so wherry writes that one.
 OLD_TREE, NEW_TREE = "manifests", "manifests-v2"
 
 
 def new_entry(root: Path, name: ModelName) -> Path:
-    host = PUBLIC_HOSTS[1] if name.is_public else name.host.replace(":", "%3A")
-    return _as_spelt(root / NEW_TREE, name._replace(host=host))
+    spelt = name._replace(host=PUBLIC_HOSTS[1]) if name.is_public else _escaped(name)
+    return _as_spelt(root / NEW_TREE, spelt)
 
 
 def old_entry(root: Path, name: ModelName) -> Path:
-    return _as_spelt(root / OLD_TREE, name)
+    return _as_spelt(root / OLD_TREE, name if PLATFORM.takes_any_name else _escaped(name))
 
 
 def entries_of(root: Path, name: ModelName) -> Iterator[Path]:
     """All entries that may hold the name. The first that exists counts."""
     yield new_entry(root, name)
     yield old_entry(root, name)
+    if ":" in name.host and PLATFORM.takes_any_name:
+        # The store may have been written on Windows.
+        yield old_entry(root, _escaped(name))
     for host in PUBLIC_HOSTS:
         if name.is_public and host != name.host.lower():
             yield old_entry(root, name._replace(host=host))
@@ -52,6 +56,10 @@ def name_of(entry: Path) -> ModelName:
 
 def is_new(entry: Path) -> bool:
     return entry.parts[-5:-4] == (NEW_TREE,)
+
+
+def _escaped(name: ModelName) -> ModelName:
+    return name._replace(host=name.host.replace(":", "%3A"))
 
 
 def _as_spelt(tree: Path, name: ModelName) -> Path:

@@ -1,16 +1,16 @@
 """Model names: [host/][namespace/]model[:tag]."""
 
-import os
 import re
-from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from wherry.errors import RequestError
+from wherry.system.platforms import PLATFORM
 
 _DEFAULT_HOST, _DEFAULT_NAMESPACE = "registry.ollama.ai", "library"
 # Two names of one host.
 PUBLIC_HOSTS = (_DEFAULT_HOST, "ollama.com")
-_ON_WINDOWS = os.name == "nt"
+# Windows takes these for devices, and drops a last dot.
+_NO_FILE_NAME = re.compile(r"(?i)(con|prn|aux|nul|com\d|lpt\d)(\..*)?|.*\.")
 # No part can start with a dot or, as Windows reads c:, with a drive. So none can leave the store.
 _NAME = re.compile(
     r"(?i:https?://)?(?:(?:(?!\w:)(\w[\w.:-]{0,349})/)?(\w[\w-]{0,79})/)?"
@@ -35,9 +35,10 @@ class ModelName(NamedTuple):
                 "with letters, digits, _, - and ."
             )
         host, namespace, model, tag = parts = match.groups()
-        if _ON_WINDOWS and any(PureWindowsPath(part or "").is_reserved() for part in parts):
+        if not PLATFORM.takes_any_name and any(_NO_FILE_NAME.fullmatch(p or "") for p in parts):
             raise RequestError(
-                f"{text!r} is an invalid model name here, as it names a device; choose another"
+                f"{text!r} is an invalid model name on Windows, as a part of it names a device or "
+                "ends with a dot; choose another"
             )
         return cls(host or _DEFAULT_HOST, namespace or _DEFAULT_NAMESPACE, model, tag or "latest")
 

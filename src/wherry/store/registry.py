@@ -20,7 +20,7 @@ from wherry.version import OLLAMA_API_VERSION, VERSION
 TIMEOUT_SECONDS = 30
 _MAX_DOCUMENT_BYTES = 8 << 20
 
-# It is given the request's headers.
+# Opens a GET of a file, with the given extra headers.
 Opener = Callable[[dict[str, str]], AbstractContextManager[httpx.Response]]
 
 

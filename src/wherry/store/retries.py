@@ -58,10 +58,10 @@ def patiently(action: Callable[[], T], report: Report, *, on_any_fault: bool = F
             seconds = wait_after(error, failures)
             status, end = (
                 Status(f"waiting {seconds:.0f} s to try again"),
-                time.monotonic() + seconds,
+                time.perf_counter() + seconds,
             )
         # A report is also where a job learns that its client has left.
-        while (left := end - time.monotonic()) > 0:
+        while (left := end - time.perf_counter()) > 0:
             report(status)
             time.sleep(min(left, 1))
     return action()

@@ -16,7 +16,7 @@ from wherry.store.entries import entries_of, entries_under, is_new, name_of, new
 from wherry.store.manifest import Child, Manifest, children_of
 from wherry.store.names import ModelName
 from wherry.store.stored import StoredModel
-from wherry.system.files import publish
+from wherry.system.files import once_not_in_use, publish
 
 _log = logging.getLogger(__name__)
 _NO_FILE = (*ABSENT, IsADirectoryError)
@@ -213,7 +213,7 @@ def _precedence(entry: Path) -> tuple[bool, bool]:
 
 def _remove(entries: Iterable[Path]) -> None:
     for path in filter(os.path.lexists, entries):
-        path.unlink()
+        once_not_in_use(path.unlink)
         with suppress(OSError):  # It stops at the first folder that holds other models.
             for folder in path.parents[:3]:
                 folder.rmdir()

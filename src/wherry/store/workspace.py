@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from wherry.system.files import scratch_file
+from wherry.system.files import remove_unless_in_use, scratch_file
 
 _POLL_SECONDS = 0.1
 _ORPHAN_SECONDS = 3600
@@ -29,7 +29,7 @@ class Workspace:
                 with FileLock(self._locks / path.name):
                     yield path
             finally:
-                (self._locks / path.name).unlink(missing_ok=True)
+                remove_unless_in_use(self._locks / path.name)
 
     @contextmanager
     def turn(self, name: str, on_wait: Callable[[], None]) -> Iterator[None]:
@@ -47,7 +47,7 @@ class Workspace:
         finally:
             with self.lock:
                 lock.release()
-                (self._locks / name).unlink(missing_ok=True)
+                remove_unless_in_use(self._locks / name)
 
     def tidy(self) -> None:
         """Removes the files of processes that have died. The caller holds the store's lock."""

@@ -1,10 +1,7 @@
 """The cores that this process may use: how many, of which kinds, and how busy."""
 
-import ctypes
 import math
 import os
-import struct
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +10,10 @@ from typing import NamedTuple
 import psutil
 
 from wherry.system.machine import ROOT, cgroups, system_text
-from wherry.system.native import sysctl
+from wherry.system.platforms import PLATFORM
 
 # A core with less than this share of the fastest one's capacity is an efficiency core.
 _PERFORMANCE_SHARE = 0.7
-_WINDOWS_CORES = 0
 
 
 class Cores(NamedTuple):
@@ -35,7 +31,7 @@ def cores(root: Path = ROOT) -> Cores:
     else:
         logical = os.cpu_count() or 1
         physical = psutil.cpu_count(logical=False) or logical
-        found = Cores(_performance_cores() or physical, physical, logical)
+        found = Cores(PLATFORM.performance_cores() or physical, physical, logical)
     quota = min(_quotas(root), default=math.inf)
     return Cores(*(max(1, int(min(count, quota))) for count in found))
 
@@ -62,28 +58,6 @@ def _listed(ranges: str) -> Iterator[int]:
     for part in filter(None, ranges.split(",")):
         first, _, last = part.partition("-")
         yield from range(int(first), int(last or first) + 1)
-
-
-def _performance_cores() -> int:
-    """The count that macOS or Windows gives, or 0."""
-    if sys.platform == "win32":
-        ask, size = ctypes.windll.kernel32.GetLogicalProcessorInformationEx, ctypes.c_uint32()
-        ask(_WINDOWS_CORES, None, ctypes.byref(size))
-        records = ctypes.create_string_buffer(size.value)
-        return (
-            top_class_cores(records.raw) if ask(_WINDOWS_CORES, records, ctypes.byref(size)) else 0
-        )
-    return sysctl("hw.perflevel0.physicalcpu")
-
-
-def top_class_cores(records: bytes) -> int:
-    """Counts the fastest cores among Windows' SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX records."""
-    classes, at = [], 0
-    while at < len(records):
-        size, efficiency_class = struct.unpack_from("<4xIxB", records, at)
-        classes.append(efficiency_class)
-        at += size
-    return classes.count(max(classes))
 
 
 def _quotas(root: Path) -> Iterator[float]:
@@ -115,4 +89,4 @@ class OtherWork:
             times = [times[cpu] for cpu in ours]
         whole = sum(map(sum, times))
         idle = sum(cpu.idle + getattr(cpu, "iowait", 0) for cpu in times)
-        return whole - idle, whole, time.process_time(), time.thread_time(), time.monotonic()
+        return whole - idle, whole, time.process_time(), time.thread_time(), time.perf_counter()

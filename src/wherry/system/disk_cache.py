@@ -13,7 +13,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from wherry.system.files import scratch_file
+from wherry.system.files import remove_unless_in_use, scratch_file
+from wherry.system.platforms import PLATFORM
 from wherry.version import VERSION
 
 _log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ class DiskCache:
                     file.writelines((_checksum(name, data), data))
                 scratch.replace(self._folder / name)
         except OSError as error:
+            if PLATFORM.is_in_use(error) and name in self:  # Another process was the quicker.
+                return
             if not self._has_failed:
                 kind = self._folder.name
                 _log.warning("%s cannot be cached on disk (%s); set WHERRY_CACHE", kind, error)
@@ -99,8 +102,7 @@ class DiskCache:
         for _, size, path in sorted(files):
             if used + room <= self.max_bytes:
                 break
-            path.unlink(missing_ok=True)
-            used -= size
+            used -= size * remove_unless_in_use(path)
         self._room = room
 
 

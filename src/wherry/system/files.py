@@ -1,16 +1,22 @@
 """Files as people name and save them, and writing so that a crash leaves no part of one."""
 
+import gc
 import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 from wherry.config import expand_home
 from wherry.errors import MAX_CHARACTERS, ModelFileError, RequestError, check_length
+from wherry.system.platforms import PLATFORM
+
+_PAUSES = (0, 0.01, 0.05, 0.2, 0.5, 1)
 
 
 class FileStamp(NamedTuple):
@@ -43,7 +49,7 @@ def scratch_file(folder: Path) -> Iterator[Path]:
     try:
         yield path
     finally:
-        path.unlink(missing_ok=True)
+        remove_unless_in_use(path)
 
 
 def publish(scratch: Path, target: Path) -> None:
@@ -51,7 +57,33 @@ def publish(scratch: Path, target: Path) -> None:
     with scratch.open("rb+") as file:
         os.fsync(file.fileno())
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch.replace(target)
+    once_not_in_use(partial(scratch.replace, target))
+
+
+def remove_unless_in_use(path: Path) -> bool:
+    """Returns whether it is gone. Windows removes no file that is open or mapped."""
+    try:
+        once_not_in_use(partial(path.unlink, missing_ok=True), pauses=(0,))
+    except OSError as error:
+        if not PLATFORM.is_in_use(error):
+            raise
+        return False
+    return True
+
+
+def once_not_in_use(change: Callable[[], object], pauses: Iterable[float] = _PAUSES) -> None:
+    """Moves or removes a file, which on Windows a reader or a virus scanner may briefly hold."""
+    for pause in pauses:
+        try:
+            change()
+            return
+        except OSError as error:
+            if not PLATFORM.is_in_use(error):
+                raise
+        # Garbage may hold a mapping of it.
+        gc.collect()
+        time.sleep(pause)
+    change()
 
 
 def write_atomically(target: Path, data: bytes) -> None:
@@ -100,6 +132,10 @@ def as_path(model: str) -> Path | None:
         return path
     # A project's folder often has the name of the model that it makes.
     with suppress(OSError):  # A name can be too long to be a path.
-        if any(path.glob("*.safetensors")) or ("/" in model and path.exists()):
+        if (
+            any(path.glob("*.safetensors"))
+            or (len(path.parts) > 1 and path.exists())
+            or (model[-1:] in ("/", os.sep) and path.exists())
+        ):
             return path
     return None

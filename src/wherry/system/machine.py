@@ -5,6 +5,8 @@ from pathlib import Path
 
 import psutil
 
+from wherry.system.platforms import PLATFORM
+
 ROOT = Path("/")
 # The names of both versions of cgroups.
 _LIMITS, _NO_LIMIT = ("memory.max", "memory.high", "memory.limit_in_bytes"), 1 << 62
@@ -13,7 +15,7 @@ _UNRECLAIMABLE = (("total_rss", "total_shmem"), ("anon", "shmem"))
 
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can be taken now without swapping or passing the cgroup's limit."""
-    room = [int(psutil.virtual_memory().available)]
+    room = [max(int(psutil.virtual_memory().available), PLATFORM.available_memory())]
     for folder, limit in _limits(root):
         stats = dict(line.split() for line in system_text(folder / "memory.stat").splitlines())
         room.append(limit - sum(int(stats.get(key, 0)) for key in _UNRECLAIMABLE["anon" in stats]))

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from wherry.config import EngineConfig
 from wherry.errors import NoRoomError
 from wherry.system.disk_cache import DiskCache
-from wherry.system.files import FileStamp, write_atomically
+from wherry.system.files import FileStamp, remove_unless_in_use, write_atomically
 from wherry.system.native import MappedFile
 from wherry.units import format_size
 
@@ -145,9 +145,7 @@ class WeightCache:
         return None
 
     def _remove(self, name: str) -> bool:
-        try:
-            self._path(name, _DATA).unlink(missing_ok=True)
-        except PermissionError:  # Windows removes no file that is mapped.
+        if not remove_unless_in_use(self._path(name, _DATA)):
             return False
         self._path(name, _RECORD).unlink(missing_ok=True)
         return True

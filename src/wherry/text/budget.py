@@ -32,7 +32,7 @@ class Budget:
         self._steps = 0
         self._characters = 0
         self._started = time.thread_time()
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._deadline = time.perf_counter() + MAX_SECONDS
 
     def step(self) -> None:
         self._steps += 1
@@ -43,7 +43,10 @@ class Budget:
     def check_time(self) -> None:
         cancellation.check()
         # The wall clock is the cheaper to read, but it also runs while the machine is busy.
-        if time.monotonic() > self._deadline and time.thread_time() - self._started > MAX_SECONDS:
+        if (
+            time.perf_counter() > self._deadline
+            and time.thread_time() - self._started > MAX_SECONDS
+        ):
             raise OverBudgetError(f"took more than {MAX_SECONDS} seconds")
 
     def spend(self, characters: int) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from wherry.protocol.step import Floats
+from wherry.system.platforms import PLATFORM
 from wherry.weights.formats import F16, F32, FP8, Format
 
 Bytes = NDArray[np.uint8]
@@ -55,10 +56,11 @@ class Weight:
 
     def release(self, rows: range) -> None:
         """Takes rows that have been read out of this process's memory. They stay readable."""
-        if isinstance(self.buffer, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        if isinstance(self.buffer, mmap.mmap):
             start = (self.offset + rows.start * self.row_bytes) // mmap.PAGESIZE * mmap.PAGESIZE
             end = self.offset + rows.stop * self.row_bytes
-            self.buffer.madvise(mmap.MADV_DONTNEED, start, end - start)
+            address = np.frombuffer(self.buffer, np.uint8).ctypes.data
+            PLATFORM.release_file_pages(address + start, end - start)
 
 
 class AbsentWeight(Weight):

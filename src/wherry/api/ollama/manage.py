@@ -24,6 +24,9 @@ from wherry.store.pull import pull as pull_model
 from wherry.store.push import push as push_model
 from wherry.store.store import Store
 
+# A deletion waits this long for the disk to be free. Open requests may keep the model for longer.
+_SECONDS_TO_FREE = 5
+
 
 class _Create(CreateRequest, kw_only=True):
     model: str = ""
@@ -98,6 +101,7 @@ async def copy(context: RequestContext) -> Response:
     body, store = await context.body(_Copy), context.store
     source, destination = ModelName.parse(body.source), ModelName.parse(body.destination)
     await asyncio.to_thread(store.copy, source, destination)
+    context.reclaimer.start(context.service)
     return Response()
 
 
@@ -105,6 +109,7 @@ async def delete(context: RequestContext) -> Response:
     name = ModelName.parse((await context.body(ModelBody)).model)
     await asyncio.to_thread(context.service.delete, name)
     context.host.unload(name)
+    await asyncio.wait([context.reclaimer.start(context.service)], timeout=_SECONDS_TO_FREE)
     return Response()
 
 
@@ -154,4 +159,5 @@ async def _statuses(context: RequestContext, job: Callable[[Report], None]) -> A
         if isinstance(item, Exception):
             raise item
         yield msgspec.to_builtins(item)
+    context.reclaimer.start(context.service)
     yield {"status": "success"}

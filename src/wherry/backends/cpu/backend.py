@@ -99,7 +99,7 @@ class CpuBackend:
             if not isinstance(edit, DiscardPage):
                 group.copy(*edit[1:])
             if not isinstance(edit, CopyPage):
-                group.discard(edit.page)
+                group.memory.discard(edit.page)
 
     def resize_cache(self, cache_bytes: int) -> bool:
         """Pages take memory from their first use until they are discarded."""
@@ -109,10 +109,10 @@ class CpuBackend:
         return int(self._lowered.inputs.groups[group].pages.shape[1])
 
     def read_page(self, group: int, page: int) -> bytes:
-        return bytes(self._lowered.inputs.groups[group].pages[page].data)
+        return bytes(self._lowered.inputs.groups[group].page(page).data)
 
     def write_page(self, group: int, page: int, data: memoryview) -> None:
-        self._lowered.inputs.groups[group].pages[page] = np.frombuffer(data, np.uint8)
+        self._lowered.inputs.groups[group].page(page)[:] = np.frombuffer(data, np.uint8)
 
     def begin(self, batch: Batch) -> None:
         self.edit(batch.step.edits)

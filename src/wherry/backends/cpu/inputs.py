@@ -12,8 +12,9 @@ from wherry.graph.graph import Graph
 from wherry.graph.ops import Rows
 from wherry.graph.stages import PageLayout
 from wherry.protocol.step import PAGE_TOKENS, Capacity, Floats, RecurrentState
-from wherry.system.native import Memory
+from wherry.system.native import Memory, Slots
 from wherry.units import ceil_div
+from wherry.weights.tensor import Bytes
 
 # Attention is split by segments only in steps of up to this many tokens.
 SPLIT_TOKENS = 16
@@ -39,16 +40,18 @@ class GroupPages:
         # With an even number of system pages, one head's part of every page would compete for
         # the same cache sets.
         self.stride = (ceil_div(page_bytes, 4096) | 1) * 4096
-        self.memory = Memory(pages * self.stride)
+        self.memory = Slots(pages, self.stride)
         self.pages = self.memory.bytes.reshape(pages, self.stride)[:, :page_bytes]
         self.tables = Integers(capacity.sequences * ceil_div(capacity.context, PAGE_TOKENS))
         self.runs = Integers(capacity.sequences * RUN_FIELDS)
 
     def copy(self, source: int, target: int) -> None:
-        self.pages[target] = self.pages[source]
+        self.page(target)[:] = self.page(source)
 
-    def discard(self, page: int) -> None:
-        self.memory.discard(page * self.stride, self.stride)
+    def page(self, number: int) -> Bytes:
+        self.memory.use([number])
+        found: Bytes = self.pages[number]
+        return found
 
 
 class Queries:
@@ -133,6 +136,7 @@ class StepInputs:
         for experts, in_use in self.experts_in_use.items():
             in_use.set(min(experts, batch.count(Rows.EXPERT_TOKENS)))
         for group, kind, table in zip(self.groups, self._kinds, batch.tables, strict=True):
+            group.memory.use(table[0])
             if isinstance(kind, RecurrentState):
                 group.runs.fill(batch.runs(*table))
             else:

@@ -23,7 +23,6 @@ _KERNEL_SOURCES = (
     "graph/ops.py",
     "weights/formats.py",
     "protocol/step.py",
-    "system/native.py",
     "units.py",
 )
 _lock = threading.Lock()

@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 
 from wherry.backends.cpu.isa import Isa, Neon, PairedX86, Target, Vnni
 from wherry.errors import WherryError
-from wherry.system.native import arm_features, request_amx
+from wherry.system.platforms import PLATFORM
 
 _ARM = ("aarch64", "arm64")
 _AVX2 = ("avx2", "fma", "f16c")
@@ -56,8 +56,9 @@ def host_isas() -> dict[str, Isa]:
     # A virtual machine may hide features that the processor's name implies.
     hidden = "".join(f",-{name}" for name, is_there in features.items() if not is_there)
     if triple.startswith(_ARM):
-        features = {**features, **arm_features()}
-    if features.get("amx-int8") and not request_amx():
+        features = {**features, "neon": True}
+        features["dotprod"], features["i8mm"] = PLATFORM.arm_features()
+    if features.get("amx-int8") and not PLATFORM.request_amx():
         features = {**features, "amx-int8": False}
     names = [name for name, needed in FEATURES.items() if all(map(features.get, needed))]
     isas = [isa_named(name, triple, cpu) for name in names]

@@ -19,11 +19,14 @@ from wherry.backends.cpu.commands import ENTRY_BYTES, CommandList
 from wherry.backends.cpu.isa import Isa
 from wherry.backends.cpu.jit import Compiler
 from wherry.backends.cpu.lang import I32, I64, POINTER, Function, Pointer, Value, Variable
-from wherry.system.native import Memory, waiting_calls
+from wherry.system.native import Memory
+from wherry.system.platforms import PLATFORM
 from wherry.units import ceil_div
 
 # The pool's shared words, as byte offsets. The epoch is odd while a list is open to helpers.
-_GIVE_WAY, _NAP, _NAP_LENGTH, _THREADS, _COMMANDS, _LENGTH, _AFTER_CALL = range(0, 56, 8)
+_GIVE_WAY, _NAP, _NAP_LENGTH, _WAKE, _THREADS, _COMMANDS, _LENGTH, _AFTER_CALL = range(0, 64, 8)
+# Where threads are woken: how many nap, and the word on which they do.
+_NAPPING, _SIGNAL = 64, 72
 _EPOCH, _INSIDE, _SHARDS = 128, 256, 384
 # A shard's words, each alone in a pair of cache lines. The claim has the number of a call in its
 # upper half, and in its lower how many of the shard's items of that call are taken. The other
@@ -49,7 +52,7 @@ class ThreadPool:
         self._help = compiler.compiled(_helper).function(c_void_p, c_int64)
         self._drain = compiler.compiled(_drainer).function(c_void_p)
         self._control = Memory(_SHARDS + ceil_div(max(sizes), _SHARD_THREADS) * _SHARD_BYTES)
-        self._control.bytes.view(np.int64)[: _THREADS // 8] = waiting_calls()
+        self._control.bytes.view(np.int64)[: _THREADS // 8] = PLATFORM.waiting_calls()
         self._commands: CommandList | None = None
         self._closed = False
         self._alarms: list[threading.Event] = []
@@ -117,6 +120,7 @@ def _leader(isa: Isa) -> Function:
         (shard + _CLAIM).atomic_add(_CLOSED)
     (control + _SHARDS + _FINISHED).atomic_add(_CLOSED)
     (control + _EPOCH).atomic_add(1)
+    _wake_nappers(isa, f, control)
     return f
 
 
@@ -139,8 +143,9 @@ def _helper(isa: Isa) -> Function:
             with f.when((control + _EPOCH).atomic_load().equals(epoch)):
                 _run_commands(isa, f, control, number)
             (control + _INSIDE).atomic_add(-1)
+            _wake_nappers(isa, f, control)
             joined.value, waited.value = epoch, f.index(0)
-        _idle(isa, f, control, waited, _OFFERS_BETWEEN_STEPS)
+        _idle(isa, f, control, waited)
     return f
 
 
@@ -179,6 +184,7 @@ def _run_commands(
                 done.value += last - first
         with f.when(done.value > 0):
             (control + _SHARDS + own * _SHARD_BYTES + _FINISHED).atomic_add(done.value)
+            _wake_nappers(isa, f, control)
         with f.when(entry.load(I64, entry_field.WAITS).differs(0)):
             _wait(isa, f, control, lambda: _finished(f, control) < all_items.value)
         if is_leader:
@@ -228,13 +234,38 @@ def _wait(isa: Isa, f: Function, control: Pointer, pending: Callable[[], Value])
     waited = f.zero(I64)
     with f.repeat() as proceed_while:
         proceed_while(pending())
-        _idle(isa, f, control, waited, _OFFERS_IN_A_STEP)
+        _idle(isa, f, control, waited)
+        with f.when(waited.value > _SPINS + _OFFERS_IN_A_STEP):
+            _nap(isa, f, control, pending)
 
 
-def _idle(isa: Isa, f: Function, control: Pointer, waited: Variable, offers: int) -> None:
+def _idle(isa: Isa, f: Function, control: Pointer, waited: Variable) -> None:
     isa.pause(f)
-    with f.when((waited.value >= _SPINS) & (waited.value < _SPINS + offers)):
+    with f.when(waited.value >= _SPINS):
         control.follow(_GIVE_WAY).call()
-    with f.when(waited.value >= _SPINS + offers):
-        control.follow(_NAP).call(control.load(I64, _NAP_LENGTH).to(I32))
     waited.value += 1
+
+
+def _nap(isa: Isa, f: Function, control: Pointer, pending: Callable[[], Value]) -> None:
+    nap, length = control.follow(_NAP), control.load(I64, _NAP_LENGTH).to(I32)
+    if not _is_woken(isa):
+        nap.call(length)
+        return
+    signal, seen = control + _SIGNAL, f.stack(I64)
+    (control + _NAPPING).atomic_add(1)
+    seen.store(signal.atomic_load())
+    # Whoever makes progress from here on changes the signal, so no wake is lost.
+    with f.when(pending()):
+        nap.call(signal.address, seen.address, f.index(8), length)
+    (control + _NAPPING).atomic_add(-1)
+
+
+def _wake_nappers(isa: Isa, f: Function, control: Pointer) -> None:
+    if _is_woken(isa):
+        with f.when((control + _NAPPING).atomic_load() > 0):
+            (control + _SIGNAL).atomic_add(1)
+            control.follow(_WAKE).call((control + _SIGNAL).address)
+
+
+def _is_woken(isa: Isa) -> bool:
+    return "windows" in isa.target.triple

@@ -85,14 +85,18 @@ def tuned(
     name = cache.name_of(repr((pool.compiler.isa, pool.sizes, model, kernel_sources())))
     if (kept := cache.get(name)) is not None:
         return msgspec.json.decode(kept, type=Choices)
-    start, other_work, trials = time.monotonic(), OtherWork(), Trials(pool, main, matrices[main[0]])
+    start, other_work, trials = (
+        time.perf_counter(),
+        OtherWork(),
+        Trials(pool, main, matrices[main[0]]),
+    )
     has_unit = bool(pool.compiler.isa.matrix_unit) and all(
         _unit_agrees(Trials(pool, [matrix], matrices[matrix])) for matrix in kernels.values()
     )
     best = usual
     for knob in _knobs(pool, trials.layout, has_unit):
         best = _fastest(trials, best, knob, start + _SECONDS)
-        if time.monotonic() > start + _SECONDS_TO_TELL and other_work.share() > _BUSY:
+        if time.perf_counter() > start + _SECONDS_TO_TELL and other_work.share() > _BUSY:
             break
     if other_work.share() > _BUSY:
         # Only the matrix unit's gain does not depend on what else is running.
@@ -136,7 +140,7 @@ def _fastest(trials: Trials, best: Choices, knob: _Knob, deadline: float) -> Cho
     changes = (dict(zip(knob.values, each, strict=True)) for each in product(*knob.values.values()))
     candidates = list(dict.fromkeys((best, *(best.but(**change) for change in changes))))
     rounds: list[list[float]] = []
-    while len(candidates) > 1 and len(rounds) < _ROUNDS and time.monotonic() < deadline:
+    while len(candidates) > 1 and len(rounds) < _ROUNDS and time.perf_counter() < deadline:
         rounds.append(
             [trials.seconds(c.matmul, c.threads(knob.tokens), knob.tokens) for c in candidates]
         )

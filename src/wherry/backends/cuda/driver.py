@@ -1,6 +1,5 @@
 """NVIDIA GPUs as devices. PyTorch is imported only once one of them is opened."""
 
-import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -17,10 +16,11 @@ from wherry.graph.stages import Stage
 from wherry.protocol.phases import timed
 from wherry.protocol.step import Capacity
 from wherry.system import machine
+from wherry.system.platforms import PLATFORM
 from wherry.weights.tensor import Weight
 
 _NAME = "cuda"
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_DRIVER = PLATFORM.cuda_library
 # Ampere. Older GPUs lack the copies and the tensor cores that the kernels are built around.
 _LEAST_CAPABILITY = 80
 _INSTALL = 'run pip install ".[cuda]" in wherry\'s folder'

@@ -1,7 +1,6 @@
 """GPUs that Metal or Vulkan reach, as devices. wgpu is imported only once one of them is opened."""
 
 import logging
-import sys
 import threading
 from collections.abc import Sequence
 from functools import cache, partial
@@ -24,15 +23,13 @@ from wherry.protocol.phases import timed
 from wherry.protocol.step import Capacity
 from wherry.system import machine
 from wherry.system.disk_cache import DiskCache, source_digest
+from wherry.system.platforms import PLATFORM
 from wherry.units import format_size
 from wherry.weights.tensor import Weight
 
 _log = logging.getLogger(__name__)
 _NAME, _NVIDIA = "wgpu", 0x10DE
-_LIBRARY = {
-    "darwin": "/System/Library/Frameworks/Metal.framework/Metal",
-    "win32": "vulkan-1.dll",
-}.get(sys.platform, "libvulkan.so.1")
+_LIBRARY = PLATFORM.gpu_library
 _INSTALL = 'the wgpu extra is not installed; run pip install ".[wgpu]" in wherry\'s folder'
 _REMEDY = "update its driver, or attach the output of wherry report to a bug"
 _SURVEY_SECONDS = 240

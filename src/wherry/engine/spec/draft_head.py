@@ -31,7 +31,7 @@ class DraftHeadProposer(DraftModelProposer):
         capacity: Capacity,
         model_backend: ReadableBackend,
         model: Graph,
-        clock: Clock = time.monotonic_ns,
+        clock: Clock = time.perf_counter_ns,
     ) -> None:
         super().__init__(backend, head, capacity, model.vocabulary_size, clock)
         self._vocabulary = model.vocabulary_size

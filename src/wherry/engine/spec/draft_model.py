@@ -54,7 +54,7 @@ class DraftModelProposer:
         graph: Graph,
         capacity: Capacity,
         vocabulary: int,
-        clock: Clock = time.monotonic_ns,
+        clock: Clock = time.perf_counter_ns,
     ) -> None:
         """`vocabulary` is the size of the large model's."""
         self._backend, self._capacity, self._clock = backend, capacity, clock
