@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test cuda cuda-interpreted cuda-compiled wgpu cluster network lint compat
+.PHONY: run test slow cuda cuda-interpreted cuda-compiled wgpu cluster network lint compat
 
 run test:
 	$(PYTHON) tasks.py $@
+
+slow: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow tests/api tests/models/test_towers.py
 
 # Needs no GPU: the kernels run in Triton's interpreter, and are compiled for three GPUs.
 cuda: cuda-interpreted cuda-compiled

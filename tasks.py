@@ -16,7 +16,7 @@ _PYTHON = _VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 _EXTRAS = ("plain", "dev", "compat")
 _QUESTION = ("hf.co/HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?")
 _USUAL_TESTS = (
-    *("-q", "-n", "2", "--dist", "loadfile", "-m", "not ray and not cuda and not wgpu"),
+    *("-q", "-n", "2", "--dist", "loadfile", "-m", "not (slow or ray or cuda or wgpu)"),
     *("--ignore", "tests/cuda", "--ignore", "tests/portable"),
 )
 

@@ -87,8 +87,9 @@ def test_few_files_touch_the_environment():
         path.relative_to(root).as_posix(): path.read_text("utf-8") for path in root.rglob("*.py")
     }
     touching = {name for name, text in texts.items() if re.search(r"\b(environ|getenv)\b", text)}
-    # The other two hand an environment to programs that they start.
-    assert touching == {"config.py", "hosting/runner_client.py", "cluster/ray_runtime.py"}
+    # These hand an environment to programs that they start.
+    starters = {"hosting/runner_client.py", "cluster/ray_runtime.py", "cli/launch.py"}
+    assert touching == {"config.py", *starters}
 
 
 def test_options_merge_by_key_and_nothing_is_ignored_in_silence():

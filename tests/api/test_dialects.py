@@ -229,5 +229,6 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch, tmp_path):
 
     server = ServerState(Service(store_at(tmp_path), None, None), None, Tracer(False))
     app = endpoint.Endpoint(handler, DIALECT, server)
-    asyncio.run(asyncio.wait_for(app({"type": "http", "trace": None}, None, send), 60))
+    scope = {"type": "http", "method": "GET", "trace": None}
+    asyncio.run(asyncio.wait_for(app(scope, None, send), 60))
     assert b"message_stop" in b"".join(sent)

@@ -42,6 +42,7 @@ def test_a_runner_that_dies_costs_only_its_open_requests(own_server):
     assert own_server.generate(model, options={"num_predict": 2})["response"] == "aa"
 
 
+@pytest.mark.slow
 def test_a_stuck_runner_is_replaced_and_a_busy_or_idle_one_is_not(tmp_path):
     with Server(tmp_path, WHERRY_STALL_TIMEOUT="2s") as server:
         model = server.scripted("a", loops=True)
@@ -136,6 +137,7 @@ def test_a_model_that_goes_while_it_answers_finishes_its_reply(own_server, fate)
         assert own_server.generate(model)["response"] == "b"
 
 
+@pytest.mark.slow
 def test_work_that_nobody_waits_for_is_not_prepared(tmp_path, monkeypatch):
     loop = "{% for _ in range(99999) %}{% for _ in range(15) %}{% endfor %}{% endfor %}."
     path = scripted_llama(tmp_path / "m.gguf", ["a"], **{"tokenizer.chat_template": loop})

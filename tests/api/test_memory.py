@@ -83,6 +83,7 @@ def described(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems count memory otherwise")
+@pytest.mark.slow
 def test_cached_pages_return_to_the_system_when_other_programs_need_it(described, smol_gguf):
     server, set_others = described
     model = server.create(smol_gguf, parameters={"temperature": 0, "num_predict": 4})

@@ -84,6 +84,7 @@ def look(page, name):
             page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
 
 
+@pytest.mark.slow
 def test_from_an_empty_server_to_shared_models_failures_and_a_hang(tmp_path, minilm_gguf):
     with Server(tmp_path) as server, page_at(server.url) as page:
         expect(page.locator("#welcome")).to_contain_text("wherry pull")

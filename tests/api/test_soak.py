@@ -21,6 +21,7 @@ REQUESTS = int(os.environ.get("SOAK_REQUESTS", 1000))
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_a_crowd_that_cancels_at_random_loses_no_reply_and_leaks_nothing(own_server):
     server, model = own_server, own_server.scripted("a", loops=True)
     # The cache then stays as small as the other memory's noise.
@@ -64,6 +65,7 @@ def test_a_crowd_that_cancels_at_random_loses_no_reply_and_leaks_nothing(own_ser
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_pictures_adapters_scores_and_models_that_evict_each_other(tmp_path, minilm_gguf):
     """Every reply is the one that it would be alone."""
     base = random_checkpoint(tmp_path / "base", "llama")

@@ -47,6 +47,7 @@ def assert_whole(server, store, kept):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_kill_during_an_upload_a_pull_and_a_create(tmp_path, registry, weights, smol_folder):
     store, name = tmp_path / "server/models", registry.publish("m", {"model": weights})
     registry.files.drop_after, registry.files.allowance = 1 << 20, 2 << 20

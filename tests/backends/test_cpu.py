@@ -93,6 +93,7 @@ def test_no_kernel_touches_a_guard_page(tmp_path):
 
 
 @each_isa
+@pytest.mark.skipif(sys.platform != "linux", reason="reads ELF files")
 def test_kernels_call_no_library(isa, tmp_path):
     cpu_outputs(graph_of(random_llama(tmp_path / "m.gguf", Kind.Q4_K)), [1, 2], isa=isa)
     objects = [file.read_bytes() for file in engine_config().cache_folder.glob("kernels/[!.]*")]

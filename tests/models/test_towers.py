@@ -22,6 +22,7 @@ def test_random_tower(family, tmp_path):
         assert two_picture_chat(ours, model, processor) < 0.03
 
 
+@pytest.mark.slow
 def test_smolvlm(smolvlm_folder):
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         smolvlm_folder, dtype=torch.float32

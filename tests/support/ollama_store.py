@@ -55,7 +55,8 @@ class OllamaStore:
     def name(self, model, data, host="ollama.com", tree="manifests-v2", is_link=True):
         path = self.root / tree / host / "library" / model / "latest"
         path.parent.mkdir(parents=True, exist_ok=True)
-        if is_link and tree == "manifests-v2":
+        # On Windows a link takes a privilege, and Ollama writes a copy without it.
+        if is_link and tree == "manifests-v2" and os.name != "nt":
             path.symlink_to(os.path.relpath(self.path(self.blob(data)), path.parent))
         else:
             path.write_bytes(data)
