@@ -10,6 +10,7 @@ import pytest
 from wherry.api import endpoint
 from wherry.api.anthropic.messages import DIALECT
 from wherry.api.context import ServerState
+from wherry.api.observability.trace import HttpTrace
 from wherry.api.observability.tracer import Tracer
 from wherry.service.service import Service
 
@@ -229,6 +230,6 @@ def test_pings_arrive_while_a_long_call_is_held_back(monkeypatch, tmp_path):
 
     server = ServerState(Service(store_at(tmp_path), None, None), None, Tracer(False))
     app = endpoint.Endpoint(handler, DIALECT, server)
-    scope = {"type": "http", "method": "GET", "trace": None}
+    scope = {"type": "http", "method": "GET", "trace": HttpTrace("GET", "/", frozenset())}
     asyncio.run(asyncio.wait_for(app(scope, None, send), 60))
     assert b"message_stop" in b"".join(sent)
