@@ -32,9 +32,10 @@ def test_every_form_of_name_is_read_and_the_new_tree_wins(theirs):
     theirs.name("copy", a, is_link=False)
     theirs.name("port", a, "example.test%3a5000")
     theirs.name("alias", a, "ollama.com", "manifests")
-    theirs.name("pruned", gone := theirs.manifest(("model", b"c")))
+    entry = theirs.name("pruned", gone := theirs.manifest(("model", b"c")))
     theirs.name("pruned", a, "registry.ollama.ai", "manifests")
-    theirs.path(gone).unlink()
+    # A link now dangles. A copy cannot, so it is taken away.
+    entry.resolve().unlink()
     theirs.name("alias", listing(reference(gone, "ggml")))
     store, names = (
         store_at(theirs.root),

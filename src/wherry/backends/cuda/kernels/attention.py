@@ -69,7 +69,7 @@ def paged_attention(
             slot, is_there = key[:, None] % PAGE_TOKENS, key[:, None] < end
             page = tl.load(table + key // PAGE_TOKENS, key < end, other=0)[:, None]
             scores = tl.dot(query, tl.trans(read(cache, page, 2 * head, slot, is_there, H)))
-            if CAP:
+            if CAP != 0:
                 scores = (2 * sigmoid(scores * (2 * scale / CAP)) - 1) * (CAP / scale)
             is_seen = (key < end) & (key <= last) & (key > index - window)
             scores = tl.where(is_seen, scores * (scale * _LOG2_E), -math.inf)
