@@ -155,7 +155,8 @@ def rewrite_gguf(file: GgufFile, recipe: Recipe | None, out: Path, report: Repor
     else:
         raise RequestError(
             f"{file.metadata.source} is already {quantization_level(file)}, and quantizing "
-            "again would add to its errors; start from an F16, BF16 or F32 model"
+            "again would add to its errors; start from an F16, BF16 or F32 model, such as an "
+            "hf.co name with the tag :F16"
         )
     write_gguf(out, values, file.value_types, outputs, _progress(status, report))
 

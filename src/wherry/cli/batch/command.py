@@ -52,7 +52,7 @@ def batch(source: Path, target: Path, parallel: int) -> None:
                 failed += bool(result.error)
                 advance()
     errors = f", and {failed} of its lines are errors" if failed else ""
-    note(f"{target} has the results of {requests.total} requests{errors}")
+    note(f"{target} has {requests.total} result{'s' * (requests.total != 1)}{errors}")
 
 
 @contextmanager
