@@ -65,8 +65,12 @@ def test_a_running_request_has_its_pages_on_the_board_until_it_is_stopped(tmp_pa
             for _ in range(25):
                 server.refusal("/api/chat", 404, model="absent", messages=[user("?")])
             expect(page.locator("details")).to_have_count(21)
-            top = page.locator("details.running").bounding_box()["y"]
-            assert top == min(row.bounding_box()["y"] for row in page.locator("details").all())
+            # A poll may move all rows, so they are measured at one moment.
+            rows = page.locator("details").evaluate_all(
+                "rows => rows.map(row => [row.className, row.getBoundingClientRect().y])"
+            )
+            (top,) = (y for kind, y in rows if kind == "running")
+            assert top == min(y for _, y in rows)
             assert page.evaluate("document.documentElement.scrollWidth") <= 380
             page.get_by_role("button", name="Stop").click()
             expect(page.get_by_text("the client left")).to_be_visible()
