@@ -51,9 +51,8 @@ class RequestContext:
         self.service, self.host, self.tracer = server.service, server.host, server.tracer
         self.store, self.reclaimer = server.service.store, server.reclaimer
         self.trace: HttpTrace = request.scope["trace"]
-        self.trace.is_for_model = request.method == "POST" and request.url.path.startswith(
-            _MODEL_PATHS
-        )
+        is_model_route = self.trace.path.startswith(_MODEL_PATHS)
+        self.trace.is_for_model = is_model_route and self.trace.method == "POST"
         self.state = RequestState(self.trace, on_gap=server.tracer.metrics.count_gap)
         # It is closed when the reply has been sent, or the client has left.
         self.resources = AsyncExitStack()

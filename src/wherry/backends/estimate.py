@@ -132,9 +132,8 @@ class MemoryEstimate:
         left = left_to_the_cpu(graph)
         portable = ([op for op in ops if op.out not in left] for ops in placed_layers(graph))
         layers = [_layer(graph, ops, drivers) for ops in portable]
-        host_part = [_layer(graph, [op for op in graph.ops if op.out in left], drivers)] * bool(
-            left
-        )
+        host_ops = [op for op in graph.ops if op.out in left]
+        host_part = [_layer(graph, host_ops, drivers)] if host_ops else []
         if draft:
             small = cls.of(draft, config)
             stepping, context = small.host_stepping, min(_DRAFT_CONTEXT, draft.context_length)

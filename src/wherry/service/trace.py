@@ -69,10 +69,8 @@ class JobTrace:
                 self._is_prompt_due = False
             case Delta():
                 # Until the job ends and tells the true count, each text passes for a token.
-                self._deltas, counts["output_tokens"] = (
-                    self._deltas + 1,
-                    counts["output_tokens"] + 1,
-                )
+                self._deltas += 1
+                counts["output_tokens"] += 1
                 last, self._last_delta = self._last_delta, trace.elapsed
                 trace.first_token = trace.first_token or self._last_delta
                 trace.last_token = self._last_delta

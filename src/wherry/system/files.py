@@ -132,10 +132,7 @@ def as_path(model: str) -> Path | None:
         return path
     # A project's folder often has the name of the model that it makes.
     with suppress(OSError):  # A name can be too long to be a path.
-        if (
-            any(path.glob("*.safetensors"))
-            or (len(path.parts) > 1 and path.exists())
-            or (model[-1:] in ("/", os.sep) and path.exists())
-        ):
+        has_separator = len(path.parts) > 1 or model.endswith(("/", os.sep))
+        if any(path.glob("*.safetensors")) or (has_separator and path.exists()):
             return path
     return None

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable
-from typing import Literal
 
 from wherry.protocol.messages import Json, Message, ToolCall, join_deltas
 from wherry.text.reply.parser import ReplyFormat, ReplyParser
-from wherry.text.reply.syntax import ID, CallSyntax, Head, Parameters, Tags
+from wherry.text.reply.syntax import ID, CallSyntax, Head, Notation, Parameters, Tags
 
 # No template holds these words, and no filter changes them. Mistral's ids have nine characters.
 _KEY, _TEXT, _OTHER_KEY, _NUMBER = "zqkey", "zqtext", "zqother", 730194
@@ -29,8 +28,7 @@ TOOLS: list[Json] = [
 QUESTION, _ANSWER = Message("user", "zqquestion"), Message("assistant", "zqanswer")
 ONE_CALL, _TWO_CALLS = (Message("assistant", tool_calls=_CALLS[:count]) for count in (1, 2))
 
-_Notation = Literal["json", "gemma", "python"] | Parameters
-_NOTATIONS: dict[_Notation, str] = {
+_NOTATIONS: dict[Notation, str] = {
     "json": rf'\{{\s*"{_KEY}":\s*"{_TEXT}",\s*"{_OTHER_KEY}":\s*{_NUMBER}\s*\}}',
     "gemma": rf'\{{{_KEY}:<\|"\|>{_TEXT}<\|"\|>,{_OTHER_KEY}:{_NUMBER}\}}',
     "python": rf"""\({_KEY}=["']{_TEXT}["'],\s*{_OTHER_KEY}={_NUMBER}\)""",
@@ -99,7 +97,7 @@ class CallProbe:
         return is_clean and read == [(call.name, call.arguments) for call in self._calls]
 
 
-def _arguments(reply: str) -> tuple[_Notation, str] | None:
+def _arguments(reply: str) -> tuple[Notation, str] | None:
     """The notation of the probe's arguments, and their text."""
     for notation, pattern in _NOTATIONS.items():
         if match := re.search(pattern, reply):

@@ -78,6 +78,9 @@ class Parameters(NamedTuple):
     typed_middle: str
 
 
+Notation = Literal["json", "gemma", "python"] | Parameters
+
+
 @dataclass(frozen=True)
 class CallSyntax:
     # The first is the usual one.
@@ -88,7 +91,7 @@ class CallSyntax:
     separator: str | None = None
     # After the last call's closing.
     ending: str = ""
-    notation: Literal["json", "gemma", "python"] | Parameters = "json"
+    notation: Notation = "json"
     # Other words that models put around a name.
     variants: tuple[str, ...] = ()
     # Heads that are read, and that no grammar writes.
