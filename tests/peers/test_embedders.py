@@ -1,8 +1,6 @@
 """Embedders and rerankers of other families than plain BERT, on text in many scripts."""
 
-import json
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -16,7 +14,7 @@ from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import converted, random_checkpoint
 from support.families import EMBEDDERS
-from support.shared import PEERS
+from support.llama_cpp import llama_server
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 TEXTS = [
@@ -87,8 +85,8 @@ def test_llama_cpp_gives_the_same_vector_on_our_file(family, tmp_path, download)
     else:
         random_checkpoint(tmp_path, "modernbert", head="", **EMBEDDERS[family][1])
     path, text = converted(tmp_path, tmp_path / "model.gguf"), TEXTS[0] + " " + TEXTS[2]
-    flags = ["-m", path, "-p", text, "--embd-output-format", "array", "-t", "1", "-fit", "off"]
-    done = subprocess.run([PEERS / "tools/bin/llama-embedding", *flags], capture_output=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+    with llama_server(path, "--embeddings") as http:
+        answer = http.post("/v1/embeddings", json={"input": text})
+    assert answer.is_success, answer.text
     with wherry.load(path) as ours:
-        assert np.dot(json.loads(done.stdout)[0], ours.embed([text])[0]) > 0.9995
+        assert np.dot(answer.json()["data"][0]["embedding"], ours.embed([text])[0]) > 0.9995

@@ -2,10 +2,7 @@
 
 import base64
 import json
-import subprocess
-from contextlib import suppress
 
-import httpx
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -16,7 +13,8 @@ from wherry.store.local import model_files
 from wherry.weights.gguf_file import open_gguf
 
 from support.checkpoints import converted
-from support.server import Server, free_port, wait_until
+from support.llama_cpp import llama_server
+from support.server import Server
 from support.shared import PEERS
 from support.towers import GREEDY, TOWERS, picture, saved, seeing_checkpoint, two_picture_chat
 
@@ -80,62 +78,21 @@ def test_llama_cpp_sees_as_we_do_with_our_projector(family, tmp_path):
     side = {"gemma3": 56, "qwen2.5-vl": 24, "gemma4, large": 96}.get(family, 48)
     # transformers puts these around a picture, and llama.cpp does not.
     gap = "\n\n" * (family == "gemma3")
-    data, port = saved(picture(side, side)), free_port()
+    data = saved(picture(side, side))
     with wherry.load(tmp_path) as ours:
         reply = ours.generate(
             "a[img]b", raw=True, images=[data], options=GREEDY, top_logprobs=5
         ).result()
-    flags = [
-        "-m",
-        path,
-        "--mmproj",
-        projector,
-        "--port",
-        str(port),
-        "-c",
-        "512",
-        "-t",
-        "1",
-        "-fa",
-        "off",
-        "-fit",
-        "off",
-        "--no-warmup",
-        "--no-jinja",
-        "--chat-template",
-        "chatml",
-    ]
+    flags = ["--mmproj", projector, "--no-jinja", "--chat-template", "chatml"]
     flags += ["--image-min-tokens", "64", "--image-max-tokens", "64"] * family.startswith("gemma4")
-    with (tmp_path / "log").open("w") as log:
-        peer = subprocess.Popen([PEERS / "tools/bin/llama-server", *flags], stdout=log, stderr=log)
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as http:
-
-            def marker():
-                assert peer.poll() is None, (tmp_path / "log").read_text(errors="replace")[-600:]
-                with suppress(httpx.ConnectError):
-                    properties = http.get("/props")
-                    return properties.is_success and properties.json().get(
-                        "media_marker", "<__media__>"
-                    )
-
-            prompt = {
-                "prompt_string": f"a{gap}{wait_until(marker)}{gap}b",
-                "multimodal_data": [base64.b64encode(data).decode()],
-            }
-            theirs = http.post(
-                "/completion",
-                json={
-                    "prompt": prompt,
-                    "n_predict": 1,
-                    "n_probs": 5,
-                    "grammar": "root ::= [a-z]",
-                    "temperature": 0,
-                },
-            ).json()
-    finally:
-        peer.terminate()
-        peer.wait()
+    with llama_server(path, *flags) as http:
+        marker = http.get("/props").json().get("media_marker", "<__media__>")
+        prompt = {
+            "prompt_string": f"a{gap}{marker}{gap}b",
+            "multimodal_data": [base64.b64encode(data).decode()],
+        }
+        sampling = {"n_predict": 1, "n_probs": 5, "grammar": "root ::= [a-z]", "temperature": 0}
+        theirs = http.post("/completion", json={"prompt": prompt, **sampling}).json()
     assert theirs["tokens_evaluated"] == reply.prompt_tokens
     wanted = [entry["logprob"] for entry in theirs["completion_probabilities"][0]["top_logprobs"]]
     assert [entry.logprob for entry in reply.logprobs[0].top_logprobs] == pytest.approx(

@@ -48,8 +48,12 @@ def their_perplexity(path, chunks):
         sizes = ["-c", CONTEXT, "-b", CONTEXT, "--chunks", chunks]
         flags = ["-m", path, "-f", text.name, *sizes, "--no-escape"]
         command = [PEERS / "tools/bin/llama-perplexity", *map(str, flags)]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+        # The tool does not wait for its logging thread, so a busy machine may cut its output short.
+        for _ in range(3):
+            done = subprocess.run(command, capture_output=True, text=True, check=True)
+            if found := re.search(r"Final estimate: PPL = ([\d.]+) ", done.stdout + done.stderr):
+                return float(found[1])
+    raise AssertionError(f"llama-perplexity gave no estimate: {done.stderr[-2000:]}")
 
 
 if __name__ == "__main__":
