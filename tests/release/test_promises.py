@@ -14,6 +14,7 @@ import pytest
 
 from support.checkpoints import random_checkpoint
 from support.server import AGENT_TEMPLATE, WHERRY, Server, user
+from support.shared import PEERS
 
 RELEASE, ROOT = "90c1cde", Path(__file__).parents[2]
 SMOL = "hf.co/HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -148,6 +149,15 @@ def test_a_store_of_the_release_opens_whole(upgraded):
     assert described(server) == before["described"] and stored_bytes(server) == before["bytes"]
     (texts, vector), (old_texts, old_vector) = outputs(server), before["outputs"]
     assert texts == old_texts and vector == pytest.approx(old_vector, abs=1e-3)
+
+
+def test_only_an_embedder_that_the_release_converted_asks_to_be_made_again(upgraded):
+    server, _ = upgraded
+    (server.folder / "Modelfile").write_text(f"FROM {PEERS / 'models/minilm-f16.gguf'}")
+    assert not server.cli("create", "by-ollama", cwd=server.folder).returncode
+    ours, theirs = (server.ok("/api/embed", model=m, input="a") for m in ("embedder", "by-ollama"))
+    assert not server.cli("rm", "by-ollama").returncode
+    assert "create it again" in ours["warnings"][0] and "warnings" not in theirs
 
 
 def test_every_route_still_gives_every_field(upgraded):

@@ -249,9 +249,11 @@ def test_a_checkpoints_sampling_values_become_its_defaults(tmp_path):
 def test_a_model_that_the_first_converter_may_have_got_wrong_says_so(tmp_path):
     marks = {"general.file_type": 7, "general.quantization_version": 2}
     for name, keys, is_outdated in (
-        ("embedder", marks | {"pooling_type": 1}, True),
+        ("embedder", {"pooling_type": 1} | marks, True),
+        ("Ollama's", marks | {"pooling_type": 1}, False),
+        ("llama-quantize's", {"pooling_type": 1} | dict(reversed(marks.items())), False),
         ("unharmed", marks, False),
-        ("another's", marks | {"pooling_type": 1, "general.name": "x"}, False),
+        ("another's", {"pooling_type": 1, "general.name": "x"} | marks, False),
     ):
         path = random_llama(tmp_path / name, width=64, **keys)
         _, warnings = ModelSpec(ModelFiles.of("m", [path]), engine_config()).options({})

@@ -32,8 +32,9 @@ _SAMPLING = {
 # Raise it when a checkpoint would now convert to other tokens or numbers.
 CONVERTER_VERSION = 2
 _CONVERTER_KEY = "wherry.converter_version"
-# The first converter left no mark, but for writing these and no others of their kind.
-_FIRST_KEYS = {"general.architecture", "general.file_type", "general.quantization_version"}
+# The first converter left no mark, but for writing these last. Ollama's importer writes the same
+# keys, but sorted among the others, and llama-quantize puts them last in the other order.
+_LAST_KEYS = ["general.file_type", "general.quantization_version"]
 # Models that split text so have none of the things that it dropped.
 _UNHARMED = ("smollm", "gpt-2", "tekken", "gpt-4o")
 
@@ -64,8 +65,9 @@ def check_tokenizer(checkpoint: Checkpoint) -> None:
 
 def is_outdated(metadata: Metadata) -> bool:
     """True if an older converter made the file, and may have got its tokens or numbers wrong."""
-    general = {key for key in metadata.values if key.startswith("general.")}
-    if general != _FIRST_KEYS or _CONVERTER_KEY in metadata:
+    keys = list(metadata.values)
+    general = [key for key in keys if key.startswith("general.")]
+    if general[1:] != _LAST_KEYS or keys[-2:] != _LAST_KEYS or _CONVERTER_KEY in metadata:
         return False
     pooling = metadata.under(metadata.text("general.architecture")).integer("pooling_type", 0)
     return bool(pooling) or metadata.text("tokenizer.ggml.pre", "") not in _UNHARMED
