@@ -109,3 +109,11 @@ def test_neither_a_step_nor_a_cancel_does_more_for_a_longer_queue():
         return len(seen)
 
     assert calls(5000) <= calls(50)
+
+
+def test_a_batch_of_whole_texts_starts_only_what_the_next_steps_can_take():
+    engine = toy_engine()
+    texts = request(engine, 12, 60, is_whole=True)
+    for _ in texts:
+        assert run(engine, 1) == [60] and len(engine.scheduler.running) <= 2
+    assert not engine.has_work

@@ -19,6 +19,9 @@ from wherry.protocol.step import PAGE_TOKENS, Capacity, Chunk, Step
 
 # A priority, the number of its request's sequences that come before it, and a time of arrival.
 _Place = tuple[int, int, int]
+# Of a request's texts that are read whole, only enough start to choose this many steps from. More
+# would hold pages and be looked at in every step, to no use.
+_STEPS_AHEAD = 2
 
 
 class Plan(NamedTuple):
@@ -204,6 +207,9 @@ class Scheduler:
             return
         places = self._sort_running()
         counts = Counter(sequence.group for sequence in self.running)
+        whole_texts = Counter[SequenceGroup]()
+        for text in self.running:
+            whole_texts[text.group] += text.backlog * text.needs_single_chunk
         turns = [(_place(g, counts[g]), n, g) for n, g in enumerate(self.waiting.groups)]
         heapq.heapify(turns)
         promised = sum(map(self.cache.bytes_to_finish, self.running))
@@ -211,7 +217,8 @@ class Scheduler:
         started: list[Sequence] = []
         while turns:
             (priority, turn, _), order, group = heapq.heappop(turns)
-            if not (sequence := self.waiting.first_of(group)):
+            sequence = self.waiting.first_of(group)
+            if not sequence or whole_texts[group] >= _STEPS_AHEAD * self._shares.full_step:
                 continue
             yields = bool(self.running) and places[self.running[-1]][:2] > (priority, turn)
             is_full = len(self.running) + len(started) == self._capacity.sequences
@@ -234,6 +241,7 @@ class Scheduler:
                     continue
                 self._start(sequence, hit)
                 started.append(sequence)
+                whole_texts[group] += sequence.backlog * sequence.needs_single_chunk
                 promised, turn = promised + self.cache.bytes_to_finish(sequence), turn + 1
             elif yields and (lacking := sequence.input.lacking(hit.tokens)):
                 # Nobody is preempted for one that could not start.

@@ -25,10 +25,8 @@ class TokenShares:
 
     def __init__(self, cache: KVCacheManager, capacity: Capacity, attention_cost: float) -> None:
         self._cache, self._attention_cost = cache, attention_cost
-        self._most, self._full = (
-            capacity.step_tokens,
-            min(capacity.batch_tokens, capacity.step_tokens),
-        )
+        self._most = capacity.step_tokens
+        self.full_step = min(capacity.batch_tokens, capacity.step_tokens)
         self._short_steps_left = 0
         # By request, the tokens of prompts that it has had. A newcomer starts at the fair share.
         self._served: dict[SequenceGroup, float] = {}
@@ -46,18 +44,20 @@ class TokenShares:
         if prompts := [sequence for sequence in urgent if sequence not in shares]:
             # Requests sent together arrive a moment apart, and the first should not slow others.
             is_burst = (
-                all(len(s.tokens) <= self._full and not s.is_streaming for s in urgent)
-                and sum(len(s.tokens) for s in urgent) <= _BURST_STEPS * self._full
+                all(len(s.tokens) <= self.full_step and not s.is_streaming for s in urgent)
+                and sum(len(s.tokens) for s in urgent) <= _BURST_STEPS * self.full_step
             )
-            if is_burst and sum(s.backlog for s in urgent) > self._full:
+            if is_burst and sum(s.backlog for s in urgent) > self.full_step:
                 # A second token would make a stream of it, and the rest would then be paced.
                 shares = {}
             budget = math.inf if is_burst or not shares else prefill_budget
             prompts, tokens = self._choose(
                 self._by_fair_finish(prompts), waiting, has_company=len(urgent) < len(running)
             )
-            self._prefill(shares, prompts, min(tokens, self._full - sum(shares.values())), budget)
-        room = min(max(1, self._full // _YIELDING), self._most - sum(shares.values()))
+            self._prefill(
+                shares, prompts, min(tokens, self.full_step - sum(shares.values())), budget
+            )
+        room = min(max(1, self.full_step // _YIELDING), self._most - sum(shares.values()))
         for sequence in running[len(urgent) :]:
             wanted = self._cache.until_checkpoint(sequence)
             is_whole = sequence.needs_single_chunk or sequence.is_decoding
@@ -83,17 +83,17 @@ class TokenShares:
 
         Beside a large request, small ones get a step of their own, though never two in a row.
         """
-        backlogs, short = Counter[SequenceGroup](), max(1, self._full // _SHORT)
+        backlogs, short = Counter[SequenceGroup](), max(1, self.full_step // _SHORT)
         for sequence in prompts:
             backlogs[sequence.group] += sequence.backlog
         sizes = {g: math.inf if waiting.first_of(g) else size for g, size in backlogs.items()}
         small = [sequence for sequence in prompts if sizes[sequence.group] <= short]
-        is_beside_large = has_company or max(sizes.values()) > self._full
+        is_beside_large = has_company or max(sizes.values()) > self.full_step
         if small and is_beside_large and self._short_steps_left <= _SHORT_STEPS:
             self._short_steps_left = _SHORT_STEPS + 1
-            return small, self._full
+            return small, self.full_step
         self._short_steps_left = max(0, self._short_steps_left - 1)
-        return prompts, short if self._short_steps_left else self._full
+        return prompts, short if self._short_steps_left else self.full_step
 
     def _by_fair_finish(self, prompts: list[Sequence]) -> list[Sequence]:
         """The order in which prompts would end if every request got the same rate of tokens."""
@@ -105,7 +105,7 @@ class TokenShares:
 
     def _prefill(self, shares: Shares, prompts: list[Sequence], room: int, budget: float) -> None:
         """The oldest long prompt gets half, so that shorter ones cannot hold it up for long."""
-        long = (s for s in prompts if s.backlog > self._full and not s.needs_single_chunk)
+        long = (s for s in prompts if s.backlog > self.full_step and not s.needs_single_chunk)
         oldest = [(s, 2) for s in sorted(long, key=lambda s: s.group.rank)[:1]]
         is_first = True
         for sequence, divisor in (*oldest, *((sequence, 1) for sequence in prompts)):

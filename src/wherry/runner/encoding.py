@@ -103,7 +103,7 @@ class _Batch:
         outputs[window] = output
         if len(outputs) < len(lengths):
             return
-        rows = np.stack([outputs.pop(n) for n in range(len(lengths))])
+        rows = np.array([outputs.pop(n) for n in range(len(lengths))])
         if self._ranks:
             # A model with two classes gives a score for "no" and one for "yes".
             vector = (rows[:, -1] - rows[:, :-1].sum(1)).max(keepdims=True)

@@ -7,11 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from wherry.errors import RequestError
+from wherry.protocol.step import Floats
 
 T = TypeVar("T")
 # Other requests get a turn after this many vectors.
 _AT_ONCE = 16
+# A model's 32-bit floats hold no more of a unit vector. Further digits would double a reply's
+# size, and the time that its reader takes.
+_DECIMALS = 10
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,12 @@ async def unit_vectors(
     width = len(floats_of(vectors[0])) if vectors else 0
     if dimensions and vectors and not 0 < dimensions <= width:
         raise RequestError(f"dimensions must be from 1 to the model's {width}")
-    made = []
-    for number, vector in enumerate(vectors, 1):
-        made.append(form(_unit(floats_of(vector)[: dimensions or None])))
-        if not number % _AT_ONCE:
+    made: list[T] = []
+    for start in range(0, len(vectors), _AT_ONCE):
+        if start:
             await asyncio.sleep(0)
+        rows = np.frombuffer(b"".join(vectors[start : start + _AT_ONCE]), "<f4")
+        made += map(form, _unit(rows.reshape(-1, width)[:, : dimensions or None]))
     return made
 
 
@@ -49,6 +56,8 @@ def floats_of(vector: bytes) -> list[float]:
     return list(struct.unpack(f"<{len(vector) // 4}f", vector))
 
 
-def _unit(vector: list[float]) -> list[float]:
-    length = math.hypot(*vector) or 1.0
-    return [value / length for value in vector]
+def _unit(rows: Floats) -> list[list[float]]:
+    wide = rows.astype(np.float64)
+    lengths = np.sqrt((wide * wide).sum(1, keepdims=True))
+    units: list[list[float]] = (wide / np.where(lengths, lengths, 1)).round(_DECIMALS).tolist()
+    return units
