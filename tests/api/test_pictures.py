@@ -11,14 +11,19 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import wherry
+from wherry.backends.devices import CPU, FreeMemory
+from wherry.backends.placement import LoadOptions, place
 from wherry.errors import RequestError
 from wherry.models.vision.tower import BILINEAR, Layout
 from wherry.runner.decoding import checked_size, views
+from wherry.runner.model_files import ModelFiles
+from wherry.runner.model_spec import ModelSpec
 from wherry.runner.tower_runner import TowerRunner
 
 from support.browser import CHROMIUM, page_at
 from support.clients import anthropic_client, openai_client
 from support.server import Server, user, wait_until
+from support.stepping import engine_config
 from support.towers import GREEDY, picture, saved, seeing_checkpoint
 
 FIRST, SECOND = saved(picture(90, 61)), saved(picture(90, 61, 1))
@@ -264,3 +269,28 @@ def test_the_page_sends_a_picture(tmp_path, folder):
             page.get_by_role("button", name="Send").click()
             expect(page.locator("#conversation img")).to_have_js_property("naturalWidth", 90)
             expect(page.locator("summary", has_text=f"{count} in")).to_have_count(2, timeout=30_000)
+
+
+def test_an_idle_model_makes_way_for_a_tower_and_the_limit_holds(server, model, folder, tmp_path):
+    def needs(name):
+        spec = ModelSpec(ModelFiles.of(name, [server.blob_of(name)]), engine_config())
+        placed = place(spec.estimate, FreeMemory(10**10), LoadOptions(), name)
+        return placed.pools[CPU].total(placed.capacity.cache_bytes)
+
+    spare = 300_000
+    with Server(tmp_path, WHERRY_MEMORY=str(needs(model) + spare)) as tight:
+        created(tight, folder)
+        tight.chat(model, [user("Hello")])
+        body = {"model": model, "prompt": "?", "images": [encoded(FIRST)], "stream": False}
+        assert "the vision tower needs" in tight.http.post("/api/generate", json=body).text
+        tight.chat(model, [user("Hello")])
+    other = server.scripted("Yes.", name="other")
+    with Server(tmp_path, WHERRY_MEMORY=str(needs(model) + needs(other) + spare)) as tight:
+        tight.scripted("Yes.", name=other)
+        for name in (other, model):
+            tight.chat(name, [user("Hello")])
+        assert len(tight.http.get("/api/ps").json()["models"]) == 2
+        assert ask(tight, model, "?", FIRST)[0]["eval_count"]
+        assert [each["name"] for each in tight.http.get("/api/ps").json()["models"]] == [
+            f"{model}:latest"
+        ]

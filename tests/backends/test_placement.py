@@ -14,7 +14,7 @@ from wherry.backends.placement import LoadOptions, place
 from wherry.errors import NoRoomError, RequestError
 from wherry.hosting.budget import Account, Budget
 from wherry.models import build_graph
-from wherry.protocol.cache_budget import CacheClaim, CacheReport
+from wherry.protocol.cache_budget import CacheClaim, CacheReport, TowerClaim
 from wherry.weights.recipes import RECIPES
 
 from support.gpus import GIB, GPU, H100, RTX_3060, SECOND_GPU
@@ -168,13 +168,14 @@ def test_two_models_share_a_gpus_free_memory_and_give_it_back(estimate):
         budget.activate(account, placement, partial(grants.__setitem__, account))
     first, second = accounts
 
-    def claim(account, needed, committed, elsewhere=0):
+    def claim(account, needed, committed, elsewhere=0, tower=None):
         """The account's cache takes up its last grant, and claims anew."""
         size, least = grants[account].cache_bytes, account.least
         sizes = {other: other.claim.budget for other in accounts} | {account: size}
         used = sum(other.placement.gpu_bytes(n) for other, n in sizes.items())
         made = CacheClaim(needed or least, needed or least, committed, committed, least, size, size)
-        budget.hear(account, CacheReport(made, (0, 0), {GPU: card.free_bytes - used - elsewhere}))
+        free = {GPU: card.free_bytes - used - elsewhere}
+        budget.hear(account, CacheReport(made, (0, 0), free, tower))
 
     claim(first, 0, 2 * 10**9)
     claim(first, 0, 2 * 10**9)
@@ -186,6 +187,14 @@ def test_two_models_share_a_gpus_free_memory_and_give_it_back(estimate):
     claim(second, 0, 2 * 10**9)
     claim(second, 0, 2 * 10**9 - 1, elsewhere=10**9)
     assert grants[second].cache_bytes < 1.2e9 and grants[second].most_bytes < 2e9
+    for _ in range(3):
+        claim(second, 0, 2 * 10**9)
+    assert grants[second].cache_bytes > 1.5e9
+    claim(first, 0, first.least)
+    claim(first, 0, first.least, tower=TowerClaim(0, GPU, 10**9))
+    assert grants[second].cache_bytes < 1.2e9 and not grants[first].tower
+    claim(second, 0, grants[second].cache_bytes)
+    assert grants[first].tower.spare_bytes > 10**9
 
 
 M2 = DeviceInfo("wgpu", 0, "Apple M2", 11 * GIB, 11 * GIB, is_unified=True)

@@ -12,7 +12,7 @@ from wherry.engine.cache.manager import KVCacheManager
 from wherry.engine.scheduler import Scheduler
 from wherry.errors import NoRoomError
 from wherry.hosting.budget import Account, Budget
-from wherry.protocol.cache_budget import CacheReport
+from wherry.protocol.cache_budget import CacheReport, TowerClaim
 from wherry.protocol.step import Capacity, cache_bytes_for
 from wherry.system import machine
 
@@ -27,6 +27,7 @@ class Model:
 
     def __init__(self, groups, budget):
         self.groups, self.budget, self.grants = groups, budget, []
+        self.tower = None
         capacity = Capacity(32, 9, 4, 2000, cache_bytes_for(groups, 64, 32), 10**6)
         scheduler = Scheduler(KVCacheManager(groups, capacity), capacity, 0.0)
         self.engine, self.pool = engine_on(ToyBackend(groups), scheduler), scheduler.cache.pool
@@ -38,7 +39,8 @@ class Model:
         self.budget.activate(self.account, self.account.placement, self.grants.append)
 
     def taken(self):
-        return WEIGHTS + self.pool.committed_bytes
+        tower = self.tower.size if self.tower and self.tower.is_loaded else 0
+        return WEIGHTS + self.pool.committed_bytes + tower
 
     def turn(self):
         while self.grants:
@@ -48,16 +50,16 @@ class Model:
         audit(self.engine.scheduler)
         cache = self.engine.elastic_cache
         rank = cache.first.group.rank if cache.first else (0, 0)
-        self.budget.hear(self.account, CacheReport(cache.claim(), rank))
+        self.budget.hear(self.account, CacheReport(cache.claim(), rank, {}, self.tower))
 
 
 class Machine:
-    def __init__(self, monkeypatch, total, *kinds):
+    def __init__(self, monkeypatch, total, *kinds, evict_idle=lambda: None):
         self.total, self.elsewhere, self.models = total, 0, []
         monkeypatch.setattr(machine, "total_memory", lambda: total)
         monkeypatch.setattr(machine, "available_memory", lambda: max(0, self.free))
         monkeypatch.setattr("wherry.hosting.budget._FRESH_SECONDS", -1)
-        budget = Budget()
+        budget = Budget(evict_idle)
         for groups in kinds:
             self.models.append(Model(groups, budget))
             self.models[-1].open()
@@ -142,3 +144,31 @@ def test_a_prompt_that_memory_no_longer_holds_is_refused_and_holds_up_no_other(m
     long.fail = errors.append
     assert host.ask(0, [2] * 50).outputs
     assert isinstance(*errors, NoRoomError) and "1600 tokens" in str(*errors)
+
+
+@pytest.mark.parametrize("owner", [0, 1])
+def test_cached_pages_make_room_before_a_tower_is_loaded(owner, monkeypatch):
+    host = Machine(monkeypatch, 14_000, [FULL], [FULL])
+    host.ask(0, [1] * 1600)
+    seeing, size = host.models[owner], 6000
+    assert host.free < size
+    seeing.tower = TowerClaim(7, CPU, size)
+    seeing.turn()
+    assert not seeing.account.grant.tower
+    host.settle()
+    assert seeing.account.grant.tower.spare_bytes >= size and host.free >= size
+    seeing.tower = TowerClaim(7, CPU, size, is_loaded=True)
+    for token in range(2, 8):
+        assert host.ask(token % 2, [token] * 600).outputs and host.free > 0
+    seeing.tower = None
+    host.settle()
+    assert host.ask(1, [9] * 1600).outputs
+
+
+def test_a_tower_that_could_never_fit_costs_no_page_and_no_model(monkeypatch):
+    host = Machine(monkeypatch, 14_000, [FULL], [FULL], evict_idle=pytest.fail)
+    host.ask(0, [1] * 1600)
+    host.models[1].tower = TowerClaim(0, CPU, 13_000)
+    host.settle()
+    assert 9000 < host.models[1].account.grant.tower.spare_bytes < 12_000
+    assert host.ask(0, [1] * 1600).cached_tokens == 1599

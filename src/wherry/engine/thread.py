@@ -14,7 +14,7 @@ from wherry.engine.scheduler import Scheduler
 from wherry.engine.sequence import Sequence
 from wherry.engine.status import Status
 from wherry.errors import WherryError
-from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport
+from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport, TowerClaim
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class EngineThread:
         self._has_gpus = bool(measure_gpus())
         self._grant: CacheGrant | None = None
         self._claim: CacheClaim | None = None
+        self._tower: TowerClaim | None = None
         self._claim_due, self._stepped_ns, self._is_blocked = 0.0, time.perf_counter_ns(), False
         self._engine = make_engine()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -77,6 +78,14 @@ class EngineThread:
             self._engine.resize_cache(grant)
 
         self._commands.put(resize)
+
+    def claim_for_tower(self, claim: TowerClaim | None) -> None:
+        """The claim goes with every report of the cache from now on."""
+
+        def note() -> None:
+            self._tower, self._claim_due = claim, 0.0
+
+        self._commands.put(note)
 
     @property
     def committed_bytes(self) -> int:
@@ -142,7 +151,7 @@ class EngineThread:
         if (claim := cache.claim()) != self._claim or now >= self._claim_due:
             self._claim, self._claim_due = claim, now + _CLAIM_SECONDS
             rank = first.group.rank if (first := cache.first) else (0, self._stepped_ns)
-            self._on_claim(CacheReport(claim, rank, self._measure_gpus()))
+            self._on_claim(CacheReport(claim, rank, self._measure_gpus(), self._tower))
 
     def _fail_all(self, error: Exception) -> None:
         scheduler = self._engine.scheduler

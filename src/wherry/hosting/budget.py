@@ -1,7 +1,8 @@
 """The one budget of memory from which all of a host's models draw.
 
-Weights and workspaces are fixed at load. What is left of each device is the caches' room, which is
-shared out again whenever an engine claims a part, and so follows the memory that is free.
+Weights and workspaces are fixed at load, and a vision tower's at its first picture. What is left of
+each device is the caches' room, which is shared out again whenever an engine claims a part, and so
+follows the memory that is free.
 """
 
 import math
@@ -11,11 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+import msgspec
+
 from wherry.backends.devices import CPU, FreeMemory
 from wherry.backends.estimate import MemoryEstimate
 from wherry.backends.placement import LoadOptions, Placement, place
 from wherry.errors import NoRoomError
-from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport
+from wherry.protocol.cache_budget import CacheClaim, CacheGrant, CacheReport, TowerClaim, TowerGrant
 from wherry.system import machine
 
 # These parts of a device's memory stay free: of all pages, and of those that are only cached.
@@ -36,6 +39,10 @@ class Account:
         """`limit` is the setting for all models. `taken` gives what free memory now lacks."""
         self.limit, self.taken, self.rank = limit, taken, (0, 0)
         self.start(placement)
+        self.tower: TowerClaim | None = None
+        # By memory, the tower's bytes, once they are known to fit; and when they were claimed.
+        self.tower_bytes: dict[str, int] = {}
+        self.tower_claimed = -math.inf
         # It is set once the model is loaded.
         self.send: Callable[[CacheGrant], None] | None = None
 
@@ -53,12 +60,30 @@ class Account:
         placement, cache = self.placement, self.claim.budget
         shared = (id for id in placement.unified if id != CPU and self.send)
         on_gpus = sum(placement.costs[id].total(cache) for id in shared)
-        return min(self.taken() + on_gpus, placement.pools[CPU].total(cache))
+        tower = self.tower_bytes.get(CPU, 0)
+        on_gpus += tower if self.tower and self.tower.is_loaded and self.tower.device != CPU else 0
+        return min(self.taken() + on_gpus, placement.pools[CPU].total(cache) + tower)
+
+    @property
+    def unanswered_tower(self) -> TowerClaim | None:
+        answer = self.grant.tower
+        return None if self.tower and answer and answer.number == self.tower.number else self.tower
+
+    def note_tower(self, tower: TowerClaim | None) -> None:
+        if not (tower and self.tower and tower.number == self.tower.number):
+            self.tower_bytes, self.tower_claimed = {}, time.perf_counter()
+        self.tower = tower
+        if tower and tower.is_loaded:
+            self.tower_bytes = {self.pool_of(tower.device): tower.size}
+
+    def pool_of(self, device: str) -> str:
+        return CPU if device in self.placement.unified else device
 
     @property
     def is_settled(self) -> bool:
-        """True if the cache has taken up its last grant."""
-        return self.claim.granted == self.grant.cache_bytes
+        """True if the cache has taken up its last grant, and no tower is being loaded."""
+        is_loading = self.tower and not self.tower.is_loaded
+        return self.claim.granted == self.grant.cache_bytes and not is_loading
 
     @property
     def lacks_memory(self) -> bool:
@@ -73,6 +98,8 @@ class _Sizes:
         for account, size in sizes.items():
             for id, cost in account.placement.pools.items():
                 self.used[id] += cost.total(size)
+            for id, tower in account.tower_bytes.items():
+                self.used[id] += tower
 
     def most(self, account: Account, room: dict[str, int]) -> int:
         """The largest cache that a model can have beside the others. It is no less than now."""
@@ -93,8 +120,11 @@ class _Sizes:
 class Budget:
     """Its caller sees to it that only one thread uses it at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, evict_idle: Callable[[], Account | None] = lambda: None) -> None:
+        """`evict_idle` begins to unload an idle model, if there is one, and gives its account."""
         self._accounts: list[Account] = []
+        self._evict_idle = evict_idle
+        self._evicted: Account | None = None
         self._totals = {CPU: machine.total_memory()}
         # By GPU, what would be free with none of these models on it.
         self._gpus: dict[str, int] = {}
@@ -103,7 +133,10 @@ class Budget:
     @property
     def is_shrinking(self) -> bool:
         """True while the last load has to wait for other caches to make room."""
-        return time.perf_counter() < self._opened + _SHRINK_SECONDS and any(
+        return self._is_shrinking_since(self._opened)
+
+    def _is_shrinking_since(self, start: float) -> bool:
+        return time.perf_counter() < start + _SHRINK_SECONDS and any(
             account.claim.budget > account.grant.cache_bytes for account in list(self._accounts)
         )
 
@@ -126,8 +159,9 @@ class Budget:
         self.share_out()
 
     def hear(self, account: Account, report: CacheReport) -> None:
-        is_news = report.claim != account.claim
+        is_news = (report.claim, report.tower) != (account.claim, account.tower)
         account.claim, account.rank = report.claim, report.rank
+        account.note_tower(report.tower)
         # Otherwise a GPU's free memory may have been measured in the middle of a change.
         if all(other.send and other.is_settled for other in self._accounts):
             self._note_gpus(report.gpus)
@@ -166,7 +200,12 @@ class Budget:
         if not (accounts := self._accounts):
             return
         self._measured = time.perf_counter()
-        room, cached_room = self._rooms()
+        free, cached_room = self._rooms()
+        claims = ((account, tower) for account in accounts if (tower := account.unanswered_tower))
+        answers = {account: self._fit_tower(account, tower, free) for account, tower in claims}
+        # Other programs can stop a cache from growing, but take no page from a running request.
+        held = self._held_bytes()
+        room = {id: max(size, held[id]) for id, size in free.items()}
         sizes = _Sizes({account: account.least for account in accounts})
         most = {account: sizes.most(account, room) for account in accounts}
         oldest_first = sorted(accounts, key=lambda account: account.rank)
@@ -184,6 +223,35 @@ class Budget:
         for account in oldest_first:
             taken.raise_to(account, sizes.of[account], room)
             self._grant(account, min(sizes.of[account], taken.of[account]), most[account])
+        for account, answer in answers.items():
+            is_early = account.tower_bytes and self._is_shrinking_since(account.tower_claimed)
+            if answer and account.send and not is_early:
+                account.grant = msgspec.structs.replace(account.grant, tower=answer)
+                account.send(account.grant)
+
+    def _fit_tower(
+        self, account: Account, tower: TowerClaim, room: dict[str, int]
+    ) -> TowerGrant | None:
+        """Counts a tower if cached pages can make room for it. None means that a model must go."""
+        account.tower_bytes, id = {}, account.pool_of(tower.device)
+        spare = room[id] - self._held_bytes()[id]
+        if id == CPU:
+            # Paged experts would fill any memory, and give it up to whoever asks.
+            paged = (a.placement for a in self._accounts if a.placement.capacity.pages_experts)
+            spare += sum(placement.costs[CPU].weights for placement in paged)
+        others = _Sizes({a: a.claim.held for a in self._accounts if a is not account}).used[id]
+        if spare >= tower.size:
+            account.tower_bytes = {id: tower.size}
+        elif id == CPU and spare + others >= tower.size:
+            if self._evicted not in self._accounts:
+                self._evicted = self._evict_idle()
+            if self._evicted:
+                return None
+        return TowerGrant(tower.number, max(0, spare))
+
+    def _held_bytes(self) -> dict[str, int]:
+        """By memory, what the models use with only their running requests' pages."""
+        return _Sizes({account: account.claim.held for account in self._accounts}).used
 
     def _grant(self, account: Account, size: int, most: int) -> None:
         before, gain = account.grant, size - account.grant.cache_bytes
@@ -192,7 +260,7 @@ class Budget:
         is_whole = most == account.placement.capacity.max_cache_bytes
         if 0 < most - before.most_bytes < account.least // _STEADY and not is_whole:
             most = before.most_bytes
-        if account.send and (grant := CacheGrant(size, max(size, most))) != before:
+        if account.send and (grant := CacheGrant(size, max(size, most), before.tower)) != before:
             account.grant = grant
             account.send(grant)
 
@@ -207,9 +275,7 @@ class Budget:
             # Whoever sets more than the machine has means to swap.
             room[CPU] = limit if limit > self._totals[CPU] else min(limit, room[CPU])
             cached_room[CPU] = min(limit, cached_room[CPU])
-        # Other programs can stop a cache from growing, but take no page from a running request.
-        held = _Sizes({account: account.claim.held for account in self._accounts}).used
-        return {id: max(size, held[id]) for id, size in room.items()}, cached_room
+        return room, cached_room
 
     def _whole_host(self) -> int:
         """What would be free on the host with none of these models."""

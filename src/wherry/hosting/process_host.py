@@ -46,7 +46,7 @@ class ProcessHost:
     def __init__(self, config: HostingConfig) -> None:
         self._config = config
         self._loaded_models: list[LoadedModel] = []
-        self._budget, self._lost_gpus = Budget(), LostGpus()
+        self._budget, self._lost_gpus = Budget(self._evict_idle), LostGpus()
         self._turn_to_load = asyncio.Lock()
         self._spare: asyncio.Task[RunnerClient] | None = None
         self._quiet_timer: asyncio.TimerHandle | None = None
@@ -165,6 +165,12 @@ class ProcessHost:
         if entry.loaded and not entry.is_leaving:
             _log.info("unloaded %s", entry.spec.label)
             entry.runner = entry.loaded = None
+
+    def _evict_idle(self) -> Account | None:
+        idle = (entry for entry in self._loaded_models if entry.loaded and not entry.requests)
+        if victim := min(idle, key=LoadedModel.eviction_order, default=None):
+            self._evict(victim)
+        return victim.account if victim else None
 
     def _on_ended(self, entry: LoadedModel, runner: RunnerClient, account: Account) -> None:
         self._budget.close(account)

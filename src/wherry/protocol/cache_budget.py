@@ -3,10 +3,27 @@
 from msgspec import Struct
 
 
+class TowerClaim(Struct, frozen=True):
+    """The memory of a vision tower, which its model's placement leaves out."""
+
+    # Each claim has another, which its answer repeats.
+    number: int
+    device: str
+    size: int
+    is_loaded: bool = False
+
+
+class TowerGrant(Struct, frozen=True):
+    number: int
+    # What can be had for the tower. If that is enough, the caches have made room.
+    spare_bytes: int
+
+
 class CacheGrant(Struct, frozen=True, tag=True):
     cache_bytes: int
     # The most that the cache could be granted now, which bounds a context.
     most_bytes: int
+    tower: TowerGrant | None = None
 
 
 class CacheClaim(Struct, frozen=True, tag=True):
@@ -33,3 +50,4 @@ class CacheReport(Struct, frozen=True, tag=True):
     rank: tuple[int, int]
     # The free bytes of the GPUs that it uses, by id, if they have just been measured.
     gpus: dict[str, int] = {}
+    tower: TowerClaim | None = None

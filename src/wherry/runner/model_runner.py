@@ -37,6 +37,7 @@ from wherry.runner.job_handle import JobHandle
 from wherry.runner.output_processor import Sink
 from wherry.runner.protocol import Load, Loaded
 from wherry.runner.timing import JobClock
+from wherry.runner.tower_memory import TowerMemory
 from wherry.runner.weight_saver import WeightSaver
 from wherry.store.local import known_digest
 from wherry.system import cancellation
@@ -114,12 +115,14 @@ class ModelRunner:
         self._context_within = partial(context_within, graph.cache_groups, capacity)
         self._context = self._context_within(capacity.cache_bytes)
         self._engine = EngineThread(make_engine, on_claim, devices.free_bytes, self._find_loss)
+        self._tower_memory = TowerMemory(self._engine.claim_for_tower)
         self.saver = WeightSaver(WeightCache(config), devices.mappers, self._engine.idle_seconds)
         writes_files = bool(page_files or self.saver.unsaved)
         self.loaded = Loaded(threads, isa, placement, bool(memory.gpus), writes_files, notes, [])
 
     def grant(self, grant: CacheGrant) -> None:
         self._engine.grant(grant)
+        self._tower_memory.hear(grant.tower)
         self._context = self._context_within(grant.most_bytes)
 
     @property
@@ -157,6 +160,7 @@ class ModelRunner:
 
     def close(self) -> None:
         self._preparers.shutdown()
+        self._tower_memory.close()
         if self._pictures:
             self._pictures.close()
         self._engine.close()
@@ -205,8 +209,11 @@ class ModelRunner:
             if not self._pictures:
                 tower, command, engine = self._open_tower(), self._command, self._engine
                 assert tower, "the model's spec admits only jobs that it can do"
-                device = command.memory.devices[self.loaded.placement.devices[-1]]
-                runner = TowerRunner(tower, device, command.memory, command.config, engine.call)
+                ids = dict.fromkeys((self.loaded.placement.devices[-1], CPU))
+                devices = [command.memory.devices[id] for id in ids]
+                runner = TowerRunner(
+                    tower, devices, self._tower_memory, command.config, engine.call
+                )
                 self._pictures = PictureEncoder(
                     tower, runner, engine.wake, self._graph.longest_block > 0
                 )

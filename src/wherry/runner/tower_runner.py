@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from wherry.backends.batch import Batch
-from wherry.backends.devices import CPU, DeviceFullError, DeviceInfo, FreeMemory
+from wherry.backends.devices import CPU, DeviceFullError, DeviceInfo
 from wherry.backends.drivers import drivers_for, require_fallback
 from wherry.backends.split import StageBackend
 from wherry.config import EngineConfig
@@ -28,7 +28,8 @@ from wherry.protocol.step import (
     cache_bytes_for,
 )
 from wherry.runner.decoding import View
-from wherry.system import cancellation, machine
+from wherry.runner.tower_memory import TowerMemory
+from wherry.system import cancellation
 from wherry.units import ceil_div, format_size
 from wherry.weights.tensor import Weight
 
@@ -52,14 +53,17 @@ class TowerRunner:
     def __init__(
         self,
         tower: Tower,
-        device: DeviceInfo,
-        memory: FreeMemory,
+        devices: list[DeviceInfo],
+        memory: TowerMemory,
         config: EngineConfig,
         between_steps: Caller,
     ) -> None:
-        """A GPU is used from the engine's thread, a layer at a time, since drivers need that."""
-        self._tower, self._device, self._config = tower, device, config
-        self._processor, self._between_steps = memory.devices[CPU], between_steps
+        """It runs on the first of the `devices` that it fits on, and the last is the CPU.
+
+        A GPU is used from the engine's thread, a layer at a time, since drivers need that.
+        """
+        self._tower, self._devices, self._config = tower, devices, config
+        self._memory, self._between_steps = memory, between_steps
         self._loaded: list[_LoadedGraph] = []
         self._patches = self.host_bytes = self.layers_run = 0
 
@@ -98,6 +102,7 @@ class TowerRunner:
         loaded, self._loaded, self._patches, self.host_bytes = self._loaded, [], 0, 0
         for graph in loaded:
             graph.close()
+        self._memory.release()
 
     def _after_layer(self) -> None:
         self.layers_run += 1
@@ -107,25 +112,35 @@ class TowerRunner:
         if patches <= self._patches:
             return
         self.close()
-        tower, device, room = self._tower, self._device, max(1024, 1 << (patches - 1).bit_length())
-        needed, free = sum(tower_bytes(tower, patches)), machine.available_memory()
-        if device.is_unified and needed > free:
+        try:
+            self._load(max(1024, 1 << (patches - 1).bit_length()))
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, patches: int) -> None:
+        tower, device = self._tower, self._devices[0]
+        needed = sum(tower_bytes(tower, patches))
+        if (spare := self._memory.claim(device.id, needed)) < needed and device.is_unified:
             raise NoRoomError(
                 f"the vision tower needs {format_size(needed)} for this picture and only "
-                f"{format_size(free)} is available; scale the picture down, or free some memory"
+                f"{format_size(spare)} is available; scale the picture down, or free some memory"
             )
         call = self._between_steps if device.driver != CPU else _now
+        graphs = (tower.encoder, patches), (tower.projector, patches // tower.merge**2)
         try:
-            for graph, rows in (tower.encoder, room), (tower.projector, room // tower.merge**2):
+            for graph, rows in graphs:
                 self._loaded.append(_LoadedGraph(graph, rows, device, self._config, call))
         except DeviceFullError as error:
             if device.is_required:
                 require_fallback(self._config, error)
             _log.warning("the CPU runs the vision tower, since %s", error)
-            self._device = self._processor
-            self._load_for(patches)
+            self.close()
+            self._devices = self._devices[1:]
+            self._load(patches)
         else:
-            self._patches, self.host_bytes = room, needed * device.is_unified
+            self._patches, self.host_bytes = patches, needed * device.is_unified
+            self._memory.keep()
 
 
 class _LoadedGraph:
