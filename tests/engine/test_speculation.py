@@ -90,6 +90,8 @@ def test_a_draft_model_is_used_as_far_as_it_is_right(is_right, tmp_path):
     taken, tokens = run([script], 20, 4, large, Scheduler.for_graph(graph, capacity), [drafter])
     large.close(), small.close()
     assert taken < 60 if is_right else (len(steps) < 60 and tokens < 260)
+    # Drafting stops where verifying would, so hardly any of the small model's steps is wasted.
+    assert not is_right or len(steps) < 1.1 * (tokens - taken)
 
 
 REWRITE = "Repeat this list: " + ", ".join(f"item {n} is {c}" for n, c in enumerate("qwertyuiop"))

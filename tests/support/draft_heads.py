@@ -1,5 +1,7 @@
 """Checkpoints with a multi-token prediction layer, which transformers' own class runs."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from wherry.backends.devices import FreeMemory
@@ -8,7 +10,6 @@ from wherry.backends.loading import load_placed
 from wherry.backends.placement import Placement
 from wherry.engine.scheduler import Scheduler
 from wherry.engine.spec.draft_head import DraftHeadProposer
-from wherry.engine.spec.proposer import Price
 from wherry.graph.stages import placed_layers
 from wherry.protocol.step import whole_row
 from wherry.runner.model_files import ModelFiles
@@ -103,7 +104,8 @@ def check_drafts_against_transformers(folder, family, backend=None, length=150):
         engine.step()
     likeliest = proposer._likeliest
     proposer._likeliest = lambda row: seen.append(whole_row(row).copy()) or likeliest(row)
-    drafts = [d.token for d in proposer.propose([sequence], [sequence], Price(0, 1))[sequence]]
+    free = SimpleNamespace(expected=1, min_chance=lambda _: 0, plus=lambda _: free)
+    drafts = [d.token for d in proposer.propose([sequence], [sequence], free)[sequence]]
     loaded.close()
     assert len(drafts) == 3
     tokens = script[: length + 1]

@@ -1,5 +1,6 @@
 """Proposes draft tokens with a small model, which follows each sequence in a cache of its own."""
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -67,8 +68,8 @@ class DraftModelProposer:
         self, followed: list[Sequence], asking: list[Sequence], price: Price
     ) -> dict[Sequence, Iterator[DraftToken]]:
         self._follow(followed)
-        # A draft token must also pay for the draft model's own step.
-        min_chance = price.min_chance + self._step_seconds / price.step_seconds
+        # A draft token must also pay for the draft model's own step, which sequences share.
+        min_chance = price.min_chance(self._step_seconds / price.expected)
         eager = [s for s in asking if s in self._mirrors and self._is_eager(s, min_chance)]
         rows = self._catch_up(eager)
         drafts: dict[Sequence, list[DraftToken]] = {sequence: [] for sequence in rows}
@@ -81,8 +82,9 @@ class DraftModelProposer:
                 mirror.pending.append((token, grade))
                 own.append(DraftToken(token, mirror.acceptance.chance(grade)))
                 start = mirror.computed + len(own) - 1
+                price = price.plus(reached := math.prod(draft.chance for draft in own))
                 if (
-                    np.prod([draft.chance for draft in own]) * mirror.first_chance > min_chance
+                    reached > price.min_chance(self._step_seconds / len(rows))
                     and len(own) < sequence.max_draft_tokens
                     and start < self._capacity.context
                     and self._cache.reserve_drafts(mirror, len(own))

@@ -1,7 +1,7 @@
 """The interface of a source of draft tokens."""
 
 from collections import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from wherry.engine.sequence import Sequence
@@ -9,6 +9,8 @@ from wherry.protocol.step import Chunk
 
 # What was believed beforehand counts as this many tries, and each try fades by this factor.
 _PRIOR_TRIES, _FADING = 2.0, 0.97
+# A chance is an estimate, so it must lie this far from breaking even towards certainty.
+_MARGIN = 0.2
 
 
 class DraftToken(NamedTuple):
@@ -34,12 +36,24 @@ class AcceptanceRate:
 
 
 class Price(NamedTuple):
-    """The price that a draft token must be worth in the next step."""
+    """What one more draft token must be worth in the next step, which rises with each."""
 
-    # The least chance of acceptance at which verifying it pays.
-    min_chance: float
-    # The time that the step is expected to take without any.
-    step_seconds: float
+    # The time of a step, by its cost.
+    seconds_of: Callable[[float], float]
+    # The step's cost so far, the tokens that it is expected to yield, and a usual token's cost.
+    cost: float
+    expected: float
+    token_cost: float
+
+    def plus(self, chance: float) -> "Price":
+        return self._replace(cost=self.cost + self.token_cost, expected=self.expected + chance)
+
+    def min_chance(self, drafting_seconds: float = 0.0) -> float:
+        """The least chance at which a token pays for verifying it, and for any drafting too."""
+        seconds = self.seconds_of(self.cost)
+        longer = self.seconds_of(self.cost + self.token_cost) / seconds - 1
+        verifying = _MARGIN + (1 - _MARGIN) * longer * self.expected
+        return max(verifying, (longer + drafting_seconds / seconds) * self.expected)
 
 
 class Proposer(Protocol):

@@ -11,8 +11,6 @@ from wherry.engine.spec.proposer import DraftToken, Price, Proposer
 
 # After a draft token that is this likely, a dearer proposer is not worth its time.
 _SURE = 0.7
-# A chance is an estimate, so it must lie this far from breaking even towards certainty.
-_MARGIN = 0.2
 # Until there are measurements: how many tokens take as long to compute as the weights to read.
 _USUAL_BALANCE = 4.0
 _LEAST_LEARNING = 0.15
@@ -53,9 +51,7 @@ class Speculator:
         followed = [sequence for sequence in running if sequence.max_draft_tokens]
         asking = list(followed) if all(sequence.is_decoding for sequence in running) else []
         cost = sum(map(self._scheduler.token_cost, running))
-        price = Price(
-            self._min_chance(len(running), cost, cost / len(running)), self._step_time.of(cost)
-        )
+        price = Price(self._step_time.of, cost, len(running), cost / len(running))
         offers: dict[Sequence, Iterator[DraftToken]] = {}
         for proposer in self._proposers:
             for sequence, drafts in proposer.propose(followed, asking, price).items():
@@ -63,7 +59,7 @@ class Speculator:
                     offers[sequence] = chain([first], drafts)
                     if first.chance >= _SURE:
                         asking.remove(sequence)
-        return self._choose(offers, cost) if offers else {}
+        return self._choose(offers, price) if offers else {}
 
     def share_of(self, cost: float, plan: Plan) -> float:
         """The part of a step's time that a step of that cost alone would have taken."""
@@ -75,7 +71,7 @@ class Speculator:
         self._step_time.record(plan.cost, seconds)
 
     def _choose(
-        self, offers: dict[Sequence, Iterator[DraftToken]], cost: float
+        self, offers: dict[Sequence, Iterator[DraftToken]], price: Price
     ) -> dict[Sequence, list[int]]:
         chosen: dict[Sequence, list[int]] = {}
         # For each sequence, the chance that its next draft token is accepted, negated.
@@ -88,20 +84,14 @@ class Speculator:
 
         for order, sequence in enumerate(offers):
             offer_next(order, sequence, 1.0)
-        expected = float(len(self._scheduler.running))
         for _ in range(self._scheduler.draft_token_budget):
             if not heap:
                 break
             negated, order, token, sequence = heapq.heappop(heap)
-            more = self._scheduler.token_cost(sequence)
-            if -negated < self._min_chance(expected, cost, more):
+            price = price._replace(token_cost=self._scheduler.token_cost(sequence))
+            if -negated < price.min_chance():
                 break
             chosen.setdefault(sequence, []).append(token)
-            expected, cost = expected - negated, cost + more
+            price = price.plus(-negated)
             offer_next(order, sequence, -negated)
         return chosen
-
-    def _min_chance(self, expected: float, cost: float, more: float) -> float:
-        """The least chance at which one more draft token pays, beside `expected` others."""
-        longer = self._step_time.of(cost + more) / self._step_time.of(cost) - 1
-        return _MARGIN + (1 - _MARGIN) * longer * expected
